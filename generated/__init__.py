@@ -11,12 +11,13 @@ from ._act_and_mul_backward import act_and_mul_backward
 from ._add_rms_norm import add_rms_norm
 from ._attention import attention
 from ._attention_backward_delta import attention_backward_delta
-from ._attention_backward_dk_dv import attention_backward_dk_dv
-from ._attention_backward_dq import attention_backward_dq
+from ._attention_backward_dq_dk_dv import attention_backward_dq_dk_dv
 from ._batched_product import batched_product
 from ._batched_product_backward_da import batched_product_backward_da
 from ._batched_product_backward_db import batched_product_backward_db
 from ._block_scaled_linear import block_scaled_linear
+from ._block_scaled_linear_backward_dw_scale import block_scaled_linear_backward_dw_scale
+from ._block_scaled_linear_backward_dx_scale import block_scaled_linear_backward_dx_scale
 from ._combine_experts import combine_experts
 from ._combine_experts_backward import combine_experts_backward
 from ._cross_entropy import cross_entropy
@@ -25,14 +26,12 @@ from ._cumsum import cumsum
 from ._cumsum_backward import cumsum_backward
 from ._document_attention import document_attention
 from ._document_attention_backward_delta import document_attention_backward_delta
-from ._document_attention_backward_dk_dv import document_attention_backward_dk_dv
-from ._document_attention_backward_dq import document_attention_backward_dq
+from ._document_attention_backward_dq_dk_dv import document_attention_backward_dq_dk_dv
 from ._document_attention_forward import document_attention_forward
 from ._dropout import dropout
 from ._dropout_attention import dropout_attention
 from ._dropout_attention_backward_delta import dropout_attention_backward_delta
-from ._dropout_attention_backward_dk_dv import dropout_attention_backward_dk_dv
-from ._dropout_attention_backward_dq import dropout_attention_backward_dq
+from ._dropout_attention_backward_dq_dk_dv import dropout_attention_backward_dq_dk_dv
 from ._dropout_backward import dropout_backward
 from ._expert_linear import expert_linear
 from ._expert_linear_backward_dw import expert_linear_backward_dw
@@ -49,6 +48,8 @@ from ._gated_linear_attention_backward import gated_linear_attention_backward
 from ._gated_linear_backward_dw import gated_linear_backward_dw
 from ._gated_linear_backward_dx import gated_linear_backward_dx
 from ._gated_linear_forward import gated_linear_forward
+from ._gathered_combine import gathered_combine
+from ._gathered_gated import gathered_gated
 from ._general_paged_attention import general_paged_attention
 from ._general_paged_attention_backward_delta import general_paged_attention_backward_delta
 from ._general_paged_attention_backward_dgain import general_paged_attention_backward_dgain
@@ -56,8 +57,7 @@ from ._general_paged_attention_backward_dq import general_paged_attention_backwa
 from ._general_paged_attention_forward import general_paged_attention_forward
 from ._general_varlen_attention import general_varlen_attention
 from ._general_varlen_attention_backward_delta import general_varlen_attention_backward_delta
-from ._general_varlen_attention_backward_dk_dv import general_varlen_attention_backward_dk_dv
-from ._general_varlen_attention_backward_dq import general_varlen_attention_backward_dq
+from ._general_varlen_attention_backward_dq_dk_dv import general_varlen_attention_backward_dq_dk_dv
 from ._glu import glu
 from ._glu_backward import glu_backward
 from ._group_quant import group_quant
@@ -101,6 +101,7 @@ from ._paged_attention_backward_delta import paged_attention_backward_delta
 from ._paged_attention_backward_dkept import paged_attention_backward_dkept
 from ._paged_attention_backward_dq import paged_attention_backward_dq
 from ._paged_attention_forward import paged_attention_forward
+from ._rescale import rescale
 from ._rms_norm import rms_norm
 from ._rms_norm_backward import rms_norm_backward
 from ._rope import rope
@@ -111,17 +112,15 @@ from ._scaled_linear import scaled_linear
 from ._scaled_linear_backward import scaled_linear_backward
 from ._selective_scan import selective_scan
 from ._selective_scan_backward_dskip import selective_scan_backward_dskip
-from ._selective_scan_backward_dx_ddt import selective_scan_backward_dx_ddt
+from ._selective_scan_backward_dx_ddt_dlog_rate import selective_scan_backward_dx_ddt_dlog_rate
 from ._sigmoid_attention import sigmoid_attention
-from ._sigmoid_attention_backward_dk_dv import sigmoid_attention_backward_dk_dv
-from ._sigmoid_attention_backward_dq import sigmoid_attention_backward_dq
+from ._sigmoid_attention_backward import sigmoid_attention_backward
 from ._sigmoid_routing import sigmoid_routing
 from ._sigmoid_routing_backward import sigmoid_routing_backward
 from ._sigmoid_routing_forward import sigmoid_routing_forward
 from ._sink_attention import sink_attention
 from ._sink_attention_backward_delta import sink_attention_backward_delta
-from ._sink_attention_backward_dk_dv import sink_attention_backward_dk_dv
-from ._sink_attention_backward_dq import sink_attention_backward_dq
+from ._sink_attention_backward_dq_dk_dv import sink_attention_backward_dq_dk_dv
 from ._sink_attention_backward_dsink import sink_attention_backward_dsink
 from ._sink_attention_backward_dvalue import sink_attention_backward_dvalue
 from ._sink_attention_forward import sink_attention_forward
@@ -133,16 +132,14 @@ from ._softmax_routing_forward import softmax_routing_forward
 from ._sort_by_expert import sort_by_expert
 from ._state_space_dual import state_space_dual
 from ._state_space_dual_backward_dskip import state_space_dual_backward_dskip
-from ._state_space_dual_backward_dx_ddt import state_space_dual_backward_dx_ddt
+from ._state_space_dual_backward_dx_ddt_dlog_rate import state_space_dual_backward_dx_ddt_dlog_rate
 from ._varlen_attention import varlen_attention
 from ._varlen_attention_backward_delta import varlen_attention_backward_delta
-from ._varlen_attention_backward_dk_dv import varlen_attention_backward_dk_dv
-from ._varlen_attention_backward_dq import varlen_attention_backward_dq
+from ._varlen_attention_backward_dq_dk_dv import varlen_attention_backward_dq_dk_dv
 from ._varlen_attention_forward import varlen_attention_forward
 from ._varlen_dropout_attention import varlen_dropout_attention
 from ._varlen_dropout_attention_backward_delta import varlen_dropout_attention_backward_delta
-from ._varlen_dropout_attention_backward_dk_dv import varlen_dropout_attention_backward_dk_dv
-from ._varlen_dropout_attention_backward_dq import varlen_dropout_attention_backward_dq
+from ._varlen_dropout_attention_backward_dq_dk_dv import varlen_dropout_attention_backward_dq_dk_dv
 
 __all__ = [
     "act_and_mul",
@@ -150,12 +147,13 @@ __all__ = [
     "add_rms_norm",
     "attention",
     "attention_backward_delta",
-    "attention_backward_dk_dv",
-    "attention_backward_dq",
+    "attention_backward_dq_dk_dv",
     "batched_product",
     "batched_product_backward_da",
     "batched_product_backward_db",
     "block_scaled_linear",
+    "block_scaled_linear_backward_dw_scale",
+    "block_scaled_linear_backward_dx_scale",
     "combine_experts",
     "combine_experts_backward",
     "cross_entropy",
@@ -164,14 +162,12 @@ __all__ = [
     "cumsum_backward",
     "document_attention",
     "document_attention_backward_delta",
-    "document_attention_backward_dk_dv",
-    "document_attention_backward_dq",
+    "document_attention_backward_dq_dk_dv",
     "document_attention_forward",
     "dropout",
     "dropout_attention",
     "dropout_attention_backward_delta",
-    "dropout_attention_backward_dk_dv",
-    "dropout_attention_backward_dq",
+    "dropout_attention_backward_dq_dk_dv",
     "dropout_backward",
     "expert_linear",
     "expert_linear_backward_dw",
@@ -188,6 +184,8 @@ __all__ = [
     "gated_linear_backward_dw",
     "gated_linear_backward_dx",
     "gated_linear_forward",
+    "gathered_combine",
+    "gathered_gated",
     "general_paged_attention",
     "general_paged_attention_backward_delta",
     "general_paged_attention_backward_dgain",
@@ -195,8 +193,7 @@ __all__ = [
     "general_paged_attention_forward",
     "general_varlen_attention",
     "general_varlen_attention_backward_delta",
-    "general_varlen_attention_backward_dk_dv",
-    "general_varlen_attention_backward_dq",
+    "general_varlen_attention_backward_dq_dk_dv",
     "glu",
     "glu_backward",
     "group_quant",
@@ -240,6 +237,7 @@ __all__ = [
     "paged_attention_backward_dkept",
     "paged_attention_backward_dq",
     "paged_attention_forward",
+    "rescale",
     "rms_norm",
     "rms_norm_backward",
     "rope",
@@ -250,17 +248,15 @@ __all__ = [
     "scaled_linear_backward",
     "selective_scan",
     "selective_scan_backward_dskip",
-    "selective_scan_backward_dx_ddt",
+    "selective_scan_backward_dx_ddt_dlog_rate",
     "sigmoid_attention",
-    "sigmoid_attention_backward_dk_dv",
-    "sigmoid_attention_backward_dq",
+    "sigmoid_attention_backward",
     "sigmoid_routing",
     "sigmoid_routing_backward",
     "sigmoid_routing_forward",
     "sink_attention",
     "sink_attention_backward_delta",
-    "sink_attention_backward_dk_dv",
-    "sink_attention_backward_dq",
+    "sink_attention_backward_dq_dk_dv",
     "sink_attention_backward_dsink",
     "sink_attention_backward_dvalue",
     "sink_attention_forward",
@@ -272,14 +268,12 @@ __all__ = [
     "sort_by_expert",
     "state_space_dual",
     "state_space_dual_backward_dskip",
-    "state_space_dual_backward_dx_ddt",
+    "state_space_dual_backward_dx_ddt_dlog_rate",
     "varlen_attention",
     "varlen_attention_backward_delta",
-    "varlen_attention_backward_dk_dv",
-    "varlen_attention_backward_dq",
+    "varlen_attention_backward_dq_dk_dv",
     "varlen_attention_forward",
     "varlen_dropout_attention",
     "varlen_dropout_attention_backward_delta",
-    "varlen_dropout_attention_backward_dk_dv",
-    "varlen_dropout_attention_backward_dq",
+    "varlen_dropout_attention_backward_dq_dk_dv",
 ]

@@ -71,8 +71,8 @@ def act_and_mul_tiled(
     y = 0.5 * x * (1.0 + libdevice.tanh(0.7978845608028654 * (x + 0.044715 * (x * x * x))))
     if act == "gelu":
         y = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
-    y_out = ((x * tl.sigmoid(x) if act == "silu" else y).to(T).to(tl.float32) * x_2).to(T)
+    y_out = ((x * kl.fast_sigmoid(x) if act == "silu" else y).to(T).to(tl.float32) * x_2).to(T)
     tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(act_and_mul, DESCRIPTION, digest="8ca3dd54758c")
+KERNEL = runtime.Kernel(act_and_mul, DESCRIPTION, digest="17b32bef5bc9")

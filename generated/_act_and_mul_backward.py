@@ -78,16 +78,17 @@ def act_and_mul_backward_tiled(
     gate = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let slope = silu_slope(gate) if act == silu else gelu_slope(gate) if act == gelu else gelu_tanh_slope(gate)
-    dx = 1.0 + tl.erf(gate * 0.7071067811865476)
-    slope = 0.5 * dx + 0.3989422804014327 * gate * tl.exp(-0.5 * gate * gate)
+    dx = kl.fast_sigmoid(gate)
+    gate_term = 1.0 + tl.erf(gate * 0.7071067811865476)
+    slope = 0.5 * gate_term + 0.3989422804014327 * gate * tl.exp(-0.5 * gate * gate)
     gate_tanh = libdevice.tanh(0.7978845608028654 * (gate + 0.044715 * (gate * gate * gate)))
-    gate_term = 1.0 + gate * (1.0 - gate_tanh) * 0.7978845608028654 * (1.0 + 0.134145 * gate * gate)
+    gate_term_2 = 1.0 + gate * (1.0 - gate_tanh) * 0.7978845608028654 * (1.0 + 0.134145 * gate * gate)
     if act == "silu":
-        slope = tl.sigmoid(gate) * (1.0 + gate * (1.0 - tl.sigmoid(gate)))
+        slope = dx * (1.0 + gate * (1.0 - dx))
     elif act == "gelu":
         slope = slope
     else:
-        slope = 0.5 * (1.0 + gate_tanh) * gate_term
+        slope = 0.5 * (1.0 + gate_tanh) * gate_term_2
 
     # dx[m, n] = dy[m, n] * x[m, N + n] * slope
     dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n * dx_stride_1
@@ -95,9 +96,9 @@ def act_and_mul_backward_tiled(
 
     # dx[m, N + n] = dy[m, n] * T(act(gate))
     dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n_term * dx_stride_1
-    dx = 0.5 * gate * dx if act == "gelu" else 0.5 * gate * (1.0 + gate_tanh)
-    dx_out = (dy * (gate * tl.sigmoid(gate) if act == "silu" else dx).to(T).to(tl.float32)).to(T)
+    gate_term = 0.5 * gate * gate_term if act == "gelu" else 0.5 * gate * (1.0 + gate_tanh)
+    dx_out = (dy * (gate * dx if act == "silu" else gate_term).to(T).to(tl.float32)).to(T)
     tl.store(dx_ptrs, dx_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(act_and_mul_backward, DESCRIPTION, digest="f4905c5453b5")
+KERNEL = runtime.Kernel(act_and_mul_backward, DESCRIPTION, digest="b6abf7a7a1d7")

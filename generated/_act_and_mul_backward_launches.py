@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="act_and_mul_backward",
-    digest="f4905c5453b5",
+    digest="b6abf7a7a1d7",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -24,7 +24,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="20a9cd83709d",
+            digest="d65ef6f99371",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -34,8 +34,15 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64) if stride1.dy > 1"
-                            " or stride1.x > 1 or 4 * N < 3 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+                            " or stride1.x > 1 or 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
                             " * cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+                        ),
+                        (
+                            "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64"
+                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
+                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
                         ),
                     ),

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="act_and_mul",
-    digest="8ca3dd54758c",
+    digest="17b32bef5bc9",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -26,7 +26,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="adc76ccdf44e",
+            digest="f3b18201e0a1",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -36,7 +36,14 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64) if stride1.x > 1"
-                            " or 4 * N < 3 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
+                            " or 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
+                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+                        ),
+                        (
+                            "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64"
+                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
                             " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
                         ),

@@ -157,8 +157,8 @@ def add_rms_norm_row(
     x_stride_0, x_stride_1, residual_stride_0, residual_stride_1, w_stride_0,
     N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr,
-    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_N: tl.constexpr, FULL_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes residual, x."""
     pid_m = tl.program_id(0).to(INT)
@@ -168,7 +168,7 @@ def add_rms_norm_row(
     m_unfold = kl.unfold(m, x_stride_0)
     n_shift = m_unfold % PEEL
     n_2 = n - n_shift if PEEL > 1 else n
-    mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N) & (n < USED_N)
+    mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N | (n < FULL_N)) & (n < USED_N)
     n_mask, n_tile = kl.peel(mask, 0, n, n_shift, kl.multiple_of(N, ALIGN), PEEL)
     if OVERLAP == "prefetch":
         n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
@@ -282,4 +282,4 @@ def add_rms_norm_looped(
         kl.store_row(x_ptrs, x_out, m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(add_rms_norm, DESCRIPTION, digest="8dba90312f7b")
+KERNEL = runtime.Kernel(add_rms_norm, DESCRIPTION, digest="165c67884d25")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="add_rms_norm",
-    digest="8dba90312f7b",
+    digest="165c67884d25",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -33,6 +33,11 @@ DESCRIPTION = runtime.Description(
                     "fit(N, 2 * gpu.tile)",
                     alternatives=(
                         "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -641,7 +646,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="441c0ee40082",
+            digest="b52dd4e95bde",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -679,23 +684,56 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m) * tile.m * next_power_of_2(N) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * tile.m * next_power_of_2(N) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
+                        "('late' if cdiv(M, tile.m) * tile.m *"
+                        " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 =="
+                        " 0 else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 =="
+                        " 0 else next_power_of_2(N)) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * tile.m * cdiv(max(N, 1),"
+                        " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 and"
+                        " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 =="
+                        " 0 else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 =="
+                        " 0 else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + float(N * bytes_of(W)) +"
-                " (0.0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part19 /"
-                " rate.clock, estimate.part25, (estimate.part26 *"
-                " (estimate.part27 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part24 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19)"
-                " + max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part28) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part19 / rate.clock + estimate.part25 + estimate.part28))"
+                " (0.0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part20 /"
+                " rate.clock, estimate.part26, (estimate.part27 *"
+                " (estimate.part28 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part25 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20)"
+                " + max(estimate.part27 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part29) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part20 / rate.clock + estimate.part26 + estimate.part29))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
@@ -725,6 +763,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                         " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                         " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                         " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
                         " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
@@ -751,26 +790,26 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part11",
-                    "max(min(estimate.part10, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part11))"),
-                (
-                    "estimate.part13",
                     (
-                        "cdiv(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                        " if next_power_of_2(N) >= 1024 and divides(64, N) and estimate.part7 - 1 == 0"
-                        " else next_power_of_2(N), estimate.part12)"
+                        "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 and estimate.part7 - 1 == 0 else next_power_of_2(N)"
                     ),
                 ),
                 (
-                    "estimate.part14",
+                    "estimate.part12",
+                    "max(min(estimate.part10, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part12))"),
+                ("estimate.part14", "cdiv(cdiv(max(N, 1), estimate.part11) * estimate.part11, estimate.part13)"),
+                (
+                    "estimate.part15",
                     (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11,"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part12,"
                         " next_power_of_2(N))))"
                     ),
                 ),
                 (
-                    "estimate.part15",
+                    "estimate.part16",
                     (
                         "max(min(min(estimate.part8 if gcd(16, stride1.residual, M) < 16"
                         " else gcd(16, stride1.residual, M), 16, 16 // bytes_of(T)) if folded2.residual == 1"
@@ -780,30 +819,30 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part16",
+                    "estimate.part17",
                     (
                         "min(min(estimate.part8 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
                         " if stride1.w == 1 else 1, next_power_of_2(N))"
                     ),
                 ),
                 (
-                    "estimate.part17",
+                    "estimate.part18",
                     (
                         "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part13 * estimate.part14) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13 * estimate.part14) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part13 * estimate.part14, estimate.part13))) + 1.0"
+                        " else fitted.nest_scalar_registers) * float(estimate.part14 * estimate.part15) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14 * estimate.part15) +"
+                        " (float(bytes_of(W)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part14 * estimate.part15, estimate.part14))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part18",
-                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part19",
+                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19",
+                    "estimate.part20",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 * (1.0 + fitted.nest_load_run / estimate.part5) * 1.0 /"
                         " 1.0 + estimate.part4 * (1.0 + fitted.nest_load_run / estimate.part6) * 1.0 / 1.0 +"
@@ -813,65 +852,65 @@ DESCRIPTION = runtime.Description(
                         " if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part4 *"
                         " (1.0 + fitted.nest_store_run / estimate.part6) + estimate.part4 *"
                         " (1.0 + fitted.nest_store_run / estimate.part5)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part20",
-                    "fitted.nest_peeled * float(estimate.part13 * estimate.part14) if estimate.part7 > 1 else 0.0",
-                ),
-                (
                     "estimate.part21",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part10)) +"
-                        " estimate.part20) / 1.0"
-                    ),
+                    "fitted.nest_peeled * float(estimate.part14 * estimate.part15) if estimate.part7 > 1 else 0.0",
                 ),
                 (
                     "estimate.part22",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part15)) +"
-                        " estimate.part20 + (0.0 if min(estimate.part15,"
-                        " cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)) == estimate.part11"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part13 * estimate.part14))) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part10)) +"
+                        " estimate.part21) / 1.0"
                     ),
                 ),
-                ("estimate.part23", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part11))"),
                 (
-                    "estimate.part24",
+                    "estimate.part23",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14 * 17 + estimate.part13 + estimate.part13 *"
-                        " estimate.part14 * 10) + (0.0 + estimate.part21 + estimate.part22 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part16)) +"
-                        " (0.0 if min(estimate.part16, cdiv(next_power_of_2(N), config.warps * gpu.warp_size)) =="
-                        " estimate.part11 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part13))) / 1.0 + estimate.part22 + estimate.part21) +"
-                        " (0.0 + float(estimate.part14) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part23)) +"
-                        " (fitted.nest_across_warps if estimate.part12 > estimate.part23 else 0.0)) * 1.0) + 0.0))"
+                        "(fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part16)) +"
+                        " estimate.part21 + (0.0 if min(estimate.part16,"
+                        " cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)) == estimate.part12"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part14 * estimate.part15))) / 1.0"
                     ),
                 ),
+                ("estimate.part24", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part12))"),
                 (
                     "estimate.part25",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part24 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part15 * 17 + estimate.part14 + estimate.part14 *"
+                        " estimate.part15 * 10) + (0.0 + estimate.part22 + estimate.part23 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part17)) +"
+                        " (0.0 if min(estimate.part17, cdiv(next_power_of_2(N), config.warps * gpu.warp_size)) =="
+                        " estimate.part12 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part14))) / 1.0 + estimate.part23 + estimate.part22) +"
+                        " (0.0 + float(estimate.part15) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part24)) +"
+                        " (fitted.nest_across_warps if estimate.part13 > estimate.part24 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part26",
                     (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part4 + estimate.part4 + estimate.part2 * float(bytes_of(W))),"
                         " 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part27", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part28", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part28", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part29", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -927,6 +966,7 @@ DESCRIPTION = runtime.Description(
                         (
                             "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
                             " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
@@ -936,6 +976,7 @@ DESCRIPTION = runtime.Description(
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
                             " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
@@ -945,42 +986,94 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                            " if next_power_of_2(N) >= 1024 and divides(64, N)"
+                            "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
                             " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
                             " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(N), N)"
+                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 and"
+                            " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(N)), N)"
                         ),
                         (
-                            "cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                            " if next_power_of_2(N) >= 1024 and divides(64, N)"
+                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
                             " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
                             " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(N)"
+                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 and"
+                            " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(N)) -"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 and"
+                            " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(N))"
+                        ),
+                        (
+                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 and"
+                            " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(N))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(N), 16)",
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
                             " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
                             " (16 // bytes_of(T)) else 1) if"
                             " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
                             " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
                             " (16 // bytes_of(T)) else 1) > 1 else 1"
                             " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
                             " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
@@ -1009,6 +1102,11 @@ DESCRIPTION = runtime.Description(
                         "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
                         "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
                         "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

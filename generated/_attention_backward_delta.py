@@ -53,6 +53,172 @@ def attention_backward_delta(
 
 
 @triton.jit(do_not_specialize=["B", "G", "R", "split_e"])
+def attention_backward_delta_split_flat_partials(
+    do_ptr, o_ptr, partial_sum_ptr,
+    do_stride_0, do_stride_1, do_stride_2, do_stride_3,
+    o_stride_0, o_stride_1, o_stride_2, o_stride_3,
+    partial_sum_stride_0, partial_sum_stride_1,
+    e_part_tiles, I, E, B, G, R, split_e,
+    INT: tl.constexpr, BLOCK_B_H_I: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_E: tl.constexpr,
+    E_SECTORS: tl.constexpr, ONE_E_TILE: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_E: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
+    Writes partial_sum."""
+    pid = tl.program_id(0).to(INT)
+    pid_b_h_i = pid // e_part_tiles
+    b_h_i = pid_b_h_i * BLOCK_B_H_I + tl.arange(0, BLOCK_B_H_I).to(INT)[:, None]
+    b_h_i_mask = b_h_i < B * (G * R) * I
+    e_part = pid % e_part_tiles
+    if OVERLAP == "prefetch":
+        do_offset = b_h_i * do_stride_2
+        e_sector = e_part * BLOCK_E + tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
+        do_ptrs_2 = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_3
+        kl.prefetch(do_ptrs_2, b_h_i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        o_ptrs_2 = o_ptr + kl.multiple_of(b_h_i * o_stride_2, ALIGN) + e_sector * o_stride_3
+        kl.prefetch(o_ptrs_2, b_h_i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    e_first = e_part * BLOCK_E
+    e_end = e_first + BLOCK_E if ONE_E_TILE else kl.multiple_of(E, ALIGN) + (PEEL - 1)
+    e_step = BLOCK_E if ONE_E_TILE else split_e * BLOCK_E
+    total_acc = tl.zeros((BLOCK_B_H_I, BLOCK_E), tl.float32)
+    e_lanes = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    do_offset = b_h_i * do_stride_2
+    e_shift = do_offset % PEEL
+    for e_start in tl.range(e_first, e_end, e_step, num_stages=STAGES):
+        e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, :]
+        e_test = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+        e_mask, e_tile = kl.peel(e_test, e_start, e_lanes, e_shift, kl.multiple_of(E, ALIGN), PEEL)
+
+        # delta[b, h, i] = sum(e: do[b, h, i, e] * o[b, h, i, e]) - (dlse[b, h, i] ?? 0.0)
+        do_ptrs = do_ptr + (kl.multiple_of(do_offset, ROW_ALIGN) + e_start * do_stride_3) + e_lanes * do_stride_3
+        do = kl.load_row(do_ptrs, b_h_i_mask, e_tile, EVICT).to(tl.float32)
+        o_ptrs = o_ptr + (kl.multiple_of(b_h_i * o_stride_2, ROW_ALIGN) + e_start * o_stride_3) + e_lanes * o_stride_3
+        o = kl.load_row(o_ptrs, b_h_i_mask, e_tile, EVICT).to(tl.float32)
+        total_acc = tl.where(e_mask, total_acc + do * o, total_acc)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    partial_sum_ptrs = partial_sum_ptr + e_part * partial_sum_stride_0 + b_h_i * partial_sum_stride_1
+    tl.store(partial_sum_ptrs, total, b_h_i_mask)
+
+
+@triton.jit(do_not_specialize=["B", "G", "R", "split_e"])
+def attention_backward_delta_split_flat_merge(
+    dlse_ptr, delta_ptr, partial_sum_ptr,
+    dlse_stride_0, dlse_stride_1, dlse_stride_2,
+    delta_stride_0, delta_stride_1, delta_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1,
+    I, B, G, R, split_e,
+    INT: tl.constexpr, BLOCK_B_H_I: tl.constexpr, EVEN_B_H_I: tl.constexpr, BLOCK_E_PARTS: tl.constexpr,
+    OVERLAP: tl.constexpr, HAS_DLSE: tl.constexpr,
+):
+    """Merges the partial results. Writes delta."""
+    pid_b_h_i = tl.program_id(0).to(INT)
+    b_h_i = pid_b_h_i * BLOCK_B_H_I + tl.arange(0, BLOCK_B_H_I).to(INT)[None, :]
+    b_h_i_mask = (b_h_i < B * (G * R) * I) | EVEN_B_H_I
+    e_parts = tl.arange(0, BLOCK_E_PARTS).to(INT)[:, None]
+    e_parts_mask = e_parts < split_e
+    kl.pdl_wait(OVERLAP)
+    partial_sum_ptrs = partial_sum_ptr + e_parts * partial_sum_stride_0 + b_h_i * partial_sum_stride_1
+    partial_sum = tl.load(partial_sum_ptrs, e_parts_mask & b_h_i_mask)
+
+    # delta[b, h, i] = sum(e: do[b, h, i, e] * o[b, h, i, e]) - (dlse[b, h, i] ?? 0.0)
+    dlse = tl.load(dlse_ptr + b_h_i * dlse_stride_2, b_h_i_mask) if HAS_DLSE else 0.0
+    total = tl.sum(tl.where(e_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+    tl.store(delta_ptr + b_h_i * delta_stride_2, total - dlse if HAS_DLSE else total, b_h_i_mask)
+
+
+@triton.jit(do_not_specialize=["B", "G", "R"])
+def attention_backward_delta_row_flat(
+    do_ptr, dlse_ptr, o_ptr, delta_ptr,
+    do_stride_0, do_stride_1, do_stride_2, do_stride_3,
+    dlse_stride_0, dlse_stride_1, dlse_stride_2,
+    o_stride_0, o_stride_1, o_stride_2, o_stride_3,
+    delta_stride_0, delta_stride_1, delta_stride_2,
+    I, E, B, G, R,
+    INT: tl.constexpr, BLOCK_B_H_I: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr,
+    HAS_DLSE: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Each row is read once and held in registers, with adjacent dimensions taken as one. Writes delta."""
+    pid_b_h_i = tl.program_id(0).to(INT)
+    b_h_i = pid_b_h_i * BLOCK_B_H_I + tl.arange(0, BLOCK_B_H_I).to(INT)[:, None]
+    b_h_i_mask = b_h_i < B * (G * R) * I
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    do_offset = b_h_i * do_stride_2
+    e_shift = do_offset % PEEL
+    e_mask, e_tile = kl.peel(mask, 0, e, e_shift, kl.multiple_of(E, ALIGN), PEEL)
+    if OVERLAP == "prefetch":
+        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
+        do_ptrs = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_3
+        kl.prefetch(do_ptrs, b_h_i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        o_ptrs = o_ptr + kl.multiple_of(b_h_i * o_stride_2, ALIGN) + e_sector * o_stride_3
+        kl.prefetch(o_ptrs, b_h_i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        if HAS_DLSE:
+            kl.prefetch(dlse_ptr + b_h_i * dlse_stride_2, b_h_i_mask)
+    kl.pdl_wait(OVERLAP)
+
+    # delta[b, h, i] = sum(e: do[b, h, i, e] * o[b, h, i, e]) - (dlse[b, h, i] ?? 0.0)
+    do_ptrs = do_ptr + kl.multiple_of(do_offset, ROW_ALIGN) + e * do_stride_3
+    do = kl.load_row(do_ptrs, b_h_i_mask, e_tile, EVICT).to(tl.float32)
+    o_ptrs = o_ptr + kl.multiple_of(b_h_i * o_stride_2, ROW_ALIGN) + e * o_stride_3
+    o = kl.load_row(o_ptrs, b_h_i_mask, e_tile, EVICT).to(tl.float32)
+    dlse = tl.load(dlse_ptr + b_h_i * dlse_stride_2, b_h_i_mask) if HAS_DLSE else 0.0
+    total = tl.sum(tl.where(e_mask, do * o, 0.0), 1, keep_dims=True)
+    delta = total - dlse if HAS_DLSE else total
+    tl.store(delta_ptr + b_h_i * delta_stride_2, delta, b_h_i_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "G", "R"])
+def attention_backward_delta_looped_flat(
+    do_ptr, dlse_ptr, o_ptr, delta_ptr,
+    do_stride_0, do_stride_1, do_stride_2, do_stride_3,
+    dlse_stride_0, dlse_stride_1, dlse_stride_2,
+    o_stride_0, o_stride_1, o_stride_2, o_stride_3,
+    delta_stride_0, delta_stride_1, delta_stride_2,
+    I, E, B, G, R,
+    INT: tl.constexpr, BLOCK_B_H_I: tl.constexpr, OVERLAP: tl.constexpr, HAS_DLSE: tl.constexpr, ALIGN: tl.constexpr,
+    E_SECTORS: tl.constexpr, BLOCK_E: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_E: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Each program loops along its rows, with adjacent dimensions taken as one. Writes delta."""
+    pid_b_h_i = tl.program_id(0).to(INT)
+    b_h_i = pid_b_h_i * BLOCK_B_H_I + tl.arange(0, BLOCK_B_H_I).to(INT)[:, None]
+    b_h_i_mask = b_h_i < B * (G * R) * I
+    if OVERLAP == "prefetch":
+        if HAS_DLSE:
+            kl.prefetch(dlse_ptr + b_h_i * dlse_stride_2, b_h_i_mask)
+        do_offset = b_h_i * do_stride_2
+        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
+        do_ptrs_2 = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_3
+        kl.prefetch(do_ptrs_2, b_h_i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        o_ptrs_2 = o_ptr + kl.multiple_of(b_h_i * o_stride_2, ALIGN) + e_sector * o_stride_3
+        kl.prefetch(o_ptrs_2, b_h_i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+
+    # delta[b, h, i] = sum(e: do[b, h, i, e] * o[b, h, i, e]) - (dlse[b, h, i] ?? 0.0)
+    dlse = tl.load(dlse_ptr + b_h_i * dlse_stride_2, b_h_i_mask) if HAS_DLSE else 0.0
+    total_acc = tl.zeros((BLOCK_B_H_I, BLOCK_E), tl.float32)
+    e_lanes = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    do_offset = b_h_i * do_stride_2
+    e_shift = do_offset % PEEL
+    for e_start in tl.range(0, kl.multiple_of(E, ALIGN) + (PEEL - 1), BLOCK_E, num_stages=STAGES):
+        e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, :]
+        e_test = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+        e_mask, e_tile = kl.peel(e_test, e_start, e_lanes, e_shift, kl.multiple_of(E, ALIGN), PEEL)
+
+        # delta[b, h, i] = sum(e: do[b, h, i, e] * o[b, h, i, e]) - (dlse[b, h, i] ?? 0.0)
+        do_ptrs = do_ptr + (kl.multiple_of(do_offset, ROW_ALIGN) + e_start * do_stride_3) + e_lanes * do_stride_3
+        do = kl.load_row(do_ptrs, b_h_i_mask, e_tile, EVICT).to(tl.float32)
+        o_ptrs = o_ptr + (kl.multiple_of(b_h_i * o_stride_2, ROW_ALIGN) + e_start * o_stride_3) + e_lanes * o_stride_3
+        o = kl.load_row(o_ptrs, b_h_i_mask, e_tile, EVICT).to(tl.float32)
+        total_acc = tl.where(e_mask, total_acc + do * o, total_acc)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    delta = total - dlse if HAS_DLSE else total
+    tl.store(delta_ptr + b_h_i * delta_stride_2, delta, b_h_i_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "G", "R", "split_e"])
 def attention_backward_delta_split_partials(
     do_ptr, o_ptr, partial_sum_ptr,
     do_stride_0, do_stride_1, do_stride_2, do_stride_3,
@@ -135,10 +301,6 @@ def attention_backward_delta_split_merge(
     i_mask = (i < I) | EVEN_I
     e_parts = tl.arange(0, BLOCK_E_PARTS).to(INT)[:, None, None, None]
     e_parts_mask = e_parts < split_e
-    if OVERLAP == "prefetch":
-        if HAS_DLSE:
-            dlse_mask = b_mask & h_mask & i_mask
-            kl.prefetch(dlse_ptr + b * dlse_stride_0 + h * dlse_stride_1 + i * dlse_stride_2, dlse_mask)
     kl.pdl_wait(OVERLAP)
     partial_sum_ptrs = (
         partial_sum_ptr + e_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2
@@ -147,8 +309,10 @@ def attention_backward_delta_split_merge(
     partial_sum = tl.load(partial_sum_ptrs, e_parts_mask & b_mask & h_mask & i_mask)
 
     # delta[b, h, i] = sum(e: do[b, h, i, e] * o[b, h, i, e]) - (dlse[b, h, i] ?? 0.0)
-    dlse_mask = b_mask & h_mask & i_mask
-    dlse = tl.load(dlse_ptr + b * dlse_stride_0 + h * dlse_stride_1 + i * dlse_stride_2, dlse_mask) if HAS_DLSE else 0.0
+    if HAS_DLSE:
+        dlse = tl.load(dlse_ptr + b * dlse_stride_0 + h * dlse_stride_1 + i * dlse_stride_2, b_mask & h_mask & i_mask)
+    else:
+        dlse = 0.0
     total = tl.sum(tl.where(e_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
     delta_ptrs = delta_ptr + b * delta_stride_0 + h * delta_stride_1 + i * delta_stride_2
     tl.store(delta_ptrs, total - dlse if HAS_DLSE else total, b_mask & h_mask & i_mask)
@@ -163,9 +327,9 @@ def attention_backward_delta_row(
     delta_stride_0, delta_stride_1, delta_stride_2,
     i_tiles, h_tiles, I, E, B, G, R,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr,
-    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, USED_E: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr,
-    E_SECTORS: tl.constexpr, HAS_DLSE: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr, PEEL: tl.constexpr,
+    OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, HAS_DLSE: tl.constexpr, ROW_ALIGN: tl.constexpr,
+    EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes delta."""
     pid = tl.program_id(0).to(INT)
@@ -179,7 +343,7 @@ def attention_backward_delta_row(
     i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :, None]
     i_mask = i < I
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
-    mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E) & (e < USED_E)
+    mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     do_offset = b * do_stride_0 + h * do_stride_1 + i * do_stride_2
     e_shift = do_offset % PEEL
     e_mask, e_tile = kl.peel(mask, 0, e, e_shift, kl.multiple_of(E, ALIGN), PEEL)
@@ -280,4 +444,4 @@ def attention_backward_delta_looped(
     tl.store(delta_ptrs, delta, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(attention_backward_delta, DESCRIPTION, digest="600375d37257")
+KERNEL = runtime.Kernel(attention_backward_delta, DESCRIPTION, digest="a51e208da347")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="attention_backward_delta",
-    digest="600375d37257",
+    digest="a51e208da347",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -37,9 +37,18 @@ DESCRIPTION = runtime.Description(
     ),
     variants=(
         runtime.Variant(
-            name="split",
-            digest="cc9b28d62e29",
-            preferred="B * G * R * I < 4 * gpu.sms and E > 8192",
+            name="split_flat",
+            digest="3ae162b8852e",
+            applies=(
+                "(stride4.do == stride2.do * G * R * I or B == 1) and (stride3.do == stride2.do * I or G * R == 1)"
+                " and (stride4.o == stride2.o * G * R * I or B == 1)"
+                " and (stride3.o == stride2.o * I or G * R == 1)"
+                " and (not given.dlse or (stride3.dlse == stride1.dlse * G * R * I or B == 1)"
+                " and (stride2.dlse == stride1.dlse * I or G * R == 1))"
+                " and (stride3.delta == stride1.delta * G * R * I or B == 1)"
+                " and (stride2.delta == stride1.delta * I or G * R == 1)"
+            ),
+            preferred="B * G * R * I < 4 * gpu.sms and E > 8192 and not divides(fit(64, max(16, 2 * I - 1)), I)",
             knobs=(
                 runtime.Knob(
                     "tile.e",
@@ -47,6 +56,1268 @@ DESCRIPTION = runtime.Description(
                     "fit(E, 2 * gpu.tile)",
                     alternatives=(
                         "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.b_h_i",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(B * G * R * I, min(2 * gpu.tile // tile.e, B * G * R * I // (2 * gpu.sms)))",
+                    alternatives=(
+                        (
+                            "fit(B * G * R * I, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, B * G * R * I //"
+                            " (2 * gpu.sms)))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "split.e",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    "fit(cdiv(E, tile.e), 4 * gpu.sms // max(cdiv(B * G * R * I, tile.b_h_i), 1))",
+                    alternatives=(
+                        "fit(cdiv(E, tile.e), 4 * (4 * gpu.sms // max(cdiv(B * G * R * I, tile.b_h_i), 1)))",
+                    ),
+                ),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                        " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 3 if launch.elements <= 4096 else 1"
+                    ),
+                ),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "within", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(B * G * R * I, tile.b_h_i) * split.e * tile.b_h_i * tile.e > 16384 * gpu.sms"
+                        " or cdiv(cdiv(E + ((8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e), split.e) > 2)"
+                        " and cdiv(B * G * R * I, tile.b_h_i) * split.e * tile.b_h_i * tile.e <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
+                " (0.0 + estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part2, 1.0), 0.0))) /"
+                " rate.memory, estimate.part21, estimate.part26,"
+                " (estimate.part27 * (estimate.part29 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part15)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part25 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20)"
+                " + max(estimate.part27 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part30) + fitted.nest_not_overlapped *"
+                " (estimate.part21 + estimate.part26 + estimate.part30)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part32)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part33 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part33, 1.0), 0.0) +"
+                " (float(estimate.part0 * 4) if given.dlse else 0.0) + (0.0 + float(estimate.part0 * 4))) /"
+                " rate.memory, estimate.part34 * estimate.part46 / rate.clock, estimate.part51,"
+                " (estimate.part52 * (estimate.part53 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part40)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part50 * max(float(estimate.part32) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part46) + max(estimate.part52 * estimate.part53 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part54) + fitted.nest_not_overlapped *"
+                " (estimate.part34 * estimate.part46 / rate.clock + estimate.part51 + estimate.part54))"
+            ),
+            terms=(
+                ("stride2.partial_sum", "B * G * R * I if split.e > 1 else 0"),
+                ("stride1.partial_sum", "1 if B * G * R * I > 1 else 0"),
+                ("launch.elements", "tile.b_h_i * tile.e"),
+                ("estimate.part0", "B * G * R * I"),
+                ("estimate.part1", "float(estimate.part0 * E * 2)"),
+                ("estimate.part2", "float(split.e * estimate.part0 * 4)"),
+                ("estimate.part3", "tiles(estimate.part0, tile.b_h_i) * tiles(split.e, 1)"),
+                (
+                    "estimate.part4",
+                    (
+                        "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                        " and stride2.o % 8 == stride2.do % 8 else 1"
+                    ),
+                ),
+                ("estimate.part5", "cdiv(cdiv(E + (estimate.part4 - 1), tile.e), split.e)"),
+                ("estimate.part6", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part7", "max(float(B) * float(G * R) * float(I), 1.0)"),
+                (
+                    "estimate.part8",
+                    "estimate.part7 if abs(estimate.part7) >= 4.611686018427388e+18 else float(max(estimate.part0, 1))",
+                ),
+                ("estimate.part9", "estimate.part8 / float(cdiv(max(estimate.part0, 1), tile.b_h_i))"),
+                ("estimate.part10", "1.0 * estimate.part6 * estimate.part9 * 2.0"),
+                (
+                    "estimate.part11",
+                    (
+                        "max(1 if estimate.part4 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
+                        " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
+                        " if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    (
+                        "max(min(min(estimate.part11 if gcd(16, stride1.do, estimate.part0) < 16"
+                        " else gcd(16, stride1.do, estimate.part0), 16, 8) if stride2.do == 1 else 1, tile.b_h_i),"
+                        " min(min(estimate.part11 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
+                        " if stride1.do == 1 else 1, tile.e), min(estimate.part4, 8))"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    "max(min(estimate.part12, tile.b_h_i * tile.e // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part14",
+                    "cdiv(tile.b_h_i, min(tile.b_h_i, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.e)))",
+                ),
+                ("estimate.part15", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part13))"),
+                ("estimate.part16", "float(cdiv(tile.e, estimate.part15) * estimate.part14)"),
+                (
+                    "estimate.part17",
+                    (
+                        "max(min(min(estimate.part11 if gcd(16, stride1.o, estimate.part0) < 16"
+                        " else gcd(16, stride1.o, estimate.part0), 16, 8) if stride2.o == 1 else 1, tile.b_h_i),"
+                        " min(min(estimate.part11 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
+                        " if stride1.o == 1 else 1, tile.e), min(estimate.part4, 8))"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part14)) +"
+                        " (0.0 + (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) * estimate.part16 +"
+                        " (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) * estimate.part16 +"
+                        " estimate.part16 + fitted.nest_registers * estimate.part16)"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part20",
+                    (
+                        "(0.0 + float(estimate.part5) * (0.0 + estimate.part10 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.do == 1 else 1.0),"
+                        " estimate.part6 * (estimate.part9 if estimate.part6 >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part10 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.o == 1 else 1.0),"
+                        " estimate.part6 * (estimate.part9 if estimate.part6 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part9 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part5, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part21", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part20 / rate.clock"),
+                ("estimate.part22", "fitted.nest_peeled * estimate.part16 if estimate.part4 > 1 else 0.0"),
+                ("estimate.part23", "config.stages if estimate.part13 > 1 else 1"),
+                (
+                    "estimate.part24",
+                    (
+                        "min(1 if gcd(16, stride2.partial_sum, estimate.part0) < 16"
+                        " else gcd(16, stride2.partial_sum, estimate.part0), 16, 4) if stride1.partial_sum == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part15) * estimate.part14 * 5) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part15) * estimate.part14,"
+                        " estimate.part12)) + estimate.part22) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part15) * estimate.part14,"
+                        " estimate.part17)) + estimate.part22 +"
+                        " (0.0 if min(estimate.part17, cdiv(tile.e * tile.b_h_i, config.warps * gpu.warp_size)) =="
+                        " estimate.part13 else fitted.nest_conversion + fitted.nest_converted * estimate.part16)) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 2.0 if estimate.part23 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14, min(estimate.part24, tile.b_h_i))) +"
+                        " (0.0 if min(estimate.part24, tile.b_h_i, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) =="
+                        " 0 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0) +"
+                        " (0.0 + float(estimate.part14) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part13)))) +"
+                        " (fitted.nest_across_warps if estimate.part15 >"
+                        " min(gpu.warp_size, cdiv(tile.e, estimate.part13)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part23 - 1) * (0.0 + estimate.part10 + estimate.part10), 0.0), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part28", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part29",
+                    (
+                        "0.0 + float(estimate.part5) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part23 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part28)"
+                    ),
+                ),
+                ("estimate.part30", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part31", "fit(estimate.part0, min(4096 // next_power_of_2(split.e), config.merge))"),
+                ("estimate.part32", "fit(8, next_power_of_2(split.e) * estimate.part31 // 512)"),
+                ("estimate.part33", "float(min(estimate.part0 * split.e, split.e * estimate.part0) * 4)"),
+                ("estimate.part34", "float(cdiv(tiles(estimate.part0, estimate.part31), gpu.sms))"),
+                ("estimate.part35", "estimate.part8 / float(cdiv(max(estimate.part0, 1), estimate.part31))"),
+                ("estimate.part36", "1.0 * estimate.part35 * float(max(split.e, 1)) * 4.0"),
+                (
+                    "estimate.part37",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.e) < 16"
+                        " else gcd(16, stride1.partial_sum, split.e), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.e)), min(estimate.part24, estimate.part31))"
+                    ),
+                ),
+                (
+                    "estimate.part38",
+                    (
+                        "max(min(estimate.part37, next_power_of_2(split.e) * estimate.part31 //"
+                        " (estimate.part32 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part39",
+                    (
+                        "cdiv(estimate.part31, min(estimate.part32 * gpu.warp_size,"
+                        " cdiv(estimate.part31, estimate.part38)))"
+                    ),
+                ),
+                (
+                    "estimate.part40",
+                    (
+                        "min(next_power_of_2(split.e), cdiv(estimate.part32 * gpu.warp_size * estimate.part38,"
+                        " estimate.part31))"
+                    ),
+                ),
+                ("estimate.part41", "estimate.part39 * cdiv(next_power_of_2(split.e), estimate.part40)"),
+                ("estimate.part42", "min(1 if gcd(16, estimate.part0) < 16 else gcd(16, estimate.part0), 16, 4)"),
+                ("estimate.part43", "min(estimate.part42 if stride1.dlse == 1 else 1, estimate.part31)"),
+                (
+                    "estimate.part44",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part41) + ((1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part39) if given.dlse else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part41, estimate.part39))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part45",
+                    "min(min(estimate.part44, 255.0), rate.registers / float(estimate.part32 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part46",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part36 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.e, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part35 *"
+                        " (float(max(split.e, 1)) if estimate.part35 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part35 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part35 if stride1.dlse == 1 else 1.0) * 4.0)) if given.dlse else 0.0) *"
+                        " 1.0 / 1.0 + 1.0 * estimate.part35 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part35 if stride1.delta == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part44 - estimate.part45) * float(estimate.part32 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part47", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part39)"),
+                ("estimate.part48", "min(estimate.part42 if stride1.delta == 1 else 1, estimate.part31)"),
+                (
+                    "estimate.part49",
+                    "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part38, estimate.part31))",
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part39 * 3 + estimate.part41 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part41, estimate.part37)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part39, estimate.part43)) +"
+                        " (0.0 if min(estimate.part43, cdiv(estimate.part31, estimate.part32 * gpu.warp_size)) =="
+                        " estimate.part38 else estimate.part47)) / 1.0 if given.dlse else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part39, estimate.part48)) +"
+                        " (0.0 if min(estimate.part48, cdiv(estimate.part31, estimate.part32 * gpu.warp_size)) =="
+                        " estimate.part38 else estimate.part47)) / 1.0) +"
+                        " (0.0 + float(estimate.part39) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part49)) +"
+                        " (fitted.nest_across_warps if estimate.part40 > estimate.part49 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "float(cdiv(tiles(estimate.part0, estimate.part31), gpu.sms) * estimate.part32 *"
+                        " gpu.warp_size) * estimate.part50 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    (
+                        "max(estimate.part34 / max(min(min(min(rate.registers / estimate.part45, rate.threads) /"
+                        " float(estimate.part32 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part36 + (1.0 * estimate.part35 * 4.0 if given.dlse else 0.0)),"
+                        " 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part53", "0.0 + 1.0 * (1.0 / estimate.part28)"),
+                (
+                    "estimate.part54",
+                    "float(tiles(estimate.part0, estimate.part31)) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_peeled", "6.42"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("invariance.batch", "B + G + R + J"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "I + D"),
+            ),
+            legal=(
+                "max(launch.elements, next_power_of_2(split.e)) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.e <= next_power_of_2(E)",
+                "tile.b_h_i <= next_power_of_2(B * G * R * I)",
+                "min(64, next_power_of_2(E) * next_power_of_2(B * G * R * I)) <= launch.elements",
+                "split.e <= next_power_of_2(cdiv(E, tile.e))",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            scratch=(
+                runtime.Tensor("partial_sum", "f32", ("split.e", "B * G * R * I"), role="scratch"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "attention_backward_delta_split_flat_partials",
+                    programs="tiles(B * G * R * I, tile.b_h_i) * tiles(split.e, 1)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("do", "o", "partial_sum"),
+                    scalars=(),
+                    values=(
+                        "tiles(split.e, 1)",
+                        "I",
+                        "E",
+                        "B",
+                        "G",
+                        "R",
+                        "split.e",
+                        "dtype(call.int)",
+                        "tile.b_h_i",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
+                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
+                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+                        ),
+                        "tile.e",
+                        "cdiv(tile.e, 16)",
+                        (
+                            "tiles(E + ((8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e) == split.e"
+                        ),
+                        (
+                            "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1"
+                        ),
+                        "config.stages",
+                        "divides(tile.e, E)",
+                        (
+                            "(8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1)"
+                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
+                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
+                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
+                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+                        ),
+                        "'' if config.cache == 'default' else 'evict_first'",
+                    ),
+                ),
+                runtime.Launch(
+                    "attention_backward_delta_split_flat_merge",
+                    programs=(
+                        "tiles(B * G * R * I, fit(B * G * R * I, min(4096 // next_power_of_2(split.e), config.merge)))"
+                    ),
+                    warps=(
+                        "fit(8, next_power_of_2(split.e) *"
+                        " fit(B * G * R * I, min(4096 // next_power_of_2(split.e), config.merge)) // 512)"
+                    ),
+                    pdl="config.overlap != 'none'",
+                    tensors=("dlse", "delta", "partial_sum"),
+                    scalars=(),
+                    values=(
+                        "I",
+                        "B",
+                        "G",
+                        "R",
+                        "split.e",
+                        "dtype(call.int)",
+                        "fit(B * G * R * I, min(4096 // next_power_of_2(split.e), config.merge))",
+                        (
+                            "divides(fit(B * G * R * I, min(4096 // next_power_of_2(split.e), config.merge)), B * G *"
+                            " R * I)"
+                        ),
+                        "next_power_of_2(split.e)",
+                        "config.overlap",
+                        "given.dlse",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="row_flat",
+            digest="4065eef3c113",
+            applies=(
+                "(stride4.do == stride2.do * G * R * I or B == 1) and (stride3.do == stride2.do * I or G * R == 1)"
+                " and (stride4.o == stride2.o * G * R * I or B == 1)"
+                " and (stride3.o == stride2.o * I or G * R == 1)"
+                " and (not given.dlse or (stride3.dlse == stride1.dlse * G * R * I or B == 1)"
+                " and (stride2.dlse == stride1.dlse * I or G * R == 1))"
+                " and (stride3.delta == stride1.delta * G * R * I or B == 1)"
+                " and (stride2.delta == stride1.delta * I or G * R == 1)"
+            ),
+            preferred="next_power_of_2(E) <= 16384 and not divides(fit(64, max(16, 2 * I - 1)), I)",
+            knobs=(
+                runtime.Knob(
+                    "tile.b_h_i",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(B * G * R * I, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
+                        " next_power_of_2(E))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(B * G * R * I, min(min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
+                            " next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "cache",
+                    ("default", "stream", "bypass"),
+                    "'stream' if 0.0 + float(B * G * R * I * 4) <= rate.l2_bytes else 'default'",
+                ),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if cdiv(B * G * R * I, tile.b_h_i) * tile.b_h_i *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                        " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                        " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                        " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                        " else next_power_of_2(E)) > 16384 * gpu.sms"
+                        " and cdiv(B * G * R * I, tile.b_h_i) * tile.b_h_i *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                        " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                        " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                        " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                        " else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
+                " (float(estimate.part0 * 4) if given.dlse else 0.0) + (0.0 + float(estimate.part0 * 4))) /"
+                " rate.memory, estimate.part2 * estimate.part19 / rate.clock, estimate.part25,"
+                " (estimate.part26 * (estimate.part27 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part24 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19)"
+                " + max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part28) + fitted.nest_not_overlapped *"
+                " (estimate.part2 * estimate.part19 / rate.clock + estimate.part25 + estimate.part28))"
+            ),
+            terms=(
+                ("launch.elements", "tile.b_h_i * next_power_of_2(E)"),
+                ("estimate.part0", "B * G * R * I"),
+                ("estimate.part1", "float(estimate.part0 * E * 2)"),
+                ("estimate.part2", "float(cdiv(tiles(estimate.part0, tile.b_h_i), gpu.sms))"),
+                ("estimate.part3", "max(float(B) * float(G * R) * float(I), 1.0)"),
+                (
+                    "estimate.part4",
+                    (
+                        "(estimate.part3 if abs(estimate.part3) >= 4.611686018427388e+18"
+                        " else float(max(estimate.part0, 1))) / float(cdiv(max(estimate.part0, 1), tile.b_h_i))"
+                    ),
+                ),
+                ("estimate.part5", "1.0 * float(max(E, 1)) * estimate.part4 * 2.0"),
+                (
+                    "estimate.part6",
+                    (
+                        "8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part7",
+                    (
+                        "max(1 if estimate.part6 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
+                        " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
+                        " if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part8",
+                    (
+                        "max(min(min(estimate.part7 if gcd(16, stride1.do, estimate.part0) < 16"
+                        " else gcd(16, stride1.do, estimate.part0), 16, 8) if stride2.do == 1 else 1, tile.b_h_i),"
+                        " min(min(estimate.part7 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
+                        " if stride1.do == 1 else 1, next_power_of_2(E)), min(estimate.part6, 8))"
+                    ),
+                ),
+                (
+                    "estimate.part9",
+                    (
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 and estimate.part6 - 1 == 0 else next_power_of_2(E)"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    "max(min(estimate.part8, tile.b_h_i * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part10))"),
+                (
+                    "estimate.part12",
+                    (
+                        "cdiv(tile.b_h_i, min(tile.b_h_i,"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part10, next_power_of_2(E))))"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    "cdiv(cdiv(max(E, 1), estimate.part9) * estimate.part9, estimate.part11) * estimate.part12",
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "max(min(min(estimate.part7 if gcd(16, stride1.o, estimate.part0) < 16"
+                        " else gcd(16, stride1.o, estimate.part0), 16, 8) if stride2.o == 1 else 1, tile.b_h_i),"
+                        " min(min(estimate.part7 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
+                        " if stride1.o == 1 else 1, next_power_of_2(E)), min(estimate.part6, 8))"
+                    ),
+                ),
+                ("estimate.part15", "min(1 if gcd(16, estimate.part0) < 16 else gcd(16, estimate.part0), 16, 4)"),
+                ("estimate.part16", "min(estimate.part15 if stride1.dlse == 1 else 1, tile.b_h_i)"),
+                (
+                    "estimate.part17",
+                    (
+                        "16.0 + (0.0 + (0.5 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13) + (0.5 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13) + ((1.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12) if given.dlse else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part13, estimate.part12))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part5 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if stride2.do == 1 else 1.0),"
+                        " float(max(E, 1)) * (estimate.part4 if float(max(E, 1)) >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part5 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if stride2.o == 1 else 1.0),"
+                        " float(max(E, 1)) * (estimate.part4 if float(max(E, 1)) >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part4 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part4 if stride1.dlse == 1 else 1.0) * 4.0)) if given.dlse else 0.0) *"
+                        " 1.0 / 1.0 + 1.0 * estimate.part4 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4 if stride1.delta == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part20", "fitted.nest_peeled * float(estimate.part13) if estimate.part6 > 1 else 0.0"),
+                ("estimate.part21", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12)"),
+                ("estimate.part22", "min(estimate.part15 if stride1.delta == 1 else 1, tile.b_h_i)"),
+                ("estimate.part23", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part10))"),
+                (
+                    "estimate.part24",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part12 * 3 + estimate.part13 * 5) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part8)) + estimate.part20)"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part14)) +"
+                        " estimate.part20 + (0.0 if min(estimate.part14,"
+                        " cdiv(next_power_of_2(E) * tile.b_h_i, config.warps * gpu.warp_size)) == estimate.part10"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part12, estimate.part16)) +"
+                        " (0.0 if min(estimate.part16, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part21)) / 1.0 if given.dlse else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part22)) +"
+                        " (0.0 if min(estimate.part22, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part21)) / 1.0) +"
+                        " (0.0 + float(estimate.part12) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part23)) +"
+                        " (fitted.nest_across_warps if estimate.part11 > estimate.part23 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "float(cdiv(tiles(estimate.part0, tile.b_h_i), gpu.sms) * config.warps * gpu.warp_size) *"
+                        " estimate.part24 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part5 + estimate.part5 +"
+                        " (1.0 * estimate.part4 * 4.0 if given.dlse else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part27", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part28", "float(tiles(estimate.part0, tile.b_h_i)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_peeled", "6.42"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("invariance.batch", "B + G + R + J"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "I + D"),
+            ),
+            legal=(
+                "max(launch.elements, 1) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.b_h_i <= next_power_of_2(B * G * R * I)",
+                "min(64, next_power_of_2(B * G * R * I)) <= launch.elements",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            launches=(
+                runtime.Launch(
+                    "attention_backward_delta_row_flat",
+                    programs="tiles(B * G * R * I, tile.b_h_i)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("do", "dlse", "o", "delta"),
+                    scalars=(),
+                    values=(
+                        "I",
+                        "E",
+                        "B",
+                        "G",
+                        "R",
+                        "dtype(call.int)",
+                        "tile.b_h_i",
+                        "next_power_of_2(E)",
+                        (
+                            "1 if (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0"
+                            " if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+                            " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+                        ),
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                            " else next_power_of_2(E)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                            " else next_power_of_2(E)) - (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                            " else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                            " else next_power_of_2(E))"
+                        ),
+                        (
+                            "8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
+                        ),
+                        "config.overlap",
+                        "cdiv(next_power_of_2(E), 16)",
+                        "given.dlse",
+                        (
+                            "(8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1)"
+                            " if (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
+                            " if (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0"
+                            " if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+                            " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+                        ),
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="looped_flat",
+            digest="a21d4aa754f3",
+            applies=(
+                "(stride4.do == stride2.do * G * R * I or B == 1) and (stride3.do == stride2.do * I or G * R == 1)"
+                " and (stride4.o == stride2.o * G * R * I or B == 1)"
+                " and (stride3.o == stride2.o * I or G * R == 1)"
+                " and (not given.dlse or (stride3.dlse == stride1.dlse * G * R * I or B == 1)"
+                " and (stride2.dlse == stride1.dlse * I or G * R == 1))"
+                " and (stride3.delta == stride1.delta * G * R * I or B == 1)"
+                " and (stride2.delta == stride1.delta * I or G * R == 1)"
+            ),
+            preferred="E > 8192 and not divides(fit(64, max(16, 2 * I - 1)), I)",
+            knobs=(
+                runtime.Knob(
+                    "tile.e",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(E, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.b_h_i",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(B * G * R * I, min(2 * gpu.tile // tile.e, B * G * R * I // (2 * gpu.sms)))",
+                    alternatives=(
+                        (
+                            "fit(B * G * R * I, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, B * G * R * I //"
+                            " (2 * gpu.sms)))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                        " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 3 if launch.elements <= 4096 else 1"
+                    ),
+                ),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(B * G * R * I, tile.b_h_i) * tile.b_h_i * tile.e > 16384 * gpu.sms"
+                        " or cdiv(E + ((8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e) > 2)"
+                        " and cdiv(B * G * R * I, tile.b_h_i) * tile.b_h_i * tile.e <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
+                " (float(estimate.part0 * 4) if given.dlse else 0.0) + (0.0 + float(estimate.part0 * 4))) /"
+                " rate.memory, estimate.part2 * estimate.part20 / rate.clock, estimate.part26,"
+                " (estimate.part27 * (estimate.part28 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part15)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part25 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20)"
+                " + max(estimate.part27 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part29) + fitted.nest_not_overlapped *"
+                " (estimate.part2 * estimate.part20 / rate.clock + estimate.part26 + estimate.part29))"
+            ),
+            terms=(
+                ("launch.elements", "tile.b_h_i * tile.e"),
+                ("estimate.part0", "B * G * R * I"),
+                ("estimate.part1", "float(estimate.part0 * E * 2)"),
+                ("estimate.part2", "float(cdiv(tiles(estimate.part0, tile.b_h_i), gpu.sms))"),
+                (
+                    "estimate.part3",
+                    (
+                        "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                        " and stride2.o % 8 == stride2.do % 8 else 1"
+                    ),
+                ),
+                ("estimate.part4", "cdiv(E + (estimate.part3 - 1), tile.e)"),
+                ("estimate.part5", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part6", "max(float(B) * float(G * R) * float(I), 1.0)"),
+                (
+                    "estimate.part7",
+                    (
+                        "(estimate.part6 if abs(estimate.part6) >= 4.611686018427388e+18"
+                        " else float(max(estimate.part0, 1))) / float(cdiv(max(estimate.part0, 1), tile.b_h_i))"
+                    ),
+                ),
+                ("estimate.part8", "1.0 * estimate.part5 * estimate.part7 * 2.0"),
+                ("estimate.part9", "min(1 if gcd(16, estimate.part0) < 16 else gcd(16, estimate.part0), 16, 4)"),
+                ("estimate.part10", "min(estimate.part9 if stride1.dlse == 1 else 1, tile.b_h_i)"),
+                (
+                    "estimate.part11",
+                    (
+                        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
+                        " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
+                        " if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    (
+                        "max(min(min(estimate.part11 if gcd(16, stride1.do, estimate.part0) < 16"
+                        " else gcd(16, stride1.do, estimate.part0), 16, 8) if stride2.do == 1 else 1, tile.b_h_i),"
+                        " min(min(estimate.part11 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
+                        " if stride1.do == 1 else 1, tile.e), min(estimate.part3, 8))"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    "max(min(estimate.part12, tile.b_h_i * tile.e // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part14",
+                    "cdiv(tile.b_h_i, min(tile.b_h_i, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.e)))",
+                ),
+                ("estimate.part15", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part13))"),
+                ("estimate.part16", "float(cdiv(tile.e, estimate.part15) * estimate.part14)"),
+                (
+                    "estimate.part17",
+                    (
+                        "max(min(min(estimate.part11 if gcd(16, stride1.o, estimate.part0) < 16"
+                        " else gcd(16, stride1.o, estimate.part0), 16, 8) if stride2.o == 1 else 1, tile.b_h_i),"
+                        " min(min(estimate.part11 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
+                        " if stride1.o == 1 else 1, tile.e), min(estimate.part3, 8))"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "16.0 + (0.0 + ((1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14) if given.dlse else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part14)) + (0.0 +"
+                        " (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) * estimate.part16 +"
+                        " (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) * estimate.part16 +"
+                        " estimate.part16 + fitted.nest_registers * estimate.part16)"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part20",
+                    (
+                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part8 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.do == 1 else 1.0),"
+                        " estimate.part5 * (estimate.part7 if estimate.part5 >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part8 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.o == 1 else 1.0),"
+                        " estimate.part5 * (estimate.part7 if estimate.part5 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + (1.0 * estimate.part7 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.dlse == 1 else 1.0) *"
+                        " 4.0)) if given.dlse else 0.0) * 1.0 / 1.0 + 1.0 * estimate.part7 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride1.delta == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part21", "fitted.nest_peeled * estimate.part16 if estimate.part3 > 1 else 0.0"),
+                ("estimate.part22", "config.stages if estimate.part13 > 1 else 1"),
+                ("estimate.part23", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)"),
+                ("estimate.part24", "min(estimate.part9 if stride1.delta == 1 else 1, tile.b_h_i)"),
+                (
+                    "estimate.part25",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
+                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part15) * estimate.part14 * 5) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part15) * estimate.part14,"
+                        " estimate.part12)) + estimate.part21) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part15) * estimate.part14,"
+                        " estimate.part17)) + estimate.part21 +"
+                        " (0.0 if min(estimate.part17, cdiv(tile.e * tile.b_h_i, config.warps * gpu.warp_size)) =="
+                        " estimate.part13 else fitted.nest_conversion + fitted.nest_converted * estimate.part16)) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 2.0 if estimate.part22 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part14 * 3) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part10)) +"
+                        " (0.0 if min(estimate.part10, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part23)) / 1.0 if given.dlse else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part24)) +"
+                        " (0.0 if min(estimate.part24, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part23)) / 1.0) +"
+                        " (0.0 + float(estimate.part14) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part13)))) +"
+                        " (fitted.nest_across_warps if estimate.part15 >"
+                        " min(gpu.warp_size, cdiv(tile.e, estimate.part13)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "float(cdiv(tiles(estimate.part0, tile.b_h_i), gpu.sms) * config.warps * gpu.warp_size) *"
+                        " estimate.part25 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part22 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0 *"
+                        " (0.0 + (1.0 * estimate.part7 * 4.0 if given.dlse else 0.0))), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "0.0 + float(estimate.part4) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part22 - 1)))) + 1.0 *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                ("estimate.part29", "float(tiles(estimate.part0, tile.b_h_i)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_peeled", "6.42"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("invariance.batch", "B + G + R + J"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "I + D"),
+            ),
+            legal=(
+                "max(launch.elements, 1) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.e <= next_power_of_2(E)",
+                "tile.b_h_i <= next_power_of_2(B * G * R * I)",
+                "min(64, next_power_of_2(E) * next_power_of_2(B * G * R * I)) <= launch.elements",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            launches=(
+                runtime.Launch(
+                    "attention_backward_delta_looped_flat",
+                    programs="tiles(B * G * R * I, tile.b_h_i)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("do", "dlse", "o", "delta"),
+                    scalars=(),
+                    values=(
+                        "I",
+                        "E",
+                        "B",
+                        "G",
+                        "R",
+                        "dtype(call.int)",
+                        "tile.b_h_i",
+                        "config.overlap",
+                        "given.dlse",
+                        (
+                            "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
+                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
+                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+                        ),
+                        "cdiv(tile.e, 16)",
+                        "tile.e",
+                        (
+                            "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1"
+                        ),
+                        "config.stages",
+                        "divides(tile.e, E)",
+                        (
+                            "(8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1)"
+                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
+                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
+                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
+                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+                        ),
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="split",
+            digest="24629dce74ce",
+            preferred=(
+                "B * G * R * I < 4 * gpu.sms and E > 8192"
+                " and not ((stride4.do == stride2.do * G * R * I or B == 1)"
+                " and (stride3.do == stride2.do * I or G * R == 1)"
+                " and (stride4.o == stride2.o * G * R * I or B == 1)"
+                " and (stride3.o == stride2.o * I or G * R == 1)"
+                " and (not given.dlse or (stride3.dlse == stride1.dlse * G * R * I or B == 1)"
+                " and (stride2.dlse == stride1.dlse * I or G * R == 1))"
+                " and (stride3.delta == stride1.delta * G * R * I or B == 1)"
+                " and (stride2.delta == stride1.delta * I or G * R == 1)"
+                " and not divides(fit(64, max(16, 2 * I - 1)), I))"
+            ),
+            knobs=(
+                runtime.Knob(
+                    "tile.e",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(E, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -717,8 +1988,19 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="815287b1546f",
-            preferred="next_power_of_2(E) <= 16384",
+            digest="e2aa9f54139e",
+            preferred=(
+                "next_power_of_2(E) <= 16384 and not"
+                " ((stride4.do == stride2.do * G * R * I or B == 1)"
+                " and (stride3.do == stride2.do * I or G * R == 1)"
+                " and (stride4.o == stride2.o * G * R * I or B == 1)"
+                " and (stride3.o == stride2.o * I or G * R == 1)"
+                " and (not given.dlse or (stride3.dlse == stride1.dlse * G * R * I or B == 1)"
+                " and (stride2.dlse == stride1.dlse * I or G * R == 1))"
+                " and (stride3.delta == stride1.delta * G * R * I or B == 1)"
+                " and (stride2.delta == stride1.delta * I or G * R == 1)"
+                " and not divides(fit(64, max(16, 2 * I - 1)), I))"
+            ),
             knobs=(
                 runtime.Knob(
                     "tile.i",
@@ -782,9 +2064,48 @@ DESCRIPTION = runtime.Description(
                     ("none", "late", "early", "prefetch"),
                     (
                         "('late' if cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i"
-                        " * next_power_of_2(E) > 16384 * gpu.sms"
-                        " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i *"
-                        " next_power_of_2(E) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " * cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                        " and (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
+                        " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
+                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
+                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
+                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 and"
+                        " (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                        " and E + 8 - 1 <= next_power_of_2(E)"
+                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
+                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
+                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) > 16384 *"
+                        " gpu.sms and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h *"
+                        " tile.i * cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                        " and (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
+                        " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
+                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
+                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
+                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 and"
+                        " (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                        " and E + 8 - 1 <= next_power_of_2(E)"
+                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
+                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
+                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) <= 32768 *"
+                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -792,13 +2113,13 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
                 " (float(estimate.part0 * 4) if given.dlse else 0.0) + (0.0 + float(estimate.part0 * 4))) /"
-                " rate.memory, estimate.part35, estimate.part42,"
-                " (estimate.part43 * (estimate.part44 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part41 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part34)"
-                " + max(estimate.part43 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part45) + fitted.nest_not_overlapped *"
-                " (estimate.part35 + estimate.part42 + estimate.part45))"
+                " rate.memory, estimate.part37, estimate.part44,"
+                " (estimate.part45 * (estimate.part46 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part43 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part36)"
+                " + max(estimate.part45 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part47) + fitted.nest_not_overlapped *"
+                " (estimate.part37 + estimate.part44 + estimate.part47))"
             ),
             terms=(
                 ("launch.elements", "tile.b * tile.h * tile.i * next_power_of_2(E)"),
@@ -811,130 +2132,136 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part6", "1.0 * float(max(E, 1)) * estimate.part3 * estimate.part4 * estimate.part5 * 2.0"),
                 ("estimate.part7", "1.0 * estimate.part3 * estimate.part4 * estimate.part5 * 4.0"),
                 ("estimate.part8", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
+                ("estimate.part9", "gcd(16, E, stride4.do, stride3.do, stride2.do)"),
                 (
-                    "estimate.part9",
+                    "estimate.part10",
                     (
-                        "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+                        "8 if estimate.part9 < 8 and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
+                        " and estimate.part9 == 1 and next_power_of_2(E) >= 2048 and invariance.is_requested == 0"
+                        " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
+                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
                         " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
                         " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
                         " and stride2.o % 8 == stride2.do % 8 else 1"
                     ),
                 ),
-                ("estimate.part10", "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"),
+                ("estimate.part11", "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"),
                 (
-                    "estimate.part11",
+                    "estimate.part12",
                     (
-                        "max(1 if estimate.part9 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else estimate.part10 if estimate.part10 < 16 else 1, 1)"
+                        "max(1 if estimate.part10 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
+                        " and E % 2 == 1 else estimate.part11 if estimate.part11 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part12", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
-                ("estimate.part13", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part14", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(min(estimate.part11 if estimate.part8 < 16 else estimate.part8, 16, 8)"
-                        " if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part11 if estimate.part12 < 16 else estimate.part12, 16, 8)"
-                        " if stride3.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part11 if estimate.part13 < 16 else estimate.part13, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part11 if estimate.part14 < 16 else estimate.part14, 16, 8)"
-                        " if stride1.do == 1 else 1, next_power_of_2(E)), min(estimate.part9, 8))"
-                    ),
-                ),
+                ("estimate.part13", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
+                ("estimate.part14", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
+                ("estimate.part15", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
                 (
                     "estimate.part16",
                     (
-                        "max(min(estimate.part15, tile.b * tile.h * tile.i * next_power_of_2(E) //"
-                        " (config.warps * gpu.warp_size)), 1)"
+                        "max(min(min(estimate.part12 if estimate.part8 < 16 else estimate.part8, 16, 8)"
+                        " if stride4.do == 1 else 1, tile.b),"
+                        " min(min(estimate.part12 if estimate.part13 < 16 else estimate.part13, 16, 8)"
+                        " if stride3.do == 1 else 1, tile.h),"
+                        " min(min(estimate.part12 if estimate.part14 < 16 else estimate.part14, 16, 8)"
+                        " if stride2.do == 1 else 1, tile.i),"
+                        " min(min(estimate.part12 if estimate.part15 < 16 else estimate.part15, 16, 8)"
+                        " if stride1.do == 1 else 1, next_power_of_2(E)), min(estimate.part10, 8))"
                     ),
                 ),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
+                (
+                    "estimate.part17",
+                    (
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 and estimate.part10 - 1 == 0 else next_power_of_2(E)"
+                    ),
+                ),
                 (
                     "estimate.part18",
                     (
-                        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part16,"
-                        " next_power_of_2(E))))"
+                        "max(min(estimate.part16, tile.b * tile.h * tile.i * next_power_of_2(E) //"
+                        " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                (
-                    "estimate.part19",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.i *"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
+                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
                 (
                     "estimate.part20",
                     (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.h * tile.i"
-                        " * next_power_of_2(E))))"
+                        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part18,"
+                        " next_power_of_2(E))))"
                     ),
                 ),
                 (
                     "estimate.part21",
                     (
-                        "cdiv(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                        " if next_power_of_2(E) >= 1024 and divides(64, E) and estimate.part9 - 1 == 0"
-                        " else next_power_of_2(E), estimate.part17) * estimate.part18 * estimate.part19 *"
-                        " estimate.part20"
+                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.i *"
+                        " next_power_of_2(E))))"
                     ),
                 ),
-                ("estimate.part22", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
-                ("estimate.part23", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part24", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part25", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part26",
+                    "estimate.part22",
                     (
-                        "max(min(min(estimate.part11 if estimate.part22 < 16 else estimate.part22, 16, 8)"
-                        " if stride4.o == 1 else 1, tile.b),"
-                        " min(min(estimate.part11 if estimate.part23 < 16 else estimate.part23, 16, 8)"
-                        " if stride3.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part11 if estimate.part24 < 16 else estimate.part24, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part11 if estimate.part25 < 16 else estimate.part25, 16, 8)"
-                        " if stride1.o == 1 else 1, next_power_of_2(E)), min(estimate.part9, 8))"
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.h * tile.i"
+                        " * next_power_of_2(E))))"
                     ),
                 ),
-                ("estimate.part27", "gcd(16, stride2.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, B)"),
+                (
+                    "estimate.part23",
+                    (
+                        "cdiv(cdiv(max(E, 1), estimate.part17) * estimate.part17, estimate.part19) * estimate.part20 *"
+                        " estimate.part21 * estimate.part22"
+                    ),
+                ),
+                ("estimate.part24", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
+                ("estimate.part25", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part26", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part27", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
                     "estimate.part28",
-                    "gcd(16, stride3.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, G * R)",
-                ),
-                ("estimate.part29", "gcd(16, stride3.dlse if given.dlse else 0, stride2.dlse if given.dlse else 0, I)"),
-                (
-                    "estimate.part30",
                     (
-                        "max(min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4) if stride3.dlse == 1"
-                        " else 1, tile.b), min(min(1 if estimate.part28 < 16 else estimate.part28, 16, 4)"
-                        " if stride2.dlse == 1 else 1, tile.h),"
-                        " min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4) if stride1.dlse == 1"
-                        " else 1, tile.i))"
+                        "max(min(min(estimate.part12 if estimate.part24 < 16 else estimate.part24, 16, 8)"
+                        " if stride4.o == 1 else 1, tile.b),"
+                        " min(min(estimate.part12 if estimate.part25 < 16 else estimate.part25, 16, 8)"
+                        " if stride3.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part12 if estimate.part26 < 16 else estimate.part26, 16, 8)"
+                        " if stride2.o == 1 else 1, tile.i),"
+                        " min(min(estimate.part12 if estimate.part27 < 16 else estimate.part27, 16, 8)"
+                        " if stride1.o == 1 else 1, next_power_of_2(E)), min(estimate.part10, 8))"
                     ),
                 ),
-                ("estimate.part31", "float(estimate.part18 * estimate.part19 * estimate.part20)"),
+                ("estimate.part29", "gcd(16, stride2.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, B)"),
+                (
+                    "estimate.part30",
+                    "gcd(16, stride3.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, G * R)",
+                ),
+                ("estimate.part31", "gcd(16, stride3.dlse if given.dlse else 0, stride2.dlse if given.dlse else 0, I)"),
                 (
                     "estimate.part32",
                     (
-                        "16.0 + (0.0 + (0.5 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part21) + (0.5 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part21) + ((1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part31 if given.dlse else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part21, estimate.part18 * estimate.part19 * estimate.part20))) + 1.0"
+                        "max(min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4) if stride3.dlse == 1"
+                        " else 1, tile.b), min(min(1 if estimate.part30 < 16 else estimate.part30, 16, 4)"
+                        " if stride2.dlse == 1 else 1, tile.h),"
+                        " min(min(1 if estimate.part31 < 16 else estimate.part31, 16, 4) if stride1.dlse == 1"
+                        " else 1, tile.i))"
+                    ),
+                ),
+                ("estimate.part33", "float(estimate.part20 * estimate.part21 * estimate.part22)"),
+                (
+                    "estimate.part34",
+                    (
+                        "16.0 + (0.0 + (0.5 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part23) + (0.5 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part23) + ((1.0 if estimate.part32 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part33 if given.dlse else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part23, estimate.part20 * estimate.part21 * estimate.part22))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part33",
-                    "min(min(estimate.part32, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part35",
+                    "min(min(estimate.part34, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part36",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part6 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part5 if stride4.do == 1"
@@ -960,66 +2287,66 @@ DESCRIPTION = runtime.Description(
                         " if stride2.delta == 1 else 1.0), estimate.part3 *"
                         " (estimate.part4 if estimate.part3 >= float(stride2.delta) else 1.0)"
                         " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part32 - estimate.part33) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part34 - estimate.part35) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part35", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part34 / rate.clock"),
-                ("estimate.part36", "fitted.nest_peeled * float(estimate.part21) if estimate.part9 > 1 else 0.0"),
-                ("estimate.part37", "cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part38", "gcd(16, stride3.delta, stride1.delta, G * R)"),
+                ("estimate.part37", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part36 / rate.clock"),
+                ("estimate.part38", "fitted.nest_peeled * float(estimate.part23) if estimate.part10 > 1 else 0.0"),
+                ("estimate.part39", "cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"),
+                ("estimate.part40", "gcd(16, stride3.delta, stride1.delta, G * R)"),
                 (
-                    "estimate.part39",
+                    "estimate.part41",
                     (
                         "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
                         " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1 else 1, tile.b),"
-                        " min(min(1 if estimate.part38 < 16 else estimate.part38, 16, 4) if stride2.delta == 1"
+                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4) if stride2.delta == 1"
                         " else 1, tile.h), min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
                         " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1 else 1, tile.i))"
                     ),
                 ),
-                ("estimate.part40", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
+                ("estimate.part42", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
                 (
-                    "estimate.part41",
+                    "estimate.part43",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part18 * estimate.part19 * estimate.part20 * 3 +"
-                        " estimate.part21 * 5) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part21, estimate.part15)) + estimate.part36) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part26)) + estimate.part36 +"
-                        " (0.0 if min(estimate.part26, cdiv(next_power_of_2(E) * tile.i * tile.h * tile.b,"
-                        " config.warps * gpu.warp_size)) == estimate.part16"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19 * estimate.part20,"
-                        " estimate.part30)) + (0.0 if min(estimate.part30, estimate.part37) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0"
+                        " (fitted.nest_issue * float(estimate.part20 * estimate.part21 * estimate.part22 * 3 +"
+                        " estimate.part23 * 5) + (0.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part23, estimate.part16)) + estimate.part38) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part23, estimate.part28)) + estimate.part38 +"
+                        " (0.0 if min(estimate.part28, cdiv(next_power_of_2(E) * tile.i * tile.h * tile.b,"
+                        " config.warps * gpu.warp_size)) == estimate.part18"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21 * estimate.part22,"
+                        " estimate.part32)) + (0.0 if min(estimate.part32, estimate.part39) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part33)) / 1.0"
                         " if given.dlse else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part18 * estimate.part19 * estimate.part20, estimate.part39)) +"
-                        " (0.0 if min(estimate.part39, estimate.part37) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0) +"
-                        " (0.0 + estimate.part31 * (fitted.nest_shuffle * log2(float(estimate.part40)) +"
-                        " (fitted.nest_across_warps if estimate.part17 > estimate.part40 else 0.0)) * 1.0) + 0.0))"
+                        " float(cdiv(estimate.part20 * estimate.part21 * estimate.part22, estimate.part41)) +"
+                        " (0.0 if min(estimate.part41, estimate.part39) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part33)) / 1.0) +"
+                        " (0.0 + estimate.part33 * (fitted.nest_shuffle * log2(float(estimate.part42)) +"
+                        " (fitted.nest_across_warps if estimate.part19 > estimate.part42 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part42",
+                    "estimate.part44",
                     (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part41 /"
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part43 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part43",
+                    "estimate.part45",
                     (
                         "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part33, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part35, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part6 + estimate.part6 + (estimate.part7 if given.dlse else 0.0)),"
                         " 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part44", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part45", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part46", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part47", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1085,10 +2412,12 @@ DESCRIPTION = runtime.Description(
                         (
                             "1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
                             " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
+                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
                             " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
                             " and stride1.o == 1 and E > 0 and E % 2 == 1"
                             " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
@@ -1096,32 +2425,95 @@ DESCRIPTION = runtime.Description(
                             " else 1"
                         ),
                         (
-                            "divides(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E)"
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
                             " and (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
                             " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E), E)"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
+                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 and"
+                            " (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
+                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
+                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)), E)"
                         ),
                         (
-                            "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E)"
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
                             " and (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
                             " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
+                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 and"
+                            " (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
+                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
+                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 and"
+                            " (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
+                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
+                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
+                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
+                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 and"
+                            " (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
+                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
+                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E))"
                         ),
                         (
                             "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and invariance.is_requested == 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+                            " and E + 8 - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
                             " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
                             " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
                             " and stride2.o % 8 == stride2.do % 8 else 1"
@@ -1132,24 +2524,30 @@ DESCRIPTION = runtime.Description(
                         (
                             "(8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
                             " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
+                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
                             " and stride2.o % 8 == stride2.do % 8 else 1)"
                             " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
                             " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
+                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
                             " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
                             " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
                             " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
+                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
                             " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
                             " and stride1.o == 1 and E > 0 and E % 2 == 1"
                             " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
@@ -1165,7 +2563,17 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="7bf53d6269b0",
-            preferred="E > 8192",
+            preferred=(
+                "E > 8192 and not ((stride4.do == stride2.do * G * R * I or B == 1)"
+                " and (stride3.do == stride2.do * I or G * R == 1)"
+                " and (stride4.o == stride2.o * G * R * I or B == 1)"
+                " and (stride3.o == stride2.o * I or G * R == 1)"
+                " and (not given.dlse or (stride3.dlse == stride1.dlse * G * R * I or B == 1)"
+                " and (stride2.dlse == stride1.dlse * I or G * R == 1))"
+                " and (stride3.delta == stride1.delta * G * R * I or B == 1)"
+                " and (stride2.delta == stride1.delta * I or G * R == 1)"
+                " and not divides(fit(64, max(16, 2 * I - 1)), I))"
+            ),
             knobs=(
                 runtime.Knob(
                     "tile.e",
@@ -1173,6 +2581,11 @@ DESCRIPTION = runtime.Description(
                     "fit(E, 2 * gpu.tile)",
                     alternatives=(
                         "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

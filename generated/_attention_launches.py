@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="attention",
-    digest="10b46035dc6a",
+    digest="6ca18f55151c",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -46,14 +46,17 @@ DESCRIPTION = runtime.Description(
         results=(("q", "dq"), ("k", "dk"), ("v", "dv")),
         steps=(
             runtime.BackwardStep("attention_backward_delta", ("q", "k", "v", "slope"), ()),
-            runtime.BackwardStep("attention_backward_dq", (), ()),
-            runtime.BackwardStep("attention_backward_dk_dv", (), (("dk", "want_dk"), ("dv", "want_dv"))),
+            runtime.BackwardStep(
+                "attention_backward_dq_dk_dv",
+                (),
+                (("dq", "want_dq"), ("dk", "want_dk"), ("dv", "want_dv")),
+            ),
         ),
     ),
     variants=(
         runtime.Variant(
             name="stream",
-            digest="8f6c6f516af1",
+            digest="d8fefc914ed0",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -1541,7 +1544,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="65513521d6ba",
+            digest="ffaaf12645fe",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -2450,6 +2453,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(D, min(2 * gpu.tile, 256))",
                         "fit(D, min(2 * gpu.tile, 16))",
+                        (
+                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -2459,6 +2467,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(E, min(2 * gpu.tile, 256))",
                         "fit(E, min(2 * gpu.tile, 16))",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

@@ -213,134 +213,280 @@ def batched_product_product_merge(
     tl.store(y_ptrs, total.to(T), m_mask & n_mask)
 
 
-@gluon.jit(do_not_specialize=["batches", "m_tiles", "n_tiles", "M"])
+@gluon.jit(do_not_specialize=["batches", "splits", "m_tiles", "n_tiles", "M"])
 def batched_product_hopper(
-    a_ptr, b_ptr, y_ptr,
+    a_ptr, b_ptr, y_ptr, partial_ptr,
     a_stride_0, a_stride_1, a_stride_2,
     b_stride_0, b_stride_1, b_stride_2,
     y_stride_0, y_stride_1, y_stride_2,
-    N, K, batches, m_tiles, n_tiles, M,
-    REST: tl.constexpr, STAGES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, B_TRANSPOSED: tl.constexpr,
-    MAIN: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr,
-    BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BITS: tl.constexpr, SUBTILES: tl.constexpr, STACKED: tl.constexpr,
-    T: tl.constexpr,
-    a_desc, b_desc, y_desc, b_rest_desc, y_rest_desc,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
+    N, K, batches, splits, m_tiles, n_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr, A_TRANSPOSED: tl.constexpr, BLOCK_N: tl.constexpr,
+    B_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_N: tl.constexpr,
+    a_desc, a_rest_desc, b_desc, b_rest_desc, y_desc, y_rest_desc,
 ):
     """One warp group loads, and two multiply. Writes y."""
-    ring = hopper.make_ring(
-        (
-            hopper.allocate(a_desc.dtype, STAGES, BLOCK_M, BLOCK_K),
-            hopper.allocate(b_desc.dtype, STAGES, BLOCK_K if B_TRANSPOSED else MAIN, MAIN if B_TRANSPOSED else BLOCK_K),
-            hopper.allocate(b_desc.dtype, STAGES, BLOCK_K if B_TRANSPOSED else REST, REST if B_TRANSPOSED else BLOCK_K)
-        )
-        if REST > 0
-        else (
-            hopper.allocate(a_desc.dtype, STAGES, BLOCK_M, BLOCK_K),
-            hopper.allocate(b_desc.dtype, STAGES, BLOCK_K if B_TRANSPOSED else MAIN, MAIN if B_TRANSPOSED else BLOCK_K)
-        ),
-        True, 2
-    )
-    if REST > 0:
-        staging = (hopper.allocate(y_desc.dtype, 2, 64, MAIN), hopper.allocate(y_desc.dtype, 2, 64, REST))
-    else:
-        staging = (hopper.allocate(y_desc.dtype, 2, 64, MAIN),)
+    a_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_K, A_TRANSPOSED)
+    b_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_K, B_TRANSPOSED)
+    ring = hopper.make_operand_ring(a_tiles + b_tiles, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 batched_product_hopper_producer,
                 (
-                    ring, N, K, batches, m_tiles, n_tiles, M, INT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N,
-                    BLOCK_K, REST, B_TRANSPOSED, MAIN, a_desc, b_desc, b_rest_desc
+                    ring, N, K, batches, splits, m_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT,
+                    BLOCK_N, BLOCK_K, SWAP, PARTS, MAIN, REST, A_TRANSPOSED, B_TRANSPOSED, a_desc, a_rest_desc, b_desc,
+                    b_rest_desc
                 )
             ),
             (
                 batched_product_hopper_consumer,
                 (
-                    0, ring, staging, N, K, batches, m_tiles, n_tiles, M, MAIN, REST, BITS, INT, GROUP, BACKS_UP,
-                    BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, SUBTILES, STACKED, B_TRANSPOSED, T, y_rest_desc, y_desc
+                    0, ring, b_tiles, a_tiles, y_ptr, partial_ptr, y_stride_0, y_stride_1, y_stride_2, partial_stride_1,
+                    partial_stride_2, partial_stride_3, partial_stride_4, N, K, batches, splits, m_tiles, n_tiles, M,
+                    PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT,
+                    BLOCK_N, BLOCK_K, STACKED, MAIN, REST, UNROLL, B_TRANSPOSED, A_TRANSPOSED, PIECES, EVEN_N, T,
+                    y_desc, y_rest_desc
                 )
             ),
             (
                 batched_product_hopper_consumer,
                 (
-                    1, ring, staging, N, K, batches, m_tiles, n_tiles, M, MAIN, REST, BITS, INT, GROUP, BACKS_UP,
-                    BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, SUBTILES, STACKED, B_TRANSPOSED, T, y_rest_desc, y_desc
+                    1, ring, b_tiles, a_tiles, y_ptr, partial_ptr, y_stride_0, y_stride_1, y_stride_2, partial_stride_1,
+                    partial_stride_2, partial_stride_3, partial_stride_4, N, K, batches, splits, m_tiles, n_tiles, M,
+                    PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT,
+                    BLOCK_N, BLOCK_K, STACKED, MAIN, REST, UNROLL, B_TRANSPOSED, A_TRANSPOSED, PIECES, EVEN_N, T,
+                    y_desc, y_rest_desc
                 )
             ),
         ],
         [4, 4],
-        (232, 232),
+        (REGISTERS, REGISTERS),
     )
 
 
 @gluon.jit
 def batched_product_hopper_producer(
     ring,
-    N, K, batches, m_tiles, n_tiles, M,
-    INT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, REST: tl.constexpr, B_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr,
-    a_desc, b_desc, b_rest_desc,
+    N, K, batches, splits, m_tiles, n_tiles, M,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr,
+    a_desc, a_rest_desc, b_desc, b_rest_desc,
 ):
     """Keeps the ring full."""
     step = 0
-    for tile in range(tl.program_id(0).to(INT), batches * m_tiles * n_tiles, tl.num_programs(0)):
+    parts = splits if SPLIT else 1
+    parts_term = batches * parts * m_tiles * n_tiles
+    for tile in range(tl.program_id(0).to(INT), parts_term, tl.num_programs(0)):
         batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        split = batch % parts
+        i = batch // parts
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_LEFT else n_tile * BLOCK_N
-        for k_tile in range(0, K, BLOCK_K):
-            main_at = (batch, k_tile, n_start) if B_TRANSPOSED else (batch, n_start, k_tile)
-            rest_at = (batch, k_tile, n_start + MAIN) if B_TRANSPOSED else (batch, n_start + MAIN, k_tile)
+        k_first, k_end = kl.split_k_range(0, K, split, splits, BLOCK_K, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_K):
+            a_at = hopper.part_coordinates(
+                (i,), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], A_TRANSPOSED
+            )
+            b_at = hopper.part_coordinates(
+                (i,), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], B_TRANSPOSED
+            )
             hopper.tma_load(
-                ring, step, (a_desc, b_desc, b_rest_desc) if REST > 0 else (a_desc, b_desc),
-                ((batch, m_start, k_tile), main_at, rest_at) if REST > 0 else ((batch, m_start, k_tile), main_at)
+                ring, step,
+                (a_desc, a_rest_desc)[:1 if not SWAP else PARTS] + (b_desc, b_rest_desc)[:1 if SWAP else PARTS],
+                a_at + b_at
             )
             step += 1
 
 
 @gluon.jit
 def batched_product_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, staging,
-    N, K, batches, m_tiles, n_tiles, M,
-    MAIN: tl.constexpr, REST: tl.constexpr, BITS: tl.constexpr, INT: tl.constexpr, GROUP: tl.constexpr,
-    BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr, SUBTILES: tl.constexpr, STACKED: tl.constexpr, B_TRANSPOSED: tl.constexpr, T: tl.constexpr,
-    y_rest_desc, y_desc,
+    CONSUMER: tl.constexpr, ring, b_tiles, a_tiles,
+    y_ptr, partial_ptr,
+    y_stride_0, y_stride_1, y_stride_2, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
+    N, K, batches, splits, m_tiles, n_tiles, M,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, UNROLL: tl.constexpr, B_TRANSPOSED: tl.constexpr, A_TRANSPOSED: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr,
+    y_desc, y_rest_desc,
 ):
-    """Works out half of each tile's rows."""
-    WIDTHS: tl.constexpr = (MAIN, REST if REST > 0 else MAIN)
-    LAYOUTS: tl.constexpr = (hopper.mma_layout(WIDTHS[0], BITS), hopper.mma_layout(WIDTHS[1], BITS))
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    y_staging = hopper.allocate_staging((y_desc, y_rest_desc)[:PARTS]) if y_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
     step = 0
-    for tile in range(tl.program_id(0).to(INT), batches * m_tiles * n_tiles, tl.num_programs(0)):
+    parts = splits if SPLIT else 1
+    parts_term = batches * parts * m_tiles * n_tiles
+    for tile in range(tl.program_id(0).to(INT), parts_term, tl.num_programs(0)):
         batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        split = batch % parts
+        i = batch // parts
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_LEFT else n_tile * BLOCK_N
-        totals = (gl.zeros((64, WIDTHS[0]), tl.float32, LAYOUTS[0]), gl.zeros((64, WIDTHS[1]), tl.float32, LAYOUTS[1]))
-        for k_tile in range(0, K, BLOCK_K):
-            for subtile in tl.static_range(SUBTILES):
-                if subtile == 0:
-                    hopper.wait_full(ring, step, True)
-                tiles = hopper.tiles(ring, step)
-                a = tiles[0].slice((CONSUMER * STACKED + subtile % STACKED) * 64, 64)
-                b = tiles[subtile // STACKED + 1] if B_TRANSPOSED else tiles[subtile // STACKED + 1].permute((1, 0))
-                totals = hopper.multiply_into(totals, subtile, a, b)
-                if subtile == 0 and k_tile > 0:
-                    hopper.release(ring, step - 1)
-            step += 1
-        for subtile in tl.static_range(SUBTILES):
-            total = totals[subtile]
-            total = hopper.wait(0, total)
-            if subtile == 0:
-                hopper.release(ring, step - 1)
-            first_row = m_start + (CONSUMER * STACKED + subtile % STACKED) * 64
-            first_column = n_start + subtile // STACKED * MAIN
+        k_first, k_end = kl.split_k_range(0, K, split, splits, BLOCK_K, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
 
             # y[i, m, n] = sum(k: a[i, m, k] * b[i, k, n])
-            hopper.tma_store(
-                y_rest_desc if REST > 0 and subtile // STACKED == 1 else y_desc, (batch, first_row, first_column),
-                total.to(T), staging[subtile // STACKED].index(CONSUMER)
-            )
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                for k_tile in range(first, end, COUNT * BLOCK_K):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, b_tiles, (HALF * STACKED + stack) * 64, B_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, a_tiles, (HALF * STACKED + stack) * 64, A_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, a_tiles, A_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, b_tiles, B_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            m_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        m_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        m_out_mask = m_out < M
+                        first_column = (
+                            n_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        n_out = first_column + n_out
+                        n_out_mask = (n_out < N) | EVEN_N
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + i * partial_stride_2 + m_out * partial_stride_3
+                            + n_out * partial_stride_4
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            m_out_mask & n_out_mask
+                        )
+                    else:
+                        first_row = (
+                            m_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            n_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        m_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        n_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        n_moved = first_column + n_moved
+                        m_moved_mask = m_moved < M
+                        n_moved_mask = (n_moved < N) | EVEN_N
+
+                        # y[i, m, n] = sum(k: a[i, m, k] * b[i, k, n])
+                        if y_desc is not None:
+                            hopper.tma_store(
+                                (y_desc, y_rest_desc)[subtile % PARTS], (i, first_row, first_column), total.to(T),
+                                y_staging[subtile % PARTS]
+                            )
+                        else:
+                            y_ptrs = y_ptr + kl.unfold(i, y_stride_0) + m_moved * y_stride_1 + n_moved * y_stride_2
+                            y_mask = m_moved_mask & n_moved_mask
+                            tl.store(
+                                y_ptrs,
+                                gl.convert_layout(total.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                y_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_K)
+        turn += 1
     hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "splits"])
+def batched_product_hopper_merge(
+    y_ptr, partial_ptr,
+    y_stride_0, y_stride_1, y_stride_2,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
+    N, m_tiles, n_tiles, M, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes y."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    batch, m_tile, n_tile = kl.grouped_order(pid, m_tiles, n_tiles, 1)
+    m_start = m_tile * BLOCK_M
+    n_start = n_tile * BLOCK_N
+    m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_mask = n < N
+    partial_ptrs = partial_ptr + batch * partial_stride_2 + m * partial_stride_3 + n * partial_stride_4
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, splits, tl.float32)
+
+    # y[i, m, n] = sum(k: a[i, m, k] * b[i, k, n])
+    y_ptrs = y_ptr + kl.unfold(batch, y_stride_0) + m * y_stride_1 + n * y_stride_2
+    tl.store(y_ptrs, total.to(T), m_mask & n_mask)
 
 
 @triton.jit(do_not_specialize=["B", "M"])
@@ -396,4 +542,4 @@ def batched_product_looped(
     tl.store(y_ptrs, total.to(T), i_mask & m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="f2cb86837fd9")
+KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="abf1242b8624")

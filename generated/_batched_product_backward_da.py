@@ -217,134 +217,282 @@ def batched_product_backward_da_product_merge(
     tl.store(da_ptrs, total.to(T), m_mask & k_mask)
 
 
-@gluon.jit(do_not_specialize=["batches", "m_tiles", "k_tiles", "M"])
+@gluon.jit(do_not_specialize=["batches", "splits", "m_tiles", "k_tiles", "M"])
 def batched_product_backward_da_hopper(
-    dy_ptr, b_ptr, da_ptr,
+    dy_ptr, b_ptr, da_ptr, partial_ptr,
     dy_stride_0, dy_stride_1, dy_stride_2,
     b_stride_0, b_stride_1, b_stride_2,
     da_stride_0, da_stride_1, da_stride_2,
-    K, N, batches, m_tiles, k_tiles, M,
-    REST: tl.constexpr, STAGES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, B_TRANSPOSED: tl.constexpr,
-    MAIN: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr,
-    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BITS: tl.constexpr, SUBTILES: tl.constexpr, STACKED: tl.constexpr,
-    T: tl.constexpr,
-    dy_desc, b_desc, da_desc, b_rest_desc, da_rest_desc,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
+    K, N, batches, splits, m_tiles, k_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr, DY_TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
+    B_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    dy_desc, dy_rest_desc, b_desc, b_rest_desc, da_desc, da_rest_desc,
 ):
     """One warp group loads, and two multiply. Writes da."""
-    ring = hopper.make_ring(
-        (
-            hopper.allocate(dy_desc.dtype, STAGES, BLOCK_M, BLOCK_N),
-            hopper.allocate(b_desc.dtype, STAGES, BLOCK_N if B_TRANSPOSED else MAIN, MAIN if B_TRANSPOSED else BLOCK_N),
-            hopper.allocate(b_desc.dtype, STAGES, BLOCK_N if B_TRANSPOSED else REST, REST if B_TRANSPOSED else BLOCK_N)
-        )
-        if REST > 0
-        else (
-            hopper.allocate(dy_desc.dtype, STAGES, BLOCK_M, BLOCK_N),
-            hopper.allocate(b_desc.dtype, STAGES, BLOCK_N if B_TRANSPOSED else MAIN, MAIN if B_TRANSPOSED else BLOCK_N)
-        ),
-        True, 2
+    dy_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_N, DY_TRANSPOSED
     )
-    if REST > 0:
-        staging = (hopper.allocate(da_desc.dtype, 2, 64, MAIN), hopper.allocate(da_desc.dtype, 2, 64, REST))
-    else:
-        staging = (hopper.allocate(da_desc.dtype, 2, 64, MAIN),)
+    b_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_N, B_TRANSPOSED)
+    ring = hopper.make_operand_ring(dy_tiles + b_tiles, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 batched_product_backward_da_hopper_producer,
                 (
-                    ring, K, N, batches, m_tiles, k_tiles, M, INT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K,
-                    BLOCK_N, REST, B_TRANSPOSED, MAIN, dy_desc, b_desc, b_rest_desc
+                    ring, K, N, batches, splits, m_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT,
+                    BLOCK_K, BLOCK_N, SWAP, PARTS, MAIN, REST, DY_TRANSPOSED, B_TRANSPOSED, dy_desc, dy_rest_desc,
+                    b_desc, b_rest_desc
                 )
             ),
             (
                 batched_product_backward_da_hopper_consumer,
                 (
-                    0, ring, staging, K, N, batches, m_tiles, k_tiles, M, MAIN, REST, BITS, INT, GROUP, BACKS_UP,
-                    BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, SUBTILES, STACKED, B_TRANSPOSED, T, da_rest_desc, da_desc
+                    0, ring, b_tiles, dy_tiles, da_ptr, partial_ptr, da_stride_0, da_stride_1, da_stride_2,
+                    partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4, K, N, batches, splits,
+                    m_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL, B_TRANSPOSED, DY_TRANSPOSED,
+                    PIECES, EVEN_K, T, da_desc, da_rest_desc
                 )
             ),
             (
                 batched_product_backward_da_hopper_consumer,
                 (
-                    1, ring, staging, K, N, batches, m_tiles, k_tiles, M, MAIN, REST, BITS, INT, GROUP, BACKS_UP,
-                    BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, SUBTILES, STACKED, B_TRANSPOSED, T, da_rest_desc, da_desc
+                    1, ring, b_tiles, dy_tiles, da_ptr, partial_ptr, da_stride_0, da_stride_1, da_stride_2,
+                    partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4, K, N, batches, splits,
+                    m_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL, B_TRANSPOSED, DY_TRANSPOSED,
+                    PIECES, EVEN_K, T, da_desc, da_rest_desc
                 )
             ),
         ],
         [4, 4],
-        (232, 232),
+        (REGISTERS, REGISTERS),
     )
 
 
 @gluon.jit
 def batched_product_backward_da_hopper_producer(
     ring,
-    K, N, batches, m_tiles, k_tiles, M,
-    INT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr,
-    BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, REST: tl.constexpr, B_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr,
-    dy_desc, b_desc, b_rest_desc,
+    K, N, batches, splits, m_tiles, k_tiles, M,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, DY_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr,
+    dy_desc, dy_rest_desc, b_desc, b_rest_desc,
 ):
     """Keeps the ring full."""
     step = 0
-    for tile in range(tl.program_id(0).to(INT), batches * m_tiles * k_tiles, tl.num_programs(0)):
+    parts = splits if SPLIT else 1
+    parts_term = batches * parts * m_tiles * k_tiles
+    for tile in range(tl.program_id(0).to(INT), parts_term, tl.num_programs(0)):
         batch, m_tile, k_tile = kl.grouped_order(tile, m_tiles, k_tiles, GROUP)
+        split = batch % parts
+        i = batch // parts
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_LEFT else k_tile * BLOCK_K
-        for k_tile in range(0, N, BLOCK_N):
-            main_at = (batch, k_tile, k_start) if B_TRANSPOSED else (batch, k_start, k_tile)
-            rest_at = (batch, k_tile, k_start + MAIN) if B_TRANSPOSED else (batch, k_start + MAIN, k_tile)
+        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_N):
+            dy_at = hopper.part_coordinates(
+                (i,), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], DY_TRANSPOSED
+            )
+            b_at = hopper.part_coordinates(
+                (i,), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], B_TRANSPOSED
+            )
             hopper.tma_load(
-                ring, step, (dy_desc, b_desc, b_rest_desc) if REST > 0 else (dy_desc, b_desc),
-                ((batch, m_start, k_tile), main_at, rest_at) if REST > 0 else ((batch, m_start, k_tile), main_at)
+                ring, step,
+                (dy_desc, dy_rest_desc)[:1 if not SWAP else PARTS] + (b_desc, b_rest_desc)[:1 if SWAP else PARTS],
+                dy_at + b_at
             )
             step += 1
 
 
 @gluon.jit
 def batched_product_backward_da_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, staging,
-    K, N, batches, m_tiles, k_tiles, M,
-    MAIN: tl.constexpr, REST: tl.constexpr, BITS: tl.constexpr, INT: tl.constexpr, GROUP: tl.constexpr,
-    BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr,
-    BLOCK_N: tl.constexpr, SUBTILES: tl.constexpr, STACKED: tl.constexpr, B_TRANSPOSED: tl.constexpr, T: tl.constexpr,
-    da_rest_desc, da_desc,
+    CONSUMER: tl.constexpr, ring, b_tiles, dy_tiles,
+    da_ptr, partial_ptr,
+    da_stride_0, da_stride_1, da_stride_2, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
+    K, N, batches, splits, m_tiles, k_tiles, M,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, UNROLL: tl.constexpr, B_TRANSPOSED: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr,
+    da_desc, da_rest_desc,
 ):
-    """Works out half of each tile's rows."""
-    WIDTHS: tl.constexpr = (MAIN, REST if REST > 0 else MAIN)
-    LAYOUTS: tl.constexpr = (hopper.mma_layout(WIDTHS[0], BITS), hopper.mma_layout(WIDTHS[1], BITS))
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    da_staging = hopper.allocate_staging((da_desc, da_rest_desc)[:PARTS]) if da_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
     step = 0
-    for tile in range(tl.program_id(0).to(INT), batches * m_tiles * k_tiles, tl.num_programs(0)):
+    parts = splits if SPLIT else 1
+    parts_term = batches * parts * m_tiles * k_tiles
+    for tile in range(tl.program_id(0).to(INT), parts_term, tl.num_programs(0)):
         batch, m_tile, k_tile = kl.grouped_order(tile, m_tiles, k_tiles, GROUP)
+        split = batch % parts
+        i = batch // parts
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_LEFT else k_tile * BLOCK_K
-        totals = (gl.zeros((64, WIDTHS[0]), tl.float32, LAYOUTS[0]), gl.zeros((64, WIDTHS[1]), tl.float32, LAYOUTS[1]))
-        for k_tile in range(0, N, BLOCK_N):
-            for subtile in tl.static_range(SUBTILES):
-                if subtile == 0:
-                    hopper.wait_full(ring, step, True)
-                tiles = hopper.tiles(ring, step)
-                a = tiles[0].slice((CONSUMER * STACKED + subtile % STACKED) * 64, 64)
-                b = tiles[subtile // STACKED + 1] if B_TRANSPOSED else tiles[subtile // STACKED + 1].permute((1, 0))
-                totals = hopper.multiply_into(totals, subtile, a, b)
-                if subtile == 0 and k_tile > 0:
-                    hopper.release(ring, step - 1)
-            step += 1
-        for subtile in tl.static_range(SUBTILES):
-            total = totals[subtile]
-            total = hopper.wait(0, total)
-            if subtile == 0:
-                hopper.release(ring, step - 1)
-            first_row = m_start + (CONSUMER * STACKED + subtile % STACKED) * 64
-            first_column = k_start + subtile // STACKED * MAIN
+        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
 
             # da[i, m, k] = sum(n: dy[i, m, n] * b[i, k, n])
-            hopper.tma_store(
-                da_rest_desc if REST > 0 and subtile // STACKED == 1 else da_desc, (batch, first_row, first_column),
-                total.to(T), staging[subtile // STACKED].index(CONSUMER)
-            )
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_N, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, b_tiles, (HALF * STACKED + stack) * 64, B_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, dy_tiles, DY_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, b_tiles, B_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            m_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        m_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        m_out_mask = m_out < M
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = (k_out < K) | EVEN_K
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + i * partial_stride_2 + m_out * partial_stride_3
+                            + k_out * partial_stride_4
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            m_out_mask & k_out_mask
+                        )
+                    else:
+                        first_row = (
+                            m_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        m_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        k_moved = first_column + k_moved
+                        m_moved_mask = m_moved < M
+                        k_moved_mask = (k_moved < K) | EVEN_K
+
+                        # da[i, m, k] = sum(n: dy[i, m, n] * b[i, k, n])
+                        if da_desc is not None:
+                            hopper.tma_store(
+                                (da_desc, da_rest_desc)[subtile % PARTS], (i, first_row, first_column), total.to(T),
+                                da_staging[subtile % PARTS]
+                            )
+                        else:
+                            da_ptrs = da_ptr + kl.unfold(i, da_stride_0) + m_moved * da_stride_1 + k_moved * da_stride_2
+                            da_mask = m_moved_mask & k_moved_mask
+                            tl.store(
+                                da_ptrs,
+                                gl.convert_layout(total.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                da_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_N)
+        turn += 1
     hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["m_tiles", "k_tiles", "M", "splits"])
+def batched_product_backward_da_hopper_merge(
+    da_ptr, partial_ptr,
+    da_stride_0, da_stride_1, da_stride_2,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
+    K, m_tiles, k_tiles, M, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes da."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    batch, m_tile, k_tile = kl.grouped_order(pid, m_tiles, k_tiles, 1)
+    m_start = m_tile * BLOCK_M
+    k_start = k_tile * BLOCK_K
+    m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = k < K
+    partial_ptrs = partial_ptr + batch * partial_stride_2 + m * partial_stride_3 + k * partial_stride_4
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & k_mask, splits, tl.float32)
+
+    # da[i, m, k] = sum(n: dy[i, m, n] * b[i, k, n])
+    da_ptrs = da_ptr + kl.unfold(batch, da_stride_0) + m * da_stride_1 + k * da_stride_2
+    tl.store(da_ptrs, total.to(T), m_mask & k_mask)
 
 
 @triton.jit(do_not_specialize=["B", "M"])
@@ -395,4 +543,4 @@ def batched_product_backward_da_looped(
     tl.store(da_ptrs, total.to(T), i_mask & m_mask & k_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(batched_product_backward_da, DESCRIPTION, digest="94f2d267f9aa")
+KERNEL = runtime.Kernel(batched_product_backward_da, DESCRIPTION, digest="8f5cbf857852")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="batched_product_backward_da",
-    digest="94f2d267f9aa",
+    digest="8f5cbf857852",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -550,8 +550,9 @@ DESCRIPTION = runtime.Description(
                         "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float(cdiv(cdiv(N, tile.n), split.n) * cdiv(tile.n, 128) if launch.accumulators > 1 else 0)"
-                        " + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.n == 1"
                         " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.m * tile.k) *"
                         " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
@@ -583,6 +584,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_staging", "0.141"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
                 ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
                 ("fitted.gemm_stalls", "0.994"),
                 ("fitted.gemm_flat_tile_cycles", "1540.0"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
@@ -857,9 +859,14 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="7db212f1bc81",
+            digest="e55a9e8cc0b5",
             applies=(
-                "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2) and gpu.tma"
+                "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                " and (bytes_of(T) == 2 or not (gpu.tma"
+                " and ((cdiv(N, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0) and folded3.dy * bytes.dy % 16 == 0)"
+                " else stride2.dy) == 1)) and gpu.tma"
                 " and (1 if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
                 " or bytes_of(T) > 1 and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)"
                 " and folded3.dy * bytes.dy % 16 == 0) else aligned.dy)"
@@ -892,8 +899,12 @@ DESCRIPTION = runtime.Description(
                 " else stride2.dy) == 1 else (cdiv(N, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
                 " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0) and folded3.dy * bytes.dy % 16 == 0)"
-                " else stride2.dy, bytes.dy) and (1"
+                " else stride2.dy, bytes.dy) and (bytes_of(T) == 2"
+                " or not (gpu.tma and ((cdiv(N, 16) * 16 if K > 1 else 0)"
                 " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
+                " else stride2.b) == 1)) and (1 if not"
+                " (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or bytes_of(T) > 1"
                 " and stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
                 " else aligned.b) and (((cdiv(N, 16) * 16 if K > 1 else 0)"
                 " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or bytes_of(T) > 1"
@@ -924,16 +935,7 @@ DESCRIPTION = runtime.Description(
                 " else stride2.b) == 1 else (cdiv(N, 16) * 16 if K > 1 else 0)"
                 " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or bytes_of(T) > 1"
                 " and stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
-                " else stride2.b, bytes.b) and K * bytes.da % 16 == 0 and aligned.da and stride1.da == 1 and K > 0"
-                " and describable(B, folded3.da, bytes.da) and describable(M, stride2.da, bytes.da)"
-                " and not (gpu.tma and ((cdiv(N, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0) and folded3.dy * bytes.dy % 16 == 0)"
-                " else stride2.dy) == 1) and (bytes_of(T) == 2"
-                " or not (gpu.tma and ((cdiv(N, 16) * 16 if K > 1 else 0)"
-                " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
-                " else stride2.b) == 1))"
+                " else stride2.b, bytes.b)"
             ),
             preferred="M > 64",
             knobs=(
@@ -941,18 +943,16 @@ DESCRIPTION = runtime.Description(
                     "operands",
                     ("given", "aligned"),
                     (
-                        "'given' if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2) and gpu.tma"
-                        " and aligned.dy and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1"
+                        "'given' if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                        " and (bytes_of(T) == 2 or not (gpu.tma and stride2.dy == 1)) and gpu.tma and aligned.dy"
+                        " and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1"
                         " and (M if stride2.dy == 1 else N) > 0 and describable(B, folded3.dy, bytes.dy)"
                         " and describable(N if stride2.dy == 1 else M, stride1.dy if stride2.dy == 1"
-                        " else stride2.dy, bytes.dy) and aligned.b"
-                        " and (stride2.b if stride2.b == 1 else stride1.b) == 1"
+                        " else stride2.dy, bytes.dy) and (bytes_of(T) == 2 or not (gpu.tma and stride2.b == 1))"
+                        " and aligned.b and (stride2.b if stride2.b == 1 else stride1.b) == 1"
                         " and (K if stride2.b == 1 else N) > 0 and describable(B, folded3.b, bytes.b)"
                         " and describable(N if stride2.b == 1 else K, stride1.b if stride2.b == 1"
-                        " else stride2.b, bytes.b) and K * bytes.da % 16 == 0 and aligned.da and stride1.da == 1"
-                        " and K > 0 and describable(B, folded3.da, bytes.da)"
-                        " and describable(M, stride2.da, bytes.da) and not (gpu.tma and stride2.dy == 1)"
-                        " and (bytes_of(T) == 2 or not (gpu.tma and stride2.b == 1)) else 'aligned'"
+                        " else stride2.b, bytes.b) else 'aligned'"
                     ),
                     alternatives=(
                         (
@@ -963,43 +963,160 @@ DESCRIPTION = runtime.Description(
                             " or not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
                             " or bytes_of(T) > 1 and stride2.b == 1 and stride1.b * bytes.b % 16 == 0)"
                             " and folded3.b * bytes.b % 16 == 0) else 'given' if gpu.capability == 90"
-                            " and (bytes_of(T) == 1 or bytes_of(T) == 2) and gpu.tma and aligned.dy"
-                            " and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1"
+                            " and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                            " and (bytes_of(T) == 2 or not (gpu.tma and stride2.dy == 1)) and gpu.tma"
+                            " and aligned.dy and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1"
                             " and (M if stride2.dy == 1 else N) > 0 and describable(B, folded3.dy, bytes.dy)"
                             " and describable(N if stride2.dy == 1 else M, stride1.dy if stride2.dy == 1"
-                            " else stride2.dy, bytes.dy) and aligned.b"
-                            " and (stride2.b if stride2.b == 1 else stride1.b) == 1"
+                            " else stride2.dy, bytes.dy) and (bytes_of(T) == 2 or not (gpu.tma and stride2.b == 1))"
+                            " and aligned.b and (stride2.b if stride2.b == 1 else stride1.b) == 1"
                             " and (K if stride2.b == 1 else N) > 0 and describable(B, folded3.b, bytes.b)"
                             " and describable(N if stride2.b == 1 else K, stride1.b if stride2.b == 1"
-                            " else stride2.b, bytes.b) and K * bytes.da % 16 == 0 and aligned.da"
-                            " and stride1.da == 1 and K > 0 and describable(B, folded3.da, bytes.da)"
-                            " and describable(M, stride2.da, bytes.da) and not (gpu.tma and stride2.dy == 1)"
-                            " and (bytes_of(T) == 2 or not (gpu.tma and stride2.b == 1)) else 'aligned'"
+                            " else stride2.b, bytes.b) else 'aligned'"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.m",
-                    (128, 256),
-                    "128",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    "fit(max(launch.height, 8), 128)",
                     alternatives=(
-                        "256",
+                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                        "fit(max(launch.height, 8), 256)",
+                        (
+                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) // 2 +"
+                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
+                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) > 64 else"
+                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)), 256)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.k",
-                    (64, 80, 96, 128, 144, 160, 192),
-                    "128",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (
+                        "max(next_power_of_2(min(128, 128 if tile.m > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                        " if not (tile.m == 128 or tile.m == 256)"
+                        " else min(128, 128 if tile.m > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)"
+                    ),
                     alternatives=(
-                        "96 if tile.m == 128 else 128",
-                        "160 if tile.m == 128 else 128",
-                        "192 if tile.m == 128 else 128",
+                        (
+                            "max(next_power_of_2(min(256, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(256, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(192, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(160, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(160, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(144, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(144, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.m == 128 or tile.m == 256) else 'no'"),
+                runtime.Knob(
+                    "pingpong",
+                    ("no", "yes"),
+                    (
+                        "'yes' if (tile.k if launch.swap else tile.m) == 64"
+                        " or (tile.k if launch.swap else tile.m) == 128"
+                        " and ((tile.m if launch.swap else tile.k) == 128"
+                        " or (tile.m if launch.swap else tile.k) == 192) else 'no'"
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.n",
+                    (64, 128, 256),
+                    (
+                        "(2 if (tile.m if launch.swap else tile.k) *"
+                        " ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
+                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
+                    ),
+                ),
+                runtime.Knob(
+                    "split.n",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    "1",
+                    alternatives=(
+                        (
+                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
+                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
+                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
+                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob("unroll", (1, 2), "1"),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T) <= hopper.room - 4"
+                        " * launch.stage_bytes else 2 if 128 *"
+                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * bytes_of(T) <="
+                        " hopper.room - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
                     ),
                 ),
                 runtime.Knob(
                     "stages",
                     (2, 3, 4, 5, 6, 7, 8),
-                    "(gpu.shared_bytes - 1024 - 128 * tile.k * bytes_of(T)) // ((tile.m + tile.k) * 128)",
+                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
                 ),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
@@ -1017,26 +1134,13 @@ DESCRIPTION = runtime.Description(
                 " and stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else 0.0) +"
                 " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped((fitted.gemm_hopper_start_cycles +"
-                " ceil(float(B * tiles(M, tile.m) * tiles(K, tile.k)) / float(gpu.sms)) *"
-                " (fitted.gemm_hopper_steps * (0.0 + float(cdiv(N, 128 // bytes_of(T))) *"
-                " overlapped(1.0 * float(tile.m) * float((max(main_tile(tile.k, 16), 32 + main_tile(tile.k, 16) // 2)"
-                " if main_tile(tile.k, 16) > 0 else 0) +"
-                " (max(rest_tile(tile.k, 16), 32 + rest_tile(tile.k, 16) // 2) if rest_tile(tile.k, 16) > 0 else 0)) *"
-                " (float(128 // bytes_of(T) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma),"
-                " fitted.gemm_load * (float((tile.m * (128 // bytes_of(T)) * 8 * bytes_of(T) + tile.k *"
-                " (128 // bytes_of(T)) * 8 * bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
-                " float(max(tile.m - M, 0) * (128 // bytes_of(T)) * bytes_of(T) if gpu.tma else 0)) /"
-                " (rate.l2 / (rate.clock * float(gpu.sms))))) + fitted.gemm_hopper_tile_cycles +"
-                " float(tile.m * tile.k) * (0.0 / rate.lanes +"
-                " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                " (0.0 if gpu.tma and K * bytes.da % 16 == 0 and aligned.da and stride1.da == 1 and K > 0"
-                " and describable(B, folded3.da, bytes.da) and describable(M, stride2.da, bytes.da) or aligned.da"
-                " and (stride1.da == 1 and K % 16 == 0 and folded3.da % 16 == 0 and stride2.da % 16 == 0"
-                " or stride2.da == 1 and M % 16 == 0 and folded3.da % 16 == 0 and stride1.da % 16 == 0)"
-                " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                " float(min(K, 16) if stride1.da == 1 else 16 if stride2.da == 1 else 1)) / 2.0))))) / rate.clock,"
-                " fitted.gemm_memory * (0.0 + 1.0 * float(B * M * N * bytes_of(T)) + 1.0 *"
-                " float(B * K * N * bytes_of(T)) + 1.0 * float(B * M * K * bytes_of(T))) / rate.memory))"
+                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.n) / float(gpu.sms))) * estimate.gemm.tile)"
+                " / rate.clock, fitted.gemm_hopper_memory *"
+                " (0.0 + 1.0 * float(B * M * N * bytes_of(T)) + 1.0 * float(B * K * N * bytes_of(T)) + 1.0 *"
+                " float(B * M * K * bytes_of(T))) / rate.memory)) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.n * launch.batches * launch.height * launch.width) / rate.l2 if split.n > 1 else 0.0)"
             ),
             terms=(
                 ("aligned.dy_aligned", "True"),
@@ -1139,47 +1243,204 @@ DESCRIPTION = runtime.Description(
                         " and folded3.b * bytes.b % 16 == 0) else stride1.b"
                     ),
                 ),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "2 if config.grid == 'paired' else 1"),
+                ("launch.height", "M"),
+                ("launch.width", "K"),
+                ("launch.length", "N"),
+                ("launch.batches", "B"),
+                ("launch.bytes", "bytes_of(T)"),
                 ("launch.tiles", "B * tiles(M, tile.m) * tiles(K, tile.k)"),
+                ("launch.steps", "cdiv(launch.length, tile.n)"),
+                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
+                ("hopper.main", "fit(tile.m if launch.swap else tile.k, tile.m if launch.swap else tile.k)"),
+                ("hopper.rest", "(tile.m if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.is_eager",
+                    (
+                        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.m if launch.swap else tile.k) // 2 + config.unroll *"
+                        " ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.m if launch.swap else tile.k) // 2) <= 192"
+                    ),
+                ),
+                (
+                    "hopper.registers",
+                    (
+                        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.m if launch.swap else tile.k) // 2"
+                    ),
+                ),
+                ("launch.stage_bytes", "tile.m * tile.n * bytes_of(T) + tile.k * tile.n * bytes_of(T)"),
+                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
+                (
+                    "launch.result_bytes",
+                    (
+                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
+                        " min(hopper.rest, hopper.main // config.pieces)) * bytes_of(T)"
+                    ),
+                ),
+                ("estimate.gemm.tiles", "float(B * tiles(M, tile.m) * tiles(K, tile.k))"),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
+                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
+                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "estimate.gemm.steps * float((tile.k if launch.swap else tile.m) *"
+                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (0.0 + float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
+                    ),
+                ),
+                ("estimate.gemm.narrow", "0"),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+                        " float(max(tile.m - M, 0)) * float(tile.n) * float(launch.bytes) + fitted.gemm_hopper_load *"
+                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) *"
+                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.n) *"
+                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.k * tile.n) *"
+                        " float(launch.bytes) * 0.0))"
+                    ),
+                ),
+                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(config.stages - 1))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
+                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.da % 16 == 0 and aligned.da and stride1.da == 1 and K > 0"
+                        " and describable(B, folded3.da, bytes.da) and describable(M, stride2.da, bytes.da)"
+                        " or aligned.da and (stride1.da == 1 and K % 16 == 0 and folded3.da % 16 == 0"
+                        " and stride2.da % 16 == 0 or stride2.da == 1 and M % 16 == 0 and folded3.da % 16 == 0"
+                        " and stride1.da % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.da == 1 else 16 if stride2.da == 1 else 1)) / 2.0))))) /"
+                        " estimate.gemm.turns + max(2.0 *"
+                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.da % 16 == 0 and aligned.da and stride1.da == 1 and K > 0"
+                        " and describable(B, folded3.da, bytes.da) and describable(M, stride2.da, bytes.da)"
+                        " or aligned.da and (stride1.da == 1 and K % 16 == 0 and folded3.da % 16 == 0"
+                        " and stride2.da % 16 == 0 or stride2.da == 1 and M % 16 == 0 and folded3.da % 16 == 0"
+                        " and stride1.da % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.da == 1 else 16 if stride2.da == 1 else 1)) / 2.0))))) -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
+                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.da % 16 == 0 and aligned.da and stride1.da == 1 and K > 0"
+                        " and describable(B, folded3.da, bytes.da) and describable(M, stride2.da, bytes.da)"
+                        " or aligned.da and (stride1.da == 1 and K % 16 == 0 and folded3.da % 16 == 0"
+                        " and stride2.da % 16 == 0 or stride2.da == 1 and M % 16 == 0 and folded3.da % 16 == 0"
+                        " and stride1.da % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.da == 1 else 16 if stride2.da == 1 else 1)) / 2.0)))))"
+                    ),
+                ),
+                ("hopper.promotes", "False"),
                 ("estimate.part0", "float(B * M) * float(N)"),
                 ("estimate.part1", "float(B * K) * float(N)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "1910.0"),
-                ("fitted.gemm_hopper_steps", "0.988"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_hopper_tile_cycles", "1120.0"),
+                ("fitted.gemm_hopper_start_cycles", "2730.0"),
+                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_merge_cycles", "1520.0"),
+                ("fitted.gemm_partial_traffic", "1.79"),
+                ("fitted.gemm_hopper_word_row", "2.54"),
+                ("fitted.gemm_hopper_zero_fill", "0.0499"),
+                ("fitted.gemm_hopper_load", "0.282"),
+                ("fitted.gemm_hopper_gather", "0.00892"),
+                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
+                ("fitted.gemm_hopper_steps", "1.07"),
+                ("fitted.gemm_hopper_load_power", "0.0631"),
+                ("fitted.gemm_hopper_contention", "0.0934"),
+                ("fitted.gemm_hopper_step_cycles", "52.9"),
+                ("fitted.gemm_hopper_wait_cycles", "172.0"),
+                ("fitted.gemm_hopper_gather_cycles", "665.0"),
+                ("fitted.gemm_hopper_tile_cycles", "601.0"),
+                ("fitted.gemm_hopper_partials", "3.46"),
+                ("fitted.gemm_hopper_epilogue", "0.324"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_memory", "1.17"),
                 ("invariance.batch", "B + M"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "K"),
             ),
             legal=(
-                "config.stages * (tile.m + tile.k) * 128 <= gpu.shared_bytes - 1024 - 128 * tile.k * bytes_of(T)",
-                "tile.m == 128 or rest_tile(tile.k, 16) == 0",
+                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
                 (
-                    "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2) and gpu.tma"
+                    "(tile.k if launch.swap else tile.m) == 128 or (tile.k if launch.swap else tile.m) == 256"
+                    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.m) == 64"
+                ),
+                "config.stages > config.unroll",
+                "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                "tile.n * launch.bytes >= 128",
+                "hopper.main >= 32 * (config.pieces - 1)",
+                (
+                    "(((tile.k if launch.swap else tile.m) if not launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride2.dy == 1"
+                    " else tile.n) * bytes_of(T) >= 32"
+                ),
+                (
+                    "(((tile.k if launch.swap else tile.m) if launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride2.b == 1"
+                    " else tile.n) * bytes_of(T) >= 32"
+                ),
+                (
+                    "(64 if launch.swap else min(hopper.rest if 1 + min(hopper.rest, 1) > 1"
+                    " else hopper.main, hopper.main // config.pieces)) * bytes_of(T) >= 32"
+                ),
+                (
+                    "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.stride2.dy == 1)) and gpu.tma"
                     " and operands.aligned.dy and (operands.stride2.dy if operands.stride2.dy == 1"
                     " else operands.stride1.dy) == 1 and (M if operands.stride2.dy == 1 else N) > 0"
                     " and describable(B, operands.folded3.dy, bytes.dy)"
                     " and describable(N if operands.stride2.dy == 1 else M, operands.stride1.dy"
-                    " if operands.stride2.dy == 1 else operands.stride2.dy, bytes.dy) and operands.aligned.b"
+                    " if operands.stride2.dy == 1 else operands.stride2.dy, bytes.dy)"
+                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.stride2.b == 1)) and operands.aligned.b"
                     " and (operands.stride2.b if operands.stride2.b == 1 else operands.stride1.b) == 1"
                     " and (K if operands.stride2.b == 1 else N) > 0"
                     " and describable(B, operands.folded3.b, bytes.b)"
                     " and describable(N if operands.stride2.b == 1 else K, operands.stride1.b"
-                    " if operands.stride2.b == 1 else operands.stride2.b, bytes.b) and K * bytes.da % 16 == 0"
-                    " and aligned.da and stride1.da == 1 and K > 0 and describable(B, folded3.da, bytes.da)"
-                    " and describable(M, stride2.da, bytes.da) and not (gpu.tma and operands.stride2.dy == 1)"
-                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.stride2.b == 1))"
+                    " if operands.stride2.b == 1 else operands.stride2.b, bytes.b)"
                 ),
             ),
             sensible=(
-                "tile.m < 2 * M",
+                "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
+                (
+                    "(tile.m if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
+                    " or launch.tiles <= 2 * gpu.sms"
+                ),
+                "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 4 * gpu.sms",
+                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
                 (
                     "config.operands == 'given' or not"
                     " (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
@@ -1215,6 +1476,7 @@ DESCRIPTION = runtime.Description(
                     strides=("K * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
                     otherwise="b",
                 ),
+                runtime.Tensor("partial", "f32", ("1", "split.n", "B", "M", "K"), role="scratch", exists="split.n > 1"),
             ),
             launches=(
                 runtime.Launch(
@@ -1303,39 +1565,52 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "batched_product_backward_da_hopper",
-                    programs="min(launch.tiles, gpu.sms)",
+                    programs=(
+                        "min(split.n * B * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
+                        " if launch.resident else split.n * B * tiles(M, tile.m) * launch.column_tiles"
+                    ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy_aligned", "b_aligned", "da"),
+                    tensors=("dy_aligned", "b_aligned", "da", "partial"),
                     scalars=(),
                     values=(
                         "K",
                         "N",
                         "B",
+                        "split.n",
                         "tiles(M, tile.m)",
                         "tiles(K, tile.k)",
                         "M",
-                        "rest_tile(tile.k, 16)",
+                        "dtype(T)",
                         "config.stages",
+                        "launch.swap",
                         "tile.m",
-                        "128 // bytes_of(T)",
-                        "gpu.tma and operands.stride2.b == 1 and bytes_of(T) > 1",
-                        "main_tile(tile.k, 16)",
-                        "config.overlap",
+                        "hopper.main",
+                        "hopper.rest",
+                        "1 + min(hopper.rest, 1)",
+                        "tile.n",
+                        "gpu.tma and operands.stride2.dy == 1",
+                        "tile.k",
+                        "gpu.tma and operands.stride2.b == 1",
+                        "config.pingpong == 'yes'",
+                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
+                        "104 if launch.resident > 1 else 232",
                         "dtype(call.int)",
+                        "split.n > 1",
                         "config.group",
                         "gpu.tma and not (gpu.tma and operands.stride2.dy == 1)",
                         "gpu.tma and not (gpu.tma and operands.stride2.dy == 1) and K % 8 == 0",
-                        "tile.k",
-                        "8 * bytes_of(T)",
-                        "tile.m // 128 + min(rest_tile(tile.k, 16), 1)",
-                        "tile.m // 128",
-                        "dtype(T)",
+                        "min(hopper.main, hopper.main // config.pieces)",
+                        "min(hopper.rest, hopper.main // config.pieces)",
+                        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                        "config.unroll",
+                        "config.pieces",
+                        "divides(tile.k, K)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
                             "dy_aligned",
-                            when="True",
+                            when="((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
                             shape=("B", "N if operands.stride2.dy == 1 else M", "M if operands.stride2.dy == 1 else N"),
                             strides=(
                                 "operands.folded3.dy",
@@ -1343,14 +1618,37 @@ DESCRIPTION = runtime.Description(
                                 "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
                             ),
                             block=(
-                                "1", "128 // bytes_of(T) if operands.stride2.dy == 1 else tile.m",
-                                "tile.m if operands.stride2.dy == 1 else 128 // bytes_of(T)",
+                                "1",
+                                (
+                                    "tile.n if operands.stride2.dy == 1 else (tile.k if launch.swap else tile.m)"
+                                    " if not launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main)"
+                                    " if operands.stride2.dy == 1 else tile.n"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy_aligned",
+                            when="(0 if not launch.swap else hopper.rest) > 0",
+                            shape=("B", "N if operands.stride2.dy == 1 else M", "M if operands.stride2.dy == 1 else N"),
+                            strides=(
+                                "operands.folded3.dy",
+                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
+                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
+                            ),
+                            block=(
+                                "1",
+                                "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest",
+                                "(0 if not launch.swap else hopper.rest) if operands.stride2.dy == 1 else tile.n",
                             ),
                             offset="0",
                         ),
                         runtime.Descriptor(
                             "b_aligned",
-                            when="True",
+                            when="((tile.k if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
                             shape=("B", "N if operands.stride2.b == 1 else K", "K if operands.stride2.b == 1 else N"),
                             strides=(
                                 "operands.folded3.b",
@@ -1359,22 +1657,20 @@ DESCRIPTION = runtime.Description(
                             ),
                             block=(
                                 "1",
-                                "128 // bytes_of(T) if operands.stride2.b == 1 else main_tile(tile.k, 16)",
-                                "main_tile(tile.k, 16) if operands.stride2.b == 1 else 128 // bytes_of(T)",
+                                (
+                                    "tile.n if operands.stride2.b == 1 else (tile.k if launch.swap else tile.m)"
+                                    " if launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.m) if launch.swap else hopper.main)"
+                                    " if operands.stride2.b == 1 else tile.n"
+                                ),
                             ),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "da",
-                            when="True",
-                            shape=("B", "M", "K"),
-                            strides=("folded3.da", "stride2.da", "stride1.da"),
-                            block=("1", "64", "main_tile(tile.k, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
                             "b_aligned",
-                            when="rest_tile(tile.k, 16) > 0",
+                            when="(0 if launch.swap else hopper.rest) > 0",
                             shape=("B", "N if operands.stride2.b == 1 else K", "K if operands.stride2.b == 1 else N"),
                             strides=(
                                 "operands.folded3.b",
@@ -1383,22 +1679,58 @@ DESCRIPTION = runtime.Description(
                             ),
                             block=(
                                 "1",
-                                "128 // bytes_of(T) if operands.stride2.b == 1 else rest_tile(tile.k, 16)",
-                                "rest_tile(tile.k, 16) if operands.stride2.b == 1 else 128 // bytes_of(T)",
+                                "tile.n if operands.stride2.b == 1 else 0 if launch.swap else hopper.rest",
+                                "(0 if launch.swap else hopper.rest) if operands.stride2.b == 1 else tile.n",
                             ),
                             offset="0",
                         ),
                         runtime.Descriptor(
                             "da",
-                            when="rest_tile(tile.k, 16) > 0",
+                            when=(
+                                "split.n == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
+                                " and K * bytes.da % 16 == 0 and aligned.da and stride1.da == 1 and K > 0"
+                                " and describable(B, folded3.da, bytes.da) and describable(M, stride2.da, bytes.da)"
+                            ),
                             shape=("B", "M", "K"),
                             strides=("folded3.da", "stride2.da", "stride1.da"),
-                            block=("1", "64", "rest_tile(tile.k, 16)"),
+                            block=(
+                                "1",
+                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "da",
+                            when=(
+                                "split.n == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
+                                " and K * bytes.da % 16 == 0 and aligned.da and stride1.da == 1 and K > 0"
+                                " and describable(B, folded3.da, bytes.da) and describable(M, stride2.da, bytes.da)"
+                            ),
+                            shape=("B", "M", "K"),
+                            strides=("folded3.da", "stride2.da", "stride1.da"),
+                            block=(
+                                "1",
+                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                            ),
                             offset="0",
                         ),
                     ),
                     options=(
-                        ("maxnreg", "168"),
+                        ("maxnreg", "80 if launch.resident > 1 else 168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "batched_product_backward_da_hopper_merge",
+                    programs="B * tiles(M, 4) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("da", "partial"),
+                    scalars=(),
+                    values=(
+                        "K", "tiles(M, 4)", "tiles(K, fit(launch.width, 128))", "M", "split.n", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
                     ),
                 ),
             ),
@@ -1417,6 +1749,19 @@ DESCRIPTION = runtime.Description(
                         "fit(N, 1 if N <= 9 else min(2 * gpu.tile //"
                         " ((next_power_of_2(M) if M <= 9 else 1) * (next_power_of_2(K) if K <= 9 else 1)), 64))"
                     ),
+                    alternatives=(
+                        (
+                            "fit(N, 1 if N <= 9 else min(2 * gpu.tile //"
+                            " ((next_power_of_2(M) if M <= 9 else 1) * (next_power_of_2(K) if K <= 9 else 1)), 64"
+                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, min(2 * gpu.tile //"
+                            " ((next_power_of_2(M) if M <= 9 else 1) * (next_power_of_2(K) if K <= 9 else 1)), 64)) *"
+                            " cdiv(N, fit(N, min(2 * gpu.tile //"
+                            " ((next_power_of_2(M) if M <= 9 else 1) * (next_power_of_2(K) if K <= 9 else 1)), 64)))"
+                            " else min(2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) *"
+                            " (next_power_of_2(K) if K <= 9 else 1)), 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.k",
@@ -1425,6 +1770,13 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(K, min(2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) * tile.n), 256))",
                         "fit(K, min(2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) * tile.n), 64))",
+                        (
+                            "fit(K, min(2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) * tile.n), 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) * tile.n))"
+                            " * cdiv(K, fit(K, 2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) * tile.n)))"
+                            " else 2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) * tile.n))"
+                        ),
                     ),
                 ),
                 runtime.Knob(

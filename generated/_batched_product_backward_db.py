@@ -220,140 +220,280 @@ def batched_product_backward_db_product_merge(
     tl.store(db_ptrs, total.to(T), k_mask & n_mask)
 
 
-@gluon.jit(do_not_specialize=["batches", "k_tiles", "n_tiles", "M"])
+@gluon.jit(do_not_specialize=["batches", "splits", "k_tiles", "n_tiles", "M"])
 def batched_product_backward_db_hopper(
-    dy_ptr, a_ptr, db_ptr,
+    dy_ptr, a_ptr, db_ptr, partial_ptr,
     dy_stride_0, dy_stride_1, dy_stride_2,
     a_stride_0, a_stride_1, a_stride_2,
     db_stride_0, db_stride_1, db_stride_2,
-    K, N, batches, k_tiles, n_tiles, M,
-    REST: tl.constexpr, STAGES: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
-    MAIN: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr,
-    BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BITS: tl.constexpr, SUBTILES: tl.constexpr, STACKED: tl.constexpr,
-    T: tl.constexpr,
-    a_desc, dy_desc, db_desc, dy_rest_desc, db_rest_desc,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
+    K, N, batches, splits, k_tiles, n_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_K: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, A_TRANSPOSED: tl.constexpr, BLOCK_N: tl.constexpr,
+    DY_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_N: tl.constexpr,
+    a_desc, a_rest_desc, dy_desc, dy_rest_desc, db_desc, db_rest_desc,
 ):
     """One warp group loads, and two multiply. Writes db."""
-    ring = hopper.make_ring(
-        (
-            hopper.allocate(a_desc.dtype, STAGES, BLOCK_K, BLOCK_M),
-            hopper.allocate(
-                dy_desc.dtype, STAGES, BLOCK_M if DY_TRANSPOSED else MAIN, MAIN if DY_TRANSPOSED else BLOCK_M
-            ),
-            hopper.allocate(
-                dy_desc.dtype, STAGES, BLOCK_M if DY_TRANSPOSED else REST, REST if DY_TRANSPOSED else BLOCK_M
-            )
-        )
-        if REST > 0
-        else (
-            hopper.allocate(a_desc.dtype, STAGES, BLOCK_K, BLOCK_M),
-            hopper.allocate(
-                dy_desc.dtype, STAGES, BLOCK_M if DY_TRANSPOSED else MAIN, MAIN if DY_TRANSPOSED else BLOCK_M
-            )
-        ),
-        True, 2
-    )
-    if REST > 0:
-        staging = (hopper.allocate(db_desc.dtype, 2, 64, MAIN), hopper.allocate(db_desc.dtype, 2, 64, REST))
-    else:
-        staging = (hopper.allocate(db_desc.dtype, 2, 64, MAIN),)
+    a_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_M, A_TRANSPOSED)
+    dy_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_M, DY_TRANSPOSED)
+    ring = hopper.make_operand_ring(a_tiles + dy_tiles, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 batched_product_backward_db_hopper_producer,
                 (
-                    ring, K, N, batches, k_tiles, n_tiles, M, INT, GROUP, BACKS_UP, BLOCK_K, BACKS_LEFT, BLOCK_N,
-                    BLOCK_M, REST, DY_TRANSPOSED, MAIN, a_desc, dy_desc, dy_rest_desc
+                    ring, K, N, batches, splits, k_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_K, BACKS_LEFT,
+                    BLOCK_N, BLOCK_M, SWAP, PARTS, MAIN, REST, A_TRANSPOSED, DY_TRANSPOSED, a_desc, a_rest_desc,
+                    dy_desc, dy_rest_desc
                 )
             ),
             (
                 batched_product_backward_db_hopper_consumer,
                 (
-                    0, ring, staging, K, N, batches, k_tiles, n_tiles, M, MAIN, REST, BITS, INT, GROUP, BACKS_UP,
-                    BLOCK_K, BACKS_LEFT, BLOCK_N, BLOCK_M, SUBTILES, STACKED, DY_TRANSPOSED, T, db_rest_desc, db_desc
+                    0, ring, dy_tiles, a_tiles, db_ptr, partial_ptr, db_stride_0, db_stride_1, db_stride_2,
+                    partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4, K, N, batches, splits,
+                    k_tiles, n_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_K, BACKS_LEFT, BLOCK_N, BLOCK_M, STACKED, MAIN, REST, UNROLL, DY_TRANSPOSED, A_TRANSPOSED,
+                    PIECES, EVEN_N, T, db_desc, db_rest_desc
                 )
             ),
             (
                 batched_product_backward_db_hopper_consumer,
                 (
-                    1, ring, staging, K, N, batches, k_tiles, n_tiles, M, MAIN, REST, BITS, INT, GROUP, BACKS_UP,
-                    BLOCK_K, BACKS_LEFT, BLOCK_N, BLOCK_M, SUBTILES, STACKED, DY_TRANSPOSED, T, db_rest_desc, db_desc
+                    1, ring, dy_tiles, a_tiles, db_ptr, partial_ptr, db_stride_0, db_stride_1, db_stride_2,
+                    partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4, K, N, batches, splits,
+                    k_tiles, n_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_K, BACKS_LEFT, BLOCK_N, BLOCK_M, STACKED, MAIN, REST, UNROLL, DY_TRANSPOSED, A_TRANSPOSED,
+                    PIECES, EVEN_N, T, db_desc, db_rest_desc
                 )
             ),
         ],
         [4, 4],
-        (232, 232),
+        (REGISTERS, REGISTERS),
     )
 
 
 @gluon.jit
 def batched_product_backward_db_hopper_producer(
     ring,
-    K, N, batches, k_tiles, n_tiles, M,
-    INT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_K: tl.constexpr, BACKS_LEFT: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, REST: tl.constexpr, DY_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr,
-    a_desc, dy_desc, dy_rest_desc,
+    K, N, batches, splits, k_tiles, n_tiles, M,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_K: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, A_TRANSPOSED: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
+    a_desc, a_rest_desc, dy_desc, dy_rest_desc,
 ):
     """Keeps the ring full."""
     step = 0
-    for tile in range(tl.program_id(0).to(INT), batches * k_tiles * n_tiles, tl.num_programs(0)):
+    parts = splits if SPLIT else 1
+    parts_term = batches * parts * k_tiles * n_tiles
+    for tile in range(tl.program_id(0).to(INT), parts_term, tl.num_programs(0)):
         batch, k_tile, n_tile = kl.grouped_order(tile, k_tiles, n_tiles, GROUP)
+        split = batch % parts
+        i = batch // parts
         k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_UP else k_tile * BLOCK_K
         n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_LEFT else n_tile * BLOCK_N
-        for k_tile in range(0, M, BLOCK_M):
-            main_at = (batch, k_tile, n_start) if DY_TRANSPOSED else (batch, n_start, k_tile)
-            rest_at = (batch, k_tile, n_start + MAIN) if DY_TRANSPOSED else (batch, n_start + MAIN, k_tile)
+        k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_M):
+            a_at = hopper.part_coordinates(
+                (i,), k_start, k_tile, (BLOCK_K,) if not SWAP else (MAIN, REST)[:PARTS], A_TRANSPOSED
+            )
+            dy_at = hopper.part_coordinates(
+                (i,), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], DY_TRANSPOSED
+            )
             hopper.tma_load(
-                ring, step, (a_desc, dy_desc, dy_rest_desc) if REST > 0 else (a_desc, dy_desc),
-                ((batch, k_start, k_tile), main_at, rest_at) if REST > 0 else ((batch, k_start, k_tile), main_at)
+                ring, step,
+                (a_desc, a_rest_desc)[:1 if not SWAP else PARTS] + (dy_desc, dy_rest_desc)[:1 if SWAP else PARTS],
+                a_at + dy_at
             )
             step += 1
 
 
 @gluon.jit
 def batched_product_backward_db_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, staging,
-    K, N, batches, k_tiles, n_tiles, M,
-    MAIN: tl.constexpr, REST: tl.constexpr, BITS: tl.constexpr, INT: tl.constexpr, GROUP: tl.constexpr,
-    BACKS_UP: tl.constexpr, BLOCK_K: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_M: tl.constexpr, SUBTILES: tl.constexpr, STACKED: tl.constexpr, DY_TRANSPOSED: tl.constexpr, T: tl.constexpr,
-    db_rest_desc, db_desc,
+    CONSUMER: tl.constexpr, ring, dy_tiles, a_tiles,
+    db_ptr, partial_ptr,
+    db_stride_0, db_stride_1, db_stride_2, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
+    K, N, batches, splits, k_tiles, n_tiles, M,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_K: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, UNROLL: tl.constexpr, DY_TRANSPOSED: tl.constexpr, A_TRANSPOSED: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr,
+    db_desc, db_rest_desc,
 ):
-    """Works out half of each tile's rows."""
-    WIDTHS: tl.constexpr = (MAIN, REST if REST > 0 else MAIN)
-    LAYOUTS: tl.constexpr = (hopper.mma_layout(WIDTHS[0], BITS), hopper.mma_layout(WIDTHS[1], BITS))
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    db_staging = hopper.allocate_staging((db_desc, db_rest_desc)[:PARTS]) if db_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
     step = 0
-    for tile in range(tl.program_id(0).to(INT), batches * k_tiles * n_tiles, tl.num_programs(0)):
+    parts = splits if SPLIT else 1
+    parts_term = batches * parts * k_tiles * n_tiles
+    for tile in range(tl.program_id(0).to(INT), parts_term, tl.num_programs(0)):
         batch, k_tile, n_tile = kl.grouped_order(tile, k_tiles, n_tiles, GROUP)
+        split = batch % parts
+        i = batch // parts
         k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_UP else k_tile * BLOCK_K
         n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_LEFT else n_tile * BLOCK_N
-        totals = (gl.zeros((64, WIDTHS[0]), tl.float32, LAYOUTS[0]), gl.zeros((64, WIDTHS[1]), tl.float32, LAYOUTS[1]))
-        for k_tile in range(0, M, BLOCK_M):
-            for subtile in tl.static_range(SUBTILES):
-                if subtile == 0:
-                    hopper.wait_full(ring, step, True)
-                tiles = hopper.tiles(ring, step)
-                a = tiles[0].slice((CONSUMER * STACKED + subtile % STACKED) * 64, 64)
-                b = tiles[subtile // STACKED + 1] if DY_TRANSPOSED else tiles[subtile // STACKED + 1].permute((1, 0))
-                totals = hopper.multiply_into(totals, subtile, a, b)
-                if subtile == 0 and k_tile > 0:
-                    hopper.release(ring, step - 1)
-            step += 1
-        for subtile in tl.static_range(SUBTILES):
-            total = totals[subtile]
-            total = hopper.wait(0, total)
-            if subtile == 0:
-                hopper.release(ring, step - 1)
-            first_row = k_start + (CONSUMER * STACKED + subtile % STACKED) * 64
-            first_column = n_start + subtile // STACKED * MAIN
+        k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
 
             # db[i, k, n] = sum(m: dy[i, m, n] * a[i, m, k])
-            hopper.tma_store(
-                db_rest_desc if REST > 0 and subtile // STACKED == 1 else db_desc, (batch, first_row, first_column),
-                total.to(T), staging[subtile // STACKED].index(CONSUMER)
-            )
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, a_tiles, (HALF * STACKED + stack) * 64, A_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, a_tiles, A_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, dy_tiles, DY_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            k_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        k_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        k_out_mask = k_out < K
+                        first_column = (
+                            n_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        n_out = first_column + n_out
+                        n_out_mask = (n_out < N) | EVEN_N
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + i * partial_stride_2 + k_out * partial_stride_3
+                            + n_out * partial_stride_4
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            k_out_mask & n_out_mask
+                        )
+                    else:
+                        first_row = (
+                            k_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            n_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        k_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        n_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        n_moved = first_column + n_moved
+                        k_moved_mask = k_moved < K
+                        n_moved_mask = (n_moved < N) | EVEN_N
+
+                        # db[i, k, n] = sum(m: dy[i, m, n] * a[i, m, k])
+                        if db_desc is not None:
+                            hopper.tma_store(
+                                (db_desc, db_rest_desc)[subtile % PARTS], (i, first_row, first_column), total.to(T),
+                                db_staging[subtile % PARTS]
+                            )
+                        else:
+                            db_ptrs = db_ptr + kl.unfold(i, db_stride_0) + k_moved * db_stride_1 + n_moved * db_stride_2
+                            db_mask = k_moved_mask & n_moved_mask
+                            tl.store(
+                                db_ptrs,
+                                gl.convert_layout(total.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                db_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_M)
+        turn += 1
     hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["k_tiles", "n_tiles", "splits"])
+def batched_product_backward_db_hopper_merge(
+    db_ptr, partial_ptr,
+    db_stride_0, db_stride_1, db_stride_2,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
+    K, N, k_tiles, n_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes db."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    batch, k_tile, n_tile = kl.grouped_order(pid, k_tiles, n_tiles, 1)
+    k_start = k_tile * BLOCK_K
+    n_start = n_tile * BLOCK_N
+    k = k_start + tl.arange(0, BLOCK_K).to(INT)[:, None]
+    k_mask = k < K
+    n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_mask = n < N
+    partial_ptrs = partial_ptr + batch * partial_stride_2 + k * partial_stride_3 + n * partial_stride_4
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, k_mask & n_mask, splits, tl.float32)
+
+    # db[i, k, n] = sum(m: dy[i, m, n] * a[i, m, k])
+    db_ptrs = db_ptr + kl.unfold(batch, db_stride_0) + k * db_stride_1 + n * db_stride_2
+    tl.store(db_ptrs, total.to(T), k_mask & n_mask)
 
 
 @triton.jit(do_not_specialize=["B", "M"])
@@ -410,4 +550,4 @@ def batched_product_backward_db_looped(
     tl.store(db_ptrs, total.to(T), i_mask & k_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(batched_product_backward_db, DESCRIPTION, digest="c4130143830a")
+KERNEL = runtime.Kernel(batched_product_backward_db, DESCRIPTION, digest="65a2b9c44daa")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="batched_product_backward_db",
-    digest="c4130143830a",
+    digest="65a2b9c44daa",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -554,8 +554,9 @@ DESCRIPTION = runtime.Description(
                         "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float(cdiv(cdiv(M, tile.m), split.m) * cdiv(tile.m, 128) if launch.accumulators > 1 else 0)"
-                        " + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.m == 1"
                         " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.k * tile.n) *"
                         " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
@@ -587,6 +588,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_staging", "0.141"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
                 ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
                 ("fitted.gemm_stalls", "0.994"),
                 ("fitted.gemm_flat_tile_cycles", "1540.0"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
@@ -862,10 +864,15 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="d2490cd22091",
+            digest="5d4c257095f0",
             applies=(
-                "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2) and gpu.tma"
-                " and (1 if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or stride2.a == 1"
+                "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                " and (bytes_of(T) == 2 or not (gpu.tma"
+                " and ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or stride2.a == 1"
+                " and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0) else stride1.a) == 1))"
+                " and gpu.tma and (1 if not (aligned.a"
+                " and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or stride2.a == 1"
                 " and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0) else aligned.a)"
                 " and (((1 if cdiv(K, 16) * 16 > 1 else 0)"
                 " if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or stride2.a == 1"
@@ -894,6 +901,10 @@ DESCRIPTION = runtime.Description(
                 " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
                 " if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or stride2.a == 1"
                 " and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0) else stride1.a, bytes.a)"
+                " and (bytes_of(T) == 2 or not (gpu.tma"
+                " and ((1 if cdiv(N, 16) * 16 > 1 else 0)"
+                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0) and folded3.dy * bytes.dy % 16 == 0) else stride1.dy) == 1))"
                 " and (1 if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
                 " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0) and folded3.dy * bytes.dy % 16 == 0)"
                 " else aligned.dy) and (((1 if cdiv(N, 16) * 16 > 1 else 0)"
@@ -923,15 +934,6 @@ DESCRIPTION = runtime.Description(
                 " else (1 if cdiv(N, 16) * 16 > 1 else 0)"
                 " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
                 " and stride1.dy * bytes.dy % 16 == 0) and folded3.dy * bytes.dy % 16 == 0) else stride1.dy, bytes.dy)"
-                " and N * bytes.db % 16 == 0 and aligned.db and stride1.db == 1 and N > 0"
-                " and describable(B, folded3.db, bytes.db) and describable(K, stride2.db, bytes.db)"
-                " and not (gpu.tma and ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or stride2.a == 1"
-                " and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0) else stride1.a) == 1)"
-                " and (bytes_of(T) == 2 or not (gpu.tma"
-                " and ((1 if cdiv(N, 16) * 16 > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
-                " and stride1.dy * bytes.dy % 16 == 0) and folded3.dy * bytes.dy % 16 == 0) else stride1.dy) == 1))"
             ),
             preferred="K > 64",
             knobs=(
@@ -939,18 +941,16 @@ DESCRIPTION = runtime.Description(
                     "operands",
                     ("given", "aligned"),
                     (
-                        "'given' if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2) and gpu.tma"
-                        " and aligned.a and (stride1.a if stride1.a == 1 else stride2.a) == 1"
+                        "'given' if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                        " and (bytes_of(T) == 2 or not (gpu.tma and stride1.a == 1)) and gpu.tma and aligned.a"
+                        " and (stride1.a if stride1.a == 1 else stride2.a) == 1"
                         " and (K if stride1.a == 1 else M) > 0 and describable(B, folded3.a, bytes.a)"
                         " and describable(M if stride1.a == 1 else K, stride2.a if stride1.a == 1"
-                        " else stride1.a, bytes.a) and aligned.dy"
-                        " and (stride1.dy if stride1.dy == 1 else stride2.dy) == 1"
+                        " else stride1.a, bytes.a) and (bytes_of(T) == 2 or not (gpu.tma and stride1.dy == 1))"
+                        " and aligned.dy and (stride1.dy if stride1.dy == 1 else stride2.dy) == 1"
                         " and (N if stride1.dy == 1 else M) > 0 and describable(B, folded3.dy, bytes.dy)"
                         " and describable(M if stride1.dy == 1 else N, stride2.dy if stride1.dy == 1"
-                        " else stride1.dy, bytes.dy) and N * bytes.db % 16 == 0 and aligned.db and stride1.db == 1"
-                        " and N > 0 and describable(B, folded3.db, bytes.db)"
-                        " and describable(K, stride2.db, bytes.db) and not (gpu.tma and stride1.a == 1)"
-                        " and (bytes_of(T) == 2 or not (gpu.tma and stride1.dy == 1)) else 'aligned'"
+                        " else stride1.dy, bytes.dy) else 'aligned'"
                     ),
                     alternatives=(
                         (
@@ -960,43 +960,160 @@ DESCRIPTION = runtime.Description(
                             " or not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
                             " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)"
                             " and folded3.dy * bytes.dy % 16 == 0) else 'given' if gpu.capability == 90"
-                            " and (bytes_of(T) == 1 or bytes_of(T) == 2) and gpu.tma and aligned.a"
+                            " and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                            " and (bytes_of(T) == 2 or not (gpu.tma and stride1.a == 1)) and gpu.tma and aligned.a"
                             " and (stride1.a if stride1.a == 1 else stride2.a) == 1"
                             " and (K if stride1.a == 1 else M) > 0 and describable(B, folded3.a, bytes.a)"
                             " and describable(M if stride1.a == 1 else K, stride2.a if stride1.a == 1"
-                            " else stride1.a, bytes.a) and aligned.dy"
-                            " and (stride1.dy if stride1.dy == 1 else stride2.dy) == 1"
+                            " else stride1.a, bytes.a) and (bytes_of(T) == 2 or not (gpu.tma and stride1.dy == 1))"
+                            " and aligned.dy and (stride1.dy if stride1.dy == 1 else stride2.dy) == 1"
                             " and (N if stride1.dy == 1 else M) > 0 and describable(B, folded3.dy, bytes.dy)"
                             " and describable(M if stride1.dy == 1 else N, stride2.dy if stride1.dy == 1"
-                            " else stride1.dy, bytes.dy) and N * bytes.db % 16 == 0 and aligned.db"
-                            " and stride1.db == 1 and N > 0 and describable(B, folded3.db, bytes.db)"
-                            " and describable(K, stride2.db, bytes.db) and not (gpu.tma and stride1.a == 1)"
-                            " and (bytes_of(T) == 2 or not (gpu.tma and stride1.dy == 1)) else 'aligned'"
+                            " else stride1.dy, bytes.dy) else 'aligned'"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.k",
-                    (128, 256),
-                    "128",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    "fit(max(launch.height, 8), 128)",
                     alternatives=(
-                        "256",
+                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                        "fit(max(launch.height, 8), 256)",
+                        (
+                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) // 2 +"
+                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
+                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) > 64 else"
+                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)), 256)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.n",
-                    (64, 80, 96, 128, 144, 160, 192),
-                    "128",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (
+                        "max(next_power_of_2(min(128, 128 if tile.k > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                        " if not (tile.k == 128 or tile.k == 256)"
+                        " else min(128, 128 if tile.k > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)"
+                    ),
                     alternatives=(
-                        "96 if tile.k == 128 else 128",
-                        "160 if tile.k == 128 else 128",
-                        "192 if tile.k == 128 else 128",
+                        (
+                            "max(next_power_of_2(min(256, 128 if tile.k > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.k == 128 or tile.k == 256)"
+                            " else min(256, 128 if tile.k > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.k > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.k == 128 or tile.k == 256)"
+                            " else min(192, 128 if tile.k > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(160, 128 if tile.k > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.k == 128 or tile.k == 256)"
+                            " else min(160, 128 if tile.k > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(144, 128 if tile.k > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.k == 128 or tile.k == 256)"
+                            " else min(144, 128 if tile.k > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.k == 128 or tile.k == 256) else 'no'"),
+                runtime.Knob(
+                    "pingpong",
+                    ("no", "yes"),
+                    (
+                        "'yes' if (tile.n if launch.swap else tile.k) == 64"
+                        " or (tile.n if launch.swap else tile.k) == 128"
+                        " and ((tile.k if launch.swap else tile.n) == 128"
+                        " or (tile.k if launch.swap else tile.n) == 192) else 'no'"
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (64, 128, 256),
+                    (
+                        "(2 if (tile.k if launch.swap else tile.n) *"
+                        " ((tile.n if launch.swap else tile.k) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
+                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
+                    ),
+                ),
+                runtime.Knob(
+                    "split.m",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    "1",
+                    alternatives=(
+                        (
+                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
+                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
+                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
+                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob("unroll", (1, 2), "1"),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T) <= hopper.room - 4"
+                        " * launch.stage_bytes else 2 if 128 *"
+                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * bytes_of(T) <="
+                        " hopper.room - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
                     ),
                 ),
                 runtime.Knob(
                     "stages",
                     (2, 3, 4, 5, 6, 7, 8),
-                    "(gpu.shared_bytes - 1024 - 128 * tile.n * bytes_of(T)) // ((tile.k + tile.n) * 128)",
+                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
                 ),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
@@ -1014,27 +1131,13 @@ DESCRIPTION = runtime.Description(
                 " and stride1.dy * bytes.dy % 16 == 0) and folded3.dy * bytes.dy % 16 == 0) else 0.0) +"
                 " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped((fitted.gemm_hopper_start_cycles +"
-                " ceil(float(B * tiles(K, tile.k) * tiles(N, tile.n)) / float(gpu.sms)) *"
-                " (fitted.gemm_hopper_steps * (0.0 + float(cdiv(M, 128 // bytes_of(T))) *"
-                " overlapped(1.0 * float(tile.k) * float((max(main_tile(tile.n, 16), 32 + main_tile(tile.n, 16) // 2)"
-                " if main_tile(tile.n, 16) > 0 else 0) +"
-                " (max(rest_tile(tile.n, 16), 32 + rest_tile(tile.n, 16) // 2) if rest_tile(tile.n, 16) > 0 else 0)) *"
-                " (float(128 // bytes_of(T) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma),"
-                " fitted.gemm_load * (float((tile.k * (128 // bytes_of(T)) * 8 * bytes_of(T) + tile.n *"
-                " (128 // bytes_of(T)) * 8 * bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
-                " float(max(tile.k - K, 0) * (128 // bytes_of(T)) * bytes_of(T) if gpu.tma else 0)) /"
-                " (rate.l2 / (rate.clock * float(gpu.sms))))) + fitted.gemm_hopper_tile_cycles +"
-                " float(tile.k * tile.n) * (0.0 / rate.lanes +"
-                " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                " (0.0 if gpu.tma and N * bytes.db % 16 == 0 and aligned.db and stride1.db == 1 and N > 0"
-                " and describable(B, folded3.db, bytes.db) and describable(K, stride2.db, bytes.db) or aligned.db"
-                " and (stride1.db == 1 and N % 16 == 0 and folded3.db % 16 == 0 and stride2.db % 16 == 0"
-                " or stride2.db == 1 and K % 16 == 0 and folded3.db % 16 == 0 and stride1.db % 16 == 0)"
-                " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                " float(min(N, 16) if stride1.db == 1 else 16 if stride2.db == 1 else 1)) / 2.0))))) / rate.clock,"
-                " fitted.gemm_memory * (0.0 + 1.0 * float(min(B * N * M, B * M * N) * bytes_of(T)) + 1.0 *"
+                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.m) / float(gpu.sms))) * estimate.gemm.tile)"
+                " / rate.clock, fitted.gemm_hopper_memory *"
+                " (0.0 + 1.0 * float(min(B * N * M, B * M * N) * bytes_of(T)) + 1.0 *"
                 " float(min(B * K * M, B * M * K) * bytes_of(T)) + 1.0 * float(B * K * N * bytes_of(T))) /"
-                " rate.memory))"
+                " rate.memory)) + (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.m * launch.batches * launch.height * launch.width) / rate.l2 if split.m > 1 else 0.0)"
             ),
             terms=(
                 ("aligned.a_aligned", "True"),
@@ -1137,47 +1240,204 @@ DESCRIPTION = runtime.Description(
                         " else stride1.dy"
                     ),
                 ),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "2 if config.grid == 'paired' else 1"),
+                ("launch.height", "K"),
+                ("launch.width", "N"),
+                ("launch.length", "M"),
+                ("launch.batches", "B"),
+                ("launch.bytes", "bytes_of(T)"),
                 ("launch.tiles", "B * tiles(K, tile.k) * tiles(N, tile.n)"),
+                ("launch.steps", "cdiv(launch.length, tile.m)"),
+                ("launch.column_tiles", "tiles(launch.width, tile.n)"),
+                ("hopper.main", "fit(tile.k if launch.swap else tile.n, tile.k if launch.swap else tile.n)"),
+                ("hopper.rest", "(tile.k if launch.swap else tile.n) - hopper.main"),
+                (
+                    "hopper.is_eager",
+                    (
+                        "(tile.n if launch.swap else tile.k) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.k if launch.swap else tile.n) // 2 + config.unroll *"
+                        " ((tile.n if launch.swap else tile.k) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.k if launch.swap else tile.n) // 2) <= 192"
+                    ),
+                ),
+                (
+                    "hopper.registers",
+                    (
+                        "(tile.n if launch.swap else tile.k) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.k if launch.swap else tile.n) // 2"
+                    ),
+                ),
+                ("launch.stage_bytes", "tile.k * tile.m * bytes_of(T) + tile.n * tile.m * bytes_of(T)"),
+                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
+                (
+                    "launch.result_bytes",
+                    (
+                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
+                        " min(hopper.rest, hopper.main // config.pieces)) * bytes_of(T)"
+                    ),
+                ),
+                ("estimate.gemm.tiles", "float(B * tiles(K, tile.k) * tiles(N, tile.n))"),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.m) / float(gpu.sms))"),
+                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
+                ("estimate.gemm.steps", "cdiv(cdiv(M, tile.m), split.m)"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "estimate.gemm.steps * float((tile.n if launch.swap else tile.k) *"
+                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (0.0 + float(tile.m * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
+                    ),
+                ),
+                ("estimate.gemm.narrow", "0"),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+                        " float(max(tile.k - K, 0)) * float(tile.m) * float(launch.bytes) + fitted.gemm_hopper_load *"
+                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) *"
+                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.k * tile.m) *"
+                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.n * tile.m) *"
+                        " float(launch.bytes) * 0.0))"
+                    ),
+                ),
+                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(config.stages - 1))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
+                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.k * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and N * bytes.db % 16 == 0 and aligned.db and stride1.db == 1 and N > 0"
+                        " and describable(B, folded3.db, bytes.db) and describable(K, stride2.db, bytes.db)"
+                        " or aligned.db and (stride1.db == 1 and N % 16 == 0 and folded3.db % 16 == 0"
+                        " and stride2.db % 16 == 0 or stride2.db == 1 and K % 16 == 0 and folded3.db % 16 == 0"
+                        " and stride1.db % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.db == 1 else 16 if stride2.db == 1 else 1)) / 2.0))))) /"
+                        " estimate.gemm.turns + max(2.0 *"
+                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.k * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and N * bytes.db % 16 == 0 and aligned.db and stride1.db == 1 and N > 0"
+                        " and describable(B, folded3.db, bytes.db) and describable(K, stride2.db, bytes.db)"
+                        " or aligned.db and (stride1.db == 1 and N % 16 == 0 and folded3.db % 16 == 0"
+                        " and stride2.db % 16 == 0 or stride2.db == 1 and K % 16 == 0 and folded3.db % 16 == 0"
+                        " and stride1.db % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.db == 1 else 16 if stride2.db == 1 else 1)) / 2.0))))) -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
+                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.k * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and N * bytes.db % 16 == 0 and aligned.db and stride1.db == 1 and N > 0"
+                        " and describable(B, folded3.db, bytes.db) and describable(K, stride2.db, bytes.db)"
+                        " or aligned.db and (stride1.db == 1 and N % 16 == 0 and folded3.db % 16 == 0"
+                        " and stride2.db % 16 == 0 or stride2.db == 1 and K % 16 == 0 and folded3.db % 16 == 0"
+                        " and stride1.db % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.db == 1 else 16 if stride2.db == 1 else 1)) / 2.0)))))"
+                    ),
+                ),
+                ("hopper.promotes", "False"),
                 ("estimate.part0", "float(B * M) * float(K)"),
                 ("estimate.part1", "float(B * M) * float(N)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "1910.0"),
-                ("fitted.gemm_hopper_steps", "0.988"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_hopper_tile_cycles", "1120.0"),
+                ("fitted.gemm_hopper_start_cycles", "2730.0"),
+                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_merge_cycles", "1520.0"),
+                ("fitted.gemm_partial_traffic", "1.79"),
+                ("fitted.gemm_hopper_word_row", "2.54"),
+                ("fitted.gemm_hopper_zero_fill", "0.0499"),
+                ("fitted.gemm_hopper_load", "0.282"),
+                ("fitted.gemm_hopper_gather", "0.00892"),
+                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
+                ("fitted.gemm_hopper_steps", "1.07"),
+                ("fitted.gemm_hopper_load_power", "0.0631"),
+                ("fitted.gemm_hopper_contention", "0.0934"),
+                ("fitted.gemm_hopper_step_cycles", "52.9"),
+                ("fitted.gemm_hopper_wait_cycles", "172.0"),
+                ("fitted.gemm_hopper_gather_cycles", "665.0"),
+                ("fitted.gemm_hopper_tile_cycles", "601.0"),
+                ("fitted.gemm_hopper_partials", "3.46"),
+                ("fitted.gemm_hopper_epilogue", "0.324"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_memory", "1.17"),
                 ("invariance.batch", "B + M"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "N + K"),
             ),
             legal=(
-                "config.stages * (tile.k + tile.n) * 128 <= gpu.shared_bytes - 1024 - 128 * tile.n * bytes_of(T)",
-                "tile.k == 128 or rest_tile(tile.n, 16) == 0",
+                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
                 (
-                    "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2) and gpu.tma"
+                    "(tile.n if launch.swap else tile.k) == 128 or (tile.n if launch.swap else tile.k) == 256"
+                    " or config.pingpong == 'yes' and (tile.n if launch.swap else tile.k) == 64"
+                ),
+                "config.stages > config.unroll",
+                "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                "tile.m * launch.bytes >= 128",
+                "hopper.main >= 32 * (config.pieces - 1)",
+                (
+                    "(((tile.n if launch.swap else tile.k) if not launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride1.a == 1"
+                    " else tile.m) * bytes_of(T) >= 32"
+                ),
+                (
+                    "(((tile.n if launch.swap else tile.k) if launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride1.dy == 1"
+                    " else tile.m) * bytes_of(T) >= 32"
+                ),
+                (
+                    "(64 if launch.swap else min(hopper.rest if 1 + min(hopper.rest, 1) > 1"
+                    " else hopper.main, hopper.main // config.pieces)) * bytes_of(T) >= 32"
+                ),
+                (
+                    "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.stride1.a == 1)) and gpu.tma"
                     " and operands.aligned.a and (operands.stride1.a if operands.stride1.a == 1"
                     " else operands.stride2.a) == 1 and (K if operands.stride1.a == 1 else M) > 0"
                     " and describable(B, operands.folded3.a, bytes.a)"
                     " and describable(M if operands.stride1.a == 1 else K, operands.stride2.a"
-                    " if operands.stride1.a == 1 else operands.stride1.a, bytes.a) and operands.aligned.dy"
+                    " if operands.stride1.a == 1 else operands.stride1.a, bytes.a)"
+                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.stride1.dy == 1)) and operands.aligned.dy"
                     " and (operands.stride1.dy if operands.stride1.dy == 1 else operands.stride2.dy) == 1"
                     " and (N if operands.stride1.dy == 1 else M) > 0"
                     " and describable(B, operands.folded3.dy, bytes.dy)"
                     " and describable(M if operands.stride1.dy == 1 else N, operands.stride2.dy"
-                    " if operands.stride1.dy == 1 else operands.stride1.dy, bytes.dy) and N * bytes.db % 16 == 0"
-                    " and aligned.db and stride1.db == 1 and N > 0 and describable(B, folded3.db, bytes.db)"
-                    " and describable(K, stride2.db, bytes.db) and not (gpu.tma and operands.stride1.a == 1)"
-                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.stride1.dy == 1))"
+                    " if operands.stride1.dy == 1 else operands.stride1.dy, bytes.dy)"
                 ),
             ),
             sensible=(
-                "tile.k < 2 * K",
+                "tile.k < 2 * max(launch.height, 8 if launch.swap else 128)",
+                (
+                    "(tile.k if launch.swap else tile.n) >= min(launch.height if launch.swap else launch.width, 64)"
+                    " or launch.tiles <= 2 * gpu.sms"
+                ),
+                "split.m == 1 or split.m <= launch.steps // 2 and split.m * launch.tiles <= 4 * gpu.sms",
+                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
                 (
                     "config.operands == 'given' or not"
                     " (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or stride2.a == 1"
@@ -1213,6 +1473,7 @@ DESCRIPTION = runtime.Description(
                     strides=("M * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
                     otherwise="dy",
                 ),
+                runtime.Tensor("partial", "f32", ("1", "split.m", "B", "K", "N"), role="scratch", exists="split.m > 1"),
             ),
             launches=(
                 runtime.Launch(
@@ -1301,39 +1562,52 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "batched_product_backward_db_hopper",
-                    programs="min(launch.tiles, gpu.sms)",
+                    programs=(
+                        "min(split.m * B * tiles(K, tile.k) * launch.column_tiles, launch.resident * gpu.sms)"
+                        " if launch.resident else split.m * B * tiles(K, tile.k) * launch.column_tiles"
+                    ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy_aligned", "a_aligned", "db"),
+                    tensors=("dy_aligned", "a_aligned", "db", "partial"),
                     scalars=(),
                     values=(
                         "K",
                         "N",
                         "B",
+                        "split.m",
                         "tiles(K, tile.k)",
                         "tiles(N, tile.n)",
                         "M",
-                        "rest_tile(tile.n, 16)",
+                        "dtype(T)",
                         "config.stages",
+                        "launch.swap",
                         "tile.k",
-                        "128 // bytes_of(T)",
-                        "gpu.tma and operands.stride1.dy == 1 and bytes_of(T) > 1",
-                        "main_tile(tile.n, 16)",
-                        "config.overlap",
+                        "hopper.main",
+                        "hopper.rest",
+                        "1 + min(hopper.rest, 1)",
+                        "tile.m",
+                        "gpu.tma and operands.stride1.a == 1",
+                        "tile.n",
+                        "gpu.tma and operands.stride1.dy == 1",
+                        "config.pingpong == 'yes'",
+                        "'early' if config.overlap == 'late' and split.m > 1 else config.overlap",
+                        "104 if launch.resident > 1 else 232",
                         "dtype(call.int)",
+                        "split.m > 1",
                         "config.group",
                         "gpu.tma and not (gpu.tma and operands.stride1.a == 1)",
                         "gpu.tma and not (gpu.tma and operands.stride1.a == 1) and N % 8 == 0",
-                        "tile.n",
-                        "8 * bytes_of(T)",
-                        "tile.k // 128 + min(rest_tile(tile.n, 16), 1)",
-                        "tile.k // 128",
-                        "dtype(T)",
+                        "min(hopper.main, hopper.main // config.pieces)",
+                        "min(hopper.rest, hopper.main // config.pieces)",
+                        "(tile.n if launch.swap else tile.k) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                        "config.unroll",
+                        "config.pieces",
+                        "divides(tile.n, N)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
                             "a_aligned",
-                            when="True",
+                            when="((tile.n if launch.swap else tile.k) if not launch.swap else hopper.main) > 0",
                             shape=("B", "M if operands.stride1.a == 1 else K", "K if operands.stride1.a == 1 else M"),
                             strides=(
                                 "operands.folded3.a",
@@ -1341,14 +1615,37 @@ DESCRIPTION = runtime.Description(
                                 "operands.stride1.a if operands.stride1.a == 1 else operands.stride2.a",
                             ),
                             block=(
-                                "1", "128 // bytes_of(T) if operands.stride1.a == 1 else tile.k",
-                                "tile.k if operands.stride1.a == 1 else 128 // bytes_of(T)",
+                                "1",
+                                (
+                                    "tile.m if operands.stride1.a == 1 else (tile.n if launch.swap else tile.k)"
+                                    " if not launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.n if launch.swap else tile.k) if not launch.swap else hopper.main)"
+                                    " if operands.stride1.a == 1 else tile.m"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "a_aligned",
+                            when="(0 if not launch.swap else hopper.rest) > 0",
+                            shape=("B", "M if operands.stride1.a == 1 else K", "K if operands.stride1.a == 1 else M"),
+                            strides=(
+                                "operands.folded3.a",
+                                "operands.stride2.a if operands.stride1.a == 1 else operands.stride1.a",
+                                "operands.stride1.a if operands.stride1.a == 1 else operands.stride2.a",
+                            ),
+                            block=(
+                                "1",
+                                "tile.m if operands.stride1.a == 1 else 0 if not launch.swap else hopper.rest",
+                                "(0 if not launch.swap else hopper.rest) if operands.stride1.a == 1 else tile.m",
                             ),
                             offset="0",
                         ),
                         runtime.Descriptor(
                             "dy_aligned",
-                            when="True",
+                            when="((tile.n if launch.swap else tile.k) if launch.swap else hopper.main) > 0",
                             shape=("B", "M if operands.stride1.dy == 1 else N", "N if operands.stride1.dy == 1 else M"),
                             strides=(
                                 "operands.folded3.dy",
@@ -1357,22 +1654,20 @@ DESCRIPTION = runtime.Description(
                             ),
                             block=(
                                 "1",
-                                "128 // bytes_of(T) if operands.stride1.dy == 1 else main_tile(tile.n, 16)",
-                                "main_tile(tile.n, 16) if operands.stride1.dy == 1 else 128 // bytes_of(T)",
+                                (
+                                    "tile.m if operands.stride1.dy == 1 else (tile.n if launch.swap else tile.k)"
+                                    " if launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.n if launch.swap else tile.k) if launch.swap else hopper.main)"
+                                    " if operands.stride1.dy == 1 else tile.m"
+                                ),
                             ),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "db",
-                            when="True",
-                            shape=("B", "K", "N"),
-                            strides=("folded3.db", "stride2.db", "stride1.db"),
-                            block=("1", "64", "main_tile(tile.n, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
                             "dy_aligned",
-                            when="rest_tile(tile.n, 16) > 0",
+                            when="(0 if launch.swap else hopper.rest) > 0",
                             shape=("B", "M if operands.stride1.dy == 1 else N", "N if operands.stride1.dy == 1 else M"),
                             strides=(
                                 "operands.folded3.dy",
@@ -1381,22 +1676,58 @@ DESCRIPTION = runtime.Description(
                             ),
                             block=(
                                 "1",
-                                "128 // bytes_of(T) if operands.stride1.dy == 1 else rest_tile(tile.n, 16)",
-                                "rest_tile(tile.n, 16) if operands.stride1.dy == 1 else 128 // bytes_of(T)",
+                                "tile.m if operands.stride1.dy == 1 else 0 if launch.swap else hopper.rest",
+                                "(0 if launch.swap else hopper.rest) if operands.stride1.dy == 1 else tile.m",
                             ),
                             offset="0",
                         ),
                         runtime.Descriptor(
                             "db",
-                            when="rest_tile(tile.n, 16) > 0",
+                            when=(
+                                "split.m == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
+                                " and N * bytes.db % 16 == 0 and aligned.db and stride1.db == 1 and N > 0"
+                                " and describable(B, folded3.db, bytes.db) and describable(K, stride2.db, bytes.db)"
+                            ),
                             shape=("B", "K", "N"),
                             strides=("folded3.db", "stride2.db", "stride1.db"),
-                            block=("1", "64", "rest_tile(tile.n, 16)"),
+                            block=(
+                                "1",
+                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "db",
+                            when=(
+                                "split.m == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
+                                " and N * bytes.db % 16 == 0 and aligned.db and stride1.db == 1 and N > 0"
+                                " and describable(B, folded3.db, bytes.db) and describable(K, stride2.db, bytes.db)"
+                            ),
+                            shape=("B", "K", "N"),
+                            strides=("folded3.db", "stride2.db", "stride1.db"),
+                            block=(
+                                "1",
+                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                            ),
                             offset="0",
                         ),
                     ),
                     options=(
-                        ("maxnreg", "168"),
+                        ("maxnreg", "80 if launch.resident > 1 else 168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "batched_product_backward_db_hopper_merge",
+                    programs="B * tiles(K, 4) * tiles(N, fit(launch.width, 128)) if split.m > 1 else 0",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("db", "partial"),
+                    scalars=(),
+                    values=(
+                        "K", "N", "tiles(K, 4)", "tiles(N, fit(launch.width, 128))", "split.m", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
                     ),
                 ),
             ),
@@ -1412,6 +1743,15 @@ DESCRIPTION = runtime.Description(
                     "tile.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(N, min(2 * gpu.tile // (next_power_of_2(K) if K <= 9 else 1), 64))",
+                    alternatives=(
+                        (
+                            "fit(N, min(2 * gpu.tile // (next_power_of_2(K) if K <= 9 else 1), 64"
+                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, min(2 * gpu.tile // (next_power_of_2(K) if K <= 9 else 1), 64)) *"
+                            " cdiv(N, fit(N, min(2 * gpu.tile // (next_power_of_2(K) if K <= 9 else 1), 64)))"
+                            " else min(2 * gpu.tile // (next_power_of_2(K) if K <= 9 else 1), 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.k",

@@ -205,119 +205,366 @@ def block_scaled_linear_product_merge(
     tl.store(y_ptr + m * y_stride_0 + n * y_stride_1, total.to(tl.bfloat16), m_mask & n_mask)
 
 
-@gluon.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
+@gluon.jit(do_not_specialize=["splits", "m_tiles", "n_tiles", "M"])
 def block_scaled_linear_hopper(
-    x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr,
+    x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr, partial_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, x_scale_stride_1, w_scale_stride_0,
     w_scale_stride_1, y_stride_0, y_stride_1,
-    K, m_tiles, n_tiles, M,
-    STAGES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_I: tl.constexpr, MAIN: tl.constexpr, OVERLAP: tl.constexpr,
-    INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BITS: tl.constexpr,
-    SUBTILES: tl.constexpr, STACKED: tl.constexpr,
-    x_desc, w_desc, y_desc,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    K, N, splits, m_tiles, n_tiles, M,
+    STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    PARTS: tl.constexpr, BLOCK_I: tl.constexpr, X_TRANSPOSED: tl.constexpr, BLOCK_N: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr, EAGER: tl.constexpr, PIECES: tl.constexpr, EVEN_N: tl.constexpr,
+    x_desc, x_rest_desc, w_desc, w_rest_desc, y_desc, y_rest_desc,
 ):
     """One warp group loads, and two multiply. Writes y."""
-    ring = hopper.make_ring(
-        (hopper.allocate(x_desc.dtype, STAGES, BLOCK_M, BLOCK_I), hopper.allocate(w_desc.dtype, STAGES, MAIN, BLOCK_I)),
-        True, 2
+    x_tiles = hopper.allocate_parts(
+        tl.float8e4nv, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_I, X_TRANSPOSED
     )
-    staging = (hopper.allocate(y_desc.dtype, 2, 64, MAIN),)
+    w_tiles = hopper.allocate_parts(
+        tl.float8e4nv, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_I, W_TRANSPOSED
+    )
+    ring = hopper.make_operand_ring(x_tiles + w_tiles, True, False, 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 block_scaled_linear_hopper_producer,
-                (ring, K, m_tiles, n_tiles, M, INT, BACKS_UP, GROUP, BLOCK_M, BLOCK_N, x_desc, w_desc)
-            ),
-            (
-                block_scaled_linear_hopper_consumer,
                 (
-                    0, ring, staging, x_scale_ptr, w_scale_ptr, x_scale_stride_0, x_scale_stride_1, w_scale_stride_0,
-                    w_scale_stride_1, K, m_tiles, n_tiles, M, MAIN, BITS, INT, BACKS_UP, GROUP, BLOCK_M, BLOCK_N,
-                    SUBTILES, STACKED, y_desc
+                    ring, K, splits, m_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BLOCK_N, SWAP, PARTS,
+                    MAIN, REST, X_TRANSPOSED, W_TRANSPOSED, x_desc, x_rest_desc, w_desc, w_rest_desc
                 )
             ),
             (
                 block_scaled_linear_hopper_consumer,
                 (
-                    1, ring, staging, x_scale_ptr, w_scale_ptr, x_scale_stride_0, x_scale_stride_1, w_scale_stride_0,
-                    w_scale_stride_1, K, m_tiles, n_tiles, M, MAIN, BITS, INT, BACKS_UP, GROUP, BLOCK_M, BLOCK_N,
-                    SUBTILES, STACKED, y_desc
+                    0, ring, w_tiles, x_tiles, x_scale_ptr, w_scale_ptr, y_ptr, partial_ptr, x_scale_stride_0,
+                    x_scale_stride_1, w_scale_stride_0, w_scale_stride_1, y_stride_0, y_stride_1, partial_stride_1,
+                    partial_stride_2, partial_stride_3, K, N, splits, m_tiles, n_tiles, M, SWAP, MAIN, PARTS, REST,
+                    MAIN_PIECE, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BLOCK_N, STACKED, UNROLL, EAGER,
+                    W_TRANSPOSED, X_TRANSPOSED, PIECES, EVEN_N, y_desc, y_rest_desc
+                )
+            ),
+            (
+                block_scaled_linear_hopper_consumer,
+                (
+                    1, ring, w_tiles, x_tiles, x_scale_ptr, w_scale_ptr, y_ptr, partial_ptr, x_scale_stride_0,
+                    x_scale_stride_1, w_scale_stride_0, w_scale_stride_1, y_stride_0, y_stride_1, partial_stride_1,
+                    partial_stride_2, partial_stride_3, K, N, splits, m_tiles, n_tiles, M, SWAP, MAIN, PARTS, REST,
+                    MAIN_PIECE, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BLOCK_N, STACKED, UNROLL, EAGER,
+                    W_TRANSPOSED, X_TRANSPOSED, PIECES, EVEN_N, y_desc, y_rest_desc
                 )
             ),
         ],
         [4, 4],
-        (232, 232),
+        (REGISTERS, REGISTERS),
     )
 
 
 @gluon.jit
 def block_scaled_linear_hopper_producer(
     ring,
-    K, m_tiles, n_tiles, M,
-    INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    x_desc, w_desc,
+    K, splits, m_tiles, n_tiles, M,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    x_desc, x_rest_desc, w_desc, w_rest_desc,
 ):
     """Keeps the ring full."""
     step = 0
-    for tile in range(tl.program_id(0).to(INT), m_tiles * n_tiles, tl.num_programs(0)):
-        _, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * n_tiles, tl.num_programs(0)):
+        batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        split = batch % parts
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = n_tile * BLOCK_N
-        for k_tile in range(0, K // 128):
-            hopper.tma_load(ring, step, (x_desc, w_desc), ((k_tile, m_start, 0), (k_tile, n_start, 0)))
+        k_first, k_end = kl.split_k_range(0, K // 128, split, splits, 1, SPLIT)
+        for k_tile in range(k_first, k_end, 1):
+            x_at = hopper.part_coordinates(
+                (k_tile,), m_start, 0, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+            )
+            w_at = hopper.part_coordinates(
+                (k_tile,), n_start, 0, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+            )
+            hopper.tma_load(
+                ring, step,
+                (x_desc, x_rest_desc)[:1 if not SWAP else PARTS] + (w_desc, w_rest_desc)[:1 if SWAP else PARTS],
+                x_at + w_at
+            )
             step += 1
 
 
 @gluon.jit
 def block_scaled_linear_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, staging,
-    x_scale_ptr, w_scale_ptr,
-    x_scale_stride_0, x_scale_stride_1, w_scale_stride_0, w_scale_stride_1,
-    K, m_tiles, n_tiles, M,
-    MAIN: tl.constexpr, BITS: tl.constexpr, INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SUBTILES: tl.constexpr, STACKED: tl.constexpr,
-    y_desc,
+    CONSUMER: tl.constexpr, ring, w_tiles, x_tiles,
+    x_scale_ptr, w_scale_ptr, y_ptr, partial_ptr,
+    x_scale_stride_0, x_scale_stride_1, w_scale_stride_0, w_scale_stride_1, y_stride_0, y_stride_1, partial_stride_1,
+    partial_stride_2, partial_stride_3,
+    K, N, splits, m_tiles, n_tiles, M,
+    SWAP: tl.constexpr, MAIN: tl.constexpr, PARTS: tl.constexpr, REST: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    REST_PIECE: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, EAGER: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_N: tl.constexpr,
+    y_desc, y_rest_desc,
 ):
-    """Works out half of each tile's rows."""
-    WIDTHS: tl.constexpr = (MAIN, MAIN)
-    LAYOUTS: tl.constexpr = (hopper.mma_layout(WIDTHS[0], BITS), hopper.mma_layout(WIDTHS[1], BITS))
+    """Works out half of each tile, or every second tile."""
+    HEIGHTS: tl.constexpr = (MAIN, REST if PARTS > 1 else MAIN) if SWAP else (64, 64)
+    LAYOUTS: tl.constexpr = (hopper.result_layout(MAIN, SWAP), hopper.result_layout(REST if PARTS > 1 else MAIN, SWAP))
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    y_staging = hopper.allocate_staging((y_desc, y_rest_desc)[:PARTS]) if y_desc is not None else ()
+    if False:
+        hopper.give_turn(0)
     step = 0
-    for tile in range(tl.program_id(0).to(INT), m_tiles * n_tiles, tl.num_programs(0)):
-        _, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * n_tiles, tl.num_programs(0)):
+        batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        split = batch % parts
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = n_tile * BLOCK_N
-        totals = (gl.zeros((64, WIDTHS[0]), tl.float32, LAYOUTS[0]), gl.zeros((64, WIDTHS[1]), tl.float32, LAYOUTS[1]))
-        for k_tile in range(0, K // 128):
-            for subtile in tl.static_range(SUBTILES):
-                if subtile == 0:
-                    hopper.wait_full(ring, step, True)
-                tiles = hopper.tiles(ring, step)
-                a = tiles[0].slice((CONSUMER * STACKED + subtile % STACKED) * 64, 64)
-                b = tiles[1].permute((1, 0))
-                first_row = m_start + (CONSUMER * STACKED + subtile % STACKED) * 64
-                m = first_row + hopper.lanes(64, 0, LAYOUTS[subtile], INT)
-                m_mask = m < M
+        k_first, k_end = kl.split_k_range(0, K // 128, split, splits, 1, SPLIT)
+        if False:
+            hopper.take_turn(CONSUMER)
+
+        # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
+        total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+        for COUNT in tl.static_range(UNROLL, 0, -1):
+            scales_ahead = ()
+            for ahead_2 in tl.static_range(COUNT * (STACKED * PARTS)):
+                first_row_2 = (
+                    m_start
+                    + (
+                        ahead_2 % (STACKED * PARTS) % PARTS * MAIN if SWAP
+                        else (CONSUMER * STACKED + ahead_2 % (STACKED * PARTS) // PARTS) * 64
+                    )
+                )
+                m_2 = (
+                    first_row_2
+                    + hopper.lanes(
+                        HEIGHTS[ahead_2 % (STACKED * PARTS) % PARTS], 0, LAYOUTS[ahead_2 % (STACKED * PARTS) % PARTS],
+                        INT
+                    )
+                )
+                first, end = hopper.steps_in_groups(k_first, k_end, 1, COUNT, UNROLL)
+                g_2 = first + ahead_2 // (STACKED * PARTS)
+                m_mask_2 = m_2 < M
 
                 # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
-                x_scale = tl.load(x_scale_ptr + m * x_scale_stride_0 + k_tile * x_scale_stride_1, m_mask)
-                first_column = n_start + 0 * MAIN
-                n_run = first_column // 128
-                w_scale = tl.load(w_scale_ptr + n_run * w_scale_stride_0 + k_tile * w_scale_stride_1)
-                pending = hopper.wgmma(a, b)
-                block = hopper.wait(0, pending)
-                if subtile == SUBTILES - 1:
-                    hopper.release(ring, step)
-                totals = hopper.accumulate(totals, subtile, x_scale * w_scale * block)
-            step += 1
-        for subtile in tl.static_range(SUBTILES):
-            total = totals[subtile]
-            first_row = m_start + (CONSUMER * STACKED + subtile % STACKED) * 64
-            first_column = n_start + 0 * MAIN
+                x_scale_2 = tl.load(
+                    x_scale_ptr + m_2 * x_scale_stride_0 + g_2 * x_scale_stride_1, (g_2 < end) & m_mask_2
+                )
+                first_column_2 = (
+                    n_start
+                    + (
+                        (CONSUMER * STACKED + ahead_2 % (STACKED * PARTS) // PARTS) * 64 if SWAP
+                        else ahead_2 % (STACKED * PARTS) % PARTS * MAIN
+                    )
+                )
+                n_run_2 = first_column_2 // 128
+                w_scale_ptrs_2 = w_scale_ptr + n_run_2 * w_scale_stride_0 + g_2 * w_scale_stride_1
+                w_scale_2 = tl.load(w_scale_ptrs_2, (g_2 < end) & (first_column_2 < N))
+                scales_ahead += (x_scale_2, w_scale_2)
+            first, end = hopper.steps_in_groups(k_first, k_end, 1, COUNT, UNROLL)
+            for k_tile in range(first, end, COUNT):
+                scales = hopper.taken(scales_ahead, step)
+                hopper.wait_full(ring, step, True)
+                scales_ahead = ()
+                for ahead in tl.static_range(COUNT * (STACKED * PARTS)):
+                    first_row = (
+                        m_start
+                        + (
+                            ahead % (STACKED * PARTS) % PARTS * MAIN if SWAP
+                            else (CONSUMER * STACKED + ahead % (STACKED * PARTS) // PARTS) * 64
+                        )
+                    )
+                    m = (
+                        first_row
+                        + hopper.lanes(
+                            HEIGHTS[ahead % (STACKED * PARTS) % PARTS], 0, LAYOUTS[ahead % (STACKED * PARTS) % PARTS],
+                            INT
+                        )
+                    )
+                    g = k_tile + COUNT + ahead // (STACKED * PARTS)
+                    m_mask = m < M
 
-            # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
-            hopper.tma_store(y_desc, (first_row, first_column), total.to(tl.bfloat16), staging[0].index(CONSUMER))
+                    # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
+                    x_scale = tl.load(x_scale_ptr + m * x_scale_stride_0 + g * x_scale_stride_1, (g < end) & m_mask)
+                    first_column = (
+                        n_start
+                        + (
+                            (CONSUMER * STACKED + ahead % (STACKED * PARTS) // PARTS) * 64 if SWAP
+                            else ahead % (STACKED * PARTS) % PARTS * MAIN
+                        )
+                    )
+                    n_run = first_column // 128
+                    w_scale_ptrs = w_scale_ptr + n_run * w_scale_stride_0 + g * w_scale_stride_1
+                    w_scale = tl.load(w_scale_ptrs, (g < end) & (first_column < N))
+                    scales_ahead += (x_scale, w_scale)
+                pending = ()
+                for product in tl.static_range(COUNT * (STACKED * PARTS) if EAGER else 0):
+                    if product == STACKED * PARTS:
+                        hopper.wait_full(ring, step + 1, True)
+                    b = step + product // (STACKED * PARTS)
+                    if SWAP:
+                        a = hopper.first_operand(
+                            ring, b, w_tiles, (CONSUMER * STACKED + product % (STACKED * PARTS) // PARTS) * 64,
+                            W_TRANSPOSED
+                        )
+                    else:
+                        a = hopper.first_operand(
+                            ring, b, x_tiles, (CONSUMER * STACKED + product % (STACKED * PARTS) // PARTS) * 64,
+                            X_TRANSPOSED
+                        )
+                    if SWAP:
+                        b = hopper.second_operands(ring, b, x_tiles, X_TRANSPOSED)
+                    else:
+                        b = hopper.second_operands(ring, b, w_tiles, W_TRANSPOSED)
+                    pending += (hopper.wgmma(a, b[product % PARTS]),)
+                for product in tl.static_range(COUNT * (STACKED * PARTS)):
+                    if not EAGER:
+                        if product == STACKED * PARTS:
+                            hopper.wait_full(ring, step + 1, True)
+                    step_plus_product = step + product // (STACKED * PARTS)
+                    if SWAP:
+                        a = hopper.first_operand(
+                            ring, step_plus_product, w_tiles,
+                            (CONSUMER * STACKED + product % (STACKED * PARTS) // PARTS) * 64, W_TRANSPOSED
+                        )
+                    else:
+                        a = hopper.first_operand(
+                            ring, step_plus_product, x_tiles,
+                            (CONSUMER * STACKED + product % (STACKED * PARTS) // PARTS) * 64, X_TRANSPOSED
+                        )
+                    if SWAP:
+                        b = hopper.second_operands(ring, step_plus_product, x_tiles, X_TRANSPOSED)
+                    else:
+                        b = hopper.second_operands(ring, step_plus_product, w_tiles, W_TRANSPOSED)
+                    block = hopper.block_product(
+                        pending[product] if EAGER else hopper.wgmma(a, b[product % PARTS]),
+                        COUNT * (STACKED * PARTS) - product - 1 if EAGER else 0, SWAP
+                    )
+                    if product % (STACKED * PARTS) == STACKED * PARTS - 1:
+                        hopper.release(ring, step_plus_product)
+                    x_scale = scales[product * 2]
+                    w_scale = scales[product * 2 + 1]
+                    total_acc = hopper.add_to(total_acc, product % (STACKED * PARTS), x_scale * w_scale * block)
+                step += COUNT
+            if False:
+                hopper.give_turn(1 - CONSUMER)
+        for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+            for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                if SPLIT:
+                    first_row = (
+                        m_start
+                        + (
+                            subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                            else (CONSUMER * STACKED + subtile // PARTS) * 64
+                        )
+                    )
+                    m_out = (
+                        first_row + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                    )
+                    m_out_mask = m_out < M
+                    first_column = (
+                        n_start
+                        + (
+                            (CONSUMER * STACKED + subtile // PARTS) * 64 if SWAP
+                            else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                        )
+                    )
+                    n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                    n_out = first_column + n_out
+                    n_out_mask = (n_out < N) | EVEN_N
+                    partial_ptrs = (
+                        partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + n_out * partial_stride_3
+                    )
+                    tl.store(
+                        partial_ptrs,
+                        hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        ),
+                        m_out_mask & n_out_mask
+                    )
+                else:
+                    first_row = (
+                        m_start
+                        + (
+                            subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                            else (CONSUMER * STACKED + subtile // PARTS) * 64
+                        )
+                    )
+                    first_column = (
+                        n_start
+                        + (
+                            (CONSUMER * STACKED + subtile // PARTS) * 64 if SWAP
+                            else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                        )
+                    )
+                    total = hopper.piece_of(
+                        total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                    )
+                    m_moved = (
+                        first_row
+                        + hopper.lanes(
+                            PIECE_HEIGHTS[subtile % PARTS], 0,
+                            hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.bfloat16), INT
+                        )
+                    )
+                    n_moved = hopper.lanes(
+                        PIECE_WIDTHS[subtile % PARTS], 1,
+                        hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.bfloat16), INT
+                    )
+                    n_moved = first_column + n_moved
+                    m_moved_mask = m_moved < M
+                    n_moved_mask = (n_moved < N) | EVEN_N
+
+                    # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
+                    if y_desc is not None:
+                        y_out = total.to(tl.bfloat16)
+                        hopper.tma_store(
+                            (y_desc, y_rest_desc)[subtile % PARTS], (first_row, first_column), y_out,
+                            y_staging[subtile % PARTS]
+                        )
+                    else:
+                        y_ptrs = y_ptr + m_moved * y_stride_0 + n_moved * y_stride_1
+                        y_out = total.to(tl.bfloat16)
+                        y_mask = m_moved_mask & n_moved_mask
+                        tl.store(
+                            y_ptrs,
+                            gl.convert_layout(y_out, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.bfloat16)),
+                            y_mask
+                        )
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="40f48693d0de")
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "splits"])
+def block_scaled_linear_hopper_merge(
+    y_ptr, partial_ptr,
+    y_stride_0, y_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, m_tiles, n_tiles, M, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+):
+    """Merges the partial results. Writes y."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, n_tile = kl.grouped_order(pid, m_tiles, n_tiles, 1)
+    m_start = m_tile * BLOCK_M
+    n_start = n_tile * BLOCK_N
+    m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_mask = n < N
+    partial_ptrs = partial_ptr + m * partial_stride_2 + n * partial_stride_3
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, splits, tl.float32)
+
+    # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
+    tl.store(y_ptr + m * y_stride_0 + n * y_stride_1, total.to(tl.bfloat16), m_mask & n_mask)
+
+
+KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="1a5128b68783")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear",
-    digest="40f48693d0de",
+    digest="1a5128b68783",
     signature=runtime.Signature(
         sizes=("M", "K", "N"),
         tensors=(
@@ -17,6 +17,19 @@ DESCRIPTION = runtime.Description(
         ),
         magnitudes=(
             "abs(K / 128)",
+        ),
+    ),
+    sources=(
+        ("y", ("w", "w_scale", "x", "x_scale")),
+    ),
+    derived=runtime.DerivedGradient(
+        forward="block_scaled_linear",
+        switches=(),
+        upstream=(("y", "dy"),),
+        results=(("x_scale", "dx_scale"), ("w_scale", "dw_scale")),
+        steps=(
+            runtime.BackwardStep("block_scaled_linear_backward_dx_scale", ("x_scale",), ()),
+            runtime.BackwardStep("block_scaled_linear_backward_dw_scale", ("w_scale",), ()),
         ),
     ),
     variants=(
@@ -452,7 +465,8 @@ DESCRIPTION = runtime.Description(
                     (
                         "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(K / 128, split.g) * cdiv(128, tile.i) * cdiv(tile.i, 128)) + fitted.gemm_stalls *"
+                        " float(cdiv(K / 128, split.g) * cdiv(128, tile.i) * cdiv(tile.i, 128)) + 0.0 *"
+                        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
                         " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
                         " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
                         " estimate.gemm.occupancy + float(tile.m * tile.n) *"
@@ -490,6 +504,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_address", "0.188"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
                 ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
                 ("fitted.gemm_stalls", "0.994"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
                 ("fitted.gemm_store", "0.0384"),
@@ -851,11 +866,13 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="80785ff91a67",
+            digest="146bb28b392d",
             applies=(
-                "gpu.capability == 90 and gpu.tma and"
-                " (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x)"
-                " and (((cdiv(K, 16) * 16 if M > 1 else 0)"
+                "gpu.capability == 90 and not (gpu.tma"
+                " and ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1)"
+                " and gpu.tma and (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                " else aligned.x) and (((cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x)"
                 " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
@@ -874,6 +891,8 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
                 " else (cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x, bytes.x)"
+                " and not (gpu.tma and ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1)"
                 " and (1 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w)"
                 " and (((cdiv(K, 16) * 16 if N > 1 else 0)"
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
@@ -894,12 +913,6 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
                 " else (cdiv(K, 16) * 16 if N > 1 else 0)"
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w, bytes.w)"
-                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                " and describable(M, stride2.y, bytes.y)"
-                " and not (gpu.tma and ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1)"
-                " and not (gpu.tma and ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1)"
             ),
             preferred="M > 64",
             knobs=(
@@ -907,53 +920,193 @@ DESCRIPTION = runtime.Description(
                     "operands",
                     ("given", "aligned"),
                     (
-                        "'given' if gpu.capability == 90 and gpu.tma and aligned.x"
-                        " and (stride2.x if stride2.x == 1 else stride1.x) == 1"
+                        "'given' if gpu.capability == 90 and not (gpu.tma and stride2.x == 1) and gpu.tma"
+                        " and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
                         " and (M if stride2.x == 1 else 128) > 0"
                         " and describable(K / 128, 128 * stride1.x, bytes.x)"
                         " and describable(128 if stride2.x == 1 else M, stride1.x if stride2.x == 1"
-                        " else stride2.x, bytes.x) and aligned.w"
+                        " else stride2.x, bytes.x) and not (gpu.tma and stride2.w == 1) and aligned.w"
                         " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
                         " and (N if stride2.w == 1 else 128) > 0"
                         " and describable(K / 128, 128 * stride1.w, bytes.w)"
                         " and describable(128 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1"
-                        " and N > 0 and describable(M, stride2.y, bytes.y) and not (gpu.tma and stride2.x == 1)"
-                        " and not (gpu.tma and stride2.w == 1) else 'aligned'"
+                        " else stride2.w, bytes.w) else 'aligned'"
                     ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                             " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 'given'"
-                            " if gpu.capability == 90 and gpu.tma and aligned.x"
-                            " and (stride2.x if stride2.x == 1 else stride1.x) == 1"
+                            " if gpu.capability == 90 and not (gpu.tma and stride2.x == 1) and gpu.tma"
+                            " and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
                             " and (M if stride2.x == 1 else 128) > 0"
                             " and describable(K / 128, 128 * stride1.x, bytes.x)"
                             " and describable(128 if stride2.x == 1 else M, stride1.x if stride2.x == 1"
-                            " else stride2.x, bytes.x) and aligned.w"
+                            " else stride2.x, bytes.x) and not (gpu.tma and stride2.w == 1) and aligned.w"
                             " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
                             " and (N if stride2.w == 1 else 128) > 0"
                             " and describable(K / 128, 128 * stride1.w, bytes.w)"
                             " and describable(128 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                            " else stride2.w, bytes.w) and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1"
-                            " and N > 0 and describable(M, stride2.y, bytes.y)"
-                            " and not (gpu.tma and stride2.x == 1) and not (gpu.tma and stride2.w == 1) else 'aligned'"
+                            " else stride2.w, bytes.w) else 'aligned'"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.m",
-                    (128, 256),
-                    "128",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    "fit(max(launch.height, 8), 128)",
                     alternatives=(
-                        "256",
+                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                        "fit(max(launch.height, 8), 256)",
+                        (
+                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) // 2 +"
+                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
+                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) > 64 else"
+                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)), 256)"
+                        ),
                     ),
                 ),
-                runtime.Knob("tile.n", (128,), "128"),
+                runtime.Knob(
+                    "tile.n",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (
+                        "max(next_power_of_2(min(128, 128 if tile.m > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                        " if not (tile.m == 128 or tile.m == 256)"
+                        " else min(128, 128 if tile.m > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(next_power_of_2(min(256, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(256, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(192, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(160, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(160, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(144, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(144, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(64, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(64, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(32, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(32, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.m == 128 or tile.m == 256) else 'no'"),
+                runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.n if launch.swap else tile.m) == 64 else 'no'"),
+                runtime.Knob("tile.i", (64, 128, 256), "128 // launch.bytes"),
+                runtime.Knob(
+                    "split.g",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    "1",
+                    alternatives=(
+                        (
+                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
+                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
+                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
+                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob(
+                    "unroll",
+                    (1, 2),
+                    (
+                        "2 if (tile.n if launch.swap else tile.m) // 128 * (tile.m if launch.swap else tile.n) // 2 <="
+                        " 64 else 1"
+                    ),
+                ),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * 2 <= hopper.room - 4 *"
+                        " launch.stage_bytes else 2 if 128 *"
+                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * 2 <= hopper.room"
+                        " - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (2, 3, 4, 5, 6, 7, 8),
-                    "(gpu.shared_bytes - 1024 - 128 * tile.n * 2) // ((tile.m + tile.n) * 128)",
+                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
                 ),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
@@ -967,22 +1120,15 @@ DESCRIPTION = runtime.Description(
                 " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
                 " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped((fitted.gemm_hopper_start_cycles +"
-                " ceil(float(tiles(M, tile.m) * tiles(N, tile.n)) / float(gpu.sms)) *"
-                " (fitted.gemm_hopper_steps * (0.0 + float(K / 128) *"
-                " overlapped(fitted.gemm_hopper_rescales * float(tile.m) * 128.0 * (128.0 / rate.mma),"
-                " fitted.gemm_load * (float((tile.m * 128 * 8 + tile.n * 128 * 8) // 8) + fitted.gemm_zero_fill *"
-                " float(max(tile.m - M, 0) * 128 if gpu.tma else 0)) / (rate.l2 / (rate.clock * float(gpu.sms))))) +"
-                " fitted.gemm_hopper_tile_cycles + float(tile.m * tile.n) *"
-                " (0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                " and describable(M, stride2.y, bytes.y) or aligned.y"
-                " and (stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0 or stride2.y == 1 and M % 16 == 0"
-                " and stride1.y % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0))))) / rate.clock,"
-                " fitted.gemm_memory * (0.0 + 1.0 * float(M * (K / 128) * 4) + 1.0 *"
+                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.g) / float(gpu.sms))) * estimate.gemm.tile)"
+                " / rate.clock, fitted.gemm_hopper_memory *"
+                " (0.0 + 1.0 * float(M * (K / 128) * 4) + 1.0 *"
                 " float(min(N * (K / 128), cdiv(N, 128) * (K / 128)) * 4) + 1.0 *"
                 " float(min(M * (K / 128) * 128, M * K)) + 1.0 * float(min(N * (K / 128) * 128, N * K)) + 1.0 *"
-                " float(M * N * 2)) / rate.memory))"
+                " float(M * N * 2)) / rate.memory)) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.g * launch.batches * launch.height * launch.width) / rate.l2 if split.g > 1 else 0.0)"
             ),
             terms=(
                 ("aligned.x_aligned", "True"),
@@ -1049,44 +1195,188 @@ DESCRIPTION = runtime.Description(
                         " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
                     ),
                 ),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "2 if config.grid == 'paired' else 1"),
+                ("launch.height", "M"),
+                ("launch.width", "N"),
+                ("launch.length", "128"),
+                ("launch.batches", "1"),
+                ("launch.bytes", "1"),
                 ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
+                ("launch.steps", "K / 128"),
+                ("launch.column_tiles", "tiles(launch.width, tile.n)"),
+                ("hopper.main", "fit(tile.m if launch.swap else tile.n, min(tile.m if launch.swap else tile.n, 128))"),
+                ("hopper.rest", "(tile.m if launch.swap else tile.n) - hopper.main"),
+                (
+                    "hopper.is_eager",
+                    (
+                        "(tile.n if launch.swap else tile.m) // 128 * (tile.m if launch.swap else tile.n) // 2 +"
+                        " config.unroll * ((tile.n if launch.swap else tile.m) // 128 *"
+                        " (tile.m if launch.swap else tile.n) // 2) <= 192"
+                    ),
+                ),
+                (
+                    "hopper.registers",
+                    (
+                        "(tile.n if launch.swap else tile.m) // 128 * (tile.m if launch.swap else tile.n) // 2 +"
+                        " (config.unroll * ((tile.n if launch.swap else tile.m) // 128 *"
+                        " (tile.m if launch.swap else tile.n) // 2) if hopper.is_eager else hopper.main // 2) +"
+                        " ((tile.m if launch.swap else tile.n) // 2 if launch.swap else 0)"
+                    ),
+                ),
+                ("launch.stage_bytes", "tile.m * tile.i + tile.n * tile.i"),
+                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
+                (
+                    "launch.result_bytes",
+                    (
+                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
+                        " min(hopper.rest, hopper.main // config.pieces)) * 2"
+                    ),
+                ),
+                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(N, tile.n))"),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.g) / float(gpu.sms))"),
+                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
+                ("estimate.gemm.steps", "cdiv(K / 128, split.g) * cdiv(128, tile.i)"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "estimate.gemm.steps * float((tile.n if launch.swap else tile.m) *"
+                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (0.0 + float(tile.i) / rate.mma)"
+                    ),
+                ),
+                ("estimate.gemm.narrow", "0"),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+                        " float(max(tile.m - M, 0)) * float(tile.i) * float(launch.bytes) + fitted.gemm_hopper_load *"
+                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.g), float(gpu.sms)) *"
+                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.i) *"
+                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.n * tile.i) *"
+                        " float(launch.bytes) * 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.computing",
+                    (
+                        "estimate.gemm.steps * 0.0 + fitted.gemm_hopper_rescales *"
+                        " max(float(cdiv(K / 128, split.g) * tile.m * tile.n), estimate.gemm.steps * 1.0 *"
+                        " float(tile.m) * float(tile.n)) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(config.stages - 1))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " ((estimate.gemm.multiplying + estimate.gemm.computing) / 2.0 + estimate.gemm.steps *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (float(1 if hopper.is_eager else (tile.n if launch.swap else tile.m) // 128 *"
+                        " (1 + min(hopper.rest, 1))) / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
+                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.g > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.g > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(M, stride2.y, bytes.y) or aligned.y"
+                        " and (stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0 or stride2.y == 1"
+                        " and M % 16 == 0 and stride1.y % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))))"
+                    ),
+                ),
+                ("hopper.promotes", "True"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "1910.0"),
-                ("fitted.gemm_hopper_steps", "0.988"),
-                ("fitted.gemm_hopper_rescales", "1.3"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_hopper_tile_cycles", "1120.0"),
+                ("fitted.gemm_hopper_start_cycles", "2730.0"),
+                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_merge_cycles", "1520.0"),
+                ("fitted.gemm_partial_traffic", "1.79"),
+                ("fitted.gemm_hopper_word_row", "2.54"),
+                ("fitted.gemm_hopper_zero_fill", "0.0499"),
+                ("fitted.gemm_hopper_load", "0.282"),
+                ("fitted.gemm_hopper_gather", "0.00892"),
+                ("fitted.gemm_hopper_rescales", "2.26"),
+                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
+                ("fitted.gemm_hopper_steps", "1.07"),
+                ("fitted.gemm_hopper_load_power", "0.0631"),
+                ("fitted.gemm_hopper_contention", "0.0934"),
+                ("fitted.gemm_hopper_step_cycles", "52.9"),
+                ("fitted.gemm_hopper_wait_cycles", "172.0"),
+                ("fitted.gemm_hopper_gather_cycles", "665.0"),
+                ("fitted.gemm_hopper_tile_cycles", "601.0"),
+                ("fitted.gemm_hopper_partials", "3.46"),
+                ("fitted.gemm_hopper_epilogue", "0.324"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_memory", "1.17"),
                 ("invariance.batch", "M"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),
             ),
             legal=(
-                "config.stages * (tile.m + tile.n) * 128 <= gpu.shared_bytes - 1024 - 128 * tile.n * 2",
+                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+                "(tile.n if launch.swap else tile.m) == 128 or (tile.n if launch.swap else tile.m) == 256",
+                "config.pingpong == 'no'",
+                "config.stages > config.unroll",
+                "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                "tile.i * launch.bytes >= 128",
+                "tile.i == 128",
+                "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "gpu.capability == 90 and gpu.tma and operands.aligned.x"
-                    " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
-                    " and (M if operands.stride2.x == 1 else 128) > 0"
+                    "(((tile.n if launch.swap else tile.m) if not launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride2.x == 1"
+                    " else tile.i) >= 32"
+                ),
+                (
+                    "(((tile.n if launch.swap else tile.m) if launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride2.w == 1"
+                    " else tile.i) >= 32"
+                ),
+                (
+                    "(64 if launch.swap else min(hopper.rest if 1 + min(hopper.rest, 1) > 1"
+                    " else hopper.main, hopper.main // config.pieces)) * 2 >= 32"
+                ),
+                (
+                    "launch.swap or (tile.m if launch.swap else tile.n) % 128 == 0"
+                    " or (tile.m if launch.swap else tile.n) < 128 and 1 + min(hopper.rest, 1) == 1"
+                ),
+                (
+                    "gpu.capability == 90 and not (gpu.tma and operands.stride2.x == 1) and gpu.tma"
+                    " and operands.aligned.x and (operands.stride2.x if operands.stride2.x == 1"
+                    " else operands.stride1.x) == 1 and (M if operands.stride2.x == 1 else 128) > 0"
                     " and describable(K / 128, 128 * operands.stride1.x, bytes.x)"
                     " and describable(128 if operands.stride2.x == 1 else M, operands.stride1.x"
-                    " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) and operands.aligned.w"
+                    " if operands.stride2.x == 1 else operands.stride2.x, bytes.x)"
+                    " and not (gpu.tma and operands.stride2.w == 1) and operands.aligned.w"
                     " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
                     " and (N if operands.stride2.w == 1 else 128) > 0"
                     " and describable(K / 128, 128 * operands.stride1.w, bytes.w)"
                     " and describable(128 if operands.stride2.w == 1 else N, operands.stride1.w"
-                    " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) and N * bytes.y % 16 == 0"
-                    " and aligned.y and stride1.y == 1 and N > 0 and describable(M, stride2.y, bytes.y)"
-                    " and not (gpu.tma and operands.stride2.x == 1) and not (gpu.tma and operands.stride2.w == 1)"
+                    " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
                 ),
             ),
             sensible=(
-                "tile.m < 2 * M",
+                "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
+                (
+                    "(tile.m if launch.swap else tile.n) >= min(launch.height if launch.swap else launch.width, 64)"
+                    " or launch.tiles <= 2 * gpu.sms"
+                ),
+                "split.g == 1 or split.g <= launch.steps // 2 and split.g * launch.tiles <= 4 * gpu.sms",
+                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
                 (
                     "config.operands == 'given' or not"
                     " (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
@@ -1118,6 +1408,7 @@ DESCRIPTION = runtime.Description(
                     strides=("cdiv(K, 16) * 16", "1"),
                     otherwise="w",
                 ),
+                runtime.Tensor("partial", "f32", ("1", "split.g", "M", "N"), role="scratch", exists="split.g > 1"),
             ),
             launches=(
                 runtime.Launch(
@@ -1184,20 +1475,49 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "block_scaled_linear_hopper",
-                    programs="min(launch.tiles, gpu.sms)",
+                    programs=(
+                        "min(split.g * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
+                        " if launch.resident else split.g * tiles(M, tile.m) * launch.column_tiles"
+                    ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x_aligned", "w_aligned", "x_scale", "w_scale", "y"),
+                    tensors=("x_aligned", "w_aligned", "x_scale", "w_scale", "y", "partial"),
                     scalars=(),
                     values=(
-                        "K", "tiles(M, tile.m)", "tiles(N, tile.n)", "M", "config.stages", "tile.m", "128", "128",
-                        "config.overlap", "dtype(call.int)", "gpu.tma and not (gpu.tma and operands.stride2.x == 1)",
-                        "config.group", "tile.n", "8", "tile.m // 128", "tile.m // 128",
+                        "K",
+                        "N",
+                        "split.g",
+                        "tiles(M, tile.m)",
+                        "tiles(N, tile.n)",
+                        "M",
+                        "config.stages",
+                        "launch.swap",
+                        "tile.m",
+                        "hopper.main",
+                        "hopper.rest",
+                        "1 + min(hopper.rest, 1)",
+                        "tile.i",
+                        "gpu.tma and operands.stride2.x == 1",
+                        "tile.n",
+                        "gpu.tma and operands.stride2.w == 1",
+                        "'early' if config.overlap == 'late' and split.g > 1 else config.overlap",
+                        "104 if launch.resident > 1 else 232",
+                        "dtype(call.int)",
+                        "split.g > 1",
+                        "config.group",
+                        "gpu.tma and not (gpu.tma and operands.stride2.x == 1)",
+                        "min(hopper.main, hopper.main // config.pieces)",
+                        "min(hopper.rest, hopper.main // config.pieces)",
+                        "(tile.n if launch.swap else tile.m) // 128",
+                        "config.unroll",
+                        "hopper.is_eager",
+                        "config.pieces",
+                        "divides(tile.n, N)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
                             "x_aligned",
-                            when="True",
+                            when="((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
                             shape=(
                                 "K / 128", "128 if operands.stride2.x == 1 else M",
                                 "M if operands.stride2.x == 1 else 128",
@@ -1208,14 +1528,40 @@ DESCRIPTION = runtime.Description(
                                 "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
                             ),
                             block=(
-                                "1", "128 if operands.stride2.x == 1 else tile.m",
-                                "tile.m if operands.stride2.x == 1 else 128",
+                                "1",
+                                (
+                                    "tile.i if operands.stride2.x == 1 else (tile.n if launch.swap else tile.m)"
+                                    " if not launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main)"
+                                    " if operands.stride2.x == 1 else tile.i"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if not launch.swap else hopper.rest) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.x == 1 else M",
+                                "M if operands.stride2.x == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.x",
+                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
+                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
+                            ),
+                            block=(
+                                "1",
+                                "tile.i if operands.stride2.x == 1 else 0 if not launch.swap else hopper.rest",
+                                "(0 if not launch.swap else hopper.rest) if operands.stride2.x == 1 else tile.i",
                             ),
                             offset="0",
                         ),
                         runtime.Descriptor(
                             "w_aligned",
-                            when="True",
+                            when="((tile.n if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
                             shape=(
                                 "K / 128", "128 if operands.stride2.w == 1 else N",
                                 "N if operands.stride2.w == 1 else 128",
@@ -1225,20 +1571,83 @@ DESCRIPTION = runtime.Description(
                                 "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
                                 "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
                             ),
-                            block=("1", "128", "128"),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i if operands.stride2.w == 1 else (tile.n if launch.swap else tile.m)"
+                                    " if launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.n if launch.swap else tile.m) if launch.swap else hopper.main)"
+                                    " if operands.stride2.w == 1 else tile.i"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.w == 1 else N",
+                                "N if operands.stride2.w == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.w",
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+                            ),
+                            block=(
+                                "1",
+                                "tile.i if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest",
+                                "(0 if launch.swap else hopper.rest) if operands.stride2.w == 1 else tile.i",
+                            ),
                             offset="0",
                         ),
                         runtime.Descriptor(
                             "y",
-                            when="True",
+                            when=(
+                                "split.g == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
+                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                                " and describable(M, stride2.y, bytes.y)"
+                            ),
                             shape=("M", "N"),
                             strides=("stride2.y", "stride1.y"),
-                            block=("64", "128"),
+                            block=(
+                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "y",
+                            when=(
+                                "split.g == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
+                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                                " and describable(M, stride2.y, bytes.y)"
+                            ),
+                            shape=("M", "N"),
+                            strides=("stride2.y", "stride1.y"),
+                            block=(
+                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                            ),
                             offset="0",
                         ),
                     ),
                     options=(
-                        ("maxnreg", "168"),
+                        ("maxnreg", "80 if launch.resident > 1 else 168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_hopper_merge",
+                    programs="tiles(M, 4) * tiles(N, fit(launch.width, 128)) if split.g > 1 else 0",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("y", "partial"),
+                    scalars=(),
+                    values=(
+                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 128))", "M", "split.g", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 128)",
                     ),
                 ),
             ),

@@ -41,6 +41,57 @@ def combine_experts_backward(
     return KERNEL((dy, x, place, gate, dx, dgate), (), (want_dx, want_dgate))
 
 
+@triton.jit(do_not_specialize=["M", "P"])
+def combine_experts_backward_tiled(
+    dy_ptr, place_ptr, gate_ptr, dx_ptr,
+    dy_stride_0, dy_stride_1, place_stride_0, place_stride_1, gate_stride_0, gate_stride_1, dx_stride_0, dx_stride_1,
+    n_tiles, r_tiles, R, N, M, P,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, N_SECTORS: tl.constexpr,
+    HAS_DX: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_CHECK: tl.constexpr,
+):
+    """Each program computes one tile. Writes dx."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // n_tiles // r_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
+    m_mask = m < M
+    pid_r = pid // n_tiles % r_tiles
+    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, :, None]
+    r_mask = r < R
+    pid_n = pid % n_tiles
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :]
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            place_ptrs = place_ptr + m * place_stride_0 + r * place_stride_1
+            kl.prefetch(place_ptrs, m_mask & r_mask)
+            n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :] * 16
+            dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + n_sector * dy_stride_1
+            kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)) & (pid_r == 0))
+            gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
+            kl.prefetch(gate_ptrs, m_mask & r_mask)
+    kl.pdl_wait(OVERLAP)
+
+    # dx[place[m, r], n] = dy[m, n] * gate[m, r]
+    place_ptrs = place_ptr + m * place_stride_0 + r * place_stride_1
+    place = tl.load(place_ptrs, m_mask & r_mask, other=0).to(INT)
+    dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + n * dy_stride_1
+    dy = tl.load(dy_ptrs, m_mask & n_mask).to(tl.float32)
+    gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
+    gate = tl.load(gate_ptrs, m_mask & r_mask).to(tl.float32)
+    if HAS_DX:
+        # dx[place[m, r], n] = dy[m, n] * gate[m, r]
+        dx_ptrs = dx_ptr + kl.multiple_of(place * dx_stride_0, ALIGN) + n * dx_stride_1
+        dx_mask = m_mask & r_mask & n_mask & (place >= 0) & (place < P)
+        tl.store(dx_ptrs, (dy * gate).to(T), dx_mask, eviction_policy=EVICT_STORES)
+    if HAS_CHECK:
+        in_range = ~(m_mask & r_mask & ((place >= P) | (place < 0)))
+        tl.device_assert(
+            in_range,
+            "combine_experts_backward: a subscript of dx[place[m, r], n] is out of range; check the values of 'place'"
+        )
+
+
 @triton.jit(do_not_specialize=["M", "split_n", "P"])
 def combine_experts_backward_split_partials(
     dy_ptr, x_ptr, place_ptr, partial_sum_ptr,
@@ -186,9 +237,9 @@ def combine_experts_backward_row(
     dx_stride_0, dx_stride_1, dgate_stride_0, dgate_stride_1,
     r_tiles, R, N, M, P,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr,
-    HAS_DX: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DGATE: tl.constexpr, W: tl.constexpr,
-    HAS_CHECK: tl.constexpr,
+    EVEN_N: tl.constexpr, FULL_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
+    EVICT: tl.constexpr, HAS_DX: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DGATE: tl.constexpr,
+    W: tl.constexpr, HAS_CHECK: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dx, dgate."""
     pid = tl.program_id(0).to(INT)
@@ -199,7 +250,7 @@ def combine_experts_backward_row(
     r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, :, None]
     r_mask = r < R
     n = tl.arange(0, BLOCK_N).to(INT)[None, None, :]
-    n_mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N) & (n < USED_N)
+    n_mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N | (n < FULL_N)) & (n < USED_N)
     if OVERLAP == "prefetch":
         place_ptrs = place_ptr + m * place_stride_0 + r * place_stride_1
         kl.prefetch(place_ptrs, m_mask & r_mask)
@@ -307,4 +358,4 @@ def combine_experts_backward_looped(
         )
 
 
-KERNEL = runtime.Kernel(combine_experts_backward, DESCRIPTION, digest="0d3c6c0f5d09")
+KERNEL = runtime.Kernel(combine_experts_backward, DESCRIPTION, digest="254e0fec9278")

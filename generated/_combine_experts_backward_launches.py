@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="combine_experts_backward",
-    digest="0d3c6c0f5d09",
+    digest="254e0fec9278",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,9 +27,323 @@ DESCRIPTION = runtime.Description(
     ),
     variants=(
         runtime.Variant(
+            name="tiled",
+            digest="c42f8bc46a80",
+            applies="not want_dgate",
+            preferred="True",
+            knobs=(
+                runtime.Knob(
+                    "tile.n",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(N, min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) //"
+                        " (next_power_of_2(R) if R <= 9 else 1))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(N, min(min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) //"
+                            " (next_power_of_2(R) if R <= 9 else 1), 256))"
+                        ),
+                        (
+                            "fit(N, min(min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) //"
+                            " (next_power_of_2(R) if R <= 9 else 1), 64))"
+                        ),
+                        (
+                            "fit(N, min(min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) //"
+                            " (next_power_of_2(R) if R <= 9 else 1), 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) //"
+                            " (next_power_of_2(R) if R <= 9 else 1)) *"
+                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) //"
+                            " (next_power_of_2(R) if R <= 9 else 1)))"
+                            " else min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) //"
+                            " (next_power_of_2(R) if R <= 9 else 1))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.r",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(R, min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) // tile.n)",
+                    alternatives=(
+                        "fit(R, 4 * (min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) // tile.n))",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(M, min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) // (tile.r * tile.n))",
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                ),
+                runtime.Knob(
+                    "cache",
+                    ("default", "stream", "bypass"),
+                    "'stream' if 0.0 + float(min(M * R * N, P * N) * bytes_of(T)) <= rate.l2_bytes else 'default'",
+                ),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if cdiv(M, tile.m) * cdiv(R, tile.r) * cdiv(N, tile.n) * tile.m * tile.r * tile.n >"
+                        " 16384 * gpu.sms and cdiv(M, tile.m) * cdiv(R, tile.r) * cdiv(N, tile.n) * tile.m * tile.r *"
+                        " tile.n <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 + estimate.part2 +"
+                " (0.0 + (float(min(M * R * N, P * N) * bytes_of(T)) if want_dx else 0.0))) / rate.memory,"
+                " estimate.part22, estimate.part26,"
+                " (estimate.part27 * (estimate.part28 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part25 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part21) + max(estimate.part27 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part29) + fitted.nest_not_overlapped *"
+                " (estimate.part22 + estimate.part26 + estimate.part29) if want_dx else 0.0)"
+            ),
+            terms=(
+                ("launch.elements", "tile.m * tile.r * tile.n"),
+                ("estimate.part0", "float(M * R * 4)"),
+                ("estimate.part1", "float(M * N * bytes_of(T))"),
+                ("estimate.part2", "float(M * R * bytes_of(W))"),
+                ("estimate.part3", "tiles(M, tile.m) * tiles(R, tile.r) * tiles(N, tile.n)"),
+                ("estimate.part4", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"),
+                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part6", "1.0 * estimate.part4 * estimate.part5 * 4.0"),
+                ("estimate.part7", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part8", "1.0 * estimate.part7 * estimate.part5 * float(bytes_of(T))"),
+                ("estimate.part9", "1.0 * estimate.part4 * estimate.part5 * float(bytes_of(W))"),
+                (
+                    "estimate.part10",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.place, M) < 16 else gcd(16, stride1.place, M), 16, 4)"
+                        " if stride2.place == 1 else 1, tile.m),"
+                        " min(min(1 if gcd(16, stride2.place, R) < 16 else gcd(16, stride2.place, R), 16, 4)"
+                        " if stride1.place == 1 else 1, tile.r))"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    "max(min(estimate.part10, tile.m * tile.r * tile.n // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part12",
+                    "cdiv(tile.r, min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.n)))",
+                ),
+                (
+                    "estimate.part13",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.r * tile.n)))",
+                ),
+                ("estimate.part14", "gcd(16, N, stride2.dy, stride2.dx if want_dx else 0)"),
+                (
+                    "estimate.part15",
+                    (
+                        "max(0 if stride1.dy == 1 and (not want_dx or stride1.dx == 1) and N > 0 and N % 2 == 1"
+                        " else estimate.part14 if estimate.part14 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "max(min(min(estimate.part15 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part15 if gcd(16, stride2.dy, N) < 16"
+                        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+                    ),
+                ),
+                ("estimate.part17", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part11)))"),
+                (
+                    "estimate.part18",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.gate, M) < 16"
+                        " else gcd(16, stride1.gate, M), 16, 16 // bytes_of(W)) if stride2.gate == 1 else 1, tile.m),"
+                        " min(min(1 if gcd(16, stride2.gate, R) < 16"
+                        " else gcd(16, stride2.gate, R), 16, 16 // bytes_of(W)) if stride1.gate == 1 else 1, tile.r))"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12 * estimate.part13) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part17 * estimate.part13) +"
+                        " (float(bytes_of(W)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12 * estimate.part13) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part12 * estimate.part13, estimate.part17 * estimate.part13,"
+                        " estimate.part17 * estimate.part12 * estimate.part13))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part21",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part6 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.place == 1 else 1.0),"
+                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.place) else 1.0)"
+                        " if stride1.place == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part8 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part5 if stride2.dy == 1 else 1.0), estimate.part7 *"
+                        " (estimate.part5 if estimate.part7 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
+                        " else 1.0) * float(bytes_of(T)))) *"
+                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part9 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part5 if stride2.gate == 1 else 1.0), estimate.part4 *"
+                        " (estimate.part5 if estimate.part4 >= float(stride2.gate) else 1.0) if stride1.gate == 1"
+                        " else 1.0) * float(bytes_of(W)))) *"
+                        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " (1.0 * estimate.part7 * estimate.part4 * estimate.part5 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride1.dx == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dx else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part22", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part21 / rate.clock"),
+                ("estimate.part23", "gcd(16, stride2.dx if want_dx else 0, N)"),
+                (
+                    "estimate.part24",
+                    (
+                        "min(min(estimate.part15 if estimate.part23 < 16 else estimate.part23, 16, 16 // bytes_of(T))"
+                        " if stride1.dx == 1 else 1, tile.n)"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part12 * estimate.part13 * 2 + estimate.part17 *"
+                        " estimate.part12 * estimate.part13 + estimate.part17 * estimate.part13) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part10))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part13,"
+                        " estimate.part16)) + (0.0 if min(estimate.part16,"
+                        " cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) == estimate.part11"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part17 * estimate.part13))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part18)) +"
+                        " (0.0 if min(estimate.part18, cdiv(tile.r * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part12 * estimate.part13))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part17 * estimate.part12 * estimate.part13,"
+                        " estimate.part24)) + (0.0 if min(estimate.part24,"
+                        " cdiv(tile.n * tile.r * tile.m, config.warps * gpu.warp_size)) == estimate.part11"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part17 * estimate.part12 * estimate.part13))) / 1.0 if want_dx else 0.0)) +"
+                        " 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part6 + estimate.part8 + estimate.part9), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part28", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part29", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("invariance.batch", "M + P"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "R"),
+            ),
+            legal=(
+                "max(launch.elements, 1) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.n <= next_power_of_2(N)",
+                "tile.r <= next_power_of_2(R)",
+                "tile.m <= next_power_of_2(M)",
+                "min(64, next_power_of_2(N) * next_power_of_2(R) * next_power_of_2(M)) <= launch.elements",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            launches=(
+                runtime.Launch(
+                    "combine_experts_backward_tiled",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(R, tile.r) * tiles(N, tile.n) if want_dx or 0 < N"
+                        " and (want_dx or want_dgate) else 0"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dy", "place", "gate", "dx"),
+                    scalars=(),
+                    values=(
+                        "tiles(N, tile.n)",
+                        "tiles(R, tile.r)",
+                        "R",
+                        "N",
+                        "M",
+                        "P",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.r",
+                        "tile.n",
+                        (
+                            "0 if stride1.dy == 1 and (not want_dx or stride1.dx == 1) and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, stride2.dy, stride2.dx if want_dx else 0)"
+                            " if gcd(16, N, stride2.dy, stride2.dx if want_dx else 0) < 16 else 1"
+                        ),
+                        "divides(tile.n, N)",
+                        "config.overlap",
+                        "gpu.sms * (64 // config.warps)",
+                        "cdiv(tile.n, 16)",
+                        "want_dx",
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "0 < N and (want_dx or want_dgate)",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
             name="split",
             digest="b9abadc71c6b",
-            preferred="M * R < 4 * gpu.sms and N > 8192",
+            preferred="M * R < 4 * gpu.sms and N > 8192 and want_dgate",
             knobs=(
                 runtime.Knob(
                     "tile.n",
@@ -38,6 +352,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(N, min(2 * gpu.tile, 256))",
                         "fit(N, min(2 * gpu.tile, 16))",
+                        (
+                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -699,8 +1018,8 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="4a14d68aed94",
-            preferred="next_power_of_2(N) <= 16384",
+            digest="1a81106093cb",
+            preferred="next_power_of_2(N) <= 16384 and want_dgate",
             knobs=(
                 runtime.Knob(
                     "tile.r",
@@ -749,9 +1068,17 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m) * cdiv(R, tile.r) * tile.m * tile.r * next_power_of_2(N) > 16384 *"
-                        " gpu.sms and cdiv(M, tile.m) * cdiv(R, tile.r) * tile.m * tile.r * next_power_of_2(N) <="
-                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if cdiv(M, tile.m) * cdiv(R, tile.r) * tile.m * tile.r *"
+                        " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * cdiv(R, tile.r) * tile.m * tile.r *"
+                        " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -759,13 +1086,13 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(M * R * 4) + estimate.part0 + estimate.part1 +"
                 " estimate.part2 + (0.0 + (estimate.part2 if want_dx else 0.0) +"
-                " (estimate.part1 if want_dgate else 0.0))) / rate.memory, estimate.part26, estimate.part36,"
-                " (estimate.part37 * (estimate.part38 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part35 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part25)"
-                " + max(estimate.part37 * estimate.part38 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part39) + fitted.nest_not_overlapped *"
-                " (estimate.part26 + estimate.part36 + estimate.part39) if want_dx or want_dgate else 0.0)"
+                " (estimate.part1 if want_dgate else 0.0))) / rate.memory, estimate.part27, estimate.part37,"
+                " (estimate.part38 * (estimate.part39 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part36 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part26)"
+                " + max(estimate.part38 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part40) + fitted.nest_not_overlapped *"
+                " (estimate.part27 + estimate.part37 + estimate.part40) if want_dx or want_dgate else 0.0)"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.r * next_power_of_2(N)"),
@@ -836,16 +1163,17 @@ DESCRIPTION = runtime.Description(
                         " else 1, next_power_of_2(N)))"
                     ),
                 ),
-                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part15))"),
                 (
-                    "estimate.part20",
+                    "estimate.part19",
                     (
-                        "cdiv(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                        " if next_power_of_2(N) >= 1024 and divides(64, N) else next_power_of_2(N), estimate.part19)"
+                        "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)"
                     ),
                 ),
+                ("estimate.part20", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part15))"),
+                ("estimate.part21", "cdiv(cdiv(max(N, 1), estimate.part19) * estimate.part19, estimate.part20)"),
                 (
-                    "estimate.part21",
+                    "estimate.part22",
                     (
                         "max(min(min(1 if gcd(16, stride1.gate, M) < 16"
                         " else gcd(16, stride1.gate, M), 16, 16 // bytes_of(W)) if stride2.gate == 1 else 1, tile.m),"
@@ -853,28 +1181,28 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride2.gate, R), 16, 16 // bytes_of(W)) if stride1.gate == 1 else 1, tile.r))"
                     ),
                 ),
-                ("estimate.part22", "float(estimate.part20 * estimate.part16 * estimate.part17)"),
+                ("estimate.part23", "float(estimate.part21 * estimate.part16 * estimate.part17)"),
                 (
-                    "estimate.part23",
+                    "estimate.part24",
                     (
                         "16.0 + (0.0 + (1.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part16 * estimate.part17) +"
                         " (float(bytes_of(T)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20 * estimate.part17) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part21 * estimate.part17) +"
+                        " (float(bytes_of(W)) / 4.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part16 * estimate.part17) +"
                         " (float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part22 + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part16 * estimate.part17, estimate.part20 * estimate.part17,"
-                        " estimate.part20 * estimate.part16 * estimate.part17))) + 1.0"
+                        " estimate.part23 + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part16 * estimate.part17, estimate.part21 * estimate.part17,"
+                        " estimate.part21 * estimate.part16 * estimate.part17))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part24",
-                    "min(min(estimate.part23, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part25",
+                    "min(min(estimate.part24, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part25",
+                    "estimate.part26",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part6 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.place == 1 else 1.0),"
@@ -896,84 +1224,84 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if stride2.dgate == 1 else 1.0),"
                         " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.dgate) else 1.0)"
                         " if stride1.dgate == 1 else 1.0) * float(bytes_of(W)))) if want_dgate else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part23 - estimate.part24) *"
+                        " fitted.nest_spill_bytes * ((estimate.part24 - estimate.part25) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part26", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part25 / rate.clock"),
-                ("estimate.part27", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part27", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part26 / rate.clock"),
+                ("estimate.part28", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part28",
+                    "estimate.part29",
                     "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16 * estimate.part17)",
                 ),
-                ("estimate.part29", "gcd(16, stride2.dx if want_dx else 0, N)"),
+                ("estimate.part30", "gcd(16, stride2.dx if want_dx else 0, N)"),
                 (
-                    "estimate.part30",
+                    "estimate.part31",
                     (
-                        "min(min(estimate.part13 if estimate.part29 < 16 else estimate.part29, 16, 16 // bytes_of(T))"
+                        "min(min(estimate.part13 if estimate.part30 < 16 else estimate.part30, 16, 16 // bytes_of(T))"
                         " if stride1.dx == 1 else 1, next_power_of_2(N))"
                     ),
                 ),
-                ("estimate.part31", "gcd(16, stride1.dgate if want_dgate else 0, M)"),
-                ("estimate.part32", "gcd(16, stride2.dgate if want_dgate else 0, R)"),
+                ("estimate.part32", "gcd(16, stride1.dgate if want_dgate else 0, M)"),
+                ("estimate.part33", "gcd(16, stride2.dgate if want_dgate else 0, R)"),
                 (
-                    "estimate.part33",
+                    "estimate.part34",
                     (
-                        "max(min(min(1 if estimate.part31 < 16 else estimate.part31, 16, 16 // bytes_of(W))"
+                        "max(min(min(1 if estimate.part32 < 16 else estimate.part32, 16, 16 // bytes_of(W))"
                         " if stride2.dgate == 1 else 1, tile.m),"
-                        " min(min(1 if estimate.part32 < 16 else estimate.part32, 16, 16 // bytes_of(W))"
+                        " min(min(1 if estimate.part33 < 16 else estimate.part33, 16, 16 // bytes_of(W))"
                         " if stride1.dgate == 1 else 1, tile.r))"
                     ),
                 ),
-                ("estimate.part34", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part15))"),
-                (
-                    "estimate.part35",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part16 * estimate.part17 * 2 + estimate.part20 *"
-                        " estimate.part16 * estimate.part17 * 5 + estimate.part20 * estimate.part17) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part17, estimate.part11))"
-                        " + (0.0 if min(estimate.part11, estimate.part27) == 0 else estimate.part28)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part17, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, cdiv(next_power_of_2(N) * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part15"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part20 * estimate.part17))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part17, estimate.part21)) +"
-                        " (0.0 if min(estimate.part21, estimate.part27) == 0 else estimate.part28)) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part20 * estimate.part16 * estimate.part17,"
-                        " estimate.part14)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part20 * estimate.part16 * estimate.part17, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, cdiv(next_power_of_2(N) * tile.r * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part15"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0"
-                        " if want_dx else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part16 * estimate.part17, estimate.part33)) +"
-                        " (0.0 if min(estimate.part33, estimate.part27) == 0 else estimate.part28)) / 1.0"
-                        " if want_dgate else 0.0)) + (0.0 + float(estimate.part16 * estimate.part17) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part34)) +"
-                        " (fitted.nest_across_warps if estimate.part19 > estimate.part34 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part35", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part15))"),
                 (
                     "estimate.part36",
                     (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part16 * estimate.part17 * 2 + estimate.part21 *"
+                        " estimate.part16 * estimate.part17 * 5 + estimate.part21 * estimate.part17) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part17, estimate.part11))"
+                        " + (0.0 if min(estimate.part11, estimate.part28) == 0 else estimate.part29)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part21 * estimate.part17, estimate.part18)) +"
+                        " (0.0 if min(estimate.part18, cdiv(next_power_of_2(N) * tile.m, config.warps *"
+                        " gpu.warp_size)) == estimate.part15"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part21 * estimate.part17))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part17, estimate.part22)) +"
+                        " (0.0 if min(estimate.part22, estimate.part28) == 0 else estimate.part29)) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part21 * estimate.part16 * estimate.part17,"
+                        " estimate.part14)) / 1.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part21 * estimate.part16 * estimate.part17, estimate.part31)) +"
+                        " (0.0 if min(estimate.part31, cdiv(next_power_of_2(N) * tile.r * tile.m, config.warps *"
+                        " gpu.warp_size)) == estimate.part15"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0"
+                        " if want_dx else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part16 * estimate.part17, estimate.part34)) +"
+                        " (0.0 if min(estimate.part34, estimate.part28) == 0 else estimate.part29)) / 1.0"
+                        " if want_dgate else 0.0)) + (0.0 + float(estimate.part16 * estimate.part17) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part35)) +"
+                        " (fitted.nest_across_warps if estimate.part20 > estimate.part35 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part37",
                     (
+                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part36 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part38",
+                    (
                         "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part24, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part25, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part6 + estimate.part8 + estimate.part9 + estimate.part10), 1.0)),"
                         " 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part38", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part39", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part39", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part40", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1042,12 +1370,24 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, N, stride2.dy, stride2.x, stride2.dx if want_dx else 0) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                            " if next_power_of_2(N) >= 1024 and divides(64, N) else next_power_of_2(N), N)"
+                            "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)), N)"
                         ),
                         (
-                            "cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                            " if next_power_of_2(N) >= 1024 and divides(64, N) else next_power_of_2(N)"
+                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)) -"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
+                        ),
+                        (
+                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(N), 16)",
@@ -1069,7 +1409,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="23be1654d056",
-            preferred="N > 8192",
+            preferred="N > 8192 and want_dgate",
             knobs=(
                 runtime.Knob(
                     "tile.n",
@@ -1078,6 +1418,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(N, min(2 * gpu.tile, 256))",
                         "fit(N, min(2 * gpu.tile, 16))",
+                        (
+                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

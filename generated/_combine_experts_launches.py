@@ -28,7 +28,12 @@ DESCRIPTION = runtime.Description(
         upstream=(("y", "dy"),),
         results=(("x", "dx"), ("gate", "dgate")),
         steps=(
-            runtime.BackwardStep("combine_experts_backward", (), (("dx", "want_dx"), ("dgate", "want_dgate"))),
+            runtime.BackwardStep(
+                "combine_experts_backward",
+                (),
+                (("dx", "want_dx"), ("dgate", "want_dgate")),
+                read_for=(("x", ("dgate",)), ("gate", ("dx",))),
+            ),
         ),
     ),
     variants=(
@@ -538,11 +543,19 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "fit(N, min(min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))) // next_power_of_2(R), 64)"
-                            " if stride1.x > 1 or 4 * N < 3 *"
+                            " if stride1.x > 1 or 5 * N < 4 *"
                             " fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))) // next_power_of_2(R)) *"
                             " cdiv(N, fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))) //"
                             " next_power_of_2(R))) else min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))) //"
                             " next_power_of_2(R))"
+                        ),
+                        (
+                            "fit(N, min(min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))) // next_power_of_2(R), 64"
+                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))) //"
+                            " next_power_of_2(R)) * cdiv(N,"
+                            " fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))) // next_power_of_2(R)))"
+                            " else min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))) // next_power_of_2(R))"
                         ),
                     ),
                 ),
@@ -832,7 +845,14 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms)), 64) if stride1.x > 1"
-                            " or 4 * N < 3 * fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms)))) *"
+                            " or 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms)))) *"
+                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))))"
+                        ),
+                        (
+                            "fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms)), 64"
+                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms)))) *"
                             " cdiv(N, fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))))"
                         ),

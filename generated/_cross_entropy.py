@@ -136,7 +136,7 @@ def cross_entropy_row(
     logits_stride_0, logits_stride_1, label_stride_0, loss_stride_0,
     V, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
-    USED_V: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr, EVICT_STORES: tl.constexpr,
+    FULL_V: tl.constexpr, USED_V: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr, EVICT_STORES: tl.constexpr,
     ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes loss."""
@@ -144,7 +144,7 @@ def cross_entropy_row(
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     v = tl.arange(0, BLOCK_V).to(INT)[None, :]
-    mask = ((v < kl.multiple_of(V, ALIGN)) | EVEN_V) & (v < USED_V)
+    mask = ((v < kl.multiple_of(V, ALIGN)) | EVEN_V | (v < FULL_V)) & (v < USED_V)
     m_unfold = kl.unfold(m, logits_stride_0)
     v_shift = m_unfold % PEEL
     v_mask, v_tile = kl.peel(mask, 0, v, v_shift, kl.multiple_of(V, ALIGN), PEEL)
@@ -237,4 +237,4 @@ def cross_entropy_looped(
     )
 
 
-KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="933a325c4cbc")
+KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="852b359a0641")

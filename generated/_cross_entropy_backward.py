@@ -167,8 +167,8 @@ def cross_entropy_backward_row(
     dloss_stride_0, logits_stride_0, logits_stride_1, label_stride_0, dlogits_stride_0, dlogits_stride_1,
     V, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_V: tl.constexpr, USED_V: tl.constexpr, OVERLAP: tl.constexpr, ROW_ALIGN: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr, ROW_ALIGN_2: tl.constexpr, EVICT: tl.constexpr,
+    EVEN_V: tl.constexpr, FULL_V: tl.constexpr, USED_V: tl.constexpr, OVERLAP: tl.constexpr, ROW_ALIGN: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, ROW_ALIGN_2: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dlogits."""
     pid_m = tl.program_id(0).to(INT)
@@ -178,7 +178,7 @@ def cross_entropy_backward_row(
     m_unfold = kl.unfold(m, logits_stride_0)
     v_shift = m_unfold % PEEL
     v_2 = v - v_shift if PEEL > 1 else v
-    mask = ((v < kl.multiple_of(V, ALIGN)) | EVEN_V) & (v < USED_V)
+    mask = ((v < kl.multiple_of(V, ALIGN)) | EVEN_V | (v < FULL_V)) & (v < USED_V)
     v_mask, v_tile = kl.peel(mask, 0, v, v_shift, kl.multiple_of(V, ALIGN), PEEL)
     kl.pdl_wait(OVERLAP)
 
@@ -298,4 +298,4 @@ def cross_entropy_backward_looped(
         kl.store_row(dlogits_ptrs, dlogits_out, m_mask, v_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="8c6f97984027")
+KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="dd974c20e639")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="cross_entropy_backward",
-    digest="8c6f97984027",
+    digest="dd974c20e639",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -34,6 +34,11 @@ DESCRIPTION = runtime.Description(
                     "fit(V, 2 * gpu.tile)",
                     alternatives=(
                         "fit(V, 8192 if V > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(V, min(2 * gpu.tile, 64 if 8 * V >= 448 * cdiv(V, 64) else 32"
+                            " if 8 * V >= 224 * cdiv(V, 32) else 16)"
+                            " if 5 * V < 4 * fit(V, 2 * gpu.tile) * cdiv(V, fit(V, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -649,7 +654,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="2b6d6e415ce4",
+            digest="e238f7b7a510",
             preferred="next_power_of_2(V) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -677,24 +682,60 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m) * tile.m * next_power_of_2(V) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * tile.m * next_power_of_2(V) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
+                        "('late' if cdiv(M, tile.m) * tile.m *"
+                        " cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
+                        " and divides(64, V) else 4) if next_power_of_2(V) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                        " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                        " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                        " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                        " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                        " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V)) *"
+                        " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+                        " if next_power_of_2(V) >= 128 and"
+                        " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                        " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                        " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                        " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                        " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                        " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V)) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * tile.m * cdiv(max(V, 1),"
+                        " cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+                        " if next_power_of_2(V) >= 128 and"
+                        " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                        " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                        " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                        " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                        " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                        " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V)) *"
+                        " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+                        " if next_power_of_2(V) >= 128 and"
+                        " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                        " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                        " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                        " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                        " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                        " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V)) <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + float(M * 4) + estimate.part0 +"
-                " (0.0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part17 / rate.clock,"
-                " estimate.part24, (estimate.part25 *"
-                " (estimate.part26 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0 + log2(float(estimate.part13)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part23 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17) +"
-                " max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part27) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part17 / rate.clock + estimate.part24 + estimate.part27))"
+                " (0.0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part18 / rate.clock,"
+                " estimate.part25, (estimate.part26 *"
+                " (estimate.part27 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part14)) * 1.0 + log2(float(estimate.part14)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part24 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18) +"
+                " max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part28) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part18 / rate.clock + estimate.part25 + estimate.part28))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(V)"),
@@ -709,6 +750,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                         " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                        " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
                         " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
                         " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                         " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
@@ -746,31 +788,34 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part12", "min(min(estimate.part4, 4) if folded1.dloss == 1 else 1, tile.m)"),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(V), estimate.part10))"),
                 (
-                    "estimate.part14",
+                    "estimate.part13",
                     (
-                        "cdiv(cdiv(V, cdiv(next_power_of_2(V), 8)) * cdiv(next_power_of_2(V), 8)"
-                        " if next_power_of_2(V) >= 1024 and divides(64, V) and estimate.part6 - 1 == 0"
-                        " else next_power_of_2(V), estimate.part13) * estimate.part11"
+                        "cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+                        " if next_power_of_2(V) >= 128 and estimate.part6 - 1 == 0 else next_power_of_2(V)"
                     ),
                 ),
+                ("estimate.part14", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(V), estimate.part10))"),
                 (
                     "estimate.part15",
+                    "cdiv(cdiv(max(V, 1), estimate.part13) * estimate.part13, estimate.part14) * estimate.part11",
+                ),
+                (
+                    "estimate.part16",
                     (
                         "16.0 + (0.0 + (2.0 if estimate.part5 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part11) + (1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part11) + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part14) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part11, estimate.part14))) + 1.0"
+                        " else fitted.nest_scalar_registers) * float(estimate.part15) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part11, estimate.part15))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part16",
-                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part17",
+                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part17",
+                    "estimate.part18",
                     (
                         "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part2 * 8.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part2 if folded1.label == 1 else 1.0) *"
@@ -784,14 +829,14 @@ DESCRIPTION = runtime.Description(
                         " else 1.0), float(max(V, 1)) * (estimate.part2"
                         " if float(max(V, 1)) >= float(folded2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
                         " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part18", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11)"),
-                ("estimate.part19", "fitted.nest_peeled * float(estimate.part14) if estimate.part6 > 1 else 0.0"),
+                ("estimate.part19", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11)"),
+                ("estimate.part20", "fitted.nest_peeled * float(estimate.part15) if estimate.part6 > 1 else 0.0"),
                 (
-                    "estimate.part20",
+                    "estimate.part21",
                     (
                         "max(min(min(estimate.part7 if gcd(16, stride1.dlogits, M) < 16"
                         " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if folded2.dlogits == 1"
@@ -800,51 +845,51 @@ DESCRIPTION = runtime.Description(
                         " else 1, next_power_of_2(V)), estimate.part8)"
                     ),
                 ),
-                ("estimate.part21", "min(gpu.warp_size, cdiv(next_power_of_2(V), estimate.part10))"),
-                (
-                    "estimate.part22",
-                    (
-                        "float(estimate.part11) * (fitted.nest_shuffle * log2(float(estimate.part21)) +"
-                        " (fitted.nest_across_warps if estimate.part13 > estimate.part21 else 0.0)) * 1.0"
-                    ),
-                ),
+                ("estimate.part22", "min(gpu.warp_size, cdiv(next_power_of_2(V), estimate.part10))"),
                 (
                     "estimate.part23",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part11 * 24 + estimate.part14 * 29) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part5)) +"
-                        " (0.0 if min(estimate.part5, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part18)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part11, estimate.part12)) +"
-                        " (0.0 if min(estimate.part12, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part18)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part14, estimate.part9)) + estimate.part19) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part20)) + estimate.part19 +"
-                        " (0.0 if min(estimate.part20, cdiv(next_power_of_2(V) * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part10"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0) +"
-                        " (0.0 + estimate.part22 + estimate.part22) + 0.0))"
+                        "float(estimate.part11) * (fitted.nest_shuffle * log2(float(estimate.part22)) +"
+                        " (fitted.nest_across_warps if estimate.part14 > estimate.part22 else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part24",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part23 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part11 * 24 + estimate.part15 * 29) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part5)) +"
+                        " (0.0 if min(estimate.part5, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part19)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part11, estimate.part12)) +"
+                        " (0.0 if min(estimate.part12, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part19)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part15, estimate.part9)) + estimate.part20) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part21)) + estimate.part20 +"
+                        " (0.0 if min(estimate.part21, cdiv(next_power_of_2(V) * tile.m, config.warps *"
+                        " gpu.warp_size)) == estimate.part10"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0) +"
+                        " (0.0 + estimate.part23 + estimate.part23) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part25",
                     (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part24 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + 1.0 * estimate.part2 * 8.0 + 1.0 * estimate.part2 * 4.0 + estimate.part3),"
                         " 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part26", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part27", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part27", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part28", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -899,6 +944,7 @@ DESCRIPTION = runtime.Description(
                         (
                             "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
                             " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
@@ -908,6 +954,7 @@ DESCRIPTION = runtime.Description(
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
                             " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
@@ -917,41 +964,93 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(V, cdiv(next_power_of_2(V), 8)) * cdiv(next_power_of_2(V), 8)"
-                            " if next_power_of_2(V) >= 1024 and divides(64, V)"
+                            "divides(cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
+                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128"
                             " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
                             " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V), V)"
+                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V)) *"
+                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+                            " if next_power_of_2(V) >= 128 and"
+                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V)), V)"
                         ),
                         (
-                            "cdiv(V, cdiv(next_power_of_2(V), 8)) * cdiv(next_power_of_2(V), 8)"
-                            " if next_power_of_2(V) >= 1024 and divides(64, V)"
+                            "cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
+                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128"
                             " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
                             " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V)"
+                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V)) *"
+                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+                            " if next_power_of_2(V) >= 128 and"
+                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V)) -"
+                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+                            " if next_power_of_2(V) >= 128 and"
+                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V))"
+                        ),
+                        (
+                            "cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
+                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V)) *"
+                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+                            " if next_power_of_2(V) >= 128 and"
+                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V))"
                         ),
                         "config.overlap",
                         (
                             "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
                             " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
                             " (16 // bytes_of(T)) else 1) if"
                             " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
                             " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
                             " (16 // bytes_of(T)) else 1) > 1 else 1"
                             " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
                             " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
@@ -964,18 +1063,21 @@ DESCRIPTION = runtime.Description(
                         (
                             "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
                             " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
                             " (16 // bytes_of(T)) else 1) if"
                             " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
                             " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
                             " (16 // bytes_of(T)) else 1) > 1 else 1"
                             " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
                             " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
@@ -1002,6 +1104,11 @@ DESCRIPTION = runtime.Description(
                         "fit(V, 8192 if V > 8192 else 2 * gpu.tile)",
                         "fit(V, 16384 if V > 8192 else 2 * gpu.tile)",
                         "fit(V, 32768 if V > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(V, min(2 * gpu.tile, 64 if 8 * V >= 448 * cdiv(V, 64) else 32"
+                            " if 8 * V >= 224 * cdiv(V, 32) else 16)"
+                            " if 5 * V < 4 * fit(V, 2 * gpu.tile) * cdiv(V, fit(V, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="cross_entropy",
-    digest="933a325c4cbc",
+    digest="852b359a0641",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -41,6 +41,11 @@ DESCRIPTION = runtime.Description(
                     "fit(V, 2 * gpu.tile)",
                     alternatives=(
                         "fit(V, 8192 if V > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(V, min(2 * gpu.tile, 64 if 8 * V >= 448 * cdiv(V, 64) else 32"
+                            " if 8 * V >= 224 * cdiv(V, 32) else 16)"
+                            " if 5 * V < 4 * fit(V, 2 * gpu.tile) * cdiv(V, fit(V, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -559,7 +564,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="bfb608ef0792",
+            digest="c59e63a3754c",
             preferred="next_power_of_2(V) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -594,23 +599,51 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m) * tile.m * next_power_of_2(V) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * tile.m * next_power_of_2(V) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
+                        "('late' if cdiv(M, tile.m) * tile.m *"
+                        " cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
+                        " and divides(64, V) else 4) if next_power_of_2(V) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                        " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                        " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                        " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V)) *"
+                        " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+                        " if next_power_of_2(V) >= 128 and"
+                        " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                        " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                        " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                        " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V)) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * tile.m * cdiv(max(V, 1),"
+                        " cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+                        " if next_power_of_2(V) >= 128 and"
+                        " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                        " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                        " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                        " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V)) *"
+                        " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+                        " if next_power_of_2(V) >= 128 and"
+                        " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                        " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                        " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                        " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V)) <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + float(min(M * V + M, M * V) * bytes_of(T)) +"
-                " (0.0 + float(M * 4))) / rate.memory, estimate.part0 * estimate.part18 / rate.clock, estimate.part24,"
-                " (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0 + log2(float(estimate.part13)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part23 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18) +"
-                " max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part27) + fitted.nest_not_overlapped *"
-                " (estimate.part0 * estimate.part18 / rate.clock + estimate.part24 + estimate.part27))"
+                " (0.0 + float(M * 4))) / rate.memory, estimate.part0 * estimate.part19 / rate.clock, estimate.part25,"
+                " (estimate.part26 * (estimate.part27 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part14)) * 1.0 + log2(float(estimate.part14)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part24 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
+                " max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part28) + fitted.nest_not_overlapped *"
+                " (estimate.part0 * estimate.part19 / rate.clock + estimate.part25 + estimate.part28))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(V)"),
@@ -627,6 +660,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                         " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                        " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
                         " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
                         " and folded2.logits >= 0 else 1"
                     ),
@@ -659,39 +693,42 @@ DESCRIPTION = runtime.Description(
                         " next_power_of_2(V))))"
                     ),
                 ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(V), estimate.part11))"),
                 (
-                    "estimate.part14",
+                    "estimate.part13",
                     (
-                        "cdiv(cdiv(V, cdiv(next_power_of_2(V), 8)) * cdiv(next_power_of_2(V), 8)"
-                        " if next_power_of_2(V) >= 1024 and divides(64, V) and estimate.part8 - 1 == 0"
-                        " else next_power_of_2(V), estimate.part13) * estimate.part12"
+                        "cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+                        " if next_power_of_2(V) >= 128 and estimate.part8 - 1 == 0 else next_power_of_2(V)"
                     ),
                 ),
+                ("estimate.part14", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(V), estimate.part11))"),
                 (
                     "estimate.part15",
+                    "cdiv(cdiv(max(V, 1), estimate.part13) * estimate.part13, estimate.part14) * estimate.part12",
+                ),
+                (
+                    "estimate.part16",
                     (
                         "min(min(1 if estimate.part7 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
                         " if folded2.logits == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part16",
+                    "estimate.part17",
                     (
                         "16.0 + (0.0 + (2.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part12) + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part14) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+                        " else fitted.nest_scalar_registers) * float(estimate.part15) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part12) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part12, estimate.part14))) + 1.0"
+                        " float(max(estimate.part12, estimate.part15))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part17",
-                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part18",
+                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part18",
+                    "estimate.part19",
                     (
                         "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part1 * 8.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part1 if folded1.label == 1 else 1.0) *"
@@ -702,56 +739,56 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_load_run / (estimate.part3 * float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 *"
                         " estimate.part1 * 4.0 * (1.0 + fitted.nest_store_run /"
                         " (max(1.0, estimate.part1 if folded1.loss == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part19", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12)"),
-                ("estimate.part20", "min(min(estimate.part5, 4) if folded1.loss == 1 else 1, tile.m)"),
-                ("estimate.part21", "min(gpu.warp_size, cdiv(next_power_of_2(V), estimate.part11))"),
-                (
-                    "estimate.part22",
-                    (
-                        "float(estimate.part12) * (fitted.nest_shuffle * log2(float(estimate.part21)) +"
-                        " (fitted.nest_across_warps if estimate.part13 > estimate.part21 else 0.0)) * 1.0"
-                    ),
-                ),
+                ("estimate.part20", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12)"),
+                ("estimate.part21", "min(min(estimate.part5, 4) if folded1.loss == 1 else 1, tile.m)"),
+                ("estimate.part22", "min(gpu.warp_size, cdiv(next_power_of_2(V), estimate.part11))"),
                 (
                     "estimate.part23",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 * 27 + estimate.part14 * 14) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part6)) +"
-                        " (0.0 if min(estimate.part6, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part19)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part14, estimate.part10)) +"
-                        " (fitted.nest_peeled * float(estimate.part14) if estimate.part8 > 1 else 0.0)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part19)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part12, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part19)) / 1.0) + (0.0 + estimate.part22 + estimate.part22) + 0.0))"
+                        "float(estimate.part12) * (fitted.nest_shuffle * log2(float(estimate.part22)) +"
+                        " (fitted.nest_across_warps if estimate.part14 > estimate.part22 else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part24",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part23 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part12 * 27 + estimate.part15 * 14) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part6)) +"
+                        " (0.0 if min(estimate.part6, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part20)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part15, estimate.part10)) +"
+                        " (fitted.nest_peeled * float(estimate.part15) if estimate.part8 > 1 else 0.0)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part16)) +"
+                        " (0.0 if min(estimate.part16, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part20)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part12, estimate.part21)) +"
+                        " (0.0 if min(estimate.part21, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part20)) / 1.0) + (0.0 + estimate.part23 + estimate.part23) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part25",
                     (
-                        "max(estimate.part0 / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part24 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "max(estimate.part0 / max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + 1.0 * estimate.part1 * 8.0 + estimate.part2 + estimate.part4), 1.0)),"
                         " 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part26", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part27", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part27", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part28", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -807,29 +844,70 @@ DESCRIPTION = runtime.Description(
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
                             " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 else 1) > 1 else 0 if stride1.logits == 1 and V > 0"
                             " and V % 2 == 1 else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(V, cdiv(next_power_of_2(V), 8)) * cdiv(next_power_of_2(V), 8)"
-                            " if next_power_of_2(V) >= 1024 and divides(64, V)"
+                            "divides(cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
+                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128"
                             " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
                             " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V), V)"
+                            " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V)) *"
+                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+                            " if next_power_of_2(V) >= 128 and"
+                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V)), V)"
                         ),
                         (
-                            "cdiv(V, cdiv(next_power_of_2(V), 8)) * cdiv(next_power_of_2(V), 8)"
-                            " if next_power_of_2(V) >= 1024 and divides(64, V)"
+                            "cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
+                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128"
                             " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
                             " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V)"
+                            " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V)) *"
+                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+                            " if next_power_of_2(V) >= 128 and"
+                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V)) -"
+                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+                            " if next_power_of_2(V) >= 128 and"
+                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V))"
+                        ),
+                        (
+                            "cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
+                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V)) *"
+                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+                            " if next_power_of_2(V) >= 128 and"
+                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V))"
                         ),
                         (
                             "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
                             " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 else 1"
                         ),
@@ -838,14 +916,17 @@ DESCRIPTION = runtime.Description(
                         (
                             "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
                             " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 else 1)"
                             " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
                             " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 else 1) > 1 else 1"
                             " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
                             " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 else 1) > 1 else 0 if stride1.logits == 1 and V > 0"
                             " and V % 2 == 1 else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
@@ -870,6 +951,11 @@ DESCRIPTION = runtime.Description(
                     "fit(V, 2 * gpu.tile)",
                     alternatives=(
                         "fit(V, 8192 if V > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(V, min(2 * gpu.tile, 64 if 8 * V >= 448 * cdiv(V, 64) else 32"
+                            " if 8 * V >= 224 * cdiv(V, 32) else 16)"
+                            " if 5 * V < 4 * fit(V, 2 * gpu.tile) * cdiv(V, fit(V, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

@@ -185,8 +185,8 @@ def cumsum_row(
     x_stride_0, x_stride_1, y_stride_0, y_stride_1,
     n_tiles, N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    BLOCK_J: tl.constexpr, EVEN_J: tl.constexpr, USED_J: tl.constexpr, OVERLAP: tl.constexpr, J_SECTORS: tl.constexpr,
-    T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    BLOCK_J: tl.constexpr, EVEN_J: tl.constexpr, FULL_J: tl.constexpr, USED_J: tl.constexpr, OVERLAP: tl.constexpr,
+    J_SECTORS: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
     pid = tl.program_id(0).to(INT)
@@ -197,7 +197,8 @@ def cumsum_row(
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
     n_mask = (n < kl.multiple_of(kl.multiple_of(N, ALIGN), ALIGN)) | EVEN_N
     j = tl.arange(0, BLOCK_J).to(INT)[None, None, :]
-    j_mask = ((j < kl.multiple_of(kl.multiple_of(N, ALIGN), ALIGN)) | EVEN_J) & (j < USED_J)
+    j_mask = (j < kl.multiple_of(kl.multiple_of(N, ALIGN), ALIGN)) | EVEN_J
+    j_mask = (j_mask | (j < FULL_J)) & (j < USED_J)
     if OVERLAP == "prefetch":
         j_sector = tl.arange(0, J_SECTORS).to(INT)[None, None, :] * 16
         x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + j_sector * x_stride_1
@@ -250,4 +251,4 @@ def cumsum_looped(
     tl.store(y_ptrs, total.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(cumsum, DESCRIPTION, digest="f91fda41a462")
+KERNEL = runtime.Kernel(cumsum, DESCRIPTION, digest="98c7e5713f2a")

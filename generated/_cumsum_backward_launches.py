@@ -147,6 +147,11 @@ DESCRIPTION = runtime.Description(
                     "fit(N, 2 * gpu.tile)",
                     alternatives=(
                         "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -579,6 +584,14 @@ DESCRIPTION = runtime.Description(
                     "tile.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(N, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, min(2 * gpu.tile, 64)) * cdiv(N, fit(N, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.j",
@@ -587,7 +600,13 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "fit(N, min(2 * gpu.tile // tile.n, 64) if stride1.dy > 1"
-                            " or 4 * N < 3 * fit(N, 2 * gpu.tile // tile.n) * cdiv(N, fit(N, 2 * gpu.tile // tile.n))"
+                            " or 5 * N < 4 * fit(N, 2 * gpu.tile // tile.n) * cdiv(N, fit(N, 2 * gpu.tile // tile.n))"
+                            " else 2 * gpu.tile // tile.n)"
+                        ),
+                        (
+                            "fit(N, min(2 * gpu.tile // tile.n, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.n) * cdiv(N, fit(N, 2 * gpu.tile // tile.n))"
                             " else 2 * gpu.tile // tile.n)"
                         ),
                     ),

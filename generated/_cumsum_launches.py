@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="cumsum",
-    digest="f91fda41a462",
+    digest="98c7e5713f2a",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -162,6 +162,11 @@ DESCRIPTION = runtime.Description(
                     "fit(N, 2 * gpu.tile)",
                     alternatives=(
                         "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -588,7 +593,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="ba34fc44f41b",
+            digest="cd615de72d7c",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -598,11 +603,19 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "fit(N, min(min(gpu.tile, max(512, M * N * N // (2 * gpu.sms))) // next_power_of_2(N), 64)"
-                            " if stride1.x > 1 or 4 * N < 3 *"
+                            " if stride1.x > 1 or 5 * N < 4 *"
                             " fit(N, min(gpu.tile, max(512, M * N * N // (2 * gpu.sms))) // next_power_of_2(N)) *"
                             " cdiv(N, fit(N, min(gpu.tile, max(512, M * N * N // (2 * gpu.sms))) //"
                             " next_power_of_2(N))) else min(gpu.tile, max(512, M * N * N // (2 * gpu.sms))) //"
                             " next_power_of_2(N))"
+                        ),
+                        (
+                            "fit(N, min(min(gpu.tile, max(512, M * N * N // (2 * gpu.sms))) // next_power_of_2(N), 64"
+                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N * N // (2 * gpu.sms))) //"
+                            " next_power_of_2(N)) * cdiv(N,"
+                            " fit(N, min(gpu.tile, max(512, M * N * N // (2 * gpu.sms))) // next_power_of_2(N)))"
+                            " else min(gpu.tile, max(512, M * N * N // (2 * gpu.sms))) // next_power_of_2(N))"
                         ),
                     ),
                 ),
@@ -638,22 +651,30 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n * next_power_of_2(N) > 16384 *"
-                        " gpu.sms and cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n * next_power_of_2(N) <="
-                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n *"
+                        " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n *"
+                        " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + (0.0 + estimate.part0)) / rate.memory,"
-                " estimate.part15, estimate.part19,"
-                " (estimate.part20 * (estimate.part21 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part8)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part18 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part14)"
-                " + max(estimate.part20 * estimate.part21 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part22) + fitted.nest_not_overlapped *"
-                " (estimate.part15 + estimate.part19 + estimate.part22))"
+                " estimate.part16, estimate.part20,"
+                " (estimate.part21 * (estimate.part22 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part19 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part15)"
+                " + max(estimate.part21 * estimate.part22 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part23) + fitted.nest_not_overlapped *"
+                " (estimate.part16 + estimate.part20 + estimate.part23))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n * next_power_of_2(N)"),
@@ -682,47 +703,48 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part7",
                     (
+                        "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)"
+                    ),
+                ),
+                (
+                    "estimate.part8",
+                    (
                         "max(min(estimate.part6, tile.m * tile.n * next_power_of_2(N) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part8", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part7))"),
-                (
-                    "estimate.part9",
-                    (
-                        "cdiv(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                        " if next_power_of_2(N) >= 1024 and divides(64, N) else next_power_of_2(N), estimate.part8)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.n *"
-                        " next_power_of_2(N))))"
-                    ),
-                ),
+                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part8))"),
+                ("estimate.part10", "cdiv(cdiv(max(N, 1), estimate.part7) * estimate.part7, estimate.part9)"),
                 (
                     "estimate.part11",
                     (
-                        "cdiv(tile.n, min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part7,"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.n *"
                         " next_power_of_2(N))))"
                     ),
                 ),
                 (
                     "estimate.part12",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part9 * estimate.part10) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part9 * estimate.part10, estimate.part11 *"
-                        " estimate.part10))) + 1.0"
+                        "cdiv(tile.n, min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part8,"
+                        " next_power_of_2(N))))"
                     ),
                 ),
                 (
                     "estimate.part13",
-                    "min(min(estimate.part12, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part10 * estimate.part11) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part10 * estimate.part11, estimate.part12 *"
+                        " estimate.part11))) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part14",
+                    "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part15",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part3 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if folded2.x == 1 else 1.0),"
@@ -733,13 +755,13 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if folded2.y == 1 else 1.0),"
                         " estimate.part4 * (estimate.part2 if estimate.part4 >= float(folded2.y) else 1.0)"
                         " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part12 - estimate.part13) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part15", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part14 / rate.clock"),
+                ("estimate.part16", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part15 / rate.clock"),
                 (
-                    "estimate.part16",
+                    "estimate.part17",
                     (
                         "max(min(min(estimate.part5 if gcd(16, stride1.y, M) < 16"
                         " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
@@ -747,41 +769,42 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n))"
                     ),
                 ),
-                ("estimate.part17", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part7))"),
-                (
-                    "estimate.part18",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part11 + estimate.part9 * estimate.part11 *"
-                        " estimate.part10 * 2 + estimate.part9 * estimate.part11 + estimate.part9 * estimate.part10) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part9 * estimate.part10, estimate.part6)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part11 * estimate.part10, estimate.part16))"
-                        " + (0.0 if min(estimate.part16, cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part11 * estimate.part10))) / 1.0) +"
-                        " (0.0 + float(estimate.part11 * estimate.part10) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part17)) +"
-                        " (fitted.nest_across_warps if estimate.part8 > estimate.part17 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part18", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part8))"),
                 (
                     "estimate.part19",
                     (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part18 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part12 + estimate.part10 * estimate.part12 *"
+                        " estimate.part11 * 2 + estimate.part10 * estimate.part12 + estimate.part10 * estimate.part11)"
+                        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part10 * estimate.part11, estimate.part6))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part11,"
+                        " estimate.part17)) + (0.0 if min(estimate.part17,"
+                        " cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part12 * estimate.part11))) / 1.0) +"
+                        " (0.0 + float(estimate.part12 * estimate.part11) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part18)) +"
+                        " (fitted.nest_across_warps if estimate.part9 > estimate.part18 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part20",
                     (
+                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part19 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part21",
+                    (
                         "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part13, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part3), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part21", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part22", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part22", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part23", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -843,12 +866,24 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.n, N)",
                         "next_power_of_2(N)",
                         (
-                            "divides(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                            " if next_power_of_2(N) >= 1024 and divides(64, N) else next_power_of_2(N), N)"
+                            "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)), N)"
                         ),
                         (
-                            "cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                            " if next_power_of_2(N) >= 1024 and divides(64, N) else next_power_of_2(N)"
+                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)) -"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
+                        ),
+                        (
+                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(N), 16)",
@@ -867,6 +902,14 @@ DESCRIPTION = runtime.Description(
                     "tile.j",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(N, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, min(2 * gpu.tile, 64)) * cdiv(N, fit(N, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.n",
@@ -875,7 +918,13 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "fit(N, min(2 * gpu.tile // tile.j, 64) if stride1.x > 1"
-                            " or 4 * N < 3 * fit(N, 2 * gpu.tile // tile.j) * cdiv(N, fit(N, 2 * gpu.tile // tile.j))"
+                            " or 5 * N < 4 * fit(N, 2 * gpu.tile // tile.j) * cdiv(N, fit(N, 2 * gpu.tile // tile.j))"
+                            " else 2 * gpu.tile // tile.j)"
+                        ),
+                        (
+                            "fit(N, min(2 * gpu.tile // tile.j, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.j) * cdiv(N, fit(N, 2 * gpu.tile // tile.j))"
                             " else 2 * gpu.tile // tile.j)"
                         ),
                     ),

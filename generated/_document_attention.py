@@ -636,7 +636,8 @@ def document_attention_stream_merge(
     partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & h_mask & i_mask & e_mask)
     row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
     partial_max_exp = tl.exp(partial_max - kl.finite_or_zero(row_max))
-    total = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0), 0, keep_dims=True)
+    partial_sum_term = tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0)
+    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 0, keep_dims=True))
     total_2 = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_acc, 0.0), 0, keep_dims=True)
 
     # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
@@ -1198,4 +1199,4 @@ def document_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="aa01c7d2f9c7")
+KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="949cf43370be")

@@ -657,7 +657,8 @@ def document_attention_forward_stream_merge(
     partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & h_mask & i_mask & e_mask)
     row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
     partial_max_exp = tl.exp(partial_max - kl.finite_or_zero(row_max))
-    total = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0), 0, keep_dims=True)
+    partial_sum_term = tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0)
+    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 0, keep_dims=True))
     total_2 = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_acc, 0.0), 0, keep_dims=True)
 
     # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
@@ -1316,4 +1317,4 @@ def document_attention_forward_looped(
     tl.store(saved_lse_ptrs, saved_lse, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(document_attention_forward, DESCRIPTION, digest="4b316bd76cfc")
+KERNEL = runtime.Kernel(document_attention_forward, DESCRIPTION, digest="bc406308ae39")

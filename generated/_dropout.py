@@ -108,4 +108,4 @@ def dropout_tiled(
     kl.store_row(y_ptrs, y_out, m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(dropout, DESCRIPTION, digest="3286d5a6bba0")
+KERNEL = runtime.Kernel(dropout, DESCRIPTION, digest="dcc5cc018eb1")

@@ -899,7 +899,8 @@ def dropout_attention_stream_merge(
     partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & i_mask & h_mask & e_mask)
     row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
     partial_max_exp = tl.exp(partial_max - kl.finite_or_zero(row_max))
-    total = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0), 0, keep_dims=True)
+    partial_sum_term = tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0)
+    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 0, keep_dims=True))
     total_2 = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_acc, 0.0), 0, keep_dims=True)
 
     # o[b, i, h, e] = attend(j if seen: s, kept * v[b, j, h // R, e]) / (1 - p)
@@ -1566,4 +1567,4 @@ def dropout_attention_looped(
         tl.store(lse_ptrs, lse, b_mask & i_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(dropout_attention, DESCRIPTION, digest="a285ad581bcd")
+KERNEL = runtime.Kernel(dropout_attention, DESCRIPTION, digest="66acf13a5857")

@@ -110,4 +110,4 @@ def dropout_backward_tiled(
     kl.store_row(dx_ptrs, dx_out, m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(dropout_backward, DESCRIPTION, digest="acb215de7f14")
+KERNEL = runtime.Kernel(dropout_backward, DESCRIPTION, digest="bb572691eee8")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="dropout_backward",
-    digest="acb215de7f14",
+    digest="bb572691eee8",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -24,7 +24,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="flat",
-            digest="fab168fefac7",
+            digest="2b78d8c34b14",
             applies="(folded2.dy == stride1.dy * N or M == 1) and (folded2.dx == stride1.dx * N or M == 1)",
             preferred="not divides(fit(64, max(16, 2 * N - 1)), N)",
             knobs=(
@@ -36,7 +36,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    "fit(32, max(launch.elements // 256, min(launch.elements // 64, 4)))",
                 ),
                 runtime.Knob(
                     "cache",
@@ -56,12 +56,12 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(8) + estimate.part0 + (0.0 + estimate.part0)) /"
-                " rate.memory, estimate.part14, estimate.part18,"
-                " (estimate.part19 * (estimate.part20 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part17 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part13) + max(estimate.part19 * estimate.part20 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part21) + fitted.nest_not_overlapped *"
-                " (estimate.part14 + estimate.part18 + estimate.part21))"
+                " rate.memory, estimate.part13, estimate.part17,"
+                " (estimate.part18 * (estimate.part19 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part16 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part12) + max(estimate.part18 * estimate.part19 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part20) + fitted.nest_not_overlapped *"
+                " (estimate.part13 + estimate.part17 + estimate.part20))"
             ),
             terms=(
                 ("launch.elements", "tile.m_n"),
@@ -76,36 +76,32 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part2", "tiles(M * N + (estimate.part1 - 1), tile.m_n)"),
                 ("estimate.part3", "float(max(M * N, 1)) / float(cdiv(max(M * N, 1), tile.m_n))"),
                 ("estimate.part4", "1.0 * estimate.part3 * float(bytes_of(T))"),
-                ("estimate.part5", "gcd(16, M * N) < 16"),
                 (
-                    "estimate.part6",
+                    "estimate.part5",
                     (
                         "min(max(1 if estimate.part1 > 1 else 0 if stride1.dy == 1 and stride1.dx == 1"
-                        " and M * N > 0 and M * N % 2 == 1 else gcd(16, M * N) if estimate.part5 else 1, 1)"
-                        " if estimate.part5 else gcd(16, M * N), 16, 16 // bytes_of(T))"
+                        " and M * N > 0 and M * N % 2 == 1 else gcd(16, M * N), 1) if gcd(16, M * N) < 16"
+                        " else gcd(16, M * N), 16, 16 // bytes_of(T))"
                     ),
                 ),
-                ("estimate.part7", "min(estimate.part1, 16 // bytes_of(T))"),
-                ("estimate.part8", "max(min(estimate.part6 if stride1.dy == 1 else 1, tile.m_n), estimate.part7)"),
-                ("estimate.part9", "max(min(estimate.part8, tile.m_n // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part6", "min(estimate.part1, 16 // bytes_of(T))"),
+                ("estimate.part7", "max(min(estimate.part5 if stride1.dy == 1 else 1, tile.m_n), estimate.part6)"),
+                ("estimate.part8", "max(min(estimate.part7, tile.m_n // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part9", "cdiv(tile.m_n, min(config.warps * gpu.warp_size, cdiv(tile.m_n, estimate.part8)))"),
                 (
                     "estimate.part10",
-                    "cdiv(tile.m_n, min(config.warps * gpu.warp_size, cdiv(tile.m_n, estimate.part9)))",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part9) + 0.0 + fitted.nest_registers * float(max(1, estimate.part9))) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part11",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part10) + 0.0 + fitted.nest_registers * float(max(1, estimate.part10))) + 1.0"
-                    ),
+                    "min(min(estimate.part10, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part12",
-                    "min(min(estimate.part11, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part13",
                     (
                         "(0.0 + 1.0 * (0.0 + 8.0 * (1.0 + fitted.nest_load_run / 8.0) *"
                         " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
@@ -113,44 +109,44 @@ DESCRIPTION = runtime.Description(
                         " (max(1.0, estimate.part3 if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
                         " estimate.part4 * (1.0 + fitted.nest_store_run /"
                         " (max(1.0, estimate.part3 if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part11 - estimate.part12) *"
+                        " fitted.nest_spill_bytes * ((estimate.part10 - estimate.part11) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part14", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part13 / rate.clock"),
-                ("estimate.part15", "fitted.nest_peeled * float(estimate.part10) if estimate.part1 > 1 else 0.0"),
-                ("estimate.part16", "max(min(estimate.part6 if stride1.dx == 1 else 1, tile.m_n), estimate.part7)"),
+                ("estimate.part13", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part12 / rate.clock"),
+                ("estimate.part14", "fitted.nest_peeled * float(estimate.part9) if estimate.part1 > 1 else 0.0"),
+                ("estimate.part15", "max(min(estimate.part5 if stride1.dx == 1 else 1, tile.m_n), estimate.part6)"),
+                (
+                    "estimate.part16",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part9 * 60 + 10) +"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part9, estimate.part7)) + estimate.part14) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part9, estimate.part15)) + estimate.part14 +"
+                        " (0.0 if min(estimate.part15, cdiv(tile.m_n, config.warps * gpu.warp_size)) == estimate.part8"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part9))) / 1.0) + 0.0 +"
+                        " 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part17",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part10 * 60 + 10) +"
-                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part10, estimate.part8)) + estimate.part15) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part10, estimate.part16)) + estimate.part15 +"
-                        " (0.0 if min(estimate.part16, cdiv(tile.m_n, config.warps * gpu.warp_size)) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10))) / 1.0) + 0.0"
-                        " + 0.0))"
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part16 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part18",
                     (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part17 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
                         "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part12, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part11, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (8.0 + estimate.part4), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part20", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part21", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part19", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part20", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -213,7 +209,7 @@ DESCRIPTION = runtime.Description(
                             "1 if (16 // bytes_of(T) if gcd(16, M * N) < 16 // bytes_of(T) and tile.m_n >= 512"
                             " and M * N > 0 and stride1.dy == 1 and aligned.dy > 0 and stride1.dx == 1"
                             " and aligned.dx > 0 else 1) > 1 else 0 if stride1.dy == 1 and stride1.dx == 1"
-                            " and M * N > 0 and M * N % 2 == 1 else gcd(16, M * N) if gcd(16, M * N) < 16 else 1"
+                            " and M * N > 0 and M * N % 2 == 1 else gcd(16, M * N)"
                         ),
                         "divides(tile.m_n, M * N)",
                         (
@@ -248,7 +244,14 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64) if stride1.dy > 1"
-                            " or 4 * N < 3 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
+                            " or 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
+                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+                        ),
+                        (
+                            "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64"
+                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
                             " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
                         ),

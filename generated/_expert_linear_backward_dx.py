@@ -2,9 +2,12 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._expert_linear_backward_dx_launches import DESCRIPTION
 
@@ -298,6 +301,330 @@ def expert_linear_backward_dx_product_2(
     tl.store(dx_ptrs, dx_total.to(T), i0_mask & k_mask)
 
 
+@gluon.jit(do_not_specialize=["E", "P", "splits", "k_tiles", "M"])
+def expert_linear_backward_dx_hopper(
+    dy_ptr, w_ptr, starts_ptr, token_ptr, partial_ptr, dx_total_ptr,
+    dy_stride_0, dy_stride_1,
+    w_stride_0, w_stride_1, w_stride_2,
+    starts_stride_0, token_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dx_total_stride_0, dx_total_stride_1,
+    N, K, E, P, splits, k_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_P: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr, DY_TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    E_LANES: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    dy_desc, dy_rest_desc, w_desc, w_rest_desc,
+):
+    """One warp group loads, and two multiply. Writes dx_total."""
+    dy_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_P,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_N, DY_TRANSPOSED
+    )
+    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_N, W_TRANSPOSED)
+    ring = hopper.make_operand_ring(dy_tiles + w_tiles, True, False, 1 if PINGPONG else 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                expert_linear_backward_dx_hopper_producer,
+                (
+                    ring, starts_ptr, starts_stride_0, N, E, P, splits, k_tiles, E_LANES, INT, BLOCK_P, SPLIT, GROUP,
+                    BLOCK_K, BLOCK_N, SWAP, PARTS, MAIN, REST, DY_TRANSPOSED, W_TRANSPOSED, dy_desc, dy_rest_desc,
+                    w_desc, w_rest_desc
+                )
+            ),
+            (
+                expert_linear_backward_dx_hopper_consumer,
+                (
+                    0, ring, w_tiles, dy_tiles, starts_ptr, token_ptr, partial_ptr, dx_total_ptr, starts_stride_0,
+                    token_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0,
+                    dx_total_stride_1, N, K, E, P, splits, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
+                    E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED,
+                    DY_TRANSPOSED, PIECES, EVEN_K
+                )
+            ),
+            (
+                expert_linear_backward_dx_hopper_consumer,
+                (
+                    1, ring, w_tiles, dy_tiles, starts_ptr, token_ptr, partial_ptr, dx_total_ptr, starts_stride_0,
+                    token_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0,
+                    dx_total_stride_1, N, K, E, P, splits, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
+                    E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED,
+                    DY_TRANSPOSED, PIECES, EVEN_K
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def expert_linear_backward_dx_hopper_producer(
+    ring,
+    starts_ptr,
+    starts_stride_0,
+    N, E, P, splits, k_tiles,
+    E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, DY_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    dy_desc, dy_rest_desc, w_desc, w_rest_desc,
+):
+    """Keeps the ring full."""
+    every_e = gl.arange(0, E_LANES, hopper.FLAT_LAYOUT).to(INT)
+    starts_ptrs = starts_ptr + every_e * starts_stride_0
+    every_e_mask = every_e < E
+
+    # for e < E, p in starts[e]..starts[e + 1]:
+    starts_2 = kl.clamp_offset(tl.load(starts_ptrs, every_e_mask, other=0).to(INT), P)
+    starts_next_ptrs = starts_ptr + (every_e + 1) * starts_stride_0
+    starts_next = kl.clamp_offset(tl.load(starts_next_ptrs, every_e_mask, other=0).to(INT), P)
+    tile_counts = kl.count_tiles(starts_2, starts_next, every_e_mask, BLOCK_P, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    p_tiles = tl.sum(tile_counts, 0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * p_tiles * k_tiles, tl.num_programs(0)):
+        batch, p_tile, k_tile = kl.grouped_order(tile, p_tiles, k_tiles, GROUP)
+        split = batch % parts
+        e, p_tile = kl.find_group(p_tile, tile_ends)
+
+        # for e < E, p in starts[e]..starts[e + 1]:
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        p_start = starts + p_tile * BLOCK_P
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_N):
+            dy_at = hopper.part_coordinates(
+                (), p_start, k_tile, (BLOCK_P,) if not SWAP else (MAIN, REST)[:PARTS], DY_TRANSPOSED
+            )
+            w_at = hopper.part_coordinates(
+                (e,), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+            )
+            hopper.tma_load(
+                ring, step,
+                (dy_desc, dy_rest_desc)[:1 if not SWAP else PARTS] + (w_desc, w_rest_desc)[:1 if SWAP else PARTS],
+                dy_at + w_at
+            )
+            step += 1
+
+
+@gluon.jit
+def expert_linear_backward_dx_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, w_tiles, dy_tiles,
+    starts_ptr, token_ptr, partial_ptr, dx_total_ptr,
+    starts_stride_0, token_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0,
+    dx_total_stride_1,
+    N, K, E, P, splits, k_tiles, M,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr, DY_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr,
+    EVEN_K: tl.constexpr,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    every_e = gl.arange(0, E_LANES, hopper.FLAT_LAYOUT).to(INT)
+    starts_ptrs = starts_ptr + every_e * starts_stride_0
+    every_e_mask = every_e < E
+
+    # for e < E, p in starts[e]..starts[e + 1]:
+    starts_2 = kl.clamp_offset(tl.load(starts_ptrs, every_e_mask, other=0).to(INT), P)
+    starts_next_ptrs = starts_ptr + (every_e + 1) * starts_stride_0
+    starts_next_2 = kl.clamp_offset(tl.load(starts_next_ptrs, every_e_mask, other=0).to(INT), P)
+    tile_counts = kl.count_tiles(starts_2, starts_next_2, every_e_mask, BLOCK_P, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    p_tiles = tl.sum(tile_counts, 0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * p_tiles * k_tiles, tl.num_programs(0)):
+        batch, p_tile, k_tile = kl.grouped_order(tile, p_tiles, k_tiles, GROUP)
+        split = batch % parts
+        e, p_tile = kl.find_group(p_tile, tile_ends)
+
+        # for e < E, p in starts[e]..starts[e + 1]:
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        p_start = starts + p_tile * BLOCK_P
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        starts_next = kl.clamp_offset(tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT), P)
+        if turn % 2 == CONSUMER if PINGPONG else p_start + (0 if SWAP else HALF * STACKED * 64) < starts_next:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # dx[token[p], k] += sum(n: dy[p, n] * w[e, n, k])
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_N, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, dy_tiles, DY_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            p_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        p_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        p_out_mask = p_out < starts_next
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = (k_out < K) | EVEN_K
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + p_out * partial_stride_2 + k_out * partial_stride_3
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            p_out_mask & k_out_mask
+                        )
+                    else:
+                        first_row = (
+                            p_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        p_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                            )
+                        )
+                        p_moved_mask = p_moved < starts_next
+
+                        # dx[token[p], k] += sum(n: dy[p, n] * w[e, n, k])
+                        token = tl.load(token_ptr + p_moved * token_stride_0, p_moved_mask, other=0).to(INT)
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1,
+                            hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                        )
+                        k_moved = first_column + k_moved
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        k_moved_mask = (k_moved < K) | EVEN_K
+                        dx_total_ptrs = dx_total_ptr + token * dx_total_stride_0 + k_moved * dx_total_stride_1
+                        dx_total_mask = p_moved_mask & k_moved_mask & (token >= 0) & (token < M)
+                        tl.atomic_add(
+                            dx_total_ptrs,
+                            gl.convert_layout(total, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)),
+                            dx_total_mask, sem="relaxed"
+                        )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_N)
+        else:
+            for k_tile_3 in range(k_first, k_end, BLOCK_N):
+                hopper.wait_full(ring, step, True)
+                hopper.release(ring, step)
+                step += 1
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["E", "P", "k_tiles", "splits", "M"])
+def expert_linear_backward_dx_hopper_merge(
+    starts_ptr, token_ptr, partial_ptr, dx_total_ptr,
+    starts_stride_0, token_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dx_total_stride_0, dx_total_stride_1,
+    K, E, P, k_tiles, splits, M,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, E_LANES: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_K: tl.constexpr,
+):
+    """Merges the partial results. Writes dx_total."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    every_e = tl.arange(0, E_LANES).to(INT)
+    starts_ptrs = starts_ptr + every_e * starts_stride_0
+    every_e_mask = every_e < E
+
+    # for e < E, p in starts[e]..starts[e + 1]:
+    starts_2 = kl.clamp_offset(tl.load(starts_ptrs, every_e_mask, other=0).to(INT), P)
+    starts_next_ptrs = starts_ptr + (every_e + 1) * starts_stride_0
+    starts_next_2 = kl.clamp_offset(tl.load(starts_next_ptrs, every_e_mask, other=0).to(INT), P)
+    tile_counts = kl.count_tiles(starts_2, starts_next_2, every_e_mask, BLOCK_P, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    p_tiles = tl.sum(tile_counts, 0)
+    for tile in range(pid, p_tiles * k_tiles, tl.num_programs(0)):
+        _, p_tile, k_tile = kl.grouped_order(tile, p_tiles, k_tiles, 1)
+        e, p_tile = kl.find_group(p_tile, tile_ends)
+
+        # for e < E, p in starts[e]..starts[e + 1]:
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        p_start = starts + p_tile * BLOCK_P
+        k_start = k_tile * BLOCK_K
+        p = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None]
+        starts_next = kl.clamp_offset(tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT), P)
+        p_mask = p < starts_next
+        k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+        k_mask = k < K
+
+        # dx[token[p], k] += sum(n: dy[p, n] * w[e, n, k])
+        token = tl.load(token_ptr + p * token_stride_0, p_mask, other=0).to(INT)
+        partial_ptrs = partial_ptr + p * partial_stride_2 + k * partial_stride_3
+        total = kl.sum_partials(partial_ptrs, partial_stride_1, p_mask & k_mask, splits, tl.float32)
+        dx_total_ptrs = dx_total_ptr + token * dx_total_stride_0 + k * dx_total_stride_1
+        tl.atomic_add(dx_total_ptrs, total, p_mask & k_mask & (token >= 0) & (token < M), sem="relaxed")
+
+
 @triton.jit(do_not_specialize=["E"])
 def expert_linear_backward_dx_w_copy_tiled(
     w_ptr, w_copy_ptr,
@@ -506,6 +833,332 @@ def expert_linear_backward_dx_staged_operands_product_merge(
         tl.atomic_add(dx_total_ptrs, total, p_mask & k_mask & (token >= 0) & (token < M), sem="relaxed")
 
 
+@gluon.jit(do_not_specialize=["E", "P", "splits", "k_tiles", "M"])
+def expert_linear_backward_dx_staged_operands_hopper(
+    dy_ptr, starts_ptr, token_ptr, partial_ptr, dx_total_ptr, w_copy_ptr,
+    dy_stride_0, dy_stride_1, starts_stride_0, token_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dx_total_stride_0, dx_total_stride_1,
+    w_copy_stride_0, w_copy_stride_1, w_copy_stride_2,
+    N, K, E, P, splits, k_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_P: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr, DY_TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
+    W_COPY_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    E_LANES: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    dy_desc, dy_rest_desc, w_copy_desc, w_copy_rest_desc,
+):
+    """With w_copy in scratch from earlier launches, one warp group loads, and two multiply. Writes dx_total."""
+    dy_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_P,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_N, DY_TRANSPOSED
+    )
+    w_copy_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_N, W_COPY_TRANSPOSED
+    )
+    ring = hopper.make_operand_ring(dy_tiles + w_copy_tiles, True, False, 1 if PINGPONG else 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                expert_linear_backward_dx_staged_operands_hopper_producer,
+                (
+                    ring, starts_ptr, starts_stride_0, N, E, P, splits, k_tiles, E_LANES, INT, BLOCK_P, SPLIT, GROUP,
+                    BLOCK_K, BLOCK_N, SWAP, PARTS, MAIN, REST, DY_TRANSPOSED, W_COPY_TRANSPOSED, dy_desc, dy_rest_desc,
+                    w_copy_desc, w_copy_rest_desc
+                )
+            ),
+            (
+                expert_linear_backward_dx_staged_operands_hopper_consumer,
+                (
+                    0, ring, w_copy_tiles, dy_tiles, starts_ptr, token_ptr, partial_ptr, dx_total_ptr, starts_stride_0,
+                    token_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0,
+                    dx_total_stride_1, N, K, E, P, splits, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
+                    E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL,
+                    W_COPY_TRANSPOSED, DY_TRANSPOSED, PIECES, EVEN_K
+                )
+            ),
+            (
+                expert_linear_backward_dx_staged_operands_hopper_consumer,
+                (
+                    1, ring, w_copy_tiles, dy_tiles, starts_ptr, token_ptr, partial_ptr, dx_total_ptr, starts_stride_0,
+                    token_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0,
+                    dx_total_stride_1, N, K, E, P, splits, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
+                    E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL,
+                    W_COPY_TRANSPOSED, DY_TRANSPOSED, PIECES, EVEN_K
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def expert_linear_backward_dx_staged_operands_hopper_producer(
+    ring,
+    starts_ptr,
+    starts_stride_0,
+    N, E, P, splits, k_tiles,
+    E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, DY_TRANSPOSED: tl.constexpr, W_COPY_TRANSPOSED: tl.constexpr,
+    dy_desc, dy_rest_desc, w_copy_desc, w_copy_rest_desc,
+):
+    """Keeps the ring full."""
+    every_e = gl.arange(0, E_LANES, hopper.FLAT_LAYOUT).to(INT)
+    starts_ptrs = starts_ptr + every_e * starts_stride_0
+    every_e_mask = every_e < E
+
+    # for e < E, p in starts[e]..starts[e + 1]:
+    starts_2 = kl.clamp_offset(tl.load(starts_ptrs, every_e_mask, other=0).to(INT), P)
+    starts_next_ptrs = starts_ptr + (every_e + 1) * starts_stride_0
+    starts_next = kl.clamp_offset(tl.load(starts_next_ptrs, every_e_mask, other=0).to(INT), P)
+    tile_counts = kl.count_tiles(starts_2, starts_next, every_e_mask, BLOCK_P, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    p_tiles = tl.sum(tile_counts, 0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * p_tiles * k_tiles, tl.num_programs(0)):
+        batch, p_tile, k_tile = kl.grouped_order(tile, p_tiles, k_tiles, GROUP)
+        split = batch % parts
+        e, p_tile = kl.find_group(p_tile, tile_ends)
+
+        # for e < E, p in starts[e]..starts[e + 1]:
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        p_start = starts + p_tile * BLOCK_P
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_N):
+            dy_at = hopper.part_coordinates(
+                (), p_start, k_tile, (BLOCK_P,) if not SWAP else (MAIN, REST)[:PARTS], DY_TRANSPOSED
+            )
+            w_copy_at = hopper.part_coordinates(
+                (e,), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], W_COPY_TRANSPOSED
+            )
+            hopper.tma_load(
+                ring, step,
+                (dy_desc, dy_rest_desc)[:1 if not SWAP else PARTS]
+                + (w_copy_desc, w_copy_rest_desc)[:1 if SWAP else PARTS],
+                dy_at + w_copy_at
+            )
+            step += 1
+
+
+@gluon.jit
+def expert_linear_backward_dx_staged_operands_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, w_copy_tiles, dy_tiles,
+    starts_ptr, token_ptr, partial_ptr, dx_total_ptr,
+    starts_stride_0, token_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0,
+    dx_total_stride_1,
+    N, K, E, P, splits, k_tiles, M,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    UNROLL: tl.constexpr, W_COPY_TRANSPOSED: tl.constexpr, DY_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr,
+    EVEN_K: tl.constexpr,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    every_e = gl.arange(0, E_LANES, hopper.FLAT_LAYOUT).to(INT)
+    starts_ptrs = starts_ptr + every_e * starts_stride_0
+    every_e_mask = every_e < E
+
+    # for e < E, p in starts[e]..starts[e + 1]:
+    starts_2 = kl.clamp_offset(tl.load(starts_ptrs, every_e_mask, other=0).to(INT), P)
+    starts_next_ptrs = starts_ptr + (every_e + 1) * starts_stride_0
+    starts_next_2 = kl.clamp_offset(tl.load(starts_next_ptrs, every_e_mask, other=0).to(INT), P)
+    tile_counts = kl.count_tiles(starts_2, starts_next_2, every_e_mask, BLOCK_P, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    p_tiles = tl.sum(tile_counts, 0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * p_tiles * k_tiles, tl.num_programs(0)):
+        batch, p_tile, k_tile = kl.grouped_order(tile, p_tiles, k_tiles, GROUP)
+        split = batch % parts
+        e, p_tile = kl.find_group(p_tile, tile_ends)
+
+        # for e < E, p in starts[e]..starts[e + 1]:
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        p_start = starts + p_tile * BLOCK_P
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        starts_next = kl.clamp_offset(tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT), P)
+        if turn % 2 == CONSUMER if PINGPONG else p_start + (0 if SWAP else HALF * STACKED * 64) < starts_next:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # dx[token[p], k] += sum(n: dy[p, n] * w[e, n, k])
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_N, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, w_copy_tiles, (HALF * STACKED + stack) * 64, W_COPY_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, dy_tiles, DY_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, w_copy_tiles, W_COPY_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            p_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        p_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        p_out_mask = p_out < starts_next
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = (k_out < K) | EVEN_K
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + p_out * partial_stride_2 + k_out * partial_stride_3
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            p_out_mask & k_out_mask
+                        )
+                    else:
+                        first_row = (
+                            p_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        p_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                            )
+                        )
+                        p_moved_mask = p_moved < starts_next
+
+                        # dx[token[p], k] += sum(n: dy[p, n] * w[e, n, k])
+                        token = tl.load(token_ptr + p_moved * token_stride_0, p_moved_mask, other=0).to(INT)
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1,
+                            hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                        )
+                        k_moved = first_column + k_moved
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        k_moved_mask = (k_moved < K) | EVEN_K
+                        dx_total_ptrs = dx_total_ptr + token * dx_total_stride_0 + k_moved * dx_total_stride_1
+                        dx_total_mask = p_moved_mask & k_moved_mask & (token >= 0) & (token < M)
+                        tl.atomic_add(
+                            dx_total_ptrs,
+                            gl.convert_layout(total, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)),
+                            dx_total_mask, sem="relaxed"
+                        )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_N)
+        else:
+            for k_tile_3 in range(k_first, k_end, BLOCK_N):
+                hopper.wait_full(ring, step, True)
+                hopper.release(ring, step)
+                step += 1
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["E", "P", "k_tiles", "splits", "M"])
+def expert_linear_backward_dx_staged_operands_hopper_merge(
+    starts_ptr, token_ptr, partial_ptr, dx_total_ptr,
+    starts_stride_0, token_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dx_total_stride_0, dx_total_stride_1,
+    K, E, P, k_tiles, splits, M,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, E_LANES: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_K: tl.constexpr,
+):
+    """Merges the partial results. Writes dx_total."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    every_e = tl.arange(0, E_LANES).to(INT)
+    starts_ptrs = starts_ptr + every_e * starts_stride_0
+    every_e_mask = every_e < E
+
+    # for e < E, p in starts[e]..starts[e + 1]:
+    starts_2 = kl.clamp_offset(tl.load(starts_ptrs, every_e_mask, other=0).to(INT), P)
+    starts_next_ptrs = starts_ptr + (every_e + 1) * starts_stride_0
+    starts_next_2 = kl.clamp_offset(tl.load(starts_next_ptrs, every_e_mask, other=0).to(INT), P)
+    tile_counts = kl.count_tiles(starts_2, starts_next_2, every_e_mask, BLOCK_P, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    p_tiles = tl.sum(tile_counts, 0)
+    for tile in range(pid, p_tiles * k_tiles, tl.num_programs(0)):
+        _, p_tile, k_tile = kl.grouped_order(tile, p_tiles, k_tiles, 1)
+        e, p_tile = kl.find_group(p_tile, tile_ends)
+
+        # for e < E, p in starts[e]..starts[e + 1]:
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        p_start = starts + p_tile * BLOCK_P
+        k_start = k_tile * BLOCK_K
+        p = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None]
+        starts_next = kl.clamp_offset(tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT), P)
+        p_mask = p < starts_next
+        k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+        k_mask = k < K
+
+        # dx[token[p], k] += sum(n: dy[p, n] * w[e, n, k])
+        token = tl.load(token_ptr + p * token_stride_0, p_mask, other=0).to(INT)
+        partial_ptrs = partial_ptr + p * partial_stride_2 + k * partial_stride_3
+        total = kl.sum_partials(partial_ptrs, partial_stride_1, p_mask & k_mask, splits, tl.float32)
+        dx_total_ptrs = dx_total_ptr + token * dx_total_stride_0 + k * dx_total_stride_1
+        tl.atomic_add(dx_total_ptrs, total, p_mask & k_mask & (token >= 0) & (token < M), sem="relaxed")
+
+
 @triton.jit(do_not_specialize=["checkers", "points", "P", "split_p", "M"])
 def expert_linear_backward_dx_looped(
     dy_ptr, w_ptr, starts_ptr, token_ptr, dx_total_ptr,
@@ -610,4 +1263,67 @@ def expert_linear_backward_dx_looped_2(
     kl.store_row(dx_ptrs, dx_total.to(T), i0_mask, k_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(expert_linear_backward_dx, DESCRIPTION, digest="d88040dea167")
+@triton.jit(do_not_specialize=["E", "P"])
+def expert_linear_backward_dx_check(
+    starts_ptr,
+    starts_stride_0,
+    E, P,
+    INT: tl.constexpr, BLOCK_OFFSET: tl.constexpr, ALIGN: tl.constexpr, EVEN_OFFSET: tl.constexpr,
+    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, OFFSET_SECTORS: tl.constexpr,
+):
+    """Asserts that the subscripts are in range."""
+    pid_offset = tl.program_id(0).to(INT)
+    offset = pid_offset * BLOCK_OFFSET + tl.arange(0, BLOCK_OFFSET).to(INT)
+    offset_mask = (offset < kl.multiple_of(E + 1, ALIGN)) | EVEN_OFFSET
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            offset_sector = pid_offset * BLOCK_OFFSET + tl.arange(0, OFFSET_SECTORS).to(INT) * 16
+            starts_ptrs = starts_ptr + offset_sector * starts_stride_0
+            kl.prefetch(starts_ptrs, offset_sector < kl.multiple_of(E + 1, ALIGN))
+            starts_previous_index = offset_sector - 1
+            starts_previous_ptrs = starts_ptr + starts_previous_index * starts_stride_0
+            starts_previous_mask = (offset_sector < kl.multiple_of(E + 1, ALIGN)) & (starts_previous_index >= 0)
+            kl.prefetch(starts_previous_ptrs, starts_previous_mask)
+    kl.pdl_wait(OVERLAP)
+    starts = tl.load(starts_ptr + offset * starts_stride_0, offset_mask, other=0).to(INT)
+    starts_previous_index = offset - 1
+    starts_previous_ptrs = starts_ptr + starts_previous_index * starts_stride_0
+    starts_previous_mask = offset_mask & (starts_previous_index >= 0)
+    starts_previous = tl.load(starts_previous_ptrs, starts_previous_mask, other=0).to(INT)
+    in_range = ~(offset_mask & ((starts < starts_previous) | (starts > tl.where(offset == 0, 0, P))))
+    tl.device_assert(
+        in_range, "expert_linear_backward_dx: 'starts' must start at 0, never decrease and end at or below P"
+    )
+
+
+@triton.jit(do_not_specialize=["P", "E", "M"])
+def expert_linear_backward_dx_check_2(
+    starts_ptr, token_ptr,
+    starts_stride_0, token_stride_0,
+    P, E, M,
+    INT: tl.constexpr, BLOCK_P: tl.constexpr, ALIGN: tl.constexpr, EVEN_P: tl.constexpr, OVERLAP: tl.constexpr,
+    FIRST_WAVE: tl.constexpr, P_SECTORS: tl.constexpr, HAS_CHECK: tl.constexpr,
+):
+    """Asserts that the subscripts are in range."""
+    pid_p = tl.program_id(0).to(INT)
+    p = pid_p * BLOCK_P + tl.arange(0, BLOCK_P).to(INT)
+    p_mask = (p < kl.multiple_of(P, ALIGN)) | EVEN_P
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            kl.prefetch(starts_ptr + E * starts_stride_0, pid_p == 0)
+            p_sector = pid_p * BLOCK_P + tl.arange(0, P_SECTORS).to(INT) * 16
+            token_ptrs = token_ptr + p_sector * token_stride_0
+            kl.prefetch(token_ptrs, p_sector < kl.multiple_of(P, ALIGN))
+    kl.pdl_wait(OVERLAP)
+    starts = tl.load(starts_ptr + E * starts_stride_0).to(INT)
+    starts = kl.clamp_offset(starts, kl.multiple_of(P, ALIGN))
+    token = tl.load(token_ptr + p * token_stride_0, p_mask, other=0).to(INT)
+    if HAS_CHECK:
+        in_range = ~(p_mask & (p < starts) & ((token >= M) | (token < 0)))
+        tl.device_assert(
+            in_range,
+            "expert_linear_backward_dx: a subscript of dx[token[p], k] is out of range; check the values of 'token'"
+        )
+
+
+KERNEL = runtime.Kernel(expert_linear_backward_dx, DESCRIPTION, digest="3e69d1a0d7fd")

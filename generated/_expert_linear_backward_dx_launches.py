@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="expert_linear_backward_dx",
-    digest="d88040dea167",
+    digest="3e69d1a0d7fd",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -394,7 +394,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.tiles",
                     (
                         "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
-                        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) / 2.0) * float(cdiv(K, tile.k))"
+                        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) * 0.5) * float(cdiv(K, tile.k))"
                     ),
                 ),
                 ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
@@ -510,9 +510,10 @@ DESCRIPTION = runtime.Description(
                         "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float(cdiv(cdiv(N, tile.n), split.n) * cdiv(tile.n, 128) if launch.accumulators > 1 else 0)"
-                        " + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + 2.0 *"
-                        " fitted.gemm_tile_cycles / estimate.gemm.occupancy + float(tile.p * tile.k) *"
+                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + 2.0 * fitted.gemm_tile_cycles /"
+                        " estimate.gemm.occupancy + float(tile.p * tile.k) *"
                         " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
@@ -646,6 +647,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_address", "0.188"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
                 ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
                 ("fitted.gemm_stalls", "0.994"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
                 ("fitted.gemm_store", "0.0384"),
@@ -947,6 +949,1010 @@ DESCRIPTION = runtime.Description(
             ),
         ),
         runtime.Variant(
+            name="hopper",
+            digest="1e8b85c392b0",
+            applies=(
+                "gpu.capability == 90 and gpu.tma and"
+                " ((cdiv(N, 16) * 16 if P > 1 else 0)"
+                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) != 1"
+                " and (1 if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
+                " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else aligned.dy)"
+                " and (((cdiv(N, 16) * 16 if P > 1 else 0)"
+                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy)"
+                " if ((cdiv(N, 16) * 16 if P > 1 else 0)"
+                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) == 1"
+                " else (1 if cdiv(N, 16) * 16 > 1 else 0)"
+                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy) == 1"
+                " and (P if ((cdiv(N, 16) * 16 if P > 1 else 0)"
+                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) == 1 else N) > 0"
+                " and describable(N if ((cdiv(N, 16) * 16 if P > 1 else 0)"
+                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) == 1"
+                " else P, ((1 if cdiv(N, 16) * 16 > 1 else 0)"
+                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy)"
+                " if ((cdiv(N, 16) * 16 if P > 1 else 0)"
+                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) == 1"
+                " else (cdiv(N, 16) * 16 if P > 1 else 0)"
+                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy, bytes.dy)"
+                " and (1 if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else aligned.w)"
+                " and (((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride1.w)"
+                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride1.w) == 1"
+                " else (cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride2.w) == 1"
+                " and (K if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride1.w) == 1 else N) >"
+                " 0 and describable(E, (N * cdiv(K, 16) * 16 if E > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride3.w, bytes.w)"
+                " and describable(N if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride1.w) == 1"
+                " else K, ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride2.w)"
+                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride1.w) == 1"
+                " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride1.w, bytes.w)"
+                " and E <= 2048"
+            ),
+            preferred="cdiv(P, max(E, 1)) > 16",
+            knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and gpu.tma and stride2.dy != 1 and aligned.dy"
+                        " and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1"
+                        " and (P if stride2.dy == 1 else N) > 0"
+                        " and describable(N if stride2.dy == 1 else P, stride1.dy if stride2.dy == 1"
+                        " else stride2.dy, bytes.dy) and aligned.w"
+                        " and (stride1.w if stride1.w == 1 else stride2.w) == 1"
+                        " and (K if stride1.w == 1 else N) > 0 and describable(E, stride3.w, bytes.w)"
+                        " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
+                        " else stride1.w, bytes.w) and E <= 2048 else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.dy and"
+                            " (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                            " and stride1.dy * bytes.dy % 16 == 0))"
+                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                            " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                            " else 'given' if gpu.capability == 90 and gpu.tma and stride2.dy != 1 and aligned.dy"
+                            " and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1"
+                            " and (P if stride2.dy == 1 else N) > 0"
+                            " and describable(N if stride2.dy == 1 else P, stride1.dy if stride2.dy == 1"
+                            " else stride2.dy, bytes.dy) and aligned.w"
+                            " and (stride1.w if stride1.w == 1 else stride2.w) == 1"
+                            " and (K if stride1.w == 1 else N) > 0 and describable(E, stride3.w, bytes.w)"
+                            " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
+                            " else stride1.w, bytes.w) and E <= 2048 else 'aligned'"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.p",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    "fit(max(launch.height, 8), 128)",
+                    alternatives=(
+                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                        "fit(max(launch.height, 8), 256)",
+                        (
+                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) // 2 +"
+                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
+                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) > 64 else"
+                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.k",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (
+                        "max(next_power_of_2(min(128, 128 if tile.p > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                        " if not (tile.p == 128 or tile.p == 256)"
+                        " else min(128, 128 if tile.p > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(next_power_of_2(min(256, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(256, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(192, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(160, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(160, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(144, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(144, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.p == 128 or tile.p == 256) else 'no'"),
+                runtime.Knob(
+                    "pingpong",
+                    ("no", "yes"),
+                    (
+                        "'yes' if (tile.k if launch.swap else tile.p) == 64"
+                        " or (tile.k if launch.swap else tile.p) == 128"
+                        " and ((tile.p if launch.swap else tile.k) == 128"
+                        " or (tile.p if launch.swap else tile.k) == 192) else 'no'"
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.n",
+                    (64, 128, 256),
+                    (
+                        "(2 if (tile.p if launch.swap else tile.k) *"
+                        " ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
+                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
+                    ),
+                ),
+                runtime.Knob(
+                    "split.n",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    "1",
+                    alternatives=(
+                        (
+                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
+                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
+                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
+                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob("unroll", (1, 2), "1"),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4 <= hopper.room - 4 *"
+                        " launch.stage_bytes else 2 if 128 *"
+                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * 4 <= hopper.room"
+                        " - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4, 5, 6, 7, 8),
+                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+                ),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(P * N) * 2.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0)) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(E * N * K)) * 2.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped((fitted.gemm_hopper_start_cycles +"
+                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.n) / float(gpu.sms))) * estimate.gemm.tile)"
+                " / rate.clock, fitted.gemm_hopper_memory *"
+                " (0.0 + 1.0 * float(P * N * 2) + (1.0 - exp(float(-P) / float(max(E, 1)))) *"
+                " float(min(K * E * N, E * N * K) * 2) + 1.0 * float(min(K * P, M * K) * 4)) / rate.memory)) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.n * launch.batches * launch.height * launch.width) / rate.l2 if split.n > 1"
+                " else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part3 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part3, 1.0), 0.0) +"
+                " (0.0 + float(M * K * 2))) / rate.memory, estimate.part15, estimate.part18,"
+                " (estimate.part19 * (estimate.part20 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part17 * max(float(estimate.part2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part14) + max(estimate.part19 * estimate.part20 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part21) + fitted.nest_not_overlapped *"
+                " (estimate.part15 + estimate.part18 + estimate.part21))"
+            ),
+            terms=(
+                ("stride2.dx_total", "K if M > 1 else 0"),
+                ("stride1.dx_total", "1 if K > 1 else 0"),
+                ("aligned.dx_total", "True"),
+                ("bytes.dx_total", "4"),
+                ("aligned.dy_aligned", "True"),
+                ("bytes.dy_aligned", "2"),
+                ("stride2.dy_aligned", "cdiv(N, 16) * 16 if P > 1 else 0"),
+                ("stride1.dy_aligned", "1 if cdiv(N, 16) * 16 > 1 else 0"),
+                ("aligned.w_aligned", "True"),
+                ("bytes.w_aligned", "2"),
+                ("stride3.w_aligned", "N * cdiv(K, 16) * 16 if E > 1 else 0"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
+                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.dy",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
+                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else aligned.dy"
+                    ),
+                ),
+                (
+                    "operands.span.dy",
+                    (
+                        "P * cdiv(N, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
+                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else span.dy"
+                    ),
+                ),
+                (
+                    "operands.stride2.dy",
+                    (
+                        "(cdiv(N, 16) * 16 if P > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
+                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy"
+                    ),
+                ),
+                (
+                    "operands.stride1.dy",
+                    (
+                        "(1 if cdiv(N, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
+                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy"
+                    ),
+                ),
+                (
+                    "operands.aligned.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                        " else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w",
+                    (
+                        "E * N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                        " else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride3.w",
+                    (
+                        "(N * cdiv(K, 16) * 16 if E > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                        " else stride3.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w",
+                    (
+                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                        " else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                        " else stride1.w"
+                    ),
+                ),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "2 if config.grid == 'paired' else 1"),
+                ("launch.height", "cdiv(P, max(E, 1))"),
+                ("launch.width", "K"),
+                ("launch.length", "N"),
+                ("launch.batches", "E"),
+                ("launch.bytes", "2"),
+                ("launch.tiles", "min(P // tile.p + E, P) * tiles(K, tile.k)"),
+                ("launch.steps", "cdiv(launch.length, tile.n)"),
+                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
+                ("hopper.main", "fit(tile.p if launch.swap else tile.k, tile.p if launch.swap else tile.k)"),
+                ("hopper.rest", "(tile.p if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.is_eager",
+                    (
+                        "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.p if launch.swap else tile.k) // 2 + config.unroll *"
+                        " ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.p if launch.swap else tile.k) // 2) <= 192"
+                    ),
+                ),
+                (
+                    "hopper.registers",
+                    (
+                        "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.p if launch.swap else tile.k) // 2"
+                    ),
+                ),
+                ("launch.stage_bytes", "tile.p * tile.n * 2 + tile.k * tile.n * 2"),
+                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
+                (
+                    "launch.result_bytes",
+                    (
+                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
+                        " min(hopper.rest, hopper.main // config.pieces)) * 4"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tiles",
+                    (
+                        "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
+                        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) *"
+                        " (0.5 if launch.swap or config.pingpong == 'yes' else 0.3)) * float(cdiv(K, tile.k))"
+                    ),
+                ),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
+                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
+                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "estimate.gemm.steps * float((tile.k if launch.swap else tile.p) *"
+                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (0.0 + float(tile.n * 2) / rate.mma)"
+                    ),
+                ),
+                ("estimate.gemm.narrow", "0"),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+                        " float(max(tile.p - cdiv(P, max(E, 1)), 0) * 0) * float(tile.n) * float(launch.bytes) +"
+                        " fitted.gemm_hopper_load * float(launch.stage_bytes) *"
+                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.l2 +"
+                        " (0.0 + fitted.gemm_hopper_gather * float(tile.p * tile.n) * float(launch.bytes) * 0.0 +"
+                        " fitted.gemm_hopper_gather * float(tile.k * tile.n) * float(launch.bytes) * 0.0))"
+                    ),
+                ),
+                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(config.stages - 1))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
+                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0))))) / estimate.gemm.turns +"
+                        " max(2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0))))) -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
+                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))))"
+                    ),
+                ),
+                ("hopper.promotes", "False"),
+                ("estimate.part0", "float(E * N) * float(K)"),
+                ("estimate.part1", "fit(M, 4096 // fit(K, 4096))"),
+                ("estimate.part2", "fit(8, estimate.part1 * fit(K, 4096) // 512)"),
+                ("estimate.part3", "float(M * K * 4)"),
+                ("estimate.part4", "tiles(M, estimate.part1) * tiles(K, fit(K, 4096))"),
+                ("estimate.part5", "float(max(K, 1)) / float(cdiv(max(K, 1), fit(K, 4096)))"),
+                ("estimate.part6", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part1))"),
+                ("estimate.part7", "1.0 * estimate.part5 * estimate.part6 * 4.0"),
+                (
+                    "estimate.part8",
+                    (
+                        "max(0 if stride1.dx_total == 1 and stride1.dx == 1 and K > 0 and K % 2 == 1"
+                        " else gcd(16, K, stride2.dx_total, stride2.dx)"
+                        " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part9",
+                    (
+                        "max(min(min(estimate.part8 if gcd(16, stride1.dx_total, M) < 16"
+                        " else gcd(16, stride1.dx_total, M), 16, 4) if stride2.dx_total == 1 else 1, estimate.part1),"
+                        " min(min(estimate.part8 if gcd(16, stride2.dx_total, K) < 16"
+                        " else gcd(16, stride2.dx_total, K), 16, 4) if stride1.dx_total == 1 else 1, fit(K, 4096)))"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    "max(min(estimate.part9, estimate.part1 * fit(K, 4096) // (estimate.part2 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "cdiv(fit(K, 4096), min(estimate.part2 * gpu.warp_size, cdiv(fit(K, 4096), estimate.part10)))"
+                        " * cdiv(estimate.part1, min(estimate.part1,"
+                        " cdiv(estimate.part2 * gpu.warp_size * estimate.part10, fit(K, 4096))))"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11) + 0.0 + fitted.nest_registers * float(estimate.part11)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    "min(min(estimate.part12, 255.0), rate.registers / float(estimate.part2 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part7 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.dx_total == 1"
+                        " else 1.0), estimate.part5 * (estimate.part6"
+                        " if estimate.part5 >= float(stride2.dx_total) else 1.0) if stride1.dx_total == 1 else 1.0) *"
+                        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part5 * estimate.part6 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.dx == 1 else 1.0),"
+                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.dx) else 1.0)"
+                        " if stride1.dx == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part12 - estimate.part13) * float(estimate.part2 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part15", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part14 / rate.clock"),
+                (
+                    "estimate.part16",
+                    (
+                        "max(min(min(estimate.part8 if gcd(16, stride1.dx, M) < 16 else gcd(16, stride1.dx, M), 16, 8)"
+                        " if stride2.dx == 1 else 1, estimate.part1),"
+                        " min(min(estimate.part8 if gcd(16, stride2.dx, K) < 16 else gcd(16, stride2.dx, K), 16, 8)"
+                        " if stride1.dx == 1 else 1, fit(K, 4096)))"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part11) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11, estimate.part9)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part16)) +"
+                        " (0.0 if min(estimate.part16, cdiv(fit(K, 4096) * estimate.part1, estimate.part2 *"
+                        " gpu.warp_size)) == estimate.part10"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0) + 0.0"
+                        " + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "float(cdiv(estimate.part4, gpu.sms) * estimate.part2 * gpu.warp_size) * estimate.part17 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part13, rate.threads) /"
+                        " float(estimate.part2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part7), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part20", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part21", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.25"),
+                ("fitted.gemm_launch_cycles", "2640.0"),
+                ("fitted.gemm_hopper_start_cycles", "2730.0"),
+                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_merge_cycles", "1520.0"),
+                ("fitted.gemm_partial_traffic", "1.79"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.gemm_hopper_word_row", "2.54"),
+                ("fitted.gemm_hopper_zero_fill", "0.0499"),
+                ("fitted.gemm_hopper_load", "0.282"),
+                ("fitted.gemm_hopper_gather", "0.00892"),
+                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
+                ("fitted.gemm_hopper_steps", "1.07"),
+                ("fitted.gemm_hopper_load_power", "0.0631"),
+                ("fitted.gemm_hopper_contention", "0.0934"),
+                ("fitted.gemm_hopper_step_cycles", "52.9"),
+                ("fitted.gemm_hopper_wait_cycles", "172.0"),
+                ("fitted.gemm_hopper_gather_cycles", "665.0"),
+                ("fitted.gemm_hopper_tile_cycles", "601.0"),
+                ("fitted.gemm_hopper_partials", "3.46"),
+                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_store", "0.0384"),
+                ("fitted.gemm_narrow_cycles", "0.0906"),
+                ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("invariance.batch", "P + M + E"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "K"),
+                ("invariance.has_atomics", "True"),
+            ),
+            legal=(
+                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+                (
+                    "(tile.k if launch.swap else tile.p) == 128 or (tile.k if launch.swap else tile.p) == 256"
+                    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.p) == 64"
+                ),
+                "config.stages > config.unroll",
+                "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                "tile.n * launch.bytes >= 128",
+                "hopper.main >= 32 * (config.pieces - 1)",
+                (
+                    "(((tile.k if launch.swap else tile.p) if not launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride2.dy == 1"
+                    " else tile.n) * 2 >= 32"
+                ),
+                (
+                    "(((tile.k if launch.swap else tile.p) if launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride1.w == 1"
+                    " else tile.n) * 2 >= 32"
+                ),
+                (
+                    "gpu.capability == 90 and gpu.tma and operands.stride2.dy != 1 and operands.aligned.dy"
+                    " and (operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy) == 1"
+                    " and (P if operands.stride2.dy == 1 else N) > 0"
+                    " and describable(N if operands.stride2.dy == 1 else P, operands.stride1.dy"
+                    " if operands.stride2.dy == 1 else operands.stride2.dy, bytes.dy) and operands.aligned.w"
+                    " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                    " and (K if operands.stride1.w == 1 else N) > 0"
+                    " and describable(E, operands.stride3.w, bytes.w)"
+                    " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
+                    " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) and E <= 2048"
+                ),
+            ),
+            sensible=(
+                "tile.p < 2 * max(launch.height, 8 if launch.swap else 128)",
+                (
+                    "(tile.p if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
+                    " or launch.tiles <= 2 * gpu.sms"
+                ),
+                "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 4 * gpu.sms",
+                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                    " and stride1.dy * bytes.dy % 16 == 0))"
+                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                    " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                ),
+            ),
+            scratch=(
+                runtime.Tensor("dx_total", "f32", ("M", "K"), role="scratch", cleared="True"),
+                runtime.Tensor(
+                    "dy_aligned",
+                    "T",
+                    ("P", "cdiv(N, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                        " and stride1.dy * bytes.dy % 16 == 0))"
+                    ),
+                    strides=("cdiv(N, 16) * 16", "1"),
+                    otherwise="dy",
+                ),
+                runtime.Tensor(
+                    "w_aligned",
+                    "T",
+                    ("E", "N", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                        " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                    ),
+                    strides=("N * cdiv(K, 16) * 16", "cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
+                runtime.Tensor("partial", "f32", ("1", "split.n", "P", "K"), role="scratch", exists="split.n > 1"),
+            ),
+            checks=(
+                runtime.Launch(
+                    "expert_linear_backward_dx_check",
+                    programs="tiles(E + 1, fit(E + 1, 4096))",
+                    warps="fit(8, fit(E + 1, 4096) // 512)",
+                    pdl="False",
+                    tensors=("starts",),
+                    scalars=(),
+                    values=(
+                        "E",
+                        "P",
+                        "dtype(call.int)",
+                        "fit(E + 1, 4096)",
+                        (
+                            "0 if stride1.starts == 1 and E + 1 > 0 and (E + 1) % 2 == 1 else gcd(16, E + 1)"
+                            " if gcd(16, E + 1) < 16 else 1"
+                        ),
+                        "divides(fit(E + 1, 4096), E + 1)",
+                        "'none'",
+                        "gpu.sms * (64 // fit(8, fit(E + 1, 4096) // 512))",
+                        "cdiv(fit(E + 1, 4096), 16)",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "expert_linear_backward_dx_check_2",
+                    programs="tiles(P, fit(P, 4096)) if 0 < K else 0",
+                    warps="fit(8, fit(P, 4096) // 512)",
+                    pdl="False",
+                    tensors=("starts", "token"),
+                    scalars=(),
+                    values=(
+                        "P",
+                        "E",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(P, 4096)",
+                        "0 if stride1.token == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
+                        "divides(fit(P, 4096), P)",
+                        "'none'",
+                        "gpu.sms * (64 // fit(8, fit(P, 4096) // 512))",
+                        "cdiv(fit(P, 4096), 16)",
+                        "0 < K",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+            ),
+            launches=(
+                runtime.Launch(
+                    "expert_linear_backward_dx_product_align",
+                    programs=(
+                        "tiles(P, fit(P, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))) *"
+                        " tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
+                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dy", "dy_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
+                        "N",
+                        "P",
+                        "dtype(call.int)",
+                        "fit(P, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
+                        "fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64)",
+                        (
+                            "0 if stride1.dy == 1 and stride1.dy_aligned == 1 and cdiv(N, 16) * 16 > 0"
+                            " and cdiv(N, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned)"
+                            " if gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), cdiv(N, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "expert_linear_backward_dx_product_align_2",
+                    programs=(
+                        "tiles(E, fit(E, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64) *"
+                        " fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))))) *"
+                        " tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                        " else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w", "w_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)))",
+                        "N",
+                        "K",
+                        "E",
+                        "dtype(call.int)",
+                        (
+                            "fit(E, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64) *"
+                            " fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))))"
+                        ),
+                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned,"
+                            " stride2.w_aligned) if gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned,"
+                            " stride2.w_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "expert_linear_backward_dx_hopper",
+                    programs=(
+                        "min(split.n * min(P // tile.p + E, P) * launch.column_tiles, launch.resident * gpu.sms)"
+                        " if launch.resident else split.n * min(P // tile.p + E, P) * launch.column_tiles"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dy_aligned", "w_aligned", "starts", "token", "partial", "dx_total"),
+                    scalars=(),
+                    values=(
+                        "N",
+                        "K",
+                        "E",
+                        "P",
+                        "split.n",
+                        "tiles(K, tile.k)",
+                        "M",
+                        "dtype(T)",
+                        "config.stages",
+                        "launch.swap",
+                        "tile.p",
+                        "hopper.main",
+                        "hopper.rest",
+                        "1 + min(hopper.rest, 1)",
+                        "tile.n",
+                        "gpu.tma and operands.stride2.dy == 1",
+                        "tile.k",
+                        "gpu.tma and operands.stride1.w == 1",
+                        "config.pingpong == 'yes'",
+                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
+                        "104 if launch.resident > 1 else 232",
+                        "next_power_of_2(E)",
+                        "dtype(call.int)",
+                        "split.n > 1",
+                        "config.group",
+                        "min(hopper.main, hopper.main // config.pieces)",
+                        "min(hopper.rest, hopper.main // config.pieces)",
+                        "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                        "config.unroll",
+                        "config.pieces",
+                        "divides(tile.k, K)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "dy_aligned",
+                            when="((tile.k if launch.swap else tile.p) if not launch.swap else hopper.main) > 0",
+                            shape=("N if operands.stride2.dy == 1 else P", "P if operands.stride2.dy == 1 else N"),
+                            strides=(
+                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
+                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
+                            ),
+                            block=(
+                                (
+                                    "tile.n if operands.stride2.dy == 1 else (tile.k if launch.swap else tile.p)"
+                                    " if not launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.p) if not launch.swap else hopper.main)"
+                                    " if operands.stride2.dy == 1 else tile.n"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy_aligned",
+                            when="(0 if not launch.swap else hopper.rest) > 0",
+                            shape=("N if operands.stride2.dy == 1 else P", "P if operands.stride2.dy == 1 else N"),
+                            strides=(
+                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
+                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
+                            ),
+                            block=(
+                                "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest",
+                                "(0 if not launch.swap else hopper.rest) if operands.stride2.dy == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="((tile.k if launch.swap else tile.p) if launch.swap else hopper.main) > 0",
+                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
+                            strides=(
+                                "operands.stride3.w",
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.n if operands.stride1.w == 1 else (tile.k if launch.swap else tile.p)"
+                                    " if launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.p) if launch.swap else hopper.main)"
+                                    " if operands.stride1.w == 1 else tile.n"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest) > 0",
+                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
+                            strides=(
+                                "operands.stride3.w",
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "1",
+                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest",
+                                "(0 if launch.swap else hopper.rest) if operands.stride1.w == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "80 if launch.resident > 1 else 168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "expert_linear_backward_dx_hopper_merge",
+                    programs="min(P // 4 + E, P) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("starts", "token", "partial", "dx_total"),
+                    scalars=(),
+                    values=(
+                        "K", "E", "P", "tiles(K, fit(launch.width, 128))", "split.n", "M", "dtype(call.int)",
+                        "config.overlap", "next_power_of_2(E)", "4", "fit(launch.width, 128)",
+                    ),
+                ),
+                runtime.Launch(
+                    "expert_linear_backward_dx_product_2",
+                    programs="tiles(M, fit(M, 4096 // fit(K, 4096))) * tiles(K, fit(K, 4096))",
+                    warps="fit(8, fit(M, 4096 // fit(K, 4096)) * fit(K, 4096) // 512)",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dx", "dx_total"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 4096))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 4096 // fit(K, 4096))",
+                        "fit(K, 4096)",
+                        (
+                            "0 if stride1.dx_total == 1 and stride1.dx == 1 and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.dx_total, stride2.dx)"
+                            " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1"
+                        ),
+                        "divides(fit(K, 4096), K)",
+                        "config.overlap",
+                        "dtype(T)",
+                    ),
+                ),
+            ),
+            is_portable=False,
+        ),
+        runtime.Variant(
             name="staged_operands_product",
             digest="545890d58932",
             applies="E <= 16384",
@@ -956,6 +1962,15 @@ DESCRIPTION = runtime.Description(
                     "tile.n_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64))",
+                    alternatives=(
+                        (
+                            "fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64"
+                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64)) *"
+                            " cdiv(N, fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64)))"
+                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64))"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -972,8 +1987,15 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "fit(K, min(min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1, 64)"
-                            " if stride1.w > 1 or 4 * K < 3 *"
+                            " if stride1.w > 1 or 5 * K < 4 *"
                             " fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1) *"
+                            " cdiv(K, fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1))"
+                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1)"
+                        ),
+                        (
+                            "fit(K, min(min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1, 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1) *"
                             " cdiv(K, fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1))"
                             " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1)"
                         ),
@@ -1457,7 +2479,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.tiles",
                     (
                         "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
-                        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) / 2.0) * float(cdiv(K, tile.k))"
+                        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) * 0.5) * float(cdiv(K, tile.k))"
                     ),
                 ),
                 ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
@@ -1573,9 +2595,10 @@ DESCRIPTION = runtime.Description(
                         "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float(cdiv(cdiv(N, tile.n), split.n) * cdiv(tile.n, 128) if launch.accumulators > 1 else 0)"
-                        " + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + 2.0 *"
-                        " fitted.gemm_tile_cycles / estimate.gemm.occupancy + float(tile.p * tile.k) *"
+                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + 2.0 * fitted.gemm_tile_cycles /"
+                        " estimate.gemm.occupancy + float(tile.p * tile.k) *"
                         " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
@@ -1699,6 +2722,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_address", "0.188"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
                 ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
                 ("fitted.gemm_stalls", "0.994"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
                 ("fitted.gemm_store", "0.0384"),
@@ -1975,6 +2999,1107 @@ DESCRIPTION = runtime.Description(
             ),
         ),
         runtime.Variant(
+            name="staged_operands_hopper",
+            digest="68847a94d72d",
+            applies=(
+                "gpu.capability == 90 and gpu.tma and"
+                " ((cdiv(N, 16) * 16 if P > 1 else 0)"
+                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) != 1"
+                " and (1 if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
+                " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else aligned.dy)"
+                " and (((cdiv(N, 16) * 16 if P > 1 else 0)"
+                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy)"
+                " if ((cdiv(N, 16) * 16 if P > 1 else 0)"
+                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) == 1"
+                " else (1 if cdiv(N, 16) * 16 > 1 else 0)"
+                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy) == 1"
+                " and (P if ((cdiv(N, 16) * 16 if P > 1 else 0)"
+                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) == 1 else N) > 0"
+                " and describable(N if ((cdiv(N, 16) * 16 if P > 1 else 0)"
+                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) == 1"
+                " else P, ((1 if cdiv(N, 16) * 16 > 1 else 0)"
+                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy)"
+                " if ((cdiv(N, 16) * 16 if P > 1 else 0)"
+                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) == 1"
+                " else (cdiv(N, 16) * 16 if P > 1 else 0)"
+                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy, bytes.dy) and aligned.w_copy"
+                " and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
+                " and (K if stride2.w_copy == 1 else N) > 0 and describable(E, stride3.w_copy, bytes.w_copy)"
+                " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
+                " else stride2.w_copy, bytes.w_copy) and E <= 2048"
+            ),
+            preferred="cdiv(P, max(E, 1)) > 16",
+            knobs=(
+                runtime.Knob(
+                    "tile.n_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64))",
+                    alternatives=(
+                        (
+                            "fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64"
+                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64)) *"
+                            " cdiv(N, fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64)))"
+                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64))"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "cache_1",
+                    ("default", "stream", "bypass"),
+                    "'stream' if 0.0 + float(E * K * N * 2) <= rate.l2_bytes else 'default'",
+                    group="_1",
+                ),
+                runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1"),
+                runtime.Knob(
+                    "tile.k_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1)",
+                    alternatives=(
+                        (
+                            "fit(K, min(min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1, 64)"
+                            " if stride1.w > 1 or 5 * K < 4 *"
+                            " fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1) *"
+                            " cdiv(K, fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1))"
+                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1)"
+                        ),
+                        (
+                            "fit(K, min(min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1, 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1) *"
+                            " cdiv(K, fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1))"
+                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1)"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.e_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(E, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // (tile.k_1 * tile.n_1))",
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "warps_1",
+                    (1, 2, 4, 8, 16, 32),
+                    "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "overlap_1",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if cdiv(E, tile.e_1) * cdiv(K, tile.k_1) * cdiv(N, tile.n_1) * tile.e_1 * tile.k_1 *"
+                        " tile.n_1 > 16384 * gpu.sms and cdiv(E, tile.e_1) * cdiv(K, tile.k_1) * cdiv(N, tile.n_1) *"
+                        " tile.e_1 * tile.k_1 * tile.n_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and gpu.tma and stride2.dy != 1 and aligned.dy"
+                        " and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1"
+                        " and (P if stride2.dy == 1 else N) > 0"
+                        " and describable(N if stride2.dy == 1 else P, stride1.dy if stride2.dy == 1"
+                        " else stride2.dy, bytes.dy) and aligned.w_copy"
+                        " and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
+                        " and (K if stride2.w_copy == 1 else N) > 0"
+                        " and describable(E, stride3.w_copy, bytes.w_copy)"
+                        " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
+                        " else stride2.w_copy, bytes.w_copy) and E <= 2048 else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.dy and"
+                            " (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                            " and stride1.dy * bytes.dy % 16 == 0)) else 'given' if gpu.capability == 90"
+                            " and gpu.tma and stride2.dy != 1 and aligned.dy"
+                            " and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1"
+                            " and (P if stride2.dy == 1 else N) > 0"
+                            " and describable(N if stride2.dy == 1 else P, stride1.dy if stride2.dy == 1"
+                            " else stride2.dy, bytes.dy) and aligned.w_copy"
+                            " and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
+                            " and (K if stride2.w_copy == 1 else N) > 0"
+                            " and describable(E, stride3.w_copy, bytes.w_copy)"
+                            " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy"
+                            " if stride2.w_copy == 1 else stride2.w_copy, bytes.w_copy) and E <= 2048 else 'aligned'"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.p",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    "fit(max(launch.height, 8), 128)",
+                    alternatives=(
+                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                        "fit(max(launch.height, 8), 256)",
+                        (
+                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) // 2 +"
+                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
+                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) > 64 else"
+                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.k",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (
+                        "max(next_power_of_2(min(128, 128 if tile.p > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                        " if not (tile.p == 128 or tile.p == 256)"
+                        " else min(128, 128 if tile.p > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(next_power_of_2(min(256, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(256, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(192, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(160, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(160, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(144, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(144, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.p == 128 or tile.p == 256) else 'no'"),
+                runtime.Knob(
+                    "pingpong",
+                    ("no", "yes"),
+                    (
+                        "'yes' if (tile.k if launch.swap else tile.p) == 64"
+                        " or (tile.k if launch.swap else tile.p) == 128"
+                        " and ((tile.p if launch.swap else tile.k) == 128"
+                        " or (tile.p if launch.swap else tile.k) == 192) else 'no'"
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.n",
+                    (64, 128, 256),
+                    (
+                        "(2 if (tile.p if launch.swap else tile.k) *"
+                        " ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
+                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
+                    ),
+                ),
+                runtime.Knob(
+                    "split.n",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    "1",
+                    alternatives=(
+                        (
+                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
+                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
+                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
+                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob("unroll", (1, 2), "1"),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4 <= hopper.room - 4 *"
+                        " launch.stage_bytes else 2 if 128 *"
+                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * 4 <= hopper.room"
+                        " - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4, 5, 6, 7, 8),
+                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+                ),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(E * K * N, E * N * K) * 2) +"
+                " (0.0 + estimate.part0_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) / max(estimate.part0_1, 1.0),"
+                " 0.0))) / rate.memory, estimate.part14_1, estimate.part17_1,"
+                " (estimate.part18_1 * (estimate.part19_1 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part16_1 *"
+                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part13_1) +"
+                " max(estimate.part18_1 * estimate.part19_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part20_1) + fitted.nest_not_overlapped *"
+                " (estimate.part14_1 + estimate.part17_1 + estimate.part20_1)) +"
+                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(P * N) * 2.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0)) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped((fitted.gemm_hopper_start_cycles +"
+                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.n) / float(gpu.sms))) * estimate.gemm.tile)"
+                " / rate.clock, fitted.gemm_hopper_memory *"
+                " (0.0 + 1.0 * float(P * N * 2) + (1.0 - exp(float(-P) / float(max(E, 1)))) *"
+                " float(min(K * E * N, E * K * N) * 2) + 1.0 * float(min(K * P, M * K) * 4)) / rate.memory)) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.n * launch.batches * launch.height * launch.width) / rate.l2 if split.n > 1"
+                " else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part2 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0) +"
+                " (0.0 + float(M * K * 2))) / rate.memory, estimate.part14, estimate.part17,"
+                " (estimate.part18 * (estimate.part19 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part16 * max(float(estimate.part1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part13) + max(estimate.part18 * estimate.part19 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part20) + fitted.nest_not_overlapped *"
+                " (estimate.part14 + estimate.part17 + estimate.part20)))"
+            ),
+            terms=(
+                ("aligned.w_copy", "True"),
+                ("bytes.w_copy", "2"),
+                ("stride3.w_copy", "K * cdiv(N, 16) * 16 if E > 1 else 0"),
+                ("stride2.w_copy", "cdiv(N, 16) * 16 if K > 1 else 0"),
+                ("stride1.w_copy", "1 if N > 1 else 0"),
+                ("span.w_copy", "E * K * cdiv(N, 16) * 16"),
+                ("launch.elements_1", "tile.e_1 * tile.k_1 * tile.n_1"),
+                ("estimate.part0_1", "float(E * K * N * 2)"),
+                ("estimate.part1_1", "tiles(E, tile.e_1) * tiles(K, tile.k_1) * tiles(N, tile.n_1)"),
+                ("estimate.part2_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))"),
+                ("estimate.part3_1", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_1))"),
+                ("estimate.part4_1", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_1))"),
+                ("estimate.part5_1", "1.0 * estimate.part2_1 * estimate.part3_1 * estimate.part4_1 * 2.0"),
+                ("estimate.part6_1", "gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy)"),
+                ("estimate.part7_1", "max(estimate.part6_1 if estimate.part6_1 < 16 else 1, 1)"),
+                (
+                    "estimate.part8_1",
+                    (
+                        "max(min(min(estimate.part7_1 if gcd(16, stride2.w, stride1.w, E) < 16"
+                        " else gcd(16, stride2.w, stride1.w, E), 16, 8) if stride3.w == 1 else 1, tile.e_1),"
+                        " min(min(estimate.part7_1 if gcd(16, stride3.w, stride1.w, N) < 16"
+                        " else gcd(16, stride3.w, stride1.w, N), 16, 8) if stride2.w == 1 else 1, tile.n_1),"
+                        " min(min(estimate.part7_1 if gcd(16, stride3.w, stride2.w, K) < 16"
+                        " else gcd(16, stride3.w, stride2.w, K), 16, 8) if stride1.w == 1 else 1, tile.k_1))"
+                    ),
+                ),
+                (
+                    "estimate.part9_1",
+                    "max(min(estimate.part8_1, tile.e_1 * tile.k_1 * tile.n_1 // (config.warps_1 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part10_1",
+                    (
+                        "cdiv(tile.n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.n_1, estimate.part9_1))) *"
+                        " cdiv(tile.k_1, min(tile.k_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part9_1,"
+                        " tile.n_1))) * cdiv(tile.e_1, min(tile.e_1,"
+                        " cdiv(config.warps_1 * gpu.warp_size * estimate.part9_1, tile.k_1 * tile.n_1)))"
+                    ),
+                ),
+                (
+                    "estimate.part11_1",
+                    (
+                        "16.0 + (0.0 + (0.5 if estimate.part8_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part10_1) + 0.0 + fitted.nest_registers * float(estimate.part10_1)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part12_1",
+                    "min(min(estimate.part11_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part13_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part5_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4_1 if stride3.w == 1"
+                        " else 1.0), estimate.part2_1 * (estimate.part4_1 if estimate.part2_1 >= float(stride3.w)"
+                        " else 1.0) if stride2.w == 1 else 1.0), estimate.part3_1 *"
+                        " (estimate.part2_1 if estimate.part3_1 >= float(stride2.w) else 1.0) if stride1.w == 1"
+                        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part5_1 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part4_1"
+                        " if stride3.w_copy == 1 else 1.0), estimate.part3_1 *"
+                        " (estimate.part4_1 if estimate.part3_1 >= float(stride3.w_copy) else 1.0)"
+                        " if stride2.w_copy == 1 else 1.0), estimate.part2_1 *"
+                        " (estimate.part3_1 if estimate.part2_1 >= float(stride2.w_copy) else 1.0)"
+                        " if stride1.w_copy == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part11_1 - estimate.part12_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part14_1", "float(cdiv(estimate.part1_1, gpu.sms)) * estimate.part13_1 / rate.clock"),
+                (
+                    "estimate.part15_1",
+                    (
+                        "max(min(min(estimate.part7_1 if gcd(16, stride2.w_copy, stride1.w_copy, E) < 16"
+                        " else gcd(16, stride2.w_copy, stride1.w_copy, E), 16, 8) if stride3.w_copy == 1"
+                        " else 1, tile.e_1), min(min(estimate.part7_1"
+                        " if gcd(16, stride3.w_copy, stride1.w_copy, K) < 16"
+                        " else gcd(16, stride3.w_copy, stride1.w_copy, K), 16, 8) if stride2.w_copy == 1"
+                        " else 1, tile.k_1), min(min(estimate.part7_1"
+                        " if gcd(16, stride3.w_copy, stride2.w_copy, N) < 16"
+                        " else gcd(16, stride3.w_copy, stride2.w_copy, N), 16, 8) if stride1.w_copy == 1"
+                        " else 1, tile.n_1))"
+                    ),
+                ),
+                (
+                    "estimate.part16_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part10_1) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part8_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part15_1)) +"
+                        " (0.0 if min(estimate.part15_1, cdiv(tile.n_1 * tile.k_1 * tile.e_1, config.warps_1 *"
+                        " gpu.warp_size)) == estimate.part9_1"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10_1))) / 1.0) +"
+                        " 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part17_1",
+                    (
+                        "float(cdiv(estimate.part1_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part16_1 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part18_1",
+                    (
+                        "max(float(cdiv(estimate.part1_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part12_1, rate.threads) /"
+                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part5_1), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part19_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part20_1", "float(estimate.part1_1) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("stride2.dx_total", "K if M > 1 else 0"),
+                ("stride1.dx_total", "1 if K > 1 else 0"),
+                ("aligned.dx_total", "True"),
+                ("bytes.dx_total", "4"),
+                ("aligned.dy_aligned", "True"),
+                ("bytes.dy_aligned", "2"),
+                ("stride2.dy_aligned", "cdiv(N, 16) * 16 if P > 1 else 0"),
+                ("stride1.dy_aligned", "1 if cdiv(N, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.dy",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
+                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else aligned.dy"
+                    ),
+                ),
+                (
+                    "operands.span.dy",
+                    (
+                        "P * cdiv(N, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
+                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else span.dy"
+                    ),
+                ),
+                (
+                    "operands.stride2.dy",
+                    (
+                        "(cdiv(N, 16) * 16 if P > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
+                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy"
+                    ),
+                ),
+                (
+                    "operands.stride1.dy",
+                    (
+                        "(1 if cdiv(N, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
+                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy"
+                    ),
+                ),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "2 if config.grid == 'paired' else 1"),
+                ("launch.height", "cdiv(P, max(E, 1))"),
+                ("launch.width", "K"),
+                ("launch.length", "N"),
+                ("launch.batches", "E"),
+                ("launch.bytes", "2"),
+                ("launch.tiles", "min(P // tile.p + E, P) * tiles(K, tile.k)"),
+                ("launch.steps", "cdiv(launch.length, tile.n)"),
+                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
+                ("hopper.main", "fit(tile.p if launch.swap else tile.k, tile.p if launch.swap else tile.k)"),
+                ("hopper.rest", "(tile.p if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.is_eager",
+                    (
+                        "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.p if launch.swap else tile.k) // 2 + config.unroll *"
+                        " ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.p if launch.swap else tile.k) // 2) <= 192"
+                    ),
+                ),
+                (
+                    "hopper.registers",
+                    (
+                        "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.p if launch.swap else tile.k) // 2"
+                    ),
+                ),
+                ("launch.stage_bytes", "tile.p * tile.n * 2 + tile.k * tile.n * 2"),
+                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
+                (
+                    "launch.result_bytes",
+                    (
+                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
+                        " min(hopper.rest, hopper.main // config.pieces)) * 4"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tiles",
+                    (
+                        "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
+                        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) *"
+                        " (0.5 if launch.swap or config.pingpong == 'yes' else 0.3)) * float(cdiv(K, tile.k))"
+                    ),
+                ),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
+                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
+                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "estimate.gemm.steps * float((tile.k if launch.swap else tile.p) *"
+                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (0.0 + float(tile.n * 2) / rate.mma)"
+                    ),
+                ),
+                ("estimate.gemm.narrow", "0"),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+                        " float(max(tile.p - cdiv(P, max(E, 1)), 0) * 0) * float(tile.n) * float(launch.bytes) +"
+                        " fitted.gemm_hopper_load * float(launch.stage_bytes) *"
+                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.l2 +"
+                        " (0.0 + fitted.gemm_hopper_gather * float(tile.p * tile.n) * float(launch.bytes) * 0.0 +"
+                        " fitted.gemm_hopper_gather * float(tile.k * tile.n) * float(launch.bytes) * 0.0))"
+                    ),
+                ),
+                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(config.stages - 1))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
+                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0))))) / estimate.gemm.turns +"
+                        " max(2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0))))) -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
+                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))))"
+                    ),
+                ),
+                ("hopper.promotes", "False"),
+                ("estimate.part0", "fit(M, 4096 // fit(K, 4096))"),
+                ("estimate.part1", "fit(8, estimate.part0 * fit(K, 4096) // 512)"),
+                ("estimate.part2", "float(M * K * 4)"),
+                ("estimate.part3", "tiles(M, estimate.part0) * tiles(K, fit(K, 4096))"),
+                ("estimate.part4", "float(max(K, 1)) / float(cdiv(max(K, 1), fit(K, 4096)))"),
+                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part0))"),
+                ("estimate.part6", "1.0 * estimate.part4 * estimate.part5 * 4.0"),
+                (
+                    "estimate.part7",
+                    (
+                        "max(0 if stride1.dx_total == 1 and stride1.dx == 1 and K > 0 and K % 2 == 1"
+                        " else gcd(16, K, stride2.dx_total, stride2.dx)"
+                        " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part8",
+                    (
+                        "max(min(min(estimate.part7 if gcd(16, stride1.dx_total, M) < 16"
+                        " else gcd(16, stride1.dx_total, M), 16, 4) if stride2.dx_total == 1 else 1, estimate.part0),"
+                        " min(min(estimate.part7 if gcd(16, stride2.dx_total, K) < 16"
+                        " else gcd(16, stride2.dx_total, K), 16, 4) if stride1.dx_total == 1 else 1, fit(K, 4096)))"
+                    ),
+                ),
+                (
+                    "estimate.part9",
+                    "max(min(estimate.part8, estimate.part0 * fit(K, 4096) // (estimate.part1 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part10",
+                    (
+                        "cdiv(fit(K, 4096), min(estimate.part1 * gpu.warp_size, cdiv(fit(K, 4096), estimate.part9))) *"
+                        " cdiv(estimate.part0, min(estimate.part0,"
+                        " cdiv(estimate.part1 * gpu.warp_size * estimate.part9, fit(K, 4096))))"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part10) + 0.0 + fitted.nest_registers * float(estimate.part10)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    "min(min(estimate.part11, 255.0), rate.registers / float(estimate.part1 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part6 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.dx_total == 1"
+                        " else 1.0), estimate.part4 * (estimate.part5"
+                        " if estimate.part4 >= float(stride2.dx_total) else 1.0) if stride1.dx_total == 1 else 1.0) *"
+                        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part4 * estimate.part5 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if stride2.dx == 1 else 1.0),"
+                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.dx) else 1.0)"
+                        " if stride1.dx == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part11 - estimate.part12) * float(estimate.part1 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part14", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part13 / rate.clock"),
+                (
+                    "estimate.part15",
+                    (
+                        "max(min(min(estimate.part7 if gcd(16, stride1.dx, M) < 16 else gcd(16, stride1.dx, M), 16, 8)"
+                        " if stride2.dx == 1 else 1, estimate.part0),"
+                        " min(min(estimate.part7 if gcd(16, stride2.dx, K) < 16 else gcd(16, stride2.dx, K), 16, 8)"
+                        " if stride1.dx == 1 else 1, fit(K, 4096)))"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part10) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10, estimate.part8)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part10, estimate.part15)) +"
+                        " (0.0 if min(estimate.part15, cdiv(fit(K, 4096) * estimate.part0, estimate.part1 *"
+                        " gpu.warp_size)) == estimate.part9"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10))) / 1.0) + 0.0"
+                        " + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "float(cdiv(estimate.part3, gpu.sms) * estimate.part1 * gpu.warp_size) * estimate.part16 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part12, rate.threads) /"
+                        " float(estimate.part1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part6), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part19", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part20", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.25"),
+                ("fitted.gemm_launch_cycles", "2640.0"),
+                ("fitted.gemm_hopper_start_cycles", "2730.0"),
+                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_merge_cycles", "1520.0"),
+                ("fitted.gemm_partial_traffic", "1.79"),
+                ("fitted.gemm_hopper_word_row", "2.54"),
+                ("fitted.gemm_hopper_zero_fill", "0.0499"),
+                ("fitted.gemm_hopper_load", "0.282"),
+                ("fitted.gemm_hopper_gather", "0.00892"),
+                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
+                ("fitted.gemm_hopper_steps", "1.07"),
+                ("fitted.gemm_hopper_load_power", "0.0631"),
+                ("fitted.gemm_hopper_contention", "0.0934"),
+                ("fitted.gemm_hopper_step_cycles", "52.9"),
+                ("fitted.gemm_hopper_wait_cycles", "172.0"),
+                ("fitted.gemm_hopper_gather_cycles", "665.0"),
+                ("fitted.gemm_hopper_tile_cycles", "601.0"),
+                ("fitted.gemm_hopper_partials", "3.46"),
+                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_store", "0.0384"),
+                ("fitted.gemm_narrow_cycles", "0.0906"),
+                ("fitted.gemm_sector_cycles", "0.575"),
+                ("invariance.batch", "P + M + E"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "K"),
+                ("invariance.has_atomics", "True"),
+            ),
+            legal=(
+                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+                (
+                    "(tile.k if launch.swap else tile.p) == 128 or (tile.k if launch.swap else tile.p) == 256"
+                    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.p) == 64"
+                ),
+                "config.stages > config.unroll",
+                "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                "tile.n * launch.bytes >= 128",
+                "hopper.main >= 32 * (config.pieces - 1)",
+                (
+                    "(((tile.k if launch.swap else tile.p) if not launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride2.dy == 1"
+                    " else tile.n) * 2 >= 32"
+                ),
+                (
+                    "(((tile.k if launch.swap else tile.p) if launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride2.w_copy == 1 else tile.n)"
+                    " * 2 >= 32"
+                ),
+                (
+                    "gpu.capability == 90 and gpu.tma and operands.stride2.dy != 1 and operands.aligned.dy"
+                    " and (operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy) == 1"
+                    " and (P if operands.stride2.dy == 1 else N) > 0"
+                    " and describable(N if operands.stride2.dy == 1 else P, operands.stride1.dy"
+                    " if operands.stride2.dy == 1 else operands.stride2.dy, bytes.dy) and aligned.w_copy"
+                    " and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
+                    " and (K if stride2.w_copy == 1 else N) > 0 and describable(E, stride3.w_copy, bytes.w_copy)"
+                    " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
+                    " else stride2.w_copy, bytes.w_copy) and E <= 2048"
+                ),
+                "max(launch.elements_1, 1) <= 65536",
+                "config.warps_1 * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap_1 == 'none'",
+            ),
+            sensible=(
+                "tile.p < 2 * max(launch.height, 8 if launch.swap else 128)",
+                (
+                    "(tile.p if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
+                    " or launch.tiles <= 2 * gpu.sms"
+                ),
+                "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 4 * gpu.sms",
+                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                    " and stride1.dy * bytes.dy % 16 == 0))"
+                ),
+                "tile.n_1 <= next_power_of_2(N)",
+                "tile.k_1 <= next_power_of_2(K)",
+                "tile.e_1 <= next_power_of_2(E)",
+                "min(64, next_power_of_2(N) * next_power_of_2(K) * next_power_of_2(E)) <= launch.elements_1",
+                "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1",
+                "launch.elements_1 <= 128 * config.warps_1 * gpu.warp_size",
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "w_copy",
+                    "T",
+                    ("E", "K", "N"),
+                    role="scratch",
+                    strides=("K * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
+                ),
+                runtime.Tensor("dx_total", "f32", ("M", "K"), role="scratch", cleared="True"),
+                runtime.Tensor(
+                    "dy_aligned",
+                    "T",
+                    ("P", "cdiv(N, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                        " and stride1.dy * bytes.dy % 16 == 0))"
+                    ),
+                    strides=("cdiv(N, 16) * 16", "1"),
+                    otherwise="dy",
+                ),
+                runtime.Tensor("partial", "f32", ("1", "split.n", "P", "K"), role="scratch", exists="split.n > 1"),
+            ),
+            checks=(
+                runtime.Launch(
+                    "expert_linear_backward_dx_check",
+                    programs="tiles(E + 1, fit(E + 1, 4096))",
+                    warps="fit(8, fit(E + 1, 4096) // 512)",
+                    pdl="False",
+                    tensors=("starts",),
+                    scalars=(),
+                    values=(
+                        "E",
+                        "P",
+                        "dtype(call.int)",
+                        "fit(E + 1, 4096)",
+                        (
+                            "0 if stride1.starts == 1 and E + 1 > 0 and (E + 1) % 2 == 1 else gcd(16, E + 1)"
+                            " if gcd(16, E + 1) < 16 else 1"
+                        ),
+                        "divides(fit(E + 1, 4096), E + 1)",
+                        "'none'",
+                        "gpu.sms * (64 // fit(8, fit(E + 1, 4096) // 512))",
+                        "cdiv(fit(E + 1, 4096), 16)",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "expert_linear_backward_dx_check_2",
+                    programs="tiles(P, fit(P, 4096)) if 0 < K else 0",
+                    warps="fit(8, fit(P, 4096) // 512)",
+                    pdl="False",
+                    tensors=("starts", "token"),
+                    scalars=(),
+                    values=(
+                        "P",
+                        "E",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(P, 4096)",
+                        "0 if stride1.token == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
+                        "divides(fit(P, 4096), P)",
+                        "'none'",
+                        "gpu.sms * (64 // fit(8, fit(P, 4096) // 512))",
+                        "cdiv(fit(P, 4096), 16)",
+                        "0 < K",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+            ),
+            launches=(
+                runtime.Launch(
+                    "expert_linear_backward_dx_w_copy_tiled",
+                    programs="tiles(E, tile.e_1) * tiles(K, tile.k_1) * tiles(N, tile.n_1)",
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("w", "w_copy"),
+                    scalars=(),
+                    values=(
+                        "tiles(E, tile.e_1)",
+                        "tiles(N, tile.n_1)",
+                        "tiles(K, tile.k_1)",
+                        "K",
+                        "N",
+                        "E",
+                        "config.order_1 == 'outer'",
+                        "dtype(call.int)",
+                        "tile.e_1",
+                        "tile.k_1",
+                        (
+                            "gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy)"
+                            " if gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy) < 16 else 1"
+                        ),
+                        "divides(tile.k_1, K)",
+                        "tile.n_1",
+                        "divides(tile.n_1, N)",
+                        "config.overlap_1",
+                        "gpu.sms * (64 // config.warps_1)",
+                        "cdiv(tile.k_1, 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "expert_linear_backward_dx_product_align",
+                    programs=(
+                        "tiles(P, fit(P, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))) *"
+                        " tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
+                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dy", "dy_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
+                        "N",
+                        "P",
+                        "dtype(call.int)",
+                        "fit(P, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
+                        "fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64)",
+                        (
+                            "0 if stride1.dy == 1 and stride1.dy_aligned == 1 and cdiv(N, 16) * 16 > 0"
+                            " and cdiv(N, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned)"
+                            " if gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), cdiv(N, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "expert_linear_backward_dx_staged_operands_hopper",
+                    programs=(
+                        "min(split.n * min(P // tile.p + E, P) * launch.column_tiles, launch.resident * gpu.sms)"
+                        " if launch.resident else split.n * min(P // tile.p + E, P) * launch.column_tiles"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dy_aligned", "starts", "token", "partial", "dx_total", "w_copy"),
+                    scalars=(),
+                    values=(
+                        "N",
+                        "K",
+                        "E",
+                        "P",
+                        "split.n",
+                        "tiles(K, tile.k)",
+                        "M",
+                        "dtype(T)",
+                        "config.stages",
+                        "launch.swap",
+                        "tile.p",
+                        "hopper.main",
+                        "hopper.rest",
+                        "1 + min(hopper.rest, 1)",
+                        "tile.n",
+                        "gpu.tma and operands.stride2.dy == 1",
+                        "tile.k",
+                        "gpu.tma and stride2.w_copy == 1",
+                        "config.pingpong == 'yes'",
+                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
+                        "104 if launch.resident > 1 else 232",
+                        "next_power_of_2(E)",
+                        "dtype(call.int)",
+                        "split.n > 1",
+                        "config.group",
+                        "min(hopper.main, hopper.main // config.pieces)",
+                        "min(hopper.rest, hopper.main // config.pieces)",
+                        "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                        "config.unroll",
+                        "config.pieces",
+                        "divides(tile.k, K)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "dy_aligned",
+                            when="((tile.k if launch.swap else tile.p) if not launch.swap else hopper.main) > 0",
+                            shape=("N if operands.stride2.dy == 1 else P", "P if operands.stride2.dy == 1 else N"),
+                            strides=(
+                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
+                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
+                            ),
+                            block=(
+                                (
+                                    "tile.n if operands.stride2.dy == 1 else (tile.k if launch.swap else tile.p)"
+                                    " if not launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.p) if not launch.swap else hopper.main)"
+                                    " if operands.stride2.dy == 1 else tile.n"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy_aligned",
+                            when="(0 if not launch.swap else hopper.rest) > 0",
+                            shape=("N if operands.stride2.dy == 1 else P", "P if operands.stride2.dy == 1 else N"),
+                            strides=(
+                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
+                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
+                            ),
+                            block=(
+                                "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest",
+                                "(0 if not launch.swap else hopper.rest) if operands.stride2.dy == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_copy",
+                            when="((tile.k if launch.swap else tile.p) if launch.swap else hopper.main) > 0",
+                            shape=("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N"),
+                            strides=(
+                                "stride3.w_copy", "stride1.w_copy if stride2.w_copy == 1 else stride2.w_copy",
+                                "stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy",
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.n if stride2.w_copy == 1 else (tile.k if launch.swap else tile.p)"
+                                    " if launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.p) if launch.swap else hopper.main)"
+                                    " if stride2.w_copy == 1 else tile.n"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_copy",
+                            when="(0 if launch.swap else hopper.rest) > 0",
+                            shape=("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N"),
+                            strides=(
+                                "stride3.w_copy", "stride1.w_copy if stride2.w_copy == 1 else stride2.w_copy",
+                                "stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy",
+                            ),
+                            block=(
+                                "1",
+                                "tile.n if stride2.w_copy == 1 else 0 if launch.swap else hopper.rest",
+                                "(0 if launch.swap else hopper.rest) if stride2.w_copy == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "80 if launch.resident > 1 else 168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "expert_linear_backward_dx_staged_operands_hopper_merge",
+                    programs="min(P // 4 + E, P) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("starts", "token", "partial", "dx_total"),
+                    scalars=(),
+                    values=(
+                        "K", "E", "P", "tiles(K, fit(launch.width, 128))", "split.n", "M", "dtype(call.int)",
+                        "config.overlap", "next_power_of_2(E)", "4", "fit(launch.width, 128)",
+                    ),
+                ),
+                runtime.Launch(
+                    "expert_linear_backward_dx_product_2",
+                    programs="tiles(M, fit(M, 4096 // fit(K, 4096))) * tiles(K, fit(K, 4096))",
+                    warps="fit(8, fit(M, 4096 // fit(K, 4096)) * fit(K, 4096) // 512)",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dx", "dx_total"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 4096))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 4096 // fit(K, 4096))",
+                        "fit(K, 4096)",
+                        (
+                            "0 if stride1.dx_total == 1 and stride1.dx == 1 and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.dx_total, stride2.dx)"
+                            " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1"
+                        ),
+                        "divides(fit(K, 4096), K)",
+                        "config.overlap",
+                        "dtype(T)",
+                    ),
+                ),
+            ),
+            is_portable=False,
+        ),
+        runtime.Variant(
             name="looped",
             digest="d6c8cab434c7",
             applies="E > 16384",
@@ -1984,6 +4109,14 @@ DESCRIPTION = runtime.Description(
                     "tile.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(N, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, min(2 * gpu.tile, 64)) * cdiv(N, fit(N, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.k",
@@ -1992,7 +4125,13 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "fit(K, min(2 * gpu.tile // tile.n, 64) if stride1.dy > 1 or stride1.w > 1"
-                            " or 4 * K < 3 * fit(K, 2 * gpu.tile // tile.n) * cdiv(K, fit(K, 2 * gpu.tile // tile.n))"
+                            " or 5 * K < 4 * fit(K, 2 * gpu.tile // tile.n) * cdiv(K, fit(K, 2 * gpu.tile // tile.n))"
+                            " else 2 * gpu.tile // tile.n)"
+                        ),
+                        (
+                            "fit(K, min(2 * gpu.tile // tile.n, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.n) * cdiv(K, fit(K, 2 * gpu.tile // tile.n))"
                             " else 2 * gpu.tile // tile.n)"
                         ),
                     ),

@@ -61,9 +61,9 @@ def gated_delta_rule_chunked(
     last_stride_0, last_stride_1, last_stride_2, last_stride_3,
     e_tiles, h_tiles, E, D, checkers, points, N, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_T: tl.constexpr, T: tl.constexpr,
-    HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, normalise: tl.constexpr, R: tl.constexpr, PRECISION: tl.constexpr,
-    WAIT: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_T: tl.constexpr,
+    T: tl.constexpr, HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, normalise: tl.constexpr, R: tl.constexpr,
+    PRECISION: tl.constexpr, WAIT: tl.constexpr,
 ):
     """Each program keeps a tile of the state on chip, and takes a chunk of steps at a time on the tensor cores. Writes
     o, last."""
@@ -89,13 +89,13 @@ def gated_delta_rule_chunked(
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = (e < E) | EVEN_E
     d_2 = tl.arange(0, BLOCK_D).to(INT)[:, None]
-    d_mask = ((d_2 < D) | EVEN_D) & (d_2 < USED_D)
+    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
     kl.pdl_wait(OVERLAP)
 
     # No segment has these rows.
     if b == B:
         d_3 = tl.arange(0, BLOCK_D).to(INT)[None, :]
-        d_mask_2 = ((d_3 < D) | EVEN_D) & (d_3 < USED_D)
+        d_mask_2 = ((d_3 < D) | EVEN_D | (d_3 < FULL_D)) & (d_3 < USED_D)
 
         # for b < B, t in cu[b]..cu[b + 1]:
         cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
@@ -120,7 +120,7 @@ def gated_delta_rule_chunked(
     s = tl.where(d_mask & e_mask, s, 0.0)
     probe = tl.zeros((BLOCK_T, 1), tl.float32)
     d_3 = tl.arange(0, BLOCK_D).to(INT)[None, :]
-    d_mask_2 = ((d_3 < D) | EVEN_D) & (d_3 < USED_D)
+    d_mask_2 = ((d_3 < D) | EVEN_D | (d_3 < FULL_D)) & (d_3 < USED_D)
 
     # for b < B, t in cu[b]..cu[b + 1]:
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
@@ -249,15 +249,16 @@ def gated_delta_rule_chunked_staged_factors(
     chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
     chunk_inverse_stride_0, chunk_inverse_stride_1, chunk_inverse_stride_2, chunk_inverse_stride_3,
     h_tiles, D, tile_t, B, N,
-    INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_T: tl.constexpr, R: tl.constexpr, T: tl.constexpr, PRECISION: tl.constexpr, normalise: tl.constexpr,
+    INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, T: tl.constexpr, PRECISION: tl.constexpr,
+    normalise: tl.constexpr,
 ):
     """Works out each chunk's factors, which need neither the state nor the values."""
     pid = tl.program_id(0).to(INT)
     slot = pid // h_tiles
     h = pid % h_tiles
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
-    d_mask = ((d < D) | EVEN_D) & (d < USED_D)
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
     kl.pdl_wait(OVERLAP)
     b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
 
@@ -368,9 +369,9 @@ def gated_delta_rule_chunked_staged(
     chunk_to_end_stride_0, chunk_to_end_stride_1, chunk_to_end_stride_2, chunk_to_end_stride_3,
     e_tiles, h_tiles, E, D, tile_t, checkers, points, N, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_T: tl.constexpr, T: tl.constexpr,
-    HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, normalise: tl.constexpr, R: tl.constexpr, PRECISION: tl.constexpr,
-    WAIT: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_T: tl.constexpr,
+    T: tl.constexpr, HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, normalise: tl.constexpr, R: tl.constexpr,
+    PRECISION: tl.constexpr, WAIT: tl.constexpr,
 ):
     """With each chunk's factors in scratch, each program keeps a tile of the state on chip, and takes a chunk of steps
     at a time on the tensor cores. Writes o, last."""
@@ -396,13 +397,13 @@ def gated_delta_rule_chunked_staged(
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = (e < E) | EVEN_E
     d_2 = tl.arange(0, BLOCK_D).to(INT)[:, None]
-    d_mask = ((d_2 < D) | EVEN_D) & (d_2 < USED_D)
+    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
     kl.pdl_wait(OVERLAP)
 
     # No segment has these rows.
     if b == B:
         d_3 = tl.arange(0, BLOCK_D).to(INT)[None, :]
-        d_mask_2 = ((d_3 < D) | EVEN_D) & (d_3 < USED_D)
+        d_mask_2 = ((d_3 < D) | EVEN_D | (d_3 < FULL_D)) & (d_3 < USED_D)
 
         # for b < B, t in cu[b]..cu[b + 1]:
         cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
@@ -427,7 +428,7 @@ def gated_delta_rule_chunked_staged(
     s = tl.where(d_mask & e_mask, s, 0.0)
     probe = tl.zeros((BLOCK_T, 1), tl.float32)
     d_3 = tl.arange(0, BLOCK_D).to(INT)[None, :]
-    d_mask_2 = ((d_3 < D) | EVEN_D) & (d_3 < USED_D)
+    d_mask_2 = ((d_3 < D) | EVEN_D | (d_3 < FULL_D)) & (d_3 < USED_D)
 
     # for b < B, t in cu[b]..cu[b + 1]:
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
@@ -580,8 +581,8 @@ def gated_delta_rule_loop(
     last_stride_0, last_stride_1, last_stride_2, last_stride_3,
     e_tiles, h_tiles, G, E, D, checkers, points, N, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, USED_D: tl.constexpr,
-    T: tl.constexpr, HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, normalise: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr,
+    USED_D: tl.constexpr, T: tl.constexpr, HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, normalise: tl.constexpr,
 ):
     """Each program steps through its sequences, with the state in registers. Writes o, last."""
     checker = tl.program_id(0).to(INT)
@@ -608,7 +609,7 @@ def gated_delta_rule_loop(
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
     e_mask = (e < E) | EVEN_E
     d = tl.arange(0, BLOCK_D).to(INT)[None, :, None]
-    d_mask = ((d < D) | EVEN_D) & (d < USED_D)
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
     kl.pdl_wait(OVERLAP)
 
     # No segment has these rows.
@@ -883,4 +884,4 @@ def gated_delta_rule_stepwise(
     tl.debug_barrier()
 
 
-KERNEL = runtime.Kernel(gated_delta_rule, DESCRIPTION, digest="a7fbaed0d263")
+KERNEL = runtime.Kernel(gated_delta_rule, DESCRIPTION, digest="2e71186856e6")

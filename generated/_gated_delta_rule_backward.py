@@ -814,9 +814,9 @@ def gated_delta_rule_backward_dg_tokens_row_flat_2(
     readout_2_stride_0, readout_2_stride_1, readout_2_stride_2,
     g2_tiles, G, D, R, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_R: tl.constexpr, EVEN_R: tl.constexpr, OVERLAP: tl.constexpr,
-    D_SECTORS: tl.constexpr, EVICT: tl.constexpr, HAS_DQ: tl.constexpr, normalise: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
+    EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_R: tl.constexpr, EVEN_R: tl.constexpr,
+    OVERLAP: tl.constexpr, D_SECTORS: tl.constexpr, EVICT: tl.constexpr, HAS_DQ: tl.constexpr, normalise: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers, with adjacent dimensions taken as one.
     Writes dq, dk."""
@@ -828,7 +828,7 @@ def gated_delta_rule_backward_dg_tokens_row_flat_2(
     g2 = pid_g2 * BLOCK_G2 + tl.arange(0, BLOCK_G2).to(INT)[None, :, None, None]
     g2_mask = g2 < G
     d = tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
-    d_mask = ((d < kl.multiple_of(D, ALIGN)) | EVEN_D) & (d < USED_D)
+    d_mask = ((d < kl.multiple_of(D, ALIGN)) | EVEN_D | (d < FULL_D)) & (d < USED_D)
     r = tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
     r_mask = (r < R) | EVEN_R
     if OVERLAP == "prefetch":
@@ -868,6 +868,9 @@ def gated_delta_rule_backward_dg_tokens_row_flat_2(
     # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
     total, total_2 = kl.sum_both(tl.where(d_mask, q * q, 0.0), tl.where(d_mask, k * k, 0.0), 3)
 
+    # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+    total_3, total_4 = kl.sum_both(tl.where(d_mask, t5 * q, 0.0), tl.where(d_mask, dkey * k, 0.0), 3)
+
     # let dquery = t5 * scale
     dquery = t5 * scale
 
@@ -875,15 +878,13 @@ def gated_delta_rule_backward_dg_tokens_row_flat_2(
     t6 = tl.rsqrt(total + 1e-06)
 
     # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
-    total = tl.sum(tl.where(d_mask, t5 * q, 0.0), 3, keep_dims=True)
-    t8 = 0.5 * (total * scale) * t6 * t6 * t6 * (2.0 * q)
+    t8 = 0.5 * (total_3 * scale) * t6 * t6 * t6 * (2.0 * q)
 
     # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
     t10 = tl.rsqrt(total_2 + 1e-06)
 
     # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
-    total = tl.sum(tl.where(d_mask, dkey * k, 0.0), 3, keep_dims=True)
-    t13 = -(0.5 * total * t10 * t10 * t10 * (2.0 * k))
+    t13 = -(0.5 * total_4 * t10 * t10 * t10 * (2.0 * k))
     if HAS_DQ:
         # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
         dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g2 * dq_stride_1, ALIGN) + d * dq_stride_2
@@ -1067,22 +1068,23 @@ def gated_delta_rule_backward_dg_row(
     readout_stride_0, readout_stride_1, readout_stride_2,
     readout_2_stride_0, readout_2_stride_1, readout_2_stride_2,
     t_part_tiles, G, R, D, B, N, split_t,
-    INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, USED_H: tl.constexpr,
-    BLOCK_G2: tl.constexpr, EVEN_G2: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, USED_D: tl.constexpr,
-    BLOCK_R: tl.constexpr, EVEN_R: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
-    HAS_DG: tl.constexpr, ALIGN_2: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr,
-    HAS_DQ: tl.constexpr, T: tl.constexpr, HAS_DK: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, FULL_H: tl.constexpr,
+    USED_H: tl.constexpr, BLOCK_G2: tl.constexpr, EVEN_G2: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_R: tl.constexpr, EVEN_R: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DG: tl.constexpr, ALIGN_2: tl.constexpr,
+    EVICT_STORES: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr,
+    HAS_DK: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dg, dbeta, dq, dk."""
     pid = tl.program_id(0).to(INT)
     b = pid // t_part_tiles
     t_part = pid % t_part_tiles
     h = tl.arange(0, BLOCK_H).to(INT)[None, None, None, :]
-    h_mask = ((h < kl.multiple_of(G * R, ALIGN)) | EVEN_H) & (h < USED_H)
+    h_mask = ((h < kl.multiple_of(G * R, ALIGN)) | EVEN_H | (h < FULL_H)) & (h < USED_H)
     g2 = tl.arange(0, BLOCK_G2).to(INT)[:, None, None, None]
     g2_mask = (g2 < G) | EVEN_G2
     d = tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
-    d_mask = ((d < kl.multiple_of(D, ALIGN)) | EVEN_D) & (d < USED_D)
+    d_mask = ((d < kl.multiple_of(D, ALIGN)) | EVEN_D | (d < FULL_D)) & (d < USED_D)
     r = tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
     r_mask = (r < R) | EVEN_R
     kl.pdl_wait(OVERLAP)
@@ -1163,6 +1165,9 @@ def gated_delta_rule_backward_dg_row(
         # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
         total, total_2 = kl.sum_both(tl.where(d_mask, q * q, 0.0), tl.where(d_mask, k * k, 0.0), 3)
 
+        # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+        total_3, total_4 = kl.sum_both(tl.where(d_mask, t5 * q, 0.0), tl.where(d_mask, dkey * k, 0.0), 3)
+
         # let dquery = t5 * scale
         dquery = t5 * scale
 
@@ -1170,15 +1175,13 @@ def gated_delta_rule_backward_dg_row(
         t6 = tl.rsqrt(total + 1e-06)
 
         # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
-        total = tl.sum(tl.where(d_mask, t5 * q, 0.0), 3, keep_dims=True)
-        t8 = 0.5 * (total * scale) * t6 * t6 * t6 * (2.0 * q)
+        t8 = 0.5 * (total_3 * scale) * t6 * t6 * t6 * (2.0 * q)
 
         # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
         t10 = tl.rsqrt(total_2 + 1e-06)
 
         # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
-        total = tl.sum(tl.where(d_mask, dkey * k, 0.0), 3, keep_dims=True)
-        t13 = -(0.5 * total * t10 * t10 * t10 * (2.0 * k))
+        t13 = -(0.5 * total_4 * t10 * t10 * t10 * (2.0 * k))
         if HAS_DG:
             # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
             dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0, ALIGN) + h * dg_stride_1
@@ -1853,8 +1856,8 @@ def gated_delta_rule_backward_dq_tokens_row(
     g2_tiles, G, D, R, E, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_R: tl.constexpr, EVEN_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
-    USED_E: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr,
-    HAS_DQ: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, EVICT: tl.constexpr,
+    normalise: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers. Writes dq, dk."""
     pid = tl.program_id(0).to(INT)
@@ -1869,7 +1872,7 @@ def gated_delta_rule_backward_dq_tokens_row(
     r = tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None]
     r_mask = (r < R) | EVEN_R
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
-    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E) & (e < USED_E)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
         kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_g2 == 0))
         q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
@@ -2011,9 +2014,9 @@ def gated_delta_rule_backward_dq_tokens_row_2(
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
     h_tiles, g2_tiles, G, R, D, E, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, USED_E: tl.constexpr,
-    OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr, HAS_DG: tl.constexpr,
-    EVICT_STORES: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr,
+    USED_E: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr,
+    HAS_DG: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers. Writes dg, dbeta."""
     pid = tl.program_id(0).to(INT)
@@ -2029,7 +2032,7 @@ def gated_delta_rule_backward_dq_tokens_row_2(
     d = tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
     d_mask = (d < D) | EVEN_D
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
-    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E) & (e < USED_E)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
         kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_g2 == 0) & (pid_h == 0))
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, None, :] * 16
@@ -3023,10 +3026,10 @@ def gated_delta_rule_backward_dq_row(
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
     t_part_tiles, g2_tiles, G, D, R, E, N, split_t,
     INT: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_R: tl.constexpr,
-    EVEN_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, USED_E: tl.constexpr,
-    BLOCK_H: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
-    EVICT: tl.constexpr, normalise: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-    HAS_DK: tl.constexpr, HAS_DG: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr,
+    EVEN_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr,
+    USED_E: tl.constexpr, BLOCK_H: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
+    STAGES: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr, HAS_DG: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dq, dk, dg, dbeta."""
     pid = tl.program_id(0).to(INT)
@@ -3040,7 +3043,7 @@ def gated_delta_rule_backward_dq_row(
     r = tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None]
     r_mask = (r < R) | EVEN_R
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
-    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E) & (e < USED_E)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     h = tl.arange(0, BLOCK_H).to(INT)[None, None, :, None, None]
     h_mask = (h < R) | EVEN_H
     kl.pdl_wait(OVERLAP)
@@ -3210,4 +3213,4 @@ def gated_delta_rule_backward_dq_row(
             tl.store(dbeta_ptrs, total_2.to(U), t_mask & g2_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(gated_delta_rule_backward, DESCRIPTION, digest="7bc3cbf8eb8b")
+KERNEL = runtime.Kernel(gated_delta_rule_backward, DESCRIPTION, digest="1043197857ed")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_delta_rule_backward",
-    digest="7bc3cbf8eb8b",
+    digest="1043197857ed",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -66,7 +66,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="checkpointed_loop",
-            digest="a381ef7784a2",
+            digest="9ed10b4b8c03",
             applies="next_power_of_2(D) <= 32768",
             preferred="True",
             knobs=(
@@ -165,91 +165,63 @@ DESCRIPTION = runtime.Description(
                     "variant_2",
                     ("tokens_row_flat", "tokens_flat", "row"),
                     (
-                        "'tokens_row_flat' if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
-                        " and (stride2.g == stride1.g * G * R or N == 1)"
-                        " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
+                        "'tokens_row_flat' if (stride2.g == stride1.g * G * R or N == 1)"
                         " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                         " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                         " and max(1, next_power_of_2(R) * next_power_of_2(D)) <= 16384"
                         " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_flat'"
-                        " if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
-                        " and (stride2.g == stride1.g * G * R or N == 1)"
-                        " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
+                        " if (stride2.g == stride1.g * G * R or N == 1)"
                         " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                         " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                         " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_row_flat'"
-                        " if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
-                        " and (stride2.g == stride1.g * G * R or N == 1)"
-                        " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
+                        " if (stride2.g == stride1.g * G * R or N == 1)"
                         " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                         " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
-                        " else 'tokens_flat' if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
-                        " and (stride2.g == stride1.g * G * R or N == 1)"
-                        " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
+                        " else 'tokens_flat' if (stride2.g == stride1.g * G * R or N == 1)"
                         " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                         " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1) else 'row'"
                     ),
                     alternatives=(
                         (
-                            "'tokens_row_flat' if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
-                            " and (stride2.g == stride1.g * G * R or N == 1)"
-                            " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
+                            "'tokens_row_flat' if (stride2.g == stride1.g * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                             " and max(1, next_power_of_2(R) * next_power_of_2(D)) <= 16384"
                             " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_row_flat'"
-                            " if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
-                            " and (stride2.g == stride1.g * G * R or N == 1)"
-                            " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
+                            " if (stride2.g == stride1.g * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                             " and max(1, next_power_of_2(R) * next_power_of_2(D)) <= 16384"
                             " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_flat'"
-                            " if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
-                            " and (stride2.g == stride1.g * G * R or N == 1)"
-                            " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
+                            " if (stride2.g == stride1.g * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                             " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_row_flat'"
-                            " if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
-                            " and (stride2.g == stride1.g * G * R or N == 1)"
-                            " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
+                            " if (stride2.g == stride1.g * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
-                            " else 'tokens_flat' if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
-                            " and (stride2.g == stride1.g * G * R or N == 1)"
-                            " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
+                            " else 'tokens_flat' if (stride2.g == stride1.g * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1) else 'row'"
                         ),
                         (
-                            "'tokens_flat' if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
-                            " and (stride2.g == stride1.g * G * R or N == 1)"
-                            " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
+                            "'tokens_flat' if (stride2.g == stride1.g * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                             " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_row_flat'"
-                            " if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
-                            " and (stride2.g == stride1.g * G * R or N == 1)"
-                            " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
+                            " if (stride2.g == stride1.g * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                             " and max(1, next_power_of_2(R) * next_power_of_2(D)) <= 16384"
                             " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_flat'"
-                            " if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
-                            " and (stride2.g == stride1.g * G * R or N == 1)"
-                            " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
+                            " if (stride2.g == stride1.g * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                             " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_row_flat'"
-                            " if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
-                            " and (stride2.g == stride1.g * G * R or N == 1)"
-                            " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
+                            " if (stride2.g == stride1.g * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
-                            " else 'tokens_flat' if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
-                            " and (stride2.g == stride1.g * G * R or N == 1)"
-                            " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
+                            " else 'tokens_flat' if (stride2.g == stride1.g * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1) else 'row'"
                         ),
@@ -289,6 +261,13 @@ DESCRIPTION = runtime.Description(
                         (
                             "1 if config.variant_2 == 'tokens_row_flat'"
                             " else fit(D, 32768 if D > 8192 else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
                             " if config.variant_2 == 'tokens_flat' else 1"
                         ),
                     ),
@@ -382,13 +361,16 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
                         "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
-                        " else fit(cdiv(N, tile.t_2), 2 * gpu.sms // max(B + 1, 1))"
+                        " else fit(cdiv(N, tile.t_2), (1 if next_power_of_2(G * R) * next_power_of_2(G) *"
+                        " next_power_of_2(D) * next_power_of_2(R) >= 8192 else 2) * gpu.sms // max(B + 1, 1))"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'tokens_row_flat' else 1"
                             " if config.variant_2 == 'tokens_flat'"
-                            " else fit(cdiv(N, tile.t_2), 4 * (2 * gpu.sms // max(B + 1, 1)))"
+                            " else fit(cdiv(N, tile.t_2), 4 *"
+                            " ((1 if next_power_of_2(G * R) * next_power_of_2(G) * next_power_of_2(D) *"
+                            " next_power_of_2(R) >= 8192 else 2) * gpu.sms // max(B + 1, 1)))"
                         ),
                     ),
                     group="_2",
@@ -428,11 +410,27 @@ DESCRIPTION = runtime.Description(
                         " and cdiv(N * G * R, tile.t_h_2) * tile.t_h_2 <= 32768 * gpu.sms else 'prefetch')"
                         " if gpu.pdl else 'none') if config.variant_2 == 'tokens_flat'"
                         " else ('late' if ((B + 1) * split.t_2 *"
-                        " max(tile.t_2 * next_power_of_2(G * R), next_power_of_2(G) * tile.t_2 * next_power_of_2(R) *"
-                        " next_power_of_2(D)) > 16384 * gpu.sms"
+                        " max(tile.t_2 * cdiv(max(G * R, 1),"
+                        " cdiv(next_power_of_2(G * R), 8 if next_power_of_2(G * R) >= 1024 and divides(64, G * R)"
+                        " else 4) if next_power_of_2(G * R) >= 128 else next_power_of_2(G * R)) *"
+                        " (cdiv(next_power_of_2(G * R), 8 if next_power_of_2(G * R) >= 1024"
+                        " and divides(64, G * R) else 4) if next_power_of_2(G * R) >= 128"
+                        " else next_power_of_2(G * R)), next_power_of_2(G) * tile.t_2 * next_power_of_2(R) *"
+                        " cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                        " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                        " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D))) > 16384 * gpu.sms"
                         " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2) > 2)"
-                        " and (B + 1) * split.t_2 * max(tile.t_2 * next_power_of_2(G * R), next_power_of_2(G) *"
-                        " tile.t_2 * next_power_of_2(R) * next_power_of_2(D)) <= 32768 * gpu.sms else 'prefetch')"
+                        " and (B + 1) * split.t_2 * max(tile.t_2 *"
+                        " cdiv(max(G * R, 1), cdiv(next_power_of_2(G * R), 8 if next_power_of_2(G * R) >= 1024"
+                        " and divides(64, G * R) else 4) if next_power_of_2(G * R) >= 128 else next_power_of_2(G * R))"
+                        " * (cdiv(next_power_of_2(G * R), 8 if next_power_of_2(G * R) >= 1024"
+                        " and divides(64, G * R) else 4) if next_power_of_2(G * R) >= 128"
+                        " else next_power_of_2(G * R)), next_power_of_2(G) * tile.t_2 * next_power_of_2(R) *"
+                        " cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                        " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                        " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D))) <= 32768 * gpu.sms else 'prefetch')"
                         " if gpu.pdl else 'none'"
                     ),
                     group="_2",
@@ -522,21 +520,21 @@ DESCRIPTION = runtime.Description(
                 " estimate.part36_tokens_row_flat_2 + estimate.part37_tokens_row_flat_2 +"
                 " (0.0 + (estimate.part37_tokens_row_flat_2 if want_dq else 0.0) +"
                 " (estimate.part37_tokens_row_flat_2 if want_dk else 0.0))) / rate.memory,"
-                " estimate.part61_tokens_row_flat_2, estimate.part76_tokens_row_flat_2,"
-                " (estimate.part77_tokens_row_flat_2 *"
+                " estimate.part62_tokens_row_flat_2, estimate.part77_tokens_row_flat_2,"
+                " (estimate.part78_tokens_row_flat_2 *"
                 " (estimate.part32_tokens_row_flat_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part51_tokens_row_flat_2)) * 1.0 +"
-                " log2(float(estimate.part49_tokens_row_flat_2)) * 1.0 +"
-                " log2(float(estimate.part49_tokens_row_flat_2)) * 1.0 +"
-                " log2(float(estimate.part51_tokens_row_flat_2)) * 1.0 +"
-                " log2(float(estimate.part49_tokens_row_flat_2)) * 1.0 +"
-                " log2(float(estimate.part49_tokens_row_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part75_tokens_row_flat_2 * estimate.part33_tokens_row_flat_2 +"
-                " estimate.part60_tokens_row_flat_2) +"
-                " max(estimate.part77_tokens_row_flat_2 * estimate.part32_tokens_row_flat_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part78_tokens_row_flat_2) + fitted.nest_not_overlapped"
-                " * (estimate.part61_tokens_row_flat_2 + estimate.part76_tokens_row_flat_2 +"
-                " estimate.part78_tokens_row_flat_2) if want_dq or want_dk else 0.0)"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part52_tokens_row_flat_2)) * 1.0 +"
+                " log2(float(estimate.part50_tokens_row_flat_2)) * 1.0 +"
+                " log2(float(estimate.part50_tokens_row_flat_2)) * 1.0 +"
+                " log2(float(estimate.part52_tokens_row_flat_2)) * 1.0 +"
+                " log2(float(estimate.part50_tokens_row_flat_2)) * 1.0 +"
+                " log2(float(estimate.part50_tokens_row_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part76_tokens_row_flat_2 * estimate.part33_tokens_row_flat_2 +"
+                " estimate.part61_tokens_row_flat_2) +"
+                " max(estimate.part78_tokens_row_flat_2 * estimate.part32_tokens_row_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part79_tokens_row_flat_2) + fitted.nest_not_overlapped"
+                " * (estimate.part62_tokens_row_flat_2 + estimate.part77_tokens_row_flat_2 +"
+                " estimate.part79_tokens_row_flat_2) if want_dq or want_dk else 0.0)"
                 " if config.variant_2 == 'tokens_row_flat'"
                 " else 0.0 + (estimate.part0_tokens_flat_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_flat_2 + estimate.part4_tokens_flat_2 +"
@@ -574,17 +572,17 @@ DESCRIPTION = runtime.Description(
                 " estimate.part5_row_2 + (0.0 + (float(estimate.part0_row_2 * 4) if want_dg else 0.0) +"
                 " (float(estimate.part0_row_2 * bytes_of(U)) if want_dbeta else 0.0) +"
                 " (estimate.part5_row_2 if want_dq else 0.0) + (estimate.part5_row_2 if want_dk else 0.0))) /"
-                " rate.memory, estimate.part41_row_2, estimate.part67_row_2,"
-                " (estimate.part68_row_2 * (estimate.part69_row_2 * fitted.nest_memory_latency +"
+                " rate.memory, estimate.part42_row_2, estimate.part68_row_2,"
+                " (estimate.part69_row_2 * (estimate.part70_row_2 * fitted.nest_memory_latency +"
                 " (0.0 + float(estimate.part7_row_2) *"
-                " (0.0 + log2(float(estimate.part31_row_2)) * 1.0 + log2(float(estimate.part29_row_2)) * 1.0 +"
-                " log2(float(estimate.part29_row_2)) * 1.0 + log2(float(estimate.part31_row_2)) * 1.0 +"
-                " log2(float(estimate.part29_row_2)) * 1.0 + log2(float(estimate.part29_row_2)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part66_row_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part40_row_2) +"
-                " max(estimate.part68_row_2 * estimate.part69_row_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part70_row_2) + fitted.nest_not_overlapped *"
-                " (estimate.part41_row_2 + estimate.part67_row_2 + estimate.part70_row_2) if want_dg or want_dbeta"
+                " (0.0 + log2(float(estimate.part32_row_2)) * 1.0 + log2(float(estimate.part30_row_2)) * 1.0 +"
+                " log2(float(estimate.part30_row_2)) * 1.0 + log2(float(estimate.part32_row_2)) * 1.0 +"
+                " log2(float(estimate.part30_row_2)) * 1.0 + log2(float(estimate.part30_row_2)) * 1.0) + 0.0) *"
+                " fitted.nest_shuffle_latency + estimate.part67_row_2 *"
+                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part41_row_2) +"
+                " max(estimate.part69_row_2 * estimate.part70_row_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part71_row_2) + fitted.nest_not_overlapped *"
+                " (estimate.part42_row_2 + estimate.part68_row_2 + estimate.part71_row_2) if want_dg or want_dbeta"
                 " or want_dq or want_dk else 0.0))"
             ),
             terms=(
@@ -902,8 +900,7 @@ DESCRIPTION = runtime.Description(
                         "min(max(1 if estimate.part8_tokens_row_flat_2 > 1 else 0 if stride1.readout_3 == 1"
                         " and stride1.g == 1 and stride1.readout_4 == 1 and (not want_dg or stride1.dg == 1)"
                         " and (not want_dbeta or stride1.dbeta == 1) and estimate.part7_tokens_row_flat_2"
-                        " and N * G * R % 2 == 1 else estimate.part5_tokens_row_flat_2"
-                        " if estimate.part5_tokens_row_flat_2 < 16 else 1, 1)"
+                        " and N * G * R % 2 == 1 else estimate.part5_tokens_row_flat_2, 1)"
                         " if estimate.part5_tokens_row_flat_2 < 16 else estimate.part5_tokens_row_flat_2, 16)"
                     ),
                 ),
@@ -1138,53 +1135,59 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part48_tokens_row_flat_2",
                     (
+                        "cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)"
+                    ),
+                ),
+                (
+                    "estimate.part49_tokens_row_flat_2",
+                    (
                         "max(min(estimate.part47_tokens_row_flat_2, tile.t_2 * tile.g2_2 * next_power_of_2(R) *"
                         " next_power_of_2(D) // (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part49_tokens_row_flat_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(D), estimate.part48_tokens_row_flat_2))",
-                ),
-                (
                     "estimate.part50_tokens_row_flat_2",
-                    (
-                        "cdiv(cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                        " if next_power_of_2(D) >= 1024 and divides(64, D)"
-                        " else next_power_of_2(D), estimate.part49_tokens_row_flat_2)"
-                    ),
+                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(D), estimate.part49_tokens_row_flat_2))",
                 ),
                 (
                     "estimate.part51_tokens_row_flat_2",
                     (
-                        "min(next_power_of_2(R), cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part48_tokens_row_flat_2, next_power_of_2(D)))"
+                        "cdiv(cdiv(max(D, 1), estimate.part48_tokens_row_flat_2) * estimate.part48_tokens_row_flat_2,"
+                        " estimate.part50_tokens_row_flat_2)"
                     ),
                 ),
                 (
                     "estimate.part52_tokens_row_flat_2",
                     (
-                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part48_tokens_row_flat_2, next_power_of_2(R) * next_power_of_2(D))))"
+                        "min(next_power_of_2(R), cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part49_tokens_row_flat_2, next_power_of_2(D)))"
                     ),
                 ),
                 (
                     "estimate.part53_tokens_row_flat_2",
                     (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part48_tokens_row_flat_2, tile.g2_2 * next_power_of_2(R) * next_power_of_2(D))))"
+                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part49_tokens_row_flat_2, next_power_of_2(R) * next_power_of_2(D))))"
                     ),
                 ),
                 (
                     "estimate.part54_tokens_row_flat_2",
                     (
-                        "estimate.part50_tokens_row_flat_2 *"
-                        " cdiv(next_power_of_2(R), estimate.part51_tokens_row_flat_2) *"
-                        " estimate.part52_tokens_row_flat_2 * estimate.part53_tokens_row_flat_2"
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part49_tokens_row_flat_2, tile.g2_2 * next_power_of_2(R) * next_power_of_2(D))))"
                     ),
                 ),
                 (
                     "estimate.part55_tokens_row_flat_2",
+                    (
+                        "estimate.part51_tokens_row_flat_2 *"
+                        " cdiv(next_power_of_2(R), estimate.part52_tokens_row_flat_2) *"
+                        " estimate.part53_tokens_row_flat_2 * estimate.part54_tokens_row_flat_2"
+                    ),
+                ),
+                (
+                    "estimate.part56_tokens_row_flat_2",
                     (
                         "max(min(min(estimate.part46_tokens_row_flat_2 if gcd(16, stride2.q, stride1.q, N) < 16"
                         " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
@@ -1198,14 +1201,14 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part56_tokens_row_flat_2",
+                    "estimate.part57_tokens_row_flat_2",
                     (
-                        "float(estimate.part50_tokens_row_flat_2 * estimate.part52_tokens_row_flat_2 *"
-                        " estimate.part53_tokens_row_flat_2)"
+                        "float(estimate.part51_tokens_row_flat_2 * estimate.part53_tokens_row_flat_2 *"
+                        " estimate.part54_tokens_row_flat_2)"
                     ),
                 ),
                 (
-                    "estimate.part57_tokens_row_flat_2",
+                    "estimate.part58_tokens_row_flat_2",
                     (
                         "max(min(min(estimate.part46_tokens_row_flat_2"
                         " if gcd(16, stride2.readout_2, stride1.readout_2, N) < 16"
@@ -1221,7 +1224,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part58_tokens_row_flat_2",
+                    "estimate.part59_tokens_row_flat_2",
                     (
                         "max(min(min(estimate.part46_tokens_row_flat_2 if gcd(16, stride2.k, stride1.k, N) < 16"
                         " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
@@ -1235,24 +1238,24 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part59_tokens_row_flat_2",
+                    "estimate.part60_tokens_row_flat_2",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
                         " (1.0 if estimate.part47_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part54_tokens_row_flat_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part55_tokens_row_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part56_tokens_row_flat_2 +"
-                        " (1.0 if estimate.part57_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part54_tokens_row_flat_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part58_tokens_row_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part56_tokens_row_flat_2 + 0.0 +"
-                        " fitted.nest_registers * float(max(1, estimate.part54_tokens_row_flat_2,"
-                        " estimate.part50_tokens_row_flat_2 * estimate.part52_tokens_row_flat_2 *"
-                        " estimate.part53_tokens_row_flat_2))) + 1.0"
+                        " float(estimate.part55_tokens_row_flat_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part56_tokens_row_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part57_tokens_row_flat_2 +"
+                        " (1.0 if estimate.part58_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part55_tokens_row_flat_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part59_tokens_row_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part57_tokens_row_flat_2 + 0.0 +"
+                        " fitted.nest_registers * float(max(1, estimate.part55_tokens_row_flat_2,"
+                        " estimate.part51_tokens_row_flat_2 * estimate.part53_tokens_row_flat_2 *"
+                        " estimate.part54_tokens_row_flat_2))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part60_tokens_row_flat_2",
+                    "estimate.part61_tokens_row_flat_2",
                     (
                         "(0.0 + 1.0 * (estimate.part10_tokens_row_flat_2 + estimate.part42_tokens_row_flat_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part41_tokens_row_flat_2"
@@ -1300,168 +1303,168 @@ DESCRIPTION = runtime.Description(
                         " else 1.0), float(max(D, 1)) * (estimate.part40_tokens_row_flat_2"
                         " if float(max(D, 1)) >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
                         " float(bytes_of(T)))) if want_dk else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part59_tokens_row_flat_2 -"
-                        " min(min(estimate.part59_tokens_row_flat_2, 255.0), estimate.part21_tokens_row_flat_2)) *"
+                        " ((estimate.part60_tokens_row_flat_2 -"
+                        " min(min(estimate.part60_tokens_row_flat_2, 255.0), estimate.part21_tokens_row_flat_2)) *"
                         " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part61_tokens_row_flat_2",
+                    "estimate.part62_tokens_row_flat_2",
                     (
-                        "float(cdiv(estimate.part38_tokens_row_flat_2, gpu.sms)) * estimate.part60_tokens_row_flat_2 /"
+                        "float(cdiv(estimate.part38_tokens_row_flat_2, gpu.sms)) * estimate.part61_tokens_row_flat_2 /"
                         " rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part62_tokens_row_flat_2",
+                    "estimate.part63_tokens_row_flat_2",
                     "cdiv(next_power_of_2(D) * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part63_tokens_row_flat_2",
+                    "estimate.part64_tokens_row_flat_2",
                     "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)",
                 ),
                 (
-                    "estimate.part64_tokens_row_flat_2",
+                    "estimate.part65_tokens_row_flat_2",
                     "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)",
                 ),
                 (
-                    "estimate.part65_tokens_row_flat_2",
+                    "estimate.part66_tokens_row_flat_2",
                     "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
                 ),
                 (
-                    "estimate.part66_tokens_row_flat_2",
+                    "estimate.part67_tokens_row_flat_2",
                     (
-                        "max(min(min(estimate.part46_tokens_row_flat_2 if estimate.part63_tokens_row_flat_2 < 16"
-                        " else estimate.part63_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        "max(min(min(estimate.part46_tokens_row_flat_2 if estimate.part64_tokens_row_flat_2 < 16"
+                        " else estimate.part64_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
                         " else 1, tile.t_2), min(min(estimate.part46_tokens_row_flat_2"
-                        " if estimate.part64_tokens_row_flat_2 < 16"
-                        " else estimate.part64_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
-                        " else 1, tile.g2_2), min(min(estimate.part46_tokens_row_flat_2"
                         " if estimate.part65_tokens_row_flat_2 < 16"
-                        " else estimate.part65_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else estimate.part65_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.g2_2), min(min(estimate.part46_tokens_row_flat_2"
+                        " if estimate.part66_tokens_row_flat_2 < 16"
+                        " else estimate.part66_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
                         " else 1, next_power_of_2(D)))"
                     ),
-                ),
-                (
-                    "estimate.part67_tokens_row_flat_2",
-                    "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)",
                 ),
                 (
                     "estimate.part68_tokens_row_flat_2",
-                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)",
+                    "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)",
                 ),
                 (
                     "estimate.part69_tokens_row_flat_2",
-                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
+                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)",
                 ),
                 (
                     "estimate.part70_tokens_row_flat_2",
-                    (
-                        "max(min(min(estimate.part46_tokens_row_flat_2 if estimate.part67_tokens_row_flat_2 < 16"
-                        " else estimate.part67_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
-                        " else 1, tile.t_2), min(min(estimate.part46_tokens_row_flat_2"
-                        " if estimate.part68_tokens_row_flat_2 < 16"
-                        " else estimate.part68_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
-                        " else 1, tile.g2_2), min(min(estimate.part46_tokens_row_flat_2"
-                        " if estimate.part69_tokens_row_flat_2 < 16"
-                        " else estimate.part69_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
-                        " else 1, next_power_of_2(D)))"
-                    ),
+                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
                 ),
                 (
                     "estimate.part71_tokens_row_flat_2",
                     (
-                        "min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part48_tokens_row_flat_2,"
-                        " next_power_of_2(D)))"
+                        "max(min(min(estimate.part46_tokens_row_flat_2 if estimate.part68_tokens_row_flat_2 < 16"
+                        " else estimate.part68_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_2), min(min(estimate.part46_tokens_row_flat_2"
+                        " if estimate.part69_tokens_row_flat_2 < 16"
+                        " else estimate.part69_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.g2_2), min(min(estimate.part46_tokens_row_flat_2"
+                        " if estimate.part70_tokens_row_flat_2 < 16"
+                        " else estimate.part70_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
                     "estimate.part72_tokens_row_flat_2",
                     (
-                        "estimate.part56_tokens_row_flat_2 *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part71_tokens_row_flat_2)) +"
-                        " (fitted.nest_across_warps if estimate.part51_tokens_row_flat_2 >"
-                        " estimate.part71_tokens_row_flat_2 else 0.0)) * 1.0"
+                        "min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part49_tokens_row_flat_2,"
+                        " next_power_of_2(D)))"
                     ),
                 ),
                 (
                     "estimate.part73_tokens_row_flat_2",
-                    "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part48_tokens_row_flat_2))",
+                    (
+                        "estimate.part57_tokens_row_flat_2 *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part72_tokens_row_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part52_tokens_row_flat_2 >"
+                        " estimate.part72_tokens_row_flat_2 else 0.0)) * 1.0"
+                    ),
                 ),
                 (
                     "estimate.part74_tokens_row_flat_2",
-                    (
-                        "float(estimate.part52_tokens_row_flat_2 * estimate.part53_tokens_row_flat_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part73_tokens_row_flat_2)) +"
-                        " (fitted.nest_across_warps if estimate.part49_tokens_row_flat_2 >"
-                        " estimate.part73_tokens_row_flat_2 else 0.0)) * 1.0"
-                    ),
+                    "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part49_tokens_row_flat_2))",
                 ),
                 (
                     "estimate.part75_tokens_row_flat_2",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part52_tokens_row_flat_2 +"
-                        " estimate.part53_tokens_row_flat_2 + 1 + estimate.part50_tokens_row_flat_2 *"
-                        " estimate.part52_tokens_row_flat_2 * estimate.part53_tokens_row_flat_2 *"
-                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 17 + (3 if want_dk else 0) +"
-                        " (4 if want_dk and normalise else 0)) + estimate.part54_tokens_row_flat_2 * 6 +"
-                        " cdiv(next_power_of_2(R), estimate.part51_tokens_row_flat_2) *"
-                        " estimate.part52_tokens_row_flat_2 + estimate.part52_tokens_row_flat_2 *"
-                        " estimate.part53_tokens_row_flat_2 *"
-                        " ((11 if want_dq and normalise else 0) + 5 + (11 if want_dk and normalise else 0))) +"
-                        " (estimate.part24_tokens_row_flat_2 + fitted.nest_access *"
-                        " float(cdiv(estimate.part54_tokens_row_flat_2, estimate.part47_tokens_row_flat_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part50_tokens_row_flat_2 *"
-                        " estimate.part52_tokens_row_flat_2 * estimate.part53_tokens_row_flat_2,"
-                        " estimate.part55_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part55_tokens_row_flat_2, estimate.part62_tokens_row_flat_2) =="
-                        " estimate.part48_tokens_row_flat_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part56_tokens_row_flat_2)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part54_tokens_row_flat_2,"
-                        " estimate.part57_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part57_tokens_row_flat_2,"
-                        " cdiv(next_power_of_2(D) * next_power_of_2(R) * tile.g2_2 * tile.t_2, config.warps_2 *"
-                        " gpu.warp_size)) == estimate.part48_tokens_row_flat_2"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part54_tokens_row_flat_2))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part50_tokens_row_flat_2 *"
-                        " estimate.part52_tokens_row_flat_2 * estimate.part53_tokens_row_flat_2,"
-                        " estimate.part58_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part58_tokens_row_flat_2, estimate.part62_tokens_row_flat_2) =="
-                        " estimate.part48_tokens_row_flat_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part56_tokens_row_flat_2)) /"
-                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part50_tokens_row_flat_2 *"
-                        " estimate.part52_tokens_row_flat_2 * estimate.part53_tokens_row_flat_2,"
-                        " estimate.part66_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part66_tokens_row_flat_2, estimate.part62_tokens_row_flat_2) =="
-                        " estimate.part48_tokens_row_flat_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part56_tokens_row_flat_2)) /"
-                        " 1.0 if want_dq else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part50_tokens_row_flat_2 * estimate.part52_tokens_row_flat_2 *"
-                        " estimate.part53_tokens_row_flat_2, estimate.part70_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part70_tokens_row_flat_2, estimate.part62_tokens_row_flat_2) =="
-                        " estimate.part48_tokens_row_flat_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part56_tokens_row_flat_2)) /"
-                        " 1.0 if want_dk else 0.0)) + (0.0 + estimate.part72_tokens_row_flat_2 +"
-                        " estimate.part74_tokens_row_flat_2 + estimate.part74_tokens_row_flat_2 +"
-                        " estimate.part72_tokens_row_flat_2 + estimate.part74_tokens_row_flat_2 +"
-                        " estimate.part74_tokens_row_flat_2) + 0.0))"
+                        "float(estimate.part53_tokens_row_flat_2 * estimate.part54_tokens_row_flat_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part74_tokens_row_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part50_tokens_row_flat_2 >"
+                        " estimate.part74_tokens_row_flat_2 else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part76_tokens_row_flat_2",
                     (
-                        "float(cdiv(estimate.part38_tokens_row_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part75_tokens_row_flat_2 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part53_tokens_row_flat_2 +"
+                        " estimate.part54_tokens_row_flat_2 + 1 + estimate.part51_tokens_row_flat_2 *"
+                        " estimate.part53_tokens_row_flat_2 * estimate.part54_tokens_row_flat_2 *"
+                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 17 + (3 if want_dk else 0) +"
+                        " (4 if want_dk and normalise else 0)) + estimate.part55_tokens_row_flat_2 * 6 +"
+                        " cdiv(next_power_of_2(R), estimate.part52_tokens_row_flat_2) *"
+                        " estimate.part53_tokens_row_flat_2 + estimate.part53_tokens_row_flat_2 *"
+                        " estimate.part54_tokens_row_flat_2 *"
+                        " ((11 if want_dq and normalise else 0) + 5 + (11 if want_dk and normalise else 0))) +"
+                        " (estimate.part24_tokens_row_flat_2 + fitted.nest_access *"
+                        " float(cdiv(estimate.part55_tokens_row_flat_2, estimate.part47_tokens_row_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part51_tokens_row_flat_2 *"
+                        " estimate.part53_tokens_row_flat_2 * estimate.part54_tokens_row_flat_2,"
+                        " estimate.part56_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part56_tokens_row_flat_2, estimate.part63_tokens_row_flat_2) =="
+                        " estimate.part49_tokens_row_flat_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part57_tokens_row_flat_2)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part55_tokens_row_flat_2,"
+                        " estimate.part58_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part58_tokens_row_flat_2,"
+                        " cdiv(next_power_of_2(D) * next_power_of_2(R) * tile.g2_2 * tile.t_2, config.warps_2 *"
+                        " gpu.warp_size)) == estimate.part49_tokens_row_flat_2"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part55_tokens_row_flat_2))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part51_tokens_row_flat_2 *"
+                        " estimate.part53_tokens_row_flat_2 * estimate.part54_tokens_row_flat_2,"
+                        " estimate.part59_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part59_tokens_row_flat_2, estimate.part63_tokens_row_flat_2) =="
+                        " estimate.part49_tokens_row_flat_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part57_tokens_row_flat_2)) /"
+                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part51_tokens_row_flat_2 *"
+                        " estimate.part53_tokens_row_flat_2 * estimate.part54_tokens_row_flat_2,"
+                        " estimate.part67_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part67_tokens_row_flat_2, estimate.part63_tokens_row_flat_2) =="
+                        " estimate.part49_tokens_row_flat_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part57_tokens_row_flat_2)) /"
+                        " 1.0 if want_dq else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part51_tokens_row_flat_2 * estimate.part53_tokens_row_flat_2 *"
+                        " estimate.part54_tokens_row_flat_2, estimate.part71_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part71_tokens_row_flat_2, estimate.part63_tokens_row_flat_2) =="
+                        " estimate.part49_tokens_row_flat_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part57_tokens_row_flat_2)) /"
+                        " 1.0 if want_dk else 0.0)) + (0.0 + estimate.part73_tokens_row_flat_2 +"
+                        " estimate.part75_tokens_row_flat_2 + estimate.part75_tokens_row_flat_2 +"
+                        " estimate.part73_tokens_row_flat_2 + estimate.part75_tokens_row_flat_2 +"
+                        " estimate.part75_tokens_row_flat_2) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part77_tokens_row_flat_2",
                     (
+                        "float(cdiv(estimate.part38_tokens_row_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part76_tokens_row_flat_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part78_tokens_row_flat_2",
+                    (
                         "max(float(cdiv(estimate.part38_tokens_row_flat_2, gpu.sms)) /"
                         " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part59_tokens_row_flat_2, 255.0), estimate.part21_tokens_row_flat_2),"
+                        " min(min(estimate.part60_tokens_row_flat_2, 255.0), estimate.part21_tokens_row_flat_2),"
                         " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (4.0 + estimate.part42_tokens_row_flat_2 + estimate.part44_tokens_row_flat_2 +"
                         " estimate.part42_tokens_row_flat_2 + estimate.part44_tokens_row_flat_2), 1.0)), 32.0), 1.0),"
@@ -1469,7 +1472,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part78_tokens_row_flat_2",
+                    "estimate.part79_tokens_row_flat_2",
                     "float(estimate.part38_tokens_row_flat_2) * fitted.nest_dispatch / rate.clock",
                 ),
                 ("fitted.nest_dram", "1.08"),
@@ -1558,9 +1561,8 @@ DESCRIPTION = runtime.Description(
                         "min(max(1 if estimate.part8_tokens_flat_2 > 1 else 0 if stride1.readout_3 == 1"
                         " and stride1.g == 1 and stride1.readout_4 == 1 and (not want_dg or stride1.dg == 1)"
                         " and (not want_dbeta or stride1.dbeta == 1) and estimate.part7_tokens_flat_2"
-                        " and N * G * R % 2 == 1 else estimate.part5_tokens_flat_2"
-                        " if estimate.part5_tokens_flat_2 < 16 else 1, 1) if estimate.part5_tokens_flat_2 < 16"
-                        " else estimate.part5_tokens_flat_2, 16)"
+                        " and N * G * R % 2 == 1 else estimate.part5_tokens_flat_2, 1)"
+                        " if estimate.part5_tokens_flat_2 < 16 else estimate.part5_tokens_flat_2, 16)"
                     ),
                 ),
                 (
@@ -2245,7 +2247,13 @@ DESCRIPTION = runtime.Description(
                         " else estimate.part18_row_2, 16, 4) if stride1.readout_3 == 1 else 1, next_power_of_2(G * R)))"
                     ),
                 ),
-                ("estimate.part20_row_2", "cdiv(next_power_of_2(G * R), 8)"),
+                (
+                    "estimate.part20_row_2",
+                    (
+                        "cdiv(next_power_of_2(G * R), 8 if next_power_of_2(G * R) >= 1024 and divides(64, G * R)"
+                        " else 4) if next_power_of_2(G * R) >= 128 else next_power_of_2(G * R)"
+                    ),
+                ),
                 (
                     "estimate.part21_row_2",
                     (
@@ -2263,10 +2271,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part23_row_2",
                     (
-                        "cdiv(cdiv(G * R, estimate.part20_row_2) * estimate.part20_row_2"
-                        " if next_power_of_2(G * R) >= 1024 and divides(64, G * R)"
-                        " else next_power_of_2(G * R), min(config.warps_2 * gpu.warp_size,"
-                        " cdiv(next_power_of_2(G * R), estimate.part21_row_2))) * estimate.part22_row_2"
+                        "cdiv(cdiv(max(G * R, 1), estimate.part20_row_2) * estimate.part20_row_2,"
+                        " min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(G * R), estimate.part21_row_2))) *"
+                        " estimate.part22_row_2"
                     ),
                 ),
                 ("estimate.part24_row_2", "gcd(16, stride2.g, G * R)"),
@@ -2305,25 +2312,28 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part29_row_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(D), estimate.part21_row_2))",
-                ),
-                (
-                    "estimate.part30_row_2",
                     (
-                        "cdiv(cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                        " if next_power_of_2(D) >= 1024 and divides(64, D)"
-                        " else next_power_of_2(D), estimate.part29_row_2)"
+                        "cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)"
                     ),
                 ),
                 (
+                    "estimate.part30_row_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(D), estimate.part21_row_2))",
+                ),
+                (
                     "estimate.part31_row_2",
+                    "cdiv(cdiv(max(D, 1), estimate.part29_row_2) * estimate.part29_row_2, estimate.part30_row_2)",
+                ),
+                (
+                    "estimate.part32_row_2",
                     (
                         "min(next_power_of_2(R), cdiv(config.warps_2 * gpu.warp_size * estimate.part21_row_2,"
                         " next_power_of_2(D)))"
                     ),
                 ),
                 (
-                    "estimate.part32_row_2",
+                    "estimate.part33_row_2",
                     (
                         "cdiv(next_power_of_2(G), min(next_power_of_2(G),"
                         " cdiv(config.warps_2 * gpu.warp_size * estimate.part21_row_2, tile.t_2 * next_power_of_2(R) *"
@@ -2331,14 +2341,14 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part33_row_2",
+                    "estimate.part34_row_2",
                     (
-                        "estimate.part30_row_2 * cdiv(next_power_of_2(R), estimate.part31_row_2) *"
-                        " estimate.part22_row_2 * estimate.part32_row_2"
+                        "estimate.part31_row_2 * cdiv(next_power_of_2(R), estimate.part32_row_2) *"
+                        " estimate.part22_row_2 * estimate.part33_row_2"
                     ),
                 ),
                 (
-                    "estimate.part34_row_2",
+                    "estimate.part35_row_2",
                     (
                         "max(min(min(estimate.part17_row_2 if gcd(16, stride2.q, stride1.q) < 16"
                         " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
@@ -2352,11 +2362,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part35_row_2",
-                    "float(estimate.part30_row_2 * estimate.part22_row_2 * estimate.part32_row_2)",
+                    "estimate.part36_row_2",
+                    "float(estimate.part31_row_2 * estimate.part22_row_2 * estimate.part33_row_2)",
                 ),
                 (
-                    "estimate.part36_row_2",
+                    "estimate.part37_row_2",
                     (
                         "max(min(min(estimate.part17_row_2 if gcd(16, stride2.readout_2, stride1.readout_2) < 16"
                         " else gcd(16, stride2.readout_2, stride1.readout_2), 16, 4) if stride3.readout_2 == 1"
@@ -2370,7 +2380,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part37_row_2",
+                    "estimate.part38_row_2",
                     (
                         "max(min(min(estimate.part17_row_2 if gcd(16, stride2.k, stride1.k) < 16"
                         " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
@@ -2384,7 +2394,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part38_row_2",
+                    "estimate.part39_row_2",
                     (
                         "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
                         " (0.0 + (1.0 if estimate.part19_row_2 > 1 else fitted.nest_scalar_registers) *"
@@ -2392,22 +2402,22 @@ DESCRIPTION = runtime.Description(
                         " else fitted.nest_scalar_registers) * float(estimate.part23_row_2) +"
                         " (1.0 if estimate.part27_row_2 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part23_row_2) + (1.0 if estimate.part28_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part33_row_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part34_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part35_row_2 + (1.0 if estimate.part36_row_2 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part33_row_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part37_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part35_row_2 + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part23_row_2, estimate.part33_row_2, estimate.part30_row_2 *"
-                        " estimate.part22_row_2 * estimate.part32_row_2)))"
+                        " else fitted.nest_scalar_registers) * float(estimate.part34_row_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part35_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part36_row_2 + (1.0 if estimate.part37_row_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part34_row_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part38_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part36_row_2 + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part23_row_2, estimate.part34_row_2, estimate.part31_row_2 *"
+                        " estimate.part22_row_2 * estimate.part33_row_2)))"
                     ),
                 ),
                 (
-                    "estimate.part39_row_2",
-                    "min(min(estimate.part38_row_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                    "estimate.part40_row_2",
+                    "min(min(estimate.part39_row_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part40_row_2",
+                    "estimate.part41_row_2",
                     (
                         "(0.0 + float(estimate.part7_row_2) *"
                         " (0.0 + estimate.part11_row_2 * (1.0 + fitted.nest_load_run /"
@@ -2466,189 +2476,189 @@ DESCRIPTION = runtime.Description(
                         " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
                         " (float(max(G, 1)) if float(max(D, 1)) >= float(stride2.dk) else 1.0) if stride1.dk == 1"
                         " else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part38_row_2 - estimate.part39_row_2) * float(config.warps_2 * gpu.warp_size) *"
+                        " ((estimate.part39_row_2 - estimate.part40_row_2) * float(config.warps_2 * gpu.warp_size) *"
                         " float(max(estimate.part7_row_2, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part41_row_2",
-                    "float(cdiv(estimate.part6_row_2, gpu.sms)) * estimate.part40_row_2 / rate.clock",
+                    "estimate.part42_row_2",
+                    "float(cdiv(estimate.part6_row_2, gpu.sms)) * estimate.part41_row_2 / rate.clock",
                 ),
-                ("estimate.part42_row_2", "cdiv(next_power_of_2(G * R) * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                ("estimate.part43_row_2", "cdiv(next_power_of_2(G * R) * tile.t_2, config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part43_row_2",
+                    "estimate.part44_row_2",
                     "fitted.nest_conversion + fitted.nest_converted * float(estimate.part23_row_2)",
                 ),
                 (
-                    "estimate.part44_row_2",
+                    "estimate.part45_row_2",
                     (
                         "cdiv(next_power_of_2(D) * next_power_of_2(R) * tile.t_2 * next_power_of_2(G), config.warps_2"
                         " * gpu.warp_size)"
                     ),
                 ),
                 (
-                    "estimate.part45_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part33_row_2)",
+                    "estimate.part46_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part34_row_2)",
                 ),
                 (
-                    "estimate.part46_row_2",
+                    "estimate.part47_row_2",
                     "cdiv(next_power_of_2(D) * tile.t_2 * next_power_of_2(G), config.warps_2 * gpu.warp_size)",
                 ),
-                ("estimate.part47_row_2", "gcd(16, stride1.dg if want_dg else 0)"),
-                ("estimate.part48_row_2", "gcd(16, stride2.dg if want_dg else 0, G * R)"),
+                ("estimate.part48_row_2", "gcd(16, stride1.dg if want_dg else 0)"),
+                ("estimate.part49_row_2", "gcd(16, stride2.dg if want_dg else 0, G * R)"),
                 (
-                    "estimate.part49_row_2",
+                    "estimate.part50_row_2",
                     (
-                        "max(min(min(estimate.part17_row_2 if estimate.part47_row_2 < 16"
-                        " else estimate.part47_row_2, 16, 4) if stride2.dg == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part17_row_2 if estimate.part48_row_2 < 16"
-                        " else estimate.part48_row_2, 16, 4) if stride1.dg == 1 else 1, next_power_of_2(G * R)))"
+                        "max(min(min(estimate.part17_row_2 if estimate.part48_row_2 < 16"
+                        " else estimate.part48_row_2, 16, 4) if stride2.dg == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part17_row_2 if estimate.part49_row_2 < 16"
+                        " else estimate.part49_row_2, 16, 4) if stride1.dg == 1 else 1, next_power_of_2(G * R)))"
                     ),
                 ),
-                ("estimate.part50_row_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
-                ("estimate.part51_row_2", "gcd(16, stride2.dbeta if want_dbeta else 0, G * R)"),
+                ("estimate.part51_row_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
+                ("estimate.part52_row_2", "gcd(16, stride2.dbeta if want_dbeta else 0, G * R)"),
                 (
-                    "estimate.part52_row_2",
+                    "estimate.part53_row_2",
                     (
-                        "max(min(min(estimate.part17_row_2 if estimate.part50_row_2 < 16"
-                        " else estimate.part50_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part17_row_2 if estimate.part51_row_2 < 16"
-                        " else estimate.part51_row_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
+                        "max(min(min(estimate.part17_row_2 if estimate.part51_row_2 < 16"
+                        " else estimate.part51_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part17_row_2 if estimate.part52_row_2 < 16"
+                        " else estimate.part52_row_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
                         " else 1, next_power_of_2(G * R)))"
                     ),
                 ),
-                ("estimate.part53_row_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
-                ("estimate.part54_row_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
-                ("estimate.part55_row_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                ("estimate.part54_row_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                ("estimate.part55_row_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
+                ("estimate.part56_row_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
                 (
-                    "estimate.part56_row_2",
+                    "estimate.part57_row_2",
                     (
-                        "max(min(min(estimate.part17_row_2 if estimate.part53_row_2 < 16"
-                        " else estimate.part53_row_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part17_row_2 if estimate.part54_row_2 < 16"
-                        " else estimate.part54_row_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        "max(min(min(estimate.part17_row_2 if estimate.part54_row_2 < 16"
+                        " else estimate.part54_row_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part17_row_2 if estimate.part55_row_2 < 16"
+                        " else estimate.part55_row_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
                         " else 1, next_power_of_2(G)), min(min(estimate.part17_row_2"
-                        " if estimate.part55_row_2 < 16 else estimate.part55_row_2, 16, 16 // bytes_of(T))"
+                        " if estimate.part56_row_2 < 16 else estimate.part56_row_2, 16, 16 // bytes_of(T))"
                         " if stride1.dq == 1 else 1, next_power_of_2(D)))"
                     ),
                 ),
-                ("estimate.part57_row_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
-                ("estimate.part58_row_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
-                ("estimate.part59_row_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                ("estimate.part58_row_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                ("estimate.part59_row_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
+                ("estimate.part60_row_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
                 (
-                    "estimate.part60_row_2",
+                    "estimate.part61_row_2",
                     (
-                        "max(min(min(estimate.part17_row_2 if estimate.part57_row_2 < 16"
-                        " else estimate.part57_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part17_row_2 if estimate.part58_row_2 < 16"
-                        " else estimate.part58_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        "max(min(min(estimate.part17_row_2 if estimate.part58_row_2 < 16"
+                        " else estimate.part58_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part17_row_2 if estimate.part59_row_2 < 16"
+                        " else estimate.part59_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
                         " else 1, next_power_of_2(G)), min(min(estimate.part17_row_2"
-                        " if estimate.part59_row_2 < 16 else estimate.part59_row_2, 16, 16 // bytes_of(T))"
+                        " if estimate.part60_row_2 < 16 else estimate.part60_row_2, 16, 16 // bytes_of(T))"
                         " if stride1.dk == 1 else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
-                    "estimate.part61_row_2",
+                    "estimate.part62_row_2",
                     "min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part21_row_2, next_power_of_2(D)))",
                 ),
                 (
-                    "estimate.part62_row_2",
+                    "estimate.part63_row_2",
                     (
-                        "estimate.part35_row_2 * (fitted.nest_shuffle * log2(float(estimate.part61_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part31_row_2 > estimate.part61_row_2 else 0.0)) * 1.0"
+                        "estimate.part36_row_2 * (fitted.nest_shuffle * log2(float(estimate.part62_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part32_row_2 > estimate.part62_row_2 else 0.0)) * 1.0"
                     ),
                 ),
-                ("estimate.part63_row_2", "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part21_row_2))"),
+                ("estimate.part64_row_2", "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part21_row_2))"),
                 (
-                    "estimate.part64_row_2",
+                    "estimate.part65_row_2",
                     (
-                        "float(estimate.part22_row_2 * estimate.part32_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part63_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part29_row_2 > estimate.part63_row_2 else 0.0)) * 1.0"
+                        "float(estimate.part22_row_2 * estimate.part33_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part64_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part30_row_2 > estimate.part64_row_2 else 0.0)) * 1.0"
                     ),
                 ),
-                ("estimate.part65_row_2", "config.stages_2 if estimate.part21_row_2 > 1 else 1"),
-                (
-                    "estimate.part66_row_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part7_row_2) *"
-                        " (fitted.nest_issue * float(estimate.part23_row_2 * ((10 if want_dg else 0) + 4) +"
-                        " estimate.part30_row_2 * estimate.part22_row_2 * estimate.part32_row_2 *"
-                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 17 + (3 if want_dk else 0) +"
-                        " (4 if want_dk and normalise else 0)) + estimate.part33_row_2 * 6 + estimate.part22_row_2 *"
-                        " estimate.part32_row_2 * ((11 if want_dq and normalise else 0) + 5 +"
-                        " (11 if want_dk and normalise else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part23_row_2, estimate.part19_row_2)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part23_row_2, estimate.part25_row_2)) +"
-                        " (0.0 if min(estimate.part25_row_2, estimate.part42_row_2) == estimate.part21_row_2"
-                        " else estimate.part43_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part23_row_2, estimate.part27_row_2)) +"
-                        " (0.0 if min(estimate.part27_row_2, estimate.part42_row_2) == estimate.part21_row_2"
-                        " else estimate.part43_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33_row_2, estimate.part28_row_2)) +"
-                        " (0.0 if min(estimate.part28_row_2, estimate.part44_row_2) == estimate.part21_row_2"
-                        " else estimate.part45_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part30_row_2 * estimate.part22_row_2 *"
-                        " estimate.part32_row_2, estimate.part34_row_2)) +"
-                        " (0.0 if min(estimate.part34_row_2, estimate.part46_row_2) == estimate.part21_row_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part35_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33_row_2, estimate.part36_row_2)) +"
-                        " (0.0 if min(estimate.part36_row_2, estimate.part44_row_2) == estimate.part21_row_2"
-                        " else estimate.part45_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part30_row_2 * estimate.part22_row_2 *"
-                        " estimate.part32_row_2, estimate.part37_row_2)) +"
-                        " (0.0 if min(estimate.part37_row_2, estimate.part46_row_2) == estimate.part21_row_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part35_row_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part23_row_2, estimate.part49_row_2)) +"
-                        " (0.0 if min(estimate.part49_row_2, estimate.part42_row_2) == estimate.part21_row_2"
-                        " else estimate.part43_row_2)) / 1.0 if want_dg else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part23_row_2, estimate.part52_row_2)) +"
-                        " (0.0 if min(estimate.part52_row_2, estimate.part42_row_2) == estimate.part21_row_2"
-                        " else estimate.part43_row_2)) / 1.0 if want_dbeta else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part30_row_2 * estimate.part22_row_2 *"
-                        " estimate.part32_row_2, estimate.part56_row_2)) +"
-                        " (0.0 if min(estimate.part56_row_2, estimate.part46_row_2) == estimate.part21_row_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part35_row_2)) / 1.0"
-                        " if want_dq else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part30_row_2 * estimate.part22_row_2 * estimate.part32_row_2,"
-                        " estimate.part60_row_2)) + (0.0 if min(estimate.part60_row_2, estimate.part46_row_2) =="
-                        " estimate.part21_row_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " estimate.part35_row_2)) / 1.0 if want_dk else 0.0)) +"
-                        " (0.0 + estimate.part62_row_2 + estimate.part64_row_2 + estimate.part64_row_2 +"
-                        " estimate.part62_row_2 + estimate.part64_row_2 + estimate.part64_row_2) +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 7.0 if estimate.part65_row_2 > 1 else 0.0)))"
-                        " + 1.0 * (fitted.nest_issue * float(1 + estimate.part32_row_2 +"
-                        " cdiv(next_power_of_2(R), estimate.part31_row_2) * estimate.part32_row_2) + 0.0 + 0.0 + 0.0))"
-                    ),
-                ),
+                ("estimate.part66_row_2", "config.stages_2 if estimate.part21_row_2 > 1 else 1"),
                 (
                     "estimate.part67_row_2",
                     (
-                        "float(cdiv(estimate.part6_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part66_row_2 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part7_row_2) *"
+                        " (fitted.nest_issue * float(estimate.part23_row_2 * ((10 if want_dg else 0) + 4) +"
+                        " estimate.part31_row_2 * estimate.part22_row_2 * estimate.part33_row_2 *"
+                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 17 + (3 if want_dk else 0) +"
+                        " (4 if want_dk and normalise else 0)) + estimate.part34_row_2 * 6 + estimate.part22_row_2 *"
+                        " estimate.part33_row_2 * ((11 if want_dq and normalise else 0) + 5 +"
+                        " (11 if want_dk and normalise else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part23_row_2, estimate.part19_row_2)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part23_row_2, estimate.part25_row_2)) +"
+                        " (0.0 if min(estimate.part25_row_2, estimate.part43_row_2) == estimate.part21_row_2"
+                        " else estimate.part44_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part23_row_2, estimate.part27_row_2)) +"
+                        " (0.0 if min(estimate.part27_row_2, estimate.part43_row_2) == estimate.part21_row_2"
+                        " else estimate.part44_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part34_row_2, estimate.part28_row_2)) +"
+                        " (0.0 if min(estimate.part28_row_2, estimate.part45_row_2) == estimate.part21_row_2"
+                        " else estimate.part46_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part31_row_2 * estimate.part22_row_2 *"
+                        " estimate.part33_row_2, estimate.part35_row_2)) +"
+                        " (0.0 if min(estimate.part35_row_2, estimate.part47_row_2) == estimate.part21_row_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part34_row_2, estimate.part37_row_2)) +"
+                        " (0.0 if min(estimate.part37_row_2, estimate.part45_row_2) == estimate.part21_row_2"
+                        " else estimate.part46_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part31_row_2 * estimate.part22_row_2 *"
+                        " estimate.part33_row_2, estimate.part38_row_2)) +"
+                        " (0.0 if min(estimate.part38_row_2, estimate.part47_row_2) == estimate.part21_row_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36_row_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part23_row_2, estimate.part50_row_2)) +"
+                        " (0.0 if min(estimate.part50_row_2, estimate.part43_row_2) == estimate.part21_row_2"
+                        " else estimate.part44_row_2)) / 1.0 if want_dg else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part23_row_2, estimate.part53_row_2)) +"
+                        " (0.0 if min(estimate.part53_row_2, estimate.part43_row_2) == estimate.part21_row_2"
+                        " else estimate.part44_row_2)) / 1.0 if want_dbeta else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part31_row_2 * estimate.part22_row_2 *"
+                        " estimate.part33_row_2, estimate.part57_row_2)) +"
+                        " (0.0 if min(estimate.part57_row_2, estimate.part47_row_2) == estimate.part21_row_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36_row_2)) / 1.0"
+                        " if want_dq else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part31_row_2 * estimate.part22_row_2 * estimate.part33_row_2,"
+                        " estimate.part61_row_2)) + (0.0 if min(estimate.part61_row_2, estimate.part47_row_2) =="
+                        " estimate.part21_row_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part36_row_2)) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + estimate.part63_row_2 + estimate.part65_row_2 + estimate.part65_row_2 +"
+                        " estimate.part63_row_2 + estimate.part65_row_2 + estimate.part65_row_2) +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 7.0 if estimate.part66_row_2 > 1 else 0.0)))"
+                        " + 1.0 * (fitted.nest_issue * float(1 + estimate.part33_row_2 +"
+                        " cdiv(next_power_of_2(R), estimate.part32_row_2) * estimate.part33_row_2) + 0.0 + 0.0 + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part68_row_2",
                     (
+                        "float(cdiv(estimate.part6_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part67_row_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part69_row_2",
+                    (
                         "max(float(cdiv(estimate.part6_row_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part39_row_2, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part40_row_2, rate.threads) /"
                         " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part65_row_2 - 1) *"
+                        " max(max(float(estimate.part66_row_2 - 1) *"
                         " (0.0 + estimate.part11_row_2 + estimate.part11_row_2 + estimate.part11_row_2 +"
                         " estimate.part13_row_2 + estimate.part15_row_2 + estimate.part13_row_2 +"
                         " estimate.part15_row_2), 0.0), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
                     ),
                 ),
                 (
-                    "estimate.part69_row_2",
+                    "estimate.part70_row_2",
                     (
                         "0.0 + float(estimate.part7_row_2) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part65_row_2 - 1)))) + 1.0 *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part66_row_2 - 1)))) + 1.0 *"
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                ("estimate.part70_row_2", "float(estimate.part6_row_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part71_row_2", "float(estimate.part6_row_2) * fitted.nest_dispatch / rate.clock"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "G"),
@@ -2656,10 +2666,7 @@ DESCRIPTION = runtime.Description(
             ),
             legal=(
                 (
-                    "config.variant_2 != 'tokens_row_flat'"
-                    " or (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
-                    " and (stride2.g == stride1.g * G * R or N == 1)"
-                    " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
+                    "config.variant_2 != 'tokens_row_flat' or (stride2.g == stride1.g * G * R or N == 1)"
                     " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                     " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                 ),
@@ -2667,10 +2674,7 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'tokens_row_flat' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'tokens_row_flat' or gpu.pdl or config.overlap_2 == 'none'",
                 (
-                    "config.variant_2 != 'tokens_flat'"
-                    " or (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
-                    " and (stride2.g == stride1.g * G * R or N == 1)"
-                    " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
+                    "config.variant_2 != 'tokens_flat' or (stride2.g == stride1.g * G * R or N == 1)"
                     " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                     " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                 ),
@@ -2886,7 +2890,6 @@ DESCRIPTION = runtime.Description(
                             " if stride1.readout_3 == 1 and stride1.g == 1 and stride1.readout_4 == 1"
                             " and (not want_dg or stride1.dg == 1) and (not want_dbeta or stride1.dbeta == 1)"
                             " and N * G * R > 0 and N * G * R % 2 == 1 else gcd(16, N * G * R)"
-                            " if gcd(16, N * G * R) < 16 else 1"
                         ),
                         "divides(tile.t_h_2, N * G * R)",
                         (
@@ -2938,12 +2941,24 @@ DESCRIPTION = runtime.Description(
                             " if want_dk else 0) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                            " if next_power_of_2(D) >= 1024 and divides(64, D) else next_power_of_2(D), D)"
+                            "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)), D)"
                         ),
                         (
-                            "cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                            " if next_power_of_2(D) >= 1024 and divides(64, D) else next_power_of_2(D)"
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)) -"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
                         ),
                         "next_power_of_2(R)",
                         "divides(next_power_of_2(R), R)",
@@ -2992,7 +3007,6 @@ DESCRIPTION = runtime.Description(
                             " if stride1.readout_3 == 1 and stride1.g == 1 and stride1.readout_4 == 1"
                             " and (not want_dg or stride1.dg == 1) and (not want_dbeta or stride1.dbeta == 1)"
                             " and N * G * R > 0 and N * G * R % 2 == 1 else gcd(16, N * G * R)"
-                            " if gcd(16, N * G * R) < 16 else 1"
                         ),
                         "divides(tile.t_h_2, N * G * R)",
                         (
@@ -3092,24 +3106,54 @@ DESCRIPTION = runtime.Description(
                             " if want_dk else 0, stride2.dk if want_dk else 0) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(G * R, cdiv(next_power_of_2(G * R), 8)) * cdiv(next_power_of_2(G * R), 8)"
-                            " if next_power_of_2(G * R) >= 1024 and divides(64, G * R)"
-                            " else next_power_of_2(G * R), G * R)"
+                            "divides(cdiv(max(G * R, 1), cdiv(next_power_of_2(G * R), 8"
+                            " if next_power_of_2(G * R) >= 1024 and divides(64, G * R) else 4)"
+                            " if next_power_of_2(G * R) >= 128 else next_power_of_2(G * R)) *"
+                            " (cdiv(next_power_of_2(G * R), 8 if next_power_of_2(G * R) >= 1024"
+                            " and divides(64, G * R) else 4) if next_power_of_2(G * R) >= 128"
+                            " else next_power_of_2(G * R)), G * R)"
                         ),
                         (
-                            "cdiv(G * R, cdiv(next_power_of_2(G * R), 8)) * cdiv(next_power_of_2(G * R), 8)"
-                            " if next_power_of_2(G * R) >= 1024 and divides(64, G * R) else next_power_of_2(G * R)"
+                            "cdiv(max(G * R, 1), cdiv(next_power_of_2(G * R), 8 if next_power_of_2(G * R) >= 1024"
+                            " and divides(64, G * R) else 4) if next_power_of_2(G * R) >= 128"
+                            " else next_power_of_2(G * R)) *"
+                            " (cdiv(next_power_of_2(G * R), 8 if next_power_of_2(G * R) >= 1024"
+                            " and divides(64, G * R) else 4) if next_power_of_2(G * R) >= 128"
+                            " else next_power_of_2(G * R)) -"
+                            " (cdiv(next_power_of_2(G * R), 8 if next_power_of_2(G * R) >= 1024"
+                            " and divides(64, G * R) else 4) if next_power_of_2(G * R) >= 128"
+                            " else next_power_of_2(G * R))"
+                        ),
+                        (
+                            "cdiv(max(G * R, 1), cdiv(next_power_of_2(G * R), 8 if next_power_of_2(G * R) >= 1024"
+                            " and divides(64, G * R) else 4) if next_power_of_2(G * R) >= 128"
+                            " else next_power_of_2(G * R)) *"
+                            " (cdiv(next_power_of_2(G * R), 8 if next_power_of_2(G * R) >= 1024"
+                            " and divides(64, G * R) else 4) if next_power_of_2(G * R) >= 128"
+                            " else next_power_of_2(G * R))"
                         ),
                         "next_power_of_2(G)",
                         "divides(next_power_of_2(G), G)",
                         "next_power_of_2(D)",
                         (
-                            "divides(cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                            " if next_power_of_2(D) >= 1024 and divides(64, D) else next_power_of_2(D), D)"
+                            "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)), D)"
                         ),
                         (
-                            "cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                            " if next_power_of_2(D) >= 1024 and divides(64, D) else next_power_of_2(D)"
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)) -"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
                         ),
                         "next_power_of_2(R)",
                         "divides(next_power_of_2(R), R)",
@@ -3139,7 +3183,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="stepwise",
-            digest="4ee6c7adb5a9",
+            digest="ec14e0a2e8f8",
             applies="next_power_of_2(D) > 32768",
             preferred="True",
             knobs=(
@@ -3182,12 +3226,29 @@ DESCRIPTION = runtime.Description(
                         ),
                         (
                             "1 if config.variant_2 == 'tokens_row' else fit(E, 16384 if E > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens' else fit(E, 8192 if E > 8192 else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
                             " if config.variant_2 == 'split' else 1"
                         ),
                         (
                             "1 if config.variant_2 == 'tokens_row' else fit(E, 32768 if E > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens' else fit(E, 8192 if E > 8192 else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " if config.variant_2 == 'split' else 1"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row'"
+                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
                             " if config.variant_2 == 'split' else 1"
                         ),
                     ),
@@ -3354,14 +3415,17 @@ DESCRIPTION = runtime.Description(
                         "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
                         " else fit(cdiv(N, tile.t_2), 4 * gpu.sms // max(B * cdiv(G, tile.g2_2), 1))"
                         " if config.variant_2 == 'split' else"
-                        " fit(cdiv(N, tile.t_2), 2 * gpu.sms // max(B * cdiv(G, tile.g2_2), 1))"
+                        " fit(cdiv(N, tile.t_2), (1 if next_power_of_2(D) * next_power_of_2(R) * next_power_of_2(E) *"
+                        " next_power_of_2(R) >= 8192 else 2) * gpu.sms // max(B * cdiv(G, tile.g2_2), 1))"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
                             " else fit(cdiv(N, tile.t_2), 4 * (4 * gpu.sms // max(B * cdiv(G, tile.g2_2), 1)))"
                             " if config.variant_2 == 'split'"
-                            " else fit(cdiv(N, tile.t_2), 4 * (2 * gpu.sms // max(B * cdiv(G, tile.g2_2), 1)))"
+                            " else fit(cdiv(N, tile.t_2), 4 *"
+                            " ((1 if next_power_of_2(D) * next_power_of_2(R) * next_power_of_2(E) * next_power_of_2(R)"
+                            " >= 8192 else 2) * gpu.sms // max(B * cdiv(G, tile.g2_2), 1)))"
                         ),
                     ),
                     group="_2",
@@ -3397,10 +3461,18 @@ DESCRIPTION = runtime.Description(
                     ("none", "late", "early", "prefetch"),
                     (
                         "(('late' if cdiv(N, tile.t_2) * cdiv(G, tile.g2_2) * tile.t_2 * tile.g2_2 *"
-                        " next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(E) > 16384 * gpu.sms"
+                        " next_power_of_2(R) * next_power_of_2(D) *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
                         " and cdiv(N, tile.t_2) * cdiv(G, tile.g2_2) * tile.t_2 * tile.g2_2 * next_power_of_2(R) *"
-                        " next_power_of_2(D) * next_power_of_2(E) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
-                        " else 'none') if config.variant_2 == 'tokens_row'"
+                        " next_power_of_2(D) * cdiv(max(E, 1),"
+                        " cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none') if config.variant_2 == 'tokens_row'"
                         " else (('late' if (cdiv(N, tile.t_2) * cdiv(G, tile.g2_2) * tile.t_2 * tile.g2_2 * tile.r_2 *"
                         " tile.d_2 * tile.e_2 > 16384 * gpu.sms or cdiv(D, tile.d_2) > 2)"
                         " and cdiv(N, tile.t_2) * cdiv(G, tile.g2_2) * tile.t_2 * tile.g2_2 * tile.r_2 * tile.d_2 *"
@@ -3412,11 +3484,19 @@ DESCRIPTION = runtime.Description(
                         " tile.e_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
                         " if config.variant_2 == 'split' else"
                         " ('late' if (B * cdiv(G, tile.g2_2) * split.t_2 * tile.t_2 * tile.g2_2 * next_power_of_2(R) *"
-                        " next_power_of_2(D) * next_power_of_2(E) > 16384 * gpu.sms"
+                        " next_power_of_2(D) * cdiv(max(E, 1),"
+                        " cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
                         " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2) > 2)"
                         " and B * cdiv(G, tile.g2_2) * split.t_2 * tile.t_2 * tile.g2_2 * next_power_of_2(R) *"
-                        " next_power_of_2(D) * next_power_of_2(E) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
-                        " else 'none'"
+                        " next_power_of_2(D) * cdiv(max(E, 1),"
+                        " cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                     group="_2",
                 ),
@@ -3471,39 +3551,39 @@ DESCRIPTION = runtime.Description(
                 " float(estimate.part11_tokens_row_2 * bytes_of(T)) + estimate.part12_tokens_row_2 +"
                 " estimate.part12_tokens_row_2 + float(estimate.part6_tokens_row_2 * 4) + estimate.part9_tokens_row_2"
                 " + estimate.part5_tokens_row_2 + (0.0 + (estimate.part5_tokens_row_2 if want_dq else 0.0) +"
-                " (estimate.part5_tokens_row_2 if want_dk else 0.0))) / rate.memory, estimate.part99_tokens_row_2,"
-                " estimate.part120_tokens_row_2, (estimate.part121_tokens_row_2 *"
-                " (estimate.part122_tokens_row_2 * fitted.nest_memory_latency +"
+                " (estimate.part5_tokens_row_2 if want_dk else 0.0))) / rate.memory, estimate.part100_tokens_row_2,"
+                " estimate.part121_tokens_row_2, (estimate.part122_tokens_row_2 *"
+                " (estimate.part123_tokens_row_2 * fitted.nest_memory_latency +"
                 " (0.0 + 1.0 * (0.0 + log2(float(estimate.part55_tokens_row_2)) * 1.0 +"
                 " log2(float(estimate.part54_tokens_row_2)) * 1.0 + log2(float(estimate.part54_tokens_row_2)) * 1.0 +"
-                " log2(float(estimate.part67_tokens_row_2 * estimate.part55_tokens_row_2)) * 1.0 +"
+                " log2(float(estimate.part68_tokens_row_2 * estimate.part55_tokens_row_2)) * 1.0 +"
                 " log2(float(estimate.part54_tokens_row_2)) * 1.0 + log2(float(estimate.part54_tokens_row_2)) * 1.0))"
-                " * fitted.nest_shuffle_latency + estimate.part119_tokens_row_2 * estimate.part123_tokens_row_2 +"
-                " estimate.part98_tokens_row_2) + max(estimate.part121_tokens_row_2 * estimate.part122_tokens_row_2 -"
-                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part124_tokens_row_2) +"
-                " fitted.nest_not_overlapped * (estimate.part99_tokens_row_2 + estimate.part120_tokens_row_2 +"
-                " estimate.part124_tokens_row_2) if want_dq or want_dk else 0.0) +"
+                " * fitted.nest_shuffle_latency + estimate.part120_tokens_row_2 * estimate.part124_tokens_row_2 +"
+                " estimate.part99_tokens_row_2) + max(estimate.part122_tokens_row_2 * estimate.part123_tokens_row_2 -"
+                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part125_tokens_row_2) +"
+                " fitted.nest_not_overlapped * (estimate.part100_tokens_row_2 + estimate.part121_tokens_row_2 +"
+                " estimate.part125_tokens_row_2) if want_dq or want_dk else 0.0) +"
                 " (estimate.part0_tokens_row_2 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part1_tokens_row_2 *"
                 " max(1.0 - estimate.part4_tokens_row_2 / max(estimate.part1_tokens_row_2, 1.0), 0.0) +"
-                " estimate.part126_tokens_row_2 + estimate.part128_tokens_row_2 + estimate.part130_tokens_row_2 +"
-                " estimate.part131_tokens_row_2 + float(estimate.part132_tokens_row_2 * bytes_of(U)) *"
+                " estimate.part127_tokens_row_2 + estimate.part129_tokens_row_2 + estimate.part131_tokens_row_2 +"
+                " estimate.part132_tokens_row_2 + float(estimate.part133_tokens_row_2 * bytes_of(U)) *"
                 " max(1.0 - estimate.part4_tokens_row_2 /"
-                " max(float(estimate.part132_tokens_row_2 * bytes_of(U)), 1.0), 0.0) + estimate.part130_tokens_row_2 +"
-                " estimate.part126_tokens_row_2 + float(estimate.part132_tokens_row_2 * 4) *"
-                " max(1.0 - estimate.part4_tokens_row_2 / max(float(estimate.part132_tokens_row_2 * 4), 1.0), 0.0) +"
-                " estimate.part128_tokens_row_2 + estimate.part131_tokens_row_2 +"
-                " (0.0 + (float(estimate.part132_tokens_row_2 * 4) if want_dg else 0.0) +"
-                " (float(estimate.part132_tokens_row_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
-                " estimate.part160_tokens_row_2, estimate.part175_tokens_row_2,"
-                " (estimate.part176_tokens_row_2 * (estimate.part122_tokens_row_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part144_tokens_row_2 * estimate.part145_tokens_row_2)) * 1.0"
-                " + log2(float(estimate.part145_tokens_row_2)) * 1.0 + log2(float(estimate.part145_tokens_row_2)) *"
-                " 1.0 + log2(float(estimate.part144_tokens_row_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part174_tokens_row_2 * estimate.part123_tokens_row_2 + estimate.part159_tokens_row_2) +"
-                " max(estimate.part176_tokens_row_2 * estimate.part122_tokens_row_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part177_tokens_row_2) + fitted.nest_not_overlapped *"
-                " (estimate.part160_tokens_row_2 + estimate.part175_tokens_row_2 + estimate.part177_tokens_row_2)"
+                " max(float(estimate.part133_tokens_row_2 * bytes_of(U)), 1.0), 0.0) + estimate.part131_tokens_row_2 +"
+                " estimate.part127_tokens_row_2 + float(estimate.part133_tokens_row_2 * 4) *"
+                " max(1.0 - estimate.part4_tokens_row_2 / max(float(estimate.part133_tokens_row_2 * 4), 1.0), 0.0) +"
+                " estimate.part129_tokens_row_2 + estimate.part132_tokens_row_2 +"
+                " (0.0 + (float(estimate.part133_tokens_row_2 * 4) if want_dg else 0.0) +"
+                " (float(estimate.part133_tokens_row_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
+                " estimate.part161_tokens_row_2, estimate.part176_tokens_row_2,"
+                " (estimate.part177_tokens_row_2 * (estimate.part123_tokens_row_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part145_tokens_row_2 * estimate.part146_tokens_row_2)) * 1.0"
+                " + log2(float(estimate.part146_tokens_row_2)) * 1.0 + log2(float(estimate.part146_tokens_row_2)) *"
+                " 1.0 + log2(float(estimate.part145_tokens_row_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part175_tokens_row_2 * estimate.part124_tokens_row_2 + estimate.part160_tokens_row_2) +"
+                " max(estimate.part177_tokens_row_2 * estimate.part123_tokens_row_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part178_tokens_row_2) + fitted.nest_not_overlapped *"
+                " (estimate.part161_tokens_row_2 + estimate.part176_tokens_row_2 + estimate.part178_tokens_row_2)"
                 " if want_dg or want_dbeta else 0.0) if config.variant_2 == 'tokens_row'"
                 " else 0.0 + (estimate.part0_tokens_2 +"
                 " overlapped(fitted.nest_dram * (0.0 +"
@@ -3617,19 +3697,19 @@ DESCRIPTION = runtime.Description(
                 " + estimate.part2_row_2 + (0.0 + (estimate.part2_row_2 if want_dq else 0.0) +"
                 " (estimate.part2_row_2 if want_dk else 0.0) + (float(estimate.part9_row_2 * 4) if want_dg else 0.0) +"
                 " (float(estimate.part9_row_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
-                " estimate.part73_row_2, estimate.part110_row_2,"
-                " (estimate.part111_row_2 * (estimate.part112_row_2 * fitted.nest_memory_latency +"
+                " estimate.part74_row_2, estimate.part111_row_2,"
+                " (estimate.part112_row_2 * (estimate.part113_row_2 * fitted.nest_memory_latency +"
                 " (0.0 + float(estimate.part11_row_2) *"
                 " (0.0 + log2(float(estimate.part40_row_2)) * 1.0 + log2(float(estimate.part39_row_2)) * 1.0 +"
                 " log2(float(estimate.part39_row_2)) * 1.0 +"
-                " log2(float(estimate.part49_row_2 * estimate.part40_row_2)) * 1.0 +"
+                " log2(float(estimate.part50_row_2 * estimate.part40_row_2)) * 1.0 +"
                 " log2(float(estimate.part39_row_2)) * 1.0 + log2(float(estimate.part39_row_2)) * 1.0 +"
-                " log2(float(estimate.part49_row_2 * estimate.part39_row_2)) * 1.0 +"
-                " log2(float(estimate.part49_row_2)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
-                " estimate.part109_row_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part72_row_2) + max(estimate.part111_row_2 * estimate.part112_row_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part113_row_2) + fitted.nest_not_overlapped *"
-                " (estimate.part73_row_2 + estimate.part110_row_2 + estimate.part113_row_2) if want_dq or want_dk"
+                " log2(float(estimate.part50_row_2 * estimate.part39_row_2)) * 1.0 +"
+                " log2(float(estimate.part50_row_2)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
+                " estimate.part110_row_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part73_row_2) + max(estimate.part112_row_2 * estimate.part113_row_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part114_row_2) + fitted.nest_not_overlapped *"
+                " (estimate.part74_row_2 + estimate.part111_row_2 + estimate.part114_row_2) if want_dq or want_dk"
                 " or want_dg or want_dbeta else 0.0))"
             ),
             terms=(
@@ -4050,134 +4130,138 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part66_tokens_row_2",
                     (
-                        "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                        " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E)"
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
                     ),
                 ),
                 (
                     "estimate.part67_tokens_row_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part53_tokens_row_2))",
+                    "cdiv(max(E, 1), estimate.part66_tokens_row_2) * estimate.part66_tokens_row_2",
                 ),
                 (
                     "estimate.part68_tokens_row_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part53_tokens_row_2))",
+                ),
+                (
+                    "estimate.part69_tokens_row_2",
                     (
-                        "cdiv(estimate.part66_tokens_row_2, estimate.part67_tokens_row_2) *"
+                        "cdiv(estimate.part67_tokens_row_2, estimate.part68_tokens_row_2) *"
                         " cdiv(next_power_of_2(D), estimate.part54_tokens_row_2) *"
                         " cdiv(next_power_of_2(R), estimate.part55_tokens_row_2) * estimate.part56_tokens_row_2 *"
                         " estimate.part57_tokens_row_2"
                     ),
                 ),
-                ("estimate.part69_tokens_row_2", "gcd(16, stride2.do, stride1.do, N) < 16"),
-                ("estimate.part70_tokens_row_2", "gcd(16, stride3.do, stride1.do, R) < 16"),
-                ("estimate.part71_tokens_row_2", "gcd(16, stride3.do, stride2.do, E) < 16"),
+                ("estimate.part70_tokens_row_2", "gcd(16, stride2.do, stride1.do, N) < 16"),
+                ("estimate.part71_tokens_row_2", "gcd(16, stride3.do, stride1.do, R) < 16"),
+                ("estimate.part72_tokens_row_2", "gcd(16, stride3.do, stride2.do, E) < 16"),
                 (
-                    "estimate.part72_tokens_row_2",
+                    "estimate.part73_tokens_row_2",
                     (
-                        "max(min(min(estimate.part48_tokens_row_2 if estimate.part69_tokens_row_2"
+                        "max(min(min(estimate.part48_tokens_row_2 if estimate.part70_tokens_row_2"
                         " else gcd(16, stride2.do, stride1.do, N), 16, 16 // bytes_of(T)) if stride3.do == 1"
-                        " else 1, tile.t_2), min(min(estimate.part48_tokens_row_2 if estimate.part70_tokens_row_2"
+                        " else 1, tile.t_2), min(min(estimate.part48_tokens_row_2 if estimate.part71_tokens_row_2"
                         " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 16 // bytes_of(T))"
                         " if stride2.do == 1 else 1, next_power_of_2(R)),"
-                        " min(min(estimate.part48_tokens_row_2 if estimate.part71_tokens_row_2"
+                        " min(min(estimate.part48_tokens_row_2 if estimate.part72_tokens_row_2"
                         " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
                         " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
-                    "estimate.part73_tokens_row_2",
+                    "estimate.part74_tokens_row_2",
                     (
-                        "cdiv(estimate.part66_tokens_row_2, estimate.part67_tokens_row_2) *"
+                        "cdiv(estimate.part67_tokens_row_2, estimate.part68_tokens_row_2) *"
                         " cdiv(next_power_of_2(R), estimate.part55_tokens_row_2) * estimate.part56_tokens_row_2 *"
                         " estimate.part57_tokens_row_2"
                     ),
                 ),
-                ("estimate.part74_tokens_row_2", "gcd(16, stride2.v, stride1.v, N) < 16"),
-                ("estimate.part75_tokens_row_2", "gcd(16, stride3.v, stride1.v, R) < 16"),
-                ("estimate.part76_tokens_row_2", "gcd(16, stride3.v, stride2.v, E) < 16"),
+                ("estimate.part75_tokens_row_2", "gcd(16, stride2.v, stride1.v, N) < 16"),
+                ("estimate.part76_tokens_row_2", "gcd(16, stride3.v, stride1.v, R) < 16"),
+                ("estimate.part77_tokens_row_2", "gcd(16, stride3.v, stride2.v, E) < 16"),
                 (
-                    "estimate.part77_tokens_row_2",
+                    "estimate.part78_tokens_row_2",
                     (
-                        "max(min(min(estimate.part48_tokens_row_2 if estimate.part74_tokens_row_2"
+                        "max(min(min(estimate.part48_tokens_row_2 if estimate.part75_tokens_row_2"
                         " else gcd(16, stride2.v, stride1.v, N), 16, 16 // bytes_of(T)) if stride3.v == 1"
-                        " else 1, tile.t_2), min(min(estimate.part48_tokens_row_2 if estimate.part75_tokens_row_2"
+                        " else 1, tile.t_2), min(min(estimate.part48_tokens_row_2 if estimate.part76_tokens_row_2"
                         " else gcd(16, stride3.v, stride1.v, R), gcd(16, R), 16 // bytes_of(T)) if stride2.v == 1"
                         " else 1, next_power_of_2(R)), min(min(estimate.part48_tokens_row_2"
-                        " if estimate.part76_tokens_row_2"
+                        " if estimate.part77_tokens_row_2"
                         " else gcd(16, stride3.v, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1"
                         " else 1, next_power_of_2(E)))"
                     ),
                 ),
-                ("estimate.part78_tokens_row_2", "gcd(16, stride2.readout_6, stride1.readout_6, N) < 16"),
-                ("estimate.part79_tokens_row_2", "gcd(16, stride3.readout_6, stride1.readout_6, R) < 16"),
-                ("estimate.part80_tokens_row_2", "gcd(16, stride3.readout_6, stride2.readout_6, E) < 16"),
+                ("estimate.part79_tokens_row_2", "gcd(16, stride2.readout_6, stride1.readout_6, N) < 16"),
+                ("estimate.part80_tokens_row_2", "gcd(16, stride3.readout_6, stride1.readout_6, R) < 16"),
+                ("estimate.part81_tokens_row_2", "gcd(16, stride3.readout_6, stride2.readout_6, E) < 16"),
                 (
-                    "estimate.part81_tokens_row_2",
+                    "estimate.part82_tokens_row_2",
                     (
-                        "max(min(min(estimate.part48_tokens_row_2 if estimate.part78_tokens_row_2"
+                        "max(min(min(estimate.part48_tokens_row_2 if estimate.part79_tokens_row_2"
                         " else gcd(16, stride2.readout_6, stride1.readout_6, N), 16, 4) if stride3.readout_6 == 1"
-                        " else 1, tile.t_2), min(min(estimate.part48_tokens_row_2 if estimate.part79_tokens_row_2"
+                        " else 1, tile.t_2), min(min(estimate.part48_tokens_row_2 if estimate.part80_tokens_row_2"
                         " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 4)"
                         " if stride2.readout_6 == 1 else 1, next_power_of_2(R)),"
-                        " min(min(estimate.part48_tokens_row_2 if estimate.part80_tokens_row_2"
+                        " min(min(estimate.part48_tokens_row_2 if estimate.part81_tokens_row_2"
                         " else gcd(16, stride3.readout_6, stride2.readout_6, E), 16, 4) if stride1.readout_6 == 1"
                         " else 1, next_power_of_2(E)))"
                     ),
                 ),
-                ("estimate.part82_tokens_row_2", "gcd(16, stride2.dchange, stride1.dchange, N) < 16"),
-                ("estimate.part83_tokens_row_2", "gcd(16, stride3.dchange, stride1.dchange, R) < 16"),
-                ("estimate.part84_tokens_row_2", "gcd(16, stride3.dchange, stride2.dchange, E) < 16"),
+                ("estimate.part83_tokens_row_2", "gcd(16, stride2.dchange, stride1.dchange, N) < 16"),
+                ("estimate.part84_tokens_row_2", "gcd(16, stride3.dchange, stride1.dchange, R) < 16"),
+                ("estimate.part85_tokens_row_2", "gcd(16, stride3.dchange, stride2.dchange, E) < 16"),
                 (
-                    "estimate.part85_tokens_row_2",
+                    "estimate.part86_tokens_row_2",
                     (
-                        "max(min(min(estimate.part48_tokens_row_2 if estimate.part82_tokens_row_2"
+                        "max(min(min(estimate.part48_tokens_row_2 if estimate.part83_tokens_row_2"
                         " else gcd(16, stride2.dchange, stride1.dchange, N), 16, 4) if stride3.dchange == 1"
-                        " else 1, tile.t_2), min(min(estimate.part48_tokens_row_2 if estimate.part83_tokens_row_2"
+                        " else 1, tile.t_2), min(min(estimate.part48_tokens_row_2 if estimate.part84_tokens_row_2"
                         " else gcd(16, stride3.dchange, stride1.dchange, R), gcd(16, R), 4)"
                         " if stride2.dchange == 1 else 1, next_power_of_2(R)),"
-                        " min(min(estimate.part48_tokens_row_2 if estimate.part84_tokens_row_2"
+                        " min(min(estimate.part48_tokens_row_2 if estimate.part85_tokens_row_2"
                         " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
                         " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
-                    "estimate.part86_tokens_row_2",
+                    "estimate.part87_tokens_row_2",
                     (
                         "min(min(1 if gcd(16, stride1.g, N) < 16 else gcd(16, stride1.g, N), 16, 4)"
                         " if stride2.g == 1 else 1, tile.t_2)"
                     ),
                 ),
                 (
-                    "estimate.part87_tokens_row_2",
+                    "estimate.part88_tokens_row_2",
                     (
                         "min(1 if gcd(16, stride2.g, R) < 16 else gcd(16, stride2.g, R), gcd(16, R), 4)"
                         " if stride1.g == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part88_tokens_row_2",
-                    "max(estimate.part86_tokens_row_2, min(estimate.part87_tokens_row_2, next_power_of_2(R)))",
+                    "estimate.part89_tokens_row_2",
+                    "max(estimate.part87_tokens_row_2, min(estimate.part88_tokens_row_2, next_power_of_2(R)))",
                 ),
-                ("estimate.part89_tokens_row_2", "gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps, N)"),
-                ("estimate.part90_tokens_row_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, R)"),
-                ("estimate.part91_tokens_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
-                ("estimate.part92_tokens_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
+                ("estimate.part90_tokens_row_2", "gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps, N)"),
+                ("estimate.part91_tokens_row_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, R)"),
+                ("estimate.part92_tokens_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
+                ("estimate.part93_tokens_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
                 (
-                    "estimate.part93_tokens_row_2",
+                    "estimate.part94_tokens_row_2",
                     (
-                        "max(min(min(estimate.part48_tokens_row_2 if estimate.part89_tokens_row_2 < 16"
-                        " else estimate.part89_tokens_row_2, gcd(16, 1), 4) if stride4.s_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part48_tokens_row_2 if estimate.part90_tokens_row_2 < 16"
-                        " else estimate.part90_tokens_row_2, gcd(16, R), 4) if stride3.s_steps == 1"
+                        "max(min(min(estimate.part48_tokens_row_2 if estimate.part90_tokens_row_2 < 16"
+                        " else estimate.part90_tokens_row_2, gcd(16, 1), 4) if stride4.s_steps == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part48_tokens_row_2 if estimate.part91_tokens_row_2 < 16"
+                        " else estimate.part91_tokens_row_2, gcd(16, R), 4) if stride3.s_steps == 1"
                         " else 1, next_power_of_2(R)), min(min(estimate.part48_tokens_row_2"
-                        " if estimate.part91_tokens_row_2 < 16 else estimate.part91_tokens_row_2, 16, 4)"
+                        " if estimate.part92_tokens_row_2 < 16 else estimate.part92_tokens_row_2, 16, 4)"
                         " if stride2.s_steps == 1 else 1, next_power_of_2(D)),"
-                        " min(min(estimate.part48_tokens_row_2 if estimate.part92_tokens_row_2 < 16"
-                        " else estimate.part92_tokens_row_2, 16, 4) if stride1.s_steps == 1"
+                        " min(min(estimate.part48_tokens_row_2 if estimate.part93_tokens_row_2 < 16"
+                        " else estimate.part93_tokens_row_2, 16, 4) if stride1.s_steps == 1"
                         " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
-                    "estimate.part94_tokens_row_2",
+                    "estimate.part95_tokens_row_2",
                     (
                         "max(min(min(1 if gcd(16, stride2.k, stride1.k, N) < 16"
                         " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
@@ -4189,11 +4273,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part95_tokens_row_2",
-                    "float(bytes_of(T)) / 4.0 if estimate.part94_tokens_row_2 > 1 else fitted.nest_scalar_registers",
+                    "estimate.part96_tokens_row_2",
+                    "float(bytes_of(T)) / 4.0 if estimate.part95_tokens_row_2 > 1 else fitted.nest_scalar_registers",
                 ),
                 (
-                    "estimate.part96_tokens_row_2",
+                    "estimate.part97_tokens_row_2",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
                         " (1.0 if estimate.part44_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
@@ -4203,28 +4287,28 @@ DESCRIPTION = runtime.Description(
                         " else fitted.nest_scalar_registers) *"
                         " float(estimate.part65_tokens_row_2 * estimate.part57_tokens_row_2) +"
                         " (1.0 if estimate.part52_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part68_tokens_row_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part72_tokens_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part73_tokens_row_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part77_tokens_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part73_tokens_row_2) +"
-                        " (1.0 if estimate.part81_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part73_tokens_row_2) +"
-                        " (1.0 if estimate.part85_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part73_tokens_row_2) +"
-                        " (1.0 if estimate.part88_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part69_tokens_row_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part73_tokens_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part74_tokens_row_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part78_tokens_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part74_tokens_row_2) +"
+                        " (1.0 if estimate.part82_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part74_tokens_row_2) +"
+                        " (1.0 if estimate.part86_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part74_tokens_row_2) +"
+                        " (1.0 if estimate.part89_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part65_tokens_row_2 * estimate.part57_tokens_row_2) +"
-                        " (1.0 if estimate.part93_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part68_tokens_row_2) + estimate.part95_tokens_row_2 *"
+                        " (1.0 if estimate.part94_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part69_tokens_row_2) + estimate.part96_tokens_row_2 *"
                         " float(estimate.part61_tokens_row_2) + 0.0 + fitted.nest_registers *"
                         " float(max(1, estimate.part58_tokens_row_2, estimate.part61_tokens_row_2,"
-                        " estimate.part65_tokens_row_2 * estimate.part57_tokens_row_2, estimate.part68_tokens_row_2,"
-                        " estimate.part73_tokens_row_2))) + 1.0"
+                        " estimate.part65_tokens_row_2 * estimate.part57_tokens_row_2, estimate.part69_tokens_row_2,"
+                        " estimate.part74_tokens_row_2))) + 1.0"
                     ),
                 ),
-                ("estimate.part97_tokens_row_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                ("estimate.part98_tokens_row_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part98_tokens_row_2",
+                    "estimate.part99_tokens_row_2",
                     (
                         "(0.0 + 1.0 * (estimate.part14_tokens_row_2 + estimate.part18_tokens_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part17_tokens_row_2"
@@ -4292,123 +4376,123 @@ DESCRIPTION = runtime.Description(
                         " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
                         " (estimate.part16_tokens_row_2 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
                         " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part96_tokens_row_2 -"
-                        " min(min(estimate.part96_tokens_row_2, 255.0), estimate.part97_tokens_row_2)) *"
+                        " fitted.nest_spill_bytes * ((estimate.part97_tokens_row_2 -"
+                        " min(min(estimate.part97_tokens_row_2, 255.0), estimate.part98_tokens_row_2)) *"
                         " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part99_tokens_row_2",
-                    "float(cdiv(estimate.part13_tokens_row_2, gpu.sms)) * estimate.part98_tokens_row_2 / rate.clock",
+                    "estimate.part100_tokens_row_2",
+                    "float(cdiv(estimate.part13_tokens_row_2, gpu.sms)) * estimate.part99_tokens_row_2 / rate.clock",
                 ),
-                ("estimate.part100_tokens_row_2", "0.0 + fitted.nest_access * 1.0 / 1.0"),
+                ("estimate.part101_tokens_row_2", "0.0 + fitted.nest_access * 1.0 / 1.0"),
                 (
-                    "estimate.part101_tokens_row_2",
+                    "estimate.part102_tokens_row_2",
                     "cdiv(next_power_of_2(D) * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part102_tokens_row_2",
+                    "estimate.part103_tokens_row_2",
                     "fitted.nest_conversion + fitted.nest_converted * float(estimate.part61_tokens_row_2)",
                 ),
                 (
-                    "estimate.part103_tokens_row_2",
+                    "estimate.part104_tokens_row_2",
                     "cdiv(next_power_of_2(R) * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part104_tokens_row_2",
+                    "estimate.part105_tokens_row_2",
                     (
                         "fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part65_tokens_row_2 * estimate.part57_tokens_row_2)"
                     ),
                 ),
                 (
-                    "estimate.part105_tokens_row_2",
+                    "estimate.part106_tokens_row_2",
                     (
                         "cdiv(next_power_of_2(E) * next_power_of_2(R) * tile.g2_2 * tile.t_2, config.warps_2 *"
                         " gpu.warp_size)"
                     ),
                 ),
                 (
-                    "estimate.part106_tokens_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part73_tokens_row_2)",
-                ),
-                (
                     "estimate.part107_tokens_row_2",
-                    "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part74_tokens_row_2)",
                 ),
                 (
                     "estimate.part108_tokens_row_2",
-                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)",
+                    "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)",
                 ),
                 (
                     "estimate.part109_tokens_row_2",
-                    "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
+                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)",
                 ),
                 (
                     "estimate.part110_tokens_row_2",
-                    (
-                        "max(min(min(1 if estimate.part107_tokens_row_2 < 16"
-                        " else estimate.part107_tokens_row_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
-                        " else 1, tile.t_2), min(min(1 if estimate.part108_tokens_row_2 < 16"
-                        " else estimate.part108_tokens_row_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
-                        " else 1, tile.g2_2), min(min(1 if estimate.part109_tokens_row_2 < 16"
-                        " else estimate.part109_tokens_row_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
-                        " else 1, next_power_of_2(D)))"
-                    ),
+                    "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
                 ),
                 (
                     "estimate.part111_tokens_row_2",
-                    "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)",
-                ),
-                (
-                    "estimate.part112_tokens_row_2",
-                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)",
-                ),
-                (
-                    "estimate.part113_tokens_row_2",
-                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
-                ),
-                (
-                    "estimate.part114_tokens_row_2",
                     (
-                        "max(min(min(1 if estimate.part111_tokens_row_2 < 16"
-                        " else estimate.part111_tokens_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
-                        " else 1, tile.t_2), min(min(1 if estimate.part112_tokens_row_2 < 16"
-                        " else estimate.part112_tokens_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
-                        " else 1, tile.g2_2), min(min(1 if estimate.part113_tokens_row_2 < 16"
-                        " else estimate.part113_tokens_row_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        "max(min(min(1 if estimate.part108_tokens_row_2 < 16"
+                        " else estimate.part108_tokens_row_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.t_2), min(min(1 if estimate.part109_tokens_row_2 < 16"
+                        " else estimate.part109_tokens_row_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.g2_2), min(min(1 if estimate.part110_tokens_row_2 < 16"
+                        " else estimate.part110_tokens_row_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
                         " else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
+                    "estimate.part112_tokens_row_2",
+                    "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)",
+                ),
+                (
+                    "estimate.part113_tokens_row_2",
+                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)",
+                ),
+                (
+                    "estimate.part114_tokens_row_2",
+                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
+                ),
+                (
                     "estimate.part115_tokens_row_2",
+                    (
+                        "max(min(min(1 if estimate.part112_tokens_row_2 < 16"
+                        " else estimate.part112_tokens_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_2), min(min(1 if estimate.part113_tokens_row_2 < 16"
+                        " else estimate.part113_tokens_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.g2_2), min(min(1 if estimate.part114_tokens_row_2 < 16"
+                        " else estimate.part114_tokens_row_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part116_tokens_row_2",
                     (
                         "min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part53_tokens_row_2, next_power_of_2(D)"
                         " * next_power_of_2(E)))"
                     ),
                 ),
                 (
-                    "estimate.part116_tokens_row_2",
-                    "min(next_power_of_2(D), cdiv(gpu.warp_size * estimate.part53_tokens_row_2, next_power_of_2(E)))",
-                ),
-                (
                     "estimate.part117_tokens_row_2",
-                    (
-                        "float(estimate.part56_tokens_row_2 * estimate.part57_tokens_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part116_tokens_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part54_tokens_row_2 > estimate.part116_tokens_row_2"
-                        " else 0.0)) * 1.0"
-                    ),
+                    "min(next_power_of_2(D), cdiv(gpu.warp_size * estimate.part53_tokens_row_2, next_power_of_2(E)))",
                 ),
                 (
                     "estimate.part118_tokens_row_2",
                     (
-                        "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part53_tokens_row_2)) *"
-                        " estimate.part115_tokens_row_2"
+                        "float(estimate.part56_tokens_row_2 * estimate.part57_tokens_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part117_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part54_tokens_row_2 > estimate.part117_tokens_row_2"
+                        " else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part119_tokens_row_2",
+                    (
+                        "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part53_tokens_row_2)) *"
+                        " estimate.part116_tokens_row_2"
+                    ),
+                ),
+                (
+                    "estimate.part120_tokens_row_2",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part56_tokens_row_2 + estimate.part57_tokens_row_2 *"
@@ -4417,10 +4501,10 @@ DESCRIPTION = runtime.Description(
                         " (8 if want_dk and normalise else 0)) + estimate.part58_tokens_row_2 * 3 +"
                         " estimate.part65_tokens_row_2 + estimate.part56_tokens_row_2 * estimate.part57_tokens_row_2 *"
                         " ((8 if normalise else 0) + 4 + (3 if want_dq and normalise else 0) +"
-                        " (12 if want_dk and normalise else 0)) + estimate.part68_tokens_row_2 *"
+                        " (12 if want_dk and normalise else 0)) + estimate.part69_tokens_row_2 *"
                         " (10 if want_dk else 0) + estimate.part65_tokens_row_2 * estimate.part57_tokens_row_2 *"
-                        " (2 + (8 if want_dk else 0)) + estimate.part73_tokens_row_2 * (6 + (1 if want_dk else 0))) +"
-                        " (estimate.part100_tokens_row_2 +"
+                        " (2 + (8 if want_dk else 0)) + estimate.part74_tokens_row_2 * (6 + (1 if want_dk else 0))) +"
+                        " (estimate.part101_tokens_row_2 +"
                         " (fitted.nest_access * float(cdiv(estimate.part58_tokens_row_2,"
                         " estimate.part44_tokens_row_2)) +"
                         " (0.0 if min(estimate.part44_tokens_row_2,"
@@ -4429,75 +4513,75 @@ DESCRIPTION = runtime.Description(
                         " float(estimate.part58_tokens_row_2))) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part61_tokens_row_2,"
                         " estimate.part59_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part59_tokens_row_2, estimate.part101_tokens_row_2) == 0"
-                        " else estimate.part102_tokens_row_2)) / 1.0 +"
+                        " (0.0 if min(estimate.part59_tokens_row_2, estimate.part102_tokens_row_2) == 0"
+                        " else estimate.part103_tokens_row_2)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part65_tokens_row_2 *"
                         " estimate.part57_tokens_row_2, estimate.part64_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part64_tokens_row_2, estimate.part103_tokens_row_2) == 0"
-                        " else estimate.part104_tokens_row_2)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part68_tokens_row_2, estimate.part52_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part73_tokens_row_2,"
-                        " estimate.part72_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part72_tokens_row_2, estimate.part105_tokens_row_2) =="
-                        " estimate.part53_tokens_row_2 else estimate.part106_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part73_tokens_row_2,"
-                        " estimate.part77_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part77_tokens_row_2, estimate.part105_tokens_row_2) =="
-                        " estimate.part53_tokens_row_2 else estimate.part106_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part73_tokens_row_2,"
-                        " estimate.part81_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part81_tokens_row_2, estimate.part105_tokens_row_2) =="
-                        " estimate.part53_tokens_row_2 else estimate.part106_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part73_tokens_row_2,"
-                        " estimate.part85_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part85_tokens_row_2, estimate.part105_tokens_row_2) =="
-                        " estimate.part53_tokens_row_2 else estimate.part106_tokens_row_2)) / 1.0 +"
+                        " (0.0 if min(estimate.part64_tokens_row_2, estimate.part104_tokens_row_2) == 0"
+                        " else estimate.part105_tokens_row_2)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part69_tokens_row_2, estimate.part52_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part74_tokens_row_2,"
+                        " estimate.part73_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part73_tokens_row_2, estimate.part106_tokens_row_2) =="
+                        " estimate.part53_tokens_row_2 else estimate.part107_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part74_tokens_row_2,"
+                        " estimate.part78_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part78_tokens_row_2, estimate.part106_tokens_row_2) =="
+                        " estimate.part53_tokens_row_2 else estimate.part107_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part74_tokens_row_2,"
+                        " estimate.part82_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part82_tokens_row_2, estimate.part106_tokens_row_2) =="
+                        " estimate.part53_tokens_row_2 else estimate.part107_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part74_tokens_row_2,"
+                        " estimate.part86_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part86_tokens_row_2, estimate.part106_tokens_row_2) =="
+                        " estimate.part53_tokens_row_2 else estimate.part107_tokens_row_2)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part65_tokens_row_2 *"
-                        " estimate.part57_tokens_row_2, estimate.part88_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part88_tokens_row_2, estimate.part103_tokens_row_2) == 0"
-                        " else estimate.part104_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part68_tokens_row_2,"
-                        " estimate.part93_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part93_tokens_row_2,"
+                        " estimate.part57_tokens_row_2, estimate.part89_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part89_tokens_row_2, estimate.part104_tokens_row_2) == 0"
+                        " else estimate.part105_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part69_tokens_row_2,"
+                        " estimate.part94_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part94_tokens_row_2,"
                         " cdiv(next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(R) * tile.g2_2 * tile.t_2,"
                         " config.warps_2 * gpu.warp_size)) == estimate.part53_tokens_row_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part68_tokens_row_2)))"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part69_tokens_row_2)))"
                         " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part61_tokens_row_2,"
-                        " estimate.part94_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part94_tokens_row_2, estimate.part101_tokens_row_2) == 0"
-                        " else estimate.part102_tokens_row_2)) / 1.0 +"
+                        " estimate.part95_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part95_tokens_row_2, estimate.part102_tokens_row_2) == 0"
+                        " else estimate.part103_tokens_row_2)) / 1.0 +"
                         " ((fitted.nest_access * float(cdiv(estimate.part61_tokens_row_2,"
-                        " estimate.part110_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part110_tokens_row_2, estimate.part101_tokens_row_2) == 0"
-                        " else estimate.part102_tokens_row_2)) / 1.0 if want_dq else 0.0) +"
+                        " estimate.part111_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part111_tokens_row_2, estimate.part102_tokens_row_2) == 0"
+                        " else estimate.part103_tokens_row_2)) / 1.0 if want_dq else 0.0) +"
                         " ((fitted.nest_access * float(cdiv(estimate.part61_tokens_row_2,"
-                        " estimate.part114_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part114_tokens_row_2, estimate.part101_tokens_row_2) == 0"
-                        " else estimate.part102_tokens_row_2)) / 1.0 if want_dk else 0.0)) +"
+                        " estimate.part115_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part115_tokens_row_2, estimate.part102_tokens_row_2) == 0"
+                        " else estimate.part103_tokens_row_2)) / 1.0 if want_dk else 0.0)) +"
                         " (0.0 + float(estimate.part61_tokens_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part115_tokens_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part55_tokens_row_2 > estimate.part115_tokens_row_2"
-                        " else 0.0)) * 1.0 + estimate.part117_tokens_row_2 + estimate.part117_tokens_row_2 +"
+                        " (fitted.nest_shuffle * log2(float(estimate.part116_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part55_tokens_row_2 > estimate.part116_tokens_row_2"
+                        " else 0.0)) * 1.0 + estimate.part118_tokens_row_2 + estimate.part118_tokens_row_2 +"
                         " float(estimate.part61_tokens_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part118_tokens_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part67_tokens_row_2 * estimate.part55_tokens_row_2 >"
-                        " estimate.part118_tokens_row_2 else 0.0)) * 1.0 + estimate.part117_tokens_row_2 +"
-                        " estimate.part117_tokens_row_2) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part120_tokens_row_2",
-                    (
-                        "float(cdiv(estimate.part13_tokens_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part119_tokens_row_2 / rate.lanes / rate.clock"
+                        " (fitted.nest_shuffle * log2(float(estimate.part119_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part68_tokens_row_2 * estimate.part55_tokens_row_2 >"
+                        " estimate.part119_tokens_row_2 else 0.0)) * 1.0 + estimate.part118_tokens_row_2 +"
+                        " estimate.part118_tokens_row_2) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part121_tokens_row_2",
                     (
+                        "float(cdiv(estimate.part13_tokens_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part120_tokens_row_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part122_tokens_row_2",
+                    (
                         "max(float(cdiv(estimate.part13_tokens_row_2, gpu.sms)) /"
                         " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part96_tokens_row_2, 255.0), estimate.part97_tokens_row_2), rate.threads) /"
+                        " min(min(estimate.part97_tokens_row_2, 255.0), estimate.part98_tokens_row_2), rate.threads) /"
                         " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (4.0 + estimate.part18_tokens_row_2 + estimate.part20_tokens_row_2 +"
                         " estimate.part22_tokens_row_2 * float(bytes_of(U)) + estimate.part26_tokens_row_2 +"
@@ -4507,79 +4591,79 @@ DESCRIPTION = runtime.Description(
                         " estimate.part20_tokens_row_2), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part122_tokens_row_2", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part123_tokens_row_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part123_tokens_row_2", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part124_tokens_row_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
                 (
-                    "estimate.part124_tokens_row_2",
+                    "estimate.part125_tokens_row_2",
                     "float(estimate.part13_tokens_row_2) * fitted.nest_dispatch / rate.clock",
                 ),
-                ("estimate.part125_tokens_row_2", "float(min(G * R * N * D * E, estimate.part7_tokens_row_2) * 4)"),
+                ("estimate.part126_tokens_row_2", "float(min(G * R * N * D * E, estimate.part7_tokens_row_2) * 4)"),
                 (
-                    "estimate.part126_tokens_row_2",
+                    "estimate.part127_tokens_row_2",
                     (
-                        "estimate.part125_tokens_row_2 * max(1.0 - estimate.part4_tokens_row_2 /"
-                        " max(estimate.part125_tokens_row_2, 1.0), 0.0)"
+                        "estimate.part126_tokens_row_2 * max(1.0 - estimate.part4_tokens_row_2 /"
+                        " max(estimate.part126_tokens_row_2, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part127_tokens_row_2", "min(G * R * N * E, estimate.part10_tokens_row_2)"),
+                ("estimate.part128_tokens_row_2", "min(G * R * N * E, estimate.part10_tokens_row_2)"),
                 (
-                    "estimate.part128_tokens_row_2",
+                    "estimate.part129_tokens_row_2",
                     (
-                        "float(estimate.part127_tokens_row_2 * bytes_of(T)) *"
+                        "float(estimate.part128_tokens_row_2 * bytes_of(T)) *"
                         " max(1.0 - estimate.part4_tokens_row_2 /"
-                        " max(float(estimate.part127_tokens_row_2 * bytes_of(T)), 1.0), 0.0)"
+                        " max(float(estimate.part128_tokens_row_2 * bytes_of(T)), 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part129_tokens_row_2", "float(min(G * N * D, N * G * D) * bytes_of(T))"),
-                (
-                    "estimate.part130_tokens_row_2",
-                    (
-                        "estimate.part129_tokens_row_2 * max(1.0 - estimate.part4_tokens_row_2 /"
-                        " max(estimate.part129_tokens_row_2, 1.0), 0.0)"
-                    ),
-                ),
+                ("estimate.part130_tokens_row_2", "float(min(G * N * D, N * G * D) * bytes_of(T))"),
                 (
                     "estimate.part131_tokens_row_2",
                     (
-                        "float(estimate.part127_tokens_row_2 * 4) *"
-                        " max(1.0 - estimate.part4_tokens_row_2 / max(float(estimate.part127_tokens_row_2 * 4), 1.0),"
+                        "estimate.part130_tokens_row_2 * max(1.0 - estimate.part4_tokens_row_2 /"
+                        " max(estimate.part130_tokens_row_2, 1.0), 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part132_tokens_row_2",
+                    (
+                        "float(estimate.part128_tokens_row_2 * 4) *"
+                        " max(1.0 - estimate.part4_tokens_row_2 / max(float(estimate.part128_tokens_row_2 * 4), 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part132_tokens_row_2", "min(G * R * N, N * G * R)"),
-                ("estimate.part133_tokens_row_2", "cdiv(estimate.part13_tokens_row_2 * tiles(R, tile.h_2), gpu.sms)"),
-                ("estimate.part134_tokens_row_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.h_2))"),
-                (
-                    "estimate.part135_tokens_row_2",
-                    (
-                        "estimate.part25_tokens_row_2 * estimate.part134_tokens_row_2 * estimate.part16_tokens_row_2 *"
-                        " estimate.part17_tokens_row_2 * 4.0"
-                    ),
-                ),
+                ("estimate.part133_tokens_row_2", "min(G * R * N, N * G * R)"),
+                ("estimate.part134_tokens_row_2", "cdiv(estimate.part13_tokens_row_2 * tiles(R, tile.h_2), gpu.sms)"),
+                ("estimate.part135_tokens_row_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.h_2))"),
                 (
                     "estimate.part136_tokens_row_2",
                     (
-                        "estimate.part134_tokens_row_2 * (estimate.part16_tokens_row_2"
-                        " if estimate.part134_tokens_row_2 >= float(R) else 1.0)"
+                        "estimate.part25_tokens_row_2 * estimate.part135_tokens_row_2 * estimate.part16_tokens_row_2 *"
+                        " estimate.part17_tokens_row_2 * 4.0"
                     ),
                 ),
                 (
                     "estimate.part137_tokens_row_2",
                     (
-                        "estimate.part24_tokens_row_2 * estimate.part134_tokens_row_2 * estimate.part16_tokens_row_2 *"
-                        " estimate.part17_tokens_row_2"
+                        "estimate.part135_tokens_row_2 * (estimate.part16_tokens_row_2"
+                        " if estimate.part135_tokens_row_2 >= float(R) else 1.0)"
                     ),
                 ),
                 (
                     "estimate.part138_tokens_row_2",
-                    "fitted.nest_l1_hit if estimate.part129_tokens_row_2 <= float(gpu.shared_bytes // 2) else 1.0",
+                    (
+                        "estimate.part24_tokens_row_2 * estimate.part135_tokens_row_2 * estimate.part16_tokens_row_2 *"
+                        " estimate.part17_tokens_row_2"
+                    ),
                 ),
                 (
                     "estimate.part139_tokens_row_2",
-                    "1.0 * estimate.part134_tokens_row_2 * estimate.part16_tokens_row_2 * estimate.part17_tokens_row_2",
+                    "fitted.nest_l1_hit if estimate.part130_tokens_row_2 <= float(gpu.shared_bytes // 2) else 1.0",
                 ),
                 (
                     "estimate.part140_tokens_row_2",
+                    "1.0 * estimate.part135_tokens_row_2 * estimate.part16_tokens_row_2 * estimate.part17_tokens_row_2",
+                ),
+                (
+                    "estimate.part141_tokens_row_2",
                     (
                         "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
                         " stride3.dchange, stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps,"
@@ -4587,276 +4671,272 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part141_tokens_row_2",
+                    "estimate.part142_tokens_row_2",
                     (
                         "max(0 if estimate.part46_tokens_row_2 and stride1.dchange == 1 and stride1.s_steps == 1"
                         " and stride1.v == 1 and stride1.readout_6 == 1 and E > 0 and E % 2 == 1"
-                        " else estimate.part140_tokens_row_2 if estimate.part140_tokens_row_2 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part142_tokens_row_2",
-                    (
-                        "max(min(min(estimate.part141_tokens_row_2 if estimate.part45_tokens_row_2 < 16"
-                        " else estimate.part45_tokens_row_2, gcd(16, 1), 4) if stride4.ds_steps == 1"
-                        " else 1, tile.t_2), min(min(estimate.part141_tokens_row_2"
-                        " if estimate.part49_tokens_row_2 < 16 else estimate.part49_tokens_row_2, gcd(16, R), 4)"
-                        " if stride3.ds_steps == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part141_tokens_row_2 if estimate.part50_tokens_row_2 < 16"
-                        " else estimate.part50_tokens_row_2, 16, 4) if stride2.ds_steps == 1"
-                        " else 1, next_power_of_2(D)), min(min(estimate.part141_tokens_row_2"
-                        " if estimate.part51_tokens_row_2 < 16 else estimate.part51_tokens_row_2, 16, 4)"
-                        " if stride1.ds_steps == 1 else 1, next_power_of_2(E)))"
+                        " else estimate.part141_tokens_row_2 if estimate.part141_tokens_row_2 < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part143_tokens_row_2",
                     (
-                        "max(min(estimate.part142_tokens_row_2, tile.t_2 * tile.g2_2 * tile.h_2 * next_power_of_2(D) *"
-                        " next_power_of_2(E) // (config.warps_2 * gpu.warp_size)), 1)"
+                        "max(min(min(estimate.part142_tokens_row_2 if estimate.part45_tokens_row_2 < 16"
+                        " else estimate.part45_tokens_row_2, gcd(16, 1), 4) if stride4.ds_steps == 1"
+                        " else 1, tile.t_2), min(min(estimate.part142_tokens_row_2"
+                        " if estimate.part49_tokens_row_2 < 16 else estimate.part49_tokens_row_2, gcd(16, R), 4)"
+                        " if stride3.ds_steps == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part142_tokens_row_2 if estimate.part50_tokens_row_2 < 16"
+                        " else estimate.part50_tokens_row_2, 16, 4) if stride2.ds_steps == 1"
+                        " else 1, next_power_of_2(D)), min(min(estimate.part142_tokens_row_2"
+                        " if estimate.part51_tokens_row_2 < 16 else estimate.part51_tokens_row_2, 16, 4)"
+                        " if stride1.ds_steps == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part144_tokens_row_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part143_tokens_row_2))",
+                    (
+                        "max(min(estimate.part143_tokens_row_2, tile.t_2 * tile.g2_2 * tile.h_2 * next_power_of_2(D) *"
+                        " next_power_of_2(E) // (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part145_tokens_row_2",
-                    (
-                        "min(next_power_of_2(D), cdiv(config.warps_2 * gpu.warp_size * estimate.part143_tokens_row_2,"
-                        " next_power_of_2(E)))"
-                    ),
+                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part144_tokens_row_2))",
                 ),
                 (
                     "estimate.part146_tokens_row_2",
                     (
-                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part143_tokens_row_2, next_power_of_2(D) * next_power_of_2(E))))"
+                        "min(next_power_of_2(D), cdiv(config.warps_2 * gpu.warp_size * estimate.part144_tokens_row_2,"
+                        " next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part147_tokens_row_2",
                     (
-                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part143_tokens_row_2, tile.h_2 * next_power_of_2(D) * next_power_of_2(E))))"
+                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part144_tokens_row_2, next_power_of_2(D) * next_power_of_2(E))))"
                     ),
                 ),
                 (
                     "estimate.part148_tokens_row_2",
                     (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part143_tokens_row_2, tile.g2_2 * tile.h_2 * next_power_of_2(D) *"
-                        " next_power_of_2(E))))"
+                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part144_tokens_row_2, tile.h_2 * next_power_of_2(D) * next_power_of_2(E))))"
                     ),
                 ),
                 (
                     "estimate.part149_tokens_row_2",
                     (
-                        "cdiv(estimate.part66_tokens_row_2, estimate.part144_tokens_row_2) *"
-                        " cdiv(next_power_of_2(D), estimate.part145_tokens_row_2) * estimate.part146_tokens_row_2 *"
-                        " estimate.part147_tokens_row_2 * estimate.part148_tokens_row_2"
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part144_tokens_row_2, tile.g2_2 * tile.h_2 * next_power_of_2(D) *"
+                        " next_power_of_2(E))))"
                     ),
                 ),
                 (
                     "estimate.part150_tokens_row_2",
                     (
-                        "max(min(min(estimate.part141_tokens_row_2 if estimate.part69_tokens_row_2"
-                        " else gcd(16, stride2.do, stride1.do, N), 16, 16 // bytes_of(T)) if stride3.do == 1"
-                        " else 1, tile.t_2), min(min(estimate.part141_tokens_row_2"
-                        " if estimate.part70_tokens_row_2"
-                        " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 16 // bytes_of(T))"
-                        " if stride2.do == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part141_tokens_row_2 if estimate.part71_tokens_row_2"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
-                        " else 1, next_power_of_2(E)))"
+                        "cdiv(estimate.part67_tokens_row_2, estimate.part145_tokens_row_2) *"
+                        " cdiv(next_power_of_2(D), estimate.part146_tokens_row_2) * estimate.part147_tokens_row_2 *"
+                        " estimate.part148_tokens_row_2 * estimate.part149_tokens_row_2"
                     ),
                 ),
                 (
                     "estimate.part151_tokens_row_2",
                     (
-                        "cdiv(estimate.part66_tokens_row_2, estimate.part144_tokens_row_2) *"
-                        " estimate.part146_tokens_row_2 * estimate.part147_tokens_row_2 * estimate.part148_tokens_row_2"
+                        "max(min(min(estimate.part142_tokens_row_2 if estimate.part70_tokens_row_2"
+                        " else gcd(16, stride2.do, stride1.do, N), 16, 16 // bytes_of(T)) if stride3.do == 1"
+                        " else 1, tile.t_2), min(min(estimate.part142_tokens_row_2"
+                        " if estimate.part71_tokens_row_2"
+                        " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 16 // bytes_of(T))"
+                        " if stride2.do == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part142_tokens_row_2 if estimate.part72_tokens_row_2"
+                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
+                        " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part152_tokens_row_2",
                     (
-                        "cdiv(next_power_of_2(D), estimate.part145_tokens_row_2) * estimate.part147_tokens_row_2 *"
-                        " estimate.part148_tokens_row_2"
+                        "cdiv(estimate.part67_tokens_row_2, estimate.part145_tokens_row_2) *"
+                        " estimate.part147_tokens_row_2 * estimate.part148_tokens_row_2 * estimate.part149_tokens_row_2"
                     ),
                 ),
                 (
                     "estimate.part153_tokens_row_2",
                     (
-                        "max(min(min(estimate.part141_tokens_row_2 if estimate.part82_tokens_row_2"
-                        " else gcd(16, stride2.dchange, stride1.dchange, N), 16, 4) if stride3.dchange == 1"
-                        " else 1, tile.t_2), min(min(estimate.part141_tokens_row_2"
-                        " if estimate.part83_tokens_row_2"
-                        " else gcd(16, stride3.dchange, stride1.dchange, R), gcd(16, R), 4)"
-                        " if stride2.dchange == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part141_tokens_row_2 if estimate.part84_tokens_row_2"
-                        " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
-                        " else 1, next_power_of_2(E)))"
+                        "cdiv(next_power_of_2(D), estimate.part146_tokens_row_2) * estimate.part148_tokens_row_2 *"
+                        " estimate.part149_tokens_row_2"
                     ),
                 ),
                 (
                     "estimate.part154_tokens_row_2",
                     (
-                        "float(estimate.part146_tokens_row_2 * estimate.part147_tokens_row_2 *"
-                        " estimate.part148_tokens_row_2)"
+                        "max(min(min(estimate.part142_tokens_row_2 if estimate.part83_tokens_row_2"
+                        " else gcd(16, stride2.dchange, stride1.dchange, N), 16, 4) if stride3.dchange == 1"
+                        " else 1, tile.t_2), min(min(estimate.part142_tokens_row_2"
+                        " if estimate.part84_tokens_row_2"
+                        " else gcd(16, stride3.dchange, stride1.dchange, R), gcd(16, R), 4)"
+                        " if stride2.dchange == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part142_tokens_row_2 if estimate.part85_tokens_row_2"
+                        " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
+                        " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part155_tokens_row_2",
                     (
-                        "max(min(min(estimate.part141_tokens_row_2 if estimate.part89_tokens_row_2 < 16"
-                        " else estimate.part89_tokens_row_2, gcd(16, 1), 4) if stride4.s_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part141_tokens_row_2 if estimate.part90_tokens_row_2 < 16"
-                        " else estimate.part90_tokens_row_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part141_tokens_row_2 if estimate.part91_tokens_row_2 < 16"
-                        " else estimate.part91_tokens_row_2, 16, 4) if stride2.s_steps == 1"
-                        " else 1, next_power_of_2(D)), min(min(estimate.part141_tokens_row_2"
-                        " if estimate.part92_tokens_row_2 < 16 else estimate.part92_tokens_row_2, 16, 4)"
-                        " if stride1.s_steps == 1 else 1, next_power_of_2(E)))"
+                        "float(estimate.part147_tokens_row_2 * estimate.part148_tokens_row_2 *"
+                        " estimate.part149_tokens_row_2)"
                     ),
                 ),
                 (
                     "estimate.part156_tokens_row_2",
                     (
-                        "max(min(min(estimate.part141_tokens_row_2 if estimate.part74_tokens_row_2"
-                        " else gcd(16, stride2.v, stride1.v, N), 16, 16 // bytes_of(T)) if stride3.v == 1"
-                        " else 1, tile.t_2), min(min(estimate.part141_tokens_row_2"
-                        " if estimate.part75_tokens_row_2"
-                        " else gcd(16, stride3.v, stride1.v, R), gcd(16, R), 16 // bytes_of(T)) if stride2.v == 1"
-                        " else 1, tile.h_2), min(min(estimate.part141_tokens_row_2"
-                        " if estimate.part76_tokens_row_2"
-                        " else gcd(16, stride3.v, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1"
-                        " else 1, next_power_of_2(E)))"
+                        "max(min(min(estimate.part142_tokens_row_2 if estimate.part90_tokens_row_2 < 16"
+                        " else estimate.part90_tokens_row_2, gcd(16, 1), 4) if stride4.s_steps == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part142_tokens_row_2 if estimate.part91_tokens_row_2 < 16"
+                        " else estimate.part91_tokens_row_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part142_tokens_row_2 if estimate.part92_tokens_row_2 < 16"
+                        " else estimate.part92_tokens_row_2, 16, 4) if stride2.s_steps == 1"
+                        " else 1, next_power_of_2(D)), min(min(estimate.part142_tokens_row_2"
+                        " if estimate.part93_tokens_row_2 < 16 else estimate.part93_tokens_row_2, 16, 4)"
+                        " if stride1.s_steps == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part157_tokens_row_2",
                     (
-                        "max(min(min(estimate.part141_tokens_row_2 if estimate.part78_tokens_row_2"
-                        " else gcd(16, stride2.readout_6, stride1.readout_6, N), 16, 4) if stride3.readout_6 == 1"
-                        " else 1, tile.t_2), min(min(estimate.part141_tokens_row_2"
-                        " if estimate.part79_tokens_row_2"
-                        " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 4)"
-                        " if stride2.readout_6 == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part141_tokens_row_2 if estimate.part80_tokens_row_2"
-                        " else gcd(16, stride3.readout_6, stride2.readout_6, E), 16, 4) if stride1.readout_6 == 1"
+                        "max(min(min(estimate.part142_tokens_row_2 if estimate.part75_tokens_row_2"
+                        " else gcd(16, stride2.v, stride1.v, N), 16, 16 // bytes_of(T)) if stride3.v == 1"
+                        " else 1, tile.t_2), min(min(estimate.part142_tokens_row_2"
+                        " if estimate.part76_tokens_row_2"
+                        " else gcd(16, stride3.v, stride1.v, R), gcd(16, R), 16 // bytes_of(T)) if stride2.v == 1"
+                        " else 1, tile.h_2), min(min(estimate.part142_tokens_row_2"
+                        " if estimate.part77_tokens_row_2"
+                        " else gcd(16, stride3.v, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1"
                         " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part158_tokens_row_2",
                     (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part142_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part149_tokens_row_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part150_tokens_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part151_tokens_row_2) +"
-                        " estimate.part60_tokens_row_2 * float(estimate.part152_tokens_row_2) +"
-                        " (1.0 if estimate.part153_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part151_tokens_row_2) +"
-                        " (float(bytes_of(U)) / 4.0 if max(estimate.part62_tokens_row_2,"
-                        " min(estimate.part63_tokens_row_2, tile.h_2)) > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part154_tokens_row_2 + estimate.part95_tokens_row_2 *"
-                        " float(estimate.part152_tokens_row_2) +"
-                        " (1.0 if estimate.part155_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part149_tokens_row_2) +"
-                        " (1.0 if max(estimate.part86_tokens_row_2, min(estimate.part87_tokens_row_2, tile.h_2)) > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part154_tokens_row_2 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part156_tokens_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part151_tokens_row_2) +"
-                        " (1.0 if estimate.part157_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part151_tokens_row_2) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part149_tokens_row_2, estimate.part151_tokens_row_2,"
-                        " estimate.part152_tokens_row_2, estimate.part146_tokens_row_2 * estimate.part147_tokens_row_2"
-                        " * estimate.part148_tokens_row_2))) + 1.0"
+                        "max(min(min(estimate.part142_tokens_row_2 if estimate.part79_tokens_row_2"
+                        " else gcd(16, stride2.readout_6, stride1.readout_6, N), 16, 4) if stride3.readout_6 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part142_tokens_row_2"
+                        " if estimate.part80_tokens_row_2"
+                        " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 4)"
+                        " if stride2.readout_6 == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part142_tokens_row_2 if estimate.part81_tokens_row_2"
+                        " else gcd(16, stride3.readout_6, stride2.readout_6, E), 16, 4) if stride1.readout_6 == 1"
+                        " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part159_tokens_row_2",
                     (
-                        "(0.0 + 1.0 * (estimate.part14_tokens_row_2 + estimate.part135_tokens_row_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part27_tokens_row_2,"
-                        " estimate.part136_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part136_tokens_row_2 >= float(stride4.ds_steps)"
-                        " else 1.0) if stride3.ds_steps == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part134_tokens_row_2 if estimate.part28_tokens_row_2 else 1.0)"
-                        " if stride2.ds_steps == 1 else 1.0), estimate.part29_tokens_row_2) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part137_tokens_row_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part31_tokens_row_2,"
-                        " estimate.part136_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part136_tokens_row_2 >= float(stride3.do)"
-                        " else 1.0) if stride2.do == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part134_tokens_row_2 if estimate.part32_tokens_row_2 else 1.0)"
-                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part21_tokens_row_2 * estimate.part138_tokens_row_2 / 1.0 +"
-                        " estimate.part137_tokens_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part37_tokens_row_2,"
-                        " estimate.part136_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part136_tokens_row_2 >= float(stride3.dchange)"
-                        " else 1.0) if stride2.dchange == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part134_tokens_row_2 if estimate.part38_tokens_row_2 else 1.0)"
-                        " if stride1.dchange == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part139_tokens_row_2 *"
-                        " float(bytes_of(U)) * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part23_tokens_row_2, estimate.part136_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part136_tokens_row_2 >= float(stride2.beta)"
-                        " else 1.0) if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 +"
-                        " estimate.part43_tokens_row_2 * estimate.part138_tokens_row_2 / 1.0 +"
-                        " estimate.part135_tokens_row_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part40_tokens_row_2,"
-                        " estimate.part136_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part136_tokens_row_2 >= float(stride4.s_steps)"
-                        " else 1.0) if stride3.s_steps == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part134_tokens_row_2 if estimate.part41_tokens_row_2 else 1.0)"
-                        " if stride2.s_steps == 1 else 1.0), estimate.part42_tokens_row_2) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part139_tokens_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part39_tokens_row_2,"
-                        " estimate.part136_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part136_tokens_row_2 >= float(stride2.g) else 1.0)"
-                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part137_tokens_row_2 *"
-                        " float(bytes_of(T)) * (1.0 + fitted.nest_load_run /"
-                        " (max(max(estimate.part33_tokens_row_2, estimate.part136_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part136_tokens_row_2 >= float(stride3.v) else 1.0)"
-                        " if stride2.v == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part134_tokens_row_2 if estimate.part34_tokens_row_2 else 1.0)"
-                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part137_tokens_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part35_tokens_row_2,"
-                        " estimate.part136_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part136_tokens_row_2 >= float(stride3.readout_6)"
-                        " else 1.0) if stride2.readout_6 == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part134_tokens_row_2 if estimate.part36_tokens_row_2 else 1.0)"
-                        " if stride1.readout_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part139_tokens_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part17_tokens_row_2"
-                        " if stride2.dg == 1 else 1.0), estimate.part136_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part136_tokens_row_2 >= float(stride2.dg)"
-                        " else 1.0) if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
-                        " (estimate.part139_tokens_row_2 * float(bytes_of(U)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part17_tokens_row_2"
-                        " if stride2.dbeta == 1 else 1.0), estimate.part136_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part136_tokens_row_2 >= float(stride2.dbeta)"
-                        " else 1.0) if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part158_tokens_row_2 -"
-                        " min(min(estimate.part158_tokens_row_2, 255.0), estimate.part97_tokens_row_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part143_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part150_tokens_row_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part151_tokens_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part152_tokens_row_2) +"
+                        " estimate.part60_tokens_row_2 * float(estimate.part153_tokens_row_2) +"
+                        " (1.0 if estimate.part154_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part152_tokens_row_2) +"
+                        " (float(bytes_of(U)) / 4.0 if max(estimate.part62_tokens_row_2,"
+                        " min(estimate.part63_tokens_row_2, tile.h_2)) > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part155_tokens_row_2 + estimate.part96_tokens_row_2 *"
+                        " float(estimate.part153_tokens_row_2) +"
+                        " (1.0 if estimate.part156_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part150_tokens_row_2) +"
+                        " (1.0 if max(estimate.part87_tokens_row_2, min(estimate.part88_tokens_row_2, tile.h_2)) > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part155_tokens_row_2 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part157_tokens_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part152_tokens_row_2) +"
+                        " (1.0 if estimate.part158_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part152_tokens_row_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part150_tokens_row_2, estimate.part152_tokens_row_2,"
+                        " estimate.part153_tokens_row_2, estimate.part147_tokens_row_2 * estimate.part148_tokens_row_2"
+                        " * estimate.part149_tokens_row_2))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part160_tokens_row_2",
-                    "float(estimate.part133_tokens_row_2) * estimate.part159_tokens_row_2 / rate.clock",
+                    (
+                        "(0.0 + 1.0 * (estimate.part14_tokens_row_2 + estimate.part136_tokens_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part27_tokens_row_2,"
+                        " estimate.part137_tokens_row_2 *"
+                        " (estimate.part17_tokens_row_2 if estimate.part137_tokens_row_2 >= float(stride4.ds_steps)"
+                        " else 1.0) if stride3.ds_steps == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part135_tokens_row_2 if estimate.part28_tokens_row_2 else 1.0)"
+                        " if stride2.ds_steps == 1 else 1.0), estimate.part29_tokens_row_2) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part138_tokens_row_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part31_tokens_row_2,"
+                        " estimate.part137_tokens_row_2 *"
+                        " (estimate.part17_tokens_row_2 if estimate.part137_tokens_row_2 >= float(stride3.do)"
+                        " else 1.0) if stride2.do == 1 else 1.0), float(max(E, 1)) *"
+                        " (estimate.part135_tokens_row_2 if estimate.part32_tokens_row_2 else 1.0)"
+                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " estimate.part21_tokens_row_2 * estimate.part139_tokens_row_2 / 1.0 +"
+                        " estimate.part138_tokens_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part37_tokens_row_2,"
+                        " estimate.part137_tokens_row_2 *"
+                        " (estimate.part17_tokens_row_2 if estimate.part137_tokens_row_2 >= float(stride3.dchange)"
+                        " else 1.0) if stride2.dchange == 1 else 1.0), float(max(E, 1)) *"
+                        " (estimate.part135_tokens_row_2 if estimate.part38_tokens_row_2 else 1.0)"
+                        " if stride1.dchange == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part140_tokens_row_2 *"
+                        " float(bytes_of(U)) * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part23_tokens_row_2, estimate.part137_tokens_row_2 *"
+                        " (estimate.part17_tokens_row_2 if estimate.part137_tokens_row_2 >= float(stride2.beta)"
+                        " else 1.0) if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 +"
+                        " estimate.part43_tokens_row_2 * estimate.part139_tokens_row_2 / 1.0 +"
+                        " estimate.part136_tokens_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part40_tokens_row_2,"
+                        " estimate.part137_tokens_row_2 *"
+                        " (estimate.part17_tokens_row_2 if estimate.part137_tokens_row_2 >= float(stride4.s_steps)"
+                        " else 1.0) if stride3.s_steps == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part135_tokens_row_2 if estimate.part41_tokens_row_2 else 1.0)"
+                        " if stride2.s_steps == 1 else 1.0), estimate.part42_tokens_row_2) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part140_tokens_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part39_tokens_row_2,"
+                        " estimate.part137_tokens_row_2 *"
+                        " (estimate.part17_tokens_row_2 if estimate.part137_tokens_row_2 >= float(stride2.g) else 1.0)"
+                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part138_tokens_row_2 *"
+                        " float(bytes_of(T)) * (1.0 + fitted.nest_load_run /"
+                        " (max(max(estimate.part33_tokens_row_2, estimate.part137_tokens_row_2 *"
+                        " (estimate.part17_tokens_row_2 if estimate.part137_tokens_row_2 >= float(stride3.v) else 1.0)"
+                        " if stride2.v == 1 else 1.0), float(max(E, 1)) *"
+                        " (estimate.part135_tokens_row_2 if estimate.part34_tokens_row_2 else 1.0)"
+                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " estimate.part138_tokens_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part35_tokens_row_2,"
+                        " estimate.part137_tokens_row_2 *"
+                        " (estimate.part17_tokens_row_2 if estimate.part137_tokens_row_2 >= float(stride3.readout_6)"
+                        " else 1.0) if stride2.readout_6 == 1 else 1.0), float(max(E, 1)) *"
+                        " (estimate.part135_tokens_row_2 if estimate.part36_tokens_row_2 else 1.0)"
+                        " if stride1.readout_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part140_tokens_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part17_tokens_row_2"
+                        " if stride2.dg == 1 else 1.0), estimate.part137_tokens_row_2 *"
+                        " (estimate.part17_tokens_row_2 if estimate.part137_tokens_row_2 >= float(stride2.dg)"
+                        " else 1.0) if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
+                        " (estimate.part140_tokens_row_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part17_tokens_row_2"
+                        " if stride2.dbeta == 1 else 1.0), estimate.part137_tokens_row_2 *"
+                        " (estimate.part17_tokens_row_2 if estimate.part137_tokens_row_2 >= float(stride2.dbeta)"
+                        " else 1.0) if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part159_tokens_row_2 -"
+                        " min(min(estimate.part159_tokens_row_2, 255.0), estimate.part98_tokens_row_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
                 ),
                 (
                     "estimate.part161_tokens_row_2",
-                    "cdiv(next_power_of_2(E) * tile.h_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                    "float(estimate.part134_tokens_row_2) * estimate.part160_tokens_row_2 / rate.clock",
                 ),
                 (
                     "estimate.part162_tokens_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part151_tokens_row_2)",
+                    "cdiv(next_power_of_2(E) * tile.h_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
                     "estimate.part163_tokens_row_2",
@@ -4864,151 +4944,155 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part164_tokens_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part153_tokens_row_2)",
+                ),
+                (
+                    "estimate.part165_tokens_row_2",
                     "cdiv(tile.h_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
-                ("estimate.part165_tokens_row_2", "gcd(16, stride1.dg if want_dg else 0, N)"),
-                ("estimate.part166_tokens_row_2", "gcd(16, stride2.dg if want_dg else 0, R)"),
+                ("estimate.part166_tokens_row_2", "gcd(16, stride1.dg if want_dg else 0, N)"),
+                ("estimate.part167_tokens_row_2", "gcd(16, stride2.dg if want_dg else 0, R)"),
                 (
-                    "estimate.part167_tokens_row_2",
+                    "estimate.part168_tokens_row_2",
                     (
-                        "max(min(min(1 if estimate.part165_tokens_row_2 < 16"
-                        " else estimate.part165_tokens_row_2, 16, 4) if stride2.dg == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part166_tokens_row_2 < 16"
-                        " else estimate.part166_tokens_row_2, gcd(16, R), 4) if stride1.dg == 1 else 1, tile.h_2))"
+                        "max(min(min(1 if estimate.part166_tokens_row_2 < 16"
+                        " else estimate.part166_tokens_row_2, 16, 4) if stride2.dg == 1 else 1, tile.t_2),"
+                        " min(min(1 if estimate.part167_tokens_row_2 < 16"
+                        " else estimate.part167_tokens_row_2, gcd(16, R), 4) if stride1.dg == 1 else 1, tile.h_2))"
                     ),
                 ),
-                ("estimate.part168_tokens_row_2", "gcd(16, stride1.dbeta if want_dbeta else 0, N)"),
-                ("estimate.part169_tokens_row_2", "gcd(16, stride2.dbeta if want_dbeta else 0, R)"),
+                ("estimate.part169_tokens_row_2", "gcd(16, stride1.dbeta if want_dbeta else 0, N)"),
+                ("estimate.part170_tokens_row_2", "gcd(16, stride2.dbeta if want_dbeta else 0, R)"),
                 (
-                    "estimate.part170_tokens_row_2",
+                    "estimate.part171_tokens_row_2",
                     (
-                        "max(min(min(1 if estimate.part168_tokens_row_2 < 16"
-                        " else estimate.part168_tokens_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
-                        " else 1, tile.t_2), min(min(1 if estimate.part169_tokens_row_2 < 16"
-                        " else estimate.part169_tokens_row_2, gcd(16, R), 16 // bytes_of(U))"
+                        "max(min(min(1 if estimate.part169_tokens_row_2 < 16"
+                        " else estimate.part169_tokens_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
+                        " else 1, tile.t_2), min(min(1 if estimate.part170_tokens_row_2 < 16"
+                        " else estimate.part170_tokens_row_2, gcd(16, R), 16 // bytes_of(U))"
                         " if stride1.dbeta == 1 else 1, tile.h_2))"
                     ),
                 ),
                 (
-                    "estimate.part171_tokens_row_2",
-                    "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part143_tokens_row_2))",
-                ),
-                (
                     "estimate.part172_tokens_row_2",
-                    "min(next_power_of_2(D), cdiv(gpu.warp_size * estimate.part143_tokens_row_2, next_power_of_2(E)))",
+                    "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part144_tokens_row_2))",
                 ),
                 (
                     "estimate.part173_tokens_row_2",
-                    (
-                        "float(estimate.part147_tokens_row_2 * estimate.part148_tokens_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part172_tokens_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part145_tokens_row_2 > estimate.part172_tokens_row_2"
-                        " else 0.0)) * 1.0"
-                    ),
+                    "min(next_power_of_2(D), cdiv(gpu.warp_size * estimate.part144_tokens_row_2, next_power_of_2(E)))",
                 ),
                 (
                     "estimate.part174_tokens_row_2",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part147_tokens_row_2 + estimate.part148_tokens_row_2 *"
-                        " (2 + (32 if want_dg else 0)) + 1 + estimate.part146_tokens_row_2 *"
-                        " estimate.part147_tokens_row_2 + estimate.part146_tokens_row_2 *"
-                        " estimate.part147_tokens_row_2 * estimate.part148_tokens_row_2 * ((9 if want_dg else 0) + 2)"
-                        " + estimate.part149_tokens_row_2 * (9 if want_dg else 0) + estimate.part151_tokens_row_2 * 10"
-                        " + estimate.part152_tokens_row_2 *"
-                        " ((2 if want_dg else 0) + (2 if want_dg and normalise else 0) + 8) +"
-                        " estimate.part147_tokens_row_2 * estimate.part148_tokens_row_2 *"
-                        " ((16 if want_dg and normalise else 0) + 2)) +"
-                        " (estimate.part100_tokens_row_2 + fitted.nest_access *"
-                        " float(cdiv(estimate.part149_tokens_row_2, estimate.part142_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part151_tokens_row_2,"
-                        " estimate.part150_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part150_tokens_row_2, estimate.part161_tokens_row_2) =="
-                        " estimate.part143_tokens_row_2 else estimate.part162_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part152_tokens_row_2,"
-                        " estimate.part59_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part59_tokens_row_2, estimate.part101_tokens_row_2) == 0"
-                        " else estimate.part163_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part151_tokens_row_2,"
-                        " estimate.part153_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part153_tokens_row_2, estimate.part161_tokens_row_2) =="
-                        " estimate.part143_tokens_row_2 else estimate.part162_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part146_tokens_row_2 *"
-                        " estimate.part147_tokens_row_2 * estimate.part148_tokens_row_2,"
-                        " max(estimate.part62_tokens_row_2, min(estimate.part63_tokens_row_2, tile.h_2)))) +"
-                        " (0.0 if min(max(estimate.part62_tokens_row_2, min(estimate.part63_tokens_row_2, tile.h_2)),"
-                        " estimate.part164_tokens_row_2) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part154_tokens_row_2)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part152_tokens_row_2,"
-                        " estimate.part94_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part94_tokens_row_2, estimate.part101_tokens_row_2) == 0"
-                        " else estimate.part163_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part149_tokens_row_2,"
-                        " estimate.part155_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part155_tokens_row_2,"
-                        " cdiv(next_power_of_2(E) * next_power_of_2(D) * tile.h_2 * tile.g2_2 * tile.t_2,"
-                        " config.warps_2 * gpu.warp_size)) == estimate.part143_tokens_row_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part149_tokens_row_2)))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part146_tokens_row_2 *"
-                        " estimate.part147_tokens_row_2 * estimate.part148_tokens_row_2,"
-                        " max(estimate.part86_tokens_row_2, min(estimate.part87_tokens_row_2, tile.h_2)))) +"
-                        " (0.0 if min(max(estimate.part86_tokens_row_2, min(estimate.part87_tokens_row_2, tile.h_2)),"
-                        " estimate.part164_tokens_row_2) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part154_tokens_row_2)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part151_tokens_row_2,"
-                        " estimate.part156_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part156_tokens_row_2, estimate.part161_tokens_row_2) =="
-                        " estimate.part143_tokens_row_2 else estimate.part162_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part151_tokens_row_2,"
-                        " estimate.part157_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part157_tokens_row_2, estimate.part161_tokens_row_2) =="
-                        " estimate.part143_tokens_row_2 else estimate.part162_tokens_row_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part146_tokens_row_2 *"
-                        " estimate.part147_tokens_row_2 * estimate.part148_tokens_row_2,"
-                        " estimate.part167_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part167_tokens_row_2, estimate.part164_tokens_row_2) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part154_tokens_row_2)) / 1.0"
-                        " if want_dg else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part146_tokens_row_2 * estimate.part147_tokens_row_2 *"
-                        " estimate.part148_tokens_row_2, estimate.part170_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part170_tokens_row_2, estimate.part164_tokens_row_2) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part154_tokens_row_2)) / 1.0"
-                        " if want_dbeta else 0.0)) + (0.0 + estimate.part154_tokens_row_2 *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part171_tokens_row_2 *"
-                        " estimate.part172_tokens_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part144_tokens_row_2 * estimate.part145_tokens_row_2 >"
-                        " estimate.part171_tokens_row_2 * estimate.part172_tokens_row_2 else 0.0)) * 1.0 +"
-                        " estimate.part173_tokens_row_2 + estimate.part173_tokens_row_2 +"
-                        " estimate.part154_tokens_row_2 *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part171_tokens_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part144_tokens_row_2 > estimate.part171_tokens_row_2"
-                        " else 0.0)) * 1.0) + 0.0))"
+                        "float(estimate.part148_tokens_row_2 * estimate.part149_tokens_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part173_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part146_tokens_row_2 > estimate.part173_tokens_row_2"
+                        " else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part175_tokens_row_2",
                     (
-                        "float(estimate.part133_tokens_row_2 * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part174_tokens_row_2 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part148_tokens_row_2 + estimate.part149_tokens_row_2 *"
+                        " (2 + (32 if want_dg else 0)) + 1 + estimate.part147_tokens_row_2 *"
+                        " estimate.part148_tokens_row_2 + estimate.part147_tokens_row_2 *"
+                        " estimate.part148_tokens_row_2 * estimate.part149_tokens_row_2 * ((9 if want_dg else 0) + 2)"
+                        " + estimate.part150_tokens_row_2 * (9 if want_dg else 0) + estimate.part152_tokens_row_2 * 10"
+                        " + estimate.part153_tokens_row_2 *"
+                        " ((2 if want_dg else 0) + (2 if want_dg and normalise else 0) + 8) +"
+                        " estimate.part148_tokens_row_2 * estimate.part149_tokens_row_2 *"
+                        " ((16 if want_dg and normalise else 0) + 2)) +"
+                        " (estimate.part101_tokens_row_2 + fitted.nest_access *"
+                        " float(cdiv(estimate.part150_tokens_row_2, estimate.part143_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part152_tokens_row_2,"
+                        " estimate.part151_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part151_tokens_row_2, estimate.part162_tokens_row_2) =="
+                        " estimate.part144_tokens_row_2 else estimate.part163_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part153_tokens_row_2,"
+                        " estimate.part59_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part59_tokens_row_2, estimate.part102_tokens_row_2) == 0"
+                        " else estimate.part164_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part152_tokens_row_2,"
+                        " estimate.part154_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part154_tokens_row_2, estimate.part162_tokens_row_2) =="
+                        " estimate.part144_tokens_row_2 else estimate.part163_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part147_tokens_row_2 *"
+                        " estimate.part148_tokens_row_2 * estimate.part149_tokens_row_2,"
+                        " max(estimate.part62_tokens_row_2, min(estimate.part63_tokens_row_2, tile.h_2)))) +"
+                        " (0.0 if min(max(estimate.part62_tokens_row_2, min(estimate.part63_tokens_row_2, tile.h_2)),"
+                        " estimate.part165_tokens_row_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part155_tokens_row_2)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part153_tokens_row_2,"
+                        " estimate.part95_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part95_tokens_row_2, estimate.part102_tokens_row_2) == 0"
+                        " else estimate.part164_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part150_tokens_row_2,"
+                        " estimate.part156_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part156_tokens_row_2,"
+                        " cdiv(next_power_of_2(E) * next_power_of_2(D) * tile.h_2 * tile.g2_2 * tile.t_2,"
+                        " config.warps_2 * gpu.warp_size)) == estimate.part144_tokens_row_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part150_tokens_row_2)))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part147_tokens_row_2 *"
+                        " estimate.part148_tokens_row_2 * estimate.part149_tokens_row_2,"
+                        " max(estimate.part87_tokens_row_2, min(estimate.part88_tokens_row_2, tile.h_2)))) +"
+                        " (0.0 if min(max(estimate.part87_tokens_row_2, min(estimate.part88_tokens_row_2, tile.h_2)),"
+                        " estimate.part165_tokens_row_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part155_tokens_row_2)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part152_tokens_row_2,"
+                        " estimate.part157_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part157_tokens_row_2, estimate.part162_tokens_row_2) =="
+                        " estimate.part144_tokens_row_2 else estimate.part163_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part152_tokens_row_2,"
+                        " estimate.part158_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part158_tokens_row_2, estimate.part162_tokens_row_2) =="
+                        " estimate.part144_tokens_row_2 else estimate.part163_tokens_row_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part147_tokens_row_2 *"
+                        " estimate.part148_tokens_row_2 * estimate.part149_tokens_row_2,"
+                        " estimate.part168_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part168_tokens_row_2, estimate.part165_tokens_row_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part155_tokens_row_2)) / 1.0"
+                        " if want_dg else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part147_tokens_row_2 * estimate.part148_tokens_row_2 *"
+                        " estimate.part149_tokens_row_2, estimate.part171_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part171_tokens_row_2, estimate.part165_tokens_row_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part155_tokens_row_2)) / 1.0"
+                        " if want_dbeta else 0.0)) + (0.0 + estimate.part155_tokens_row_2 *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part172_tokens_row_2 *"
+                        " estimate.part173_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part145_tokens_row_2 * estimate.part146_tokens_row_2 >"
+                        " estimate.part172_tokens_row_2 * estimate.part173_tokens_row_2 else 0.0)) * 1.0 +"
+                        " estimate.part174_tokens_row_2 + estimate.part174_tokens_row_2 +"
+                        " estimate.part155_tokens_row_2 *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part172_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part145_tokens_row_2 > estimate.part172_tokens_row_2"
+                        " else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part176_tokens_row_2",
                     (
-                        "max(float(estimate.part133_tokens_row_2) /"
-                        " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part158_tokens_row_2, 255.0), estimate.part97_tokens_row_2), rate.threads)"
-                        " / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part135_tokens_row_2 + estimate.part137_tokens_row_2 *"
-                        " float(bytes_of(T)) + estimate.part20_tokens_row_2 + estimate.part137_tokens_row_2 * 4.0 +"
-                        " estimate.part139_tokens_row_2 * float(bytes_of(U)) + estimate.part20_tokens_row_2 +"
-                        " estimate.part135_tokens_row_2 + estimate.part139_tokens_row_2 * 4.0 +"
-                        " estimate.part137_tokens_row_2 * float(bytes_of(T)) + estimate.part137_tokens_row_2 * 4.0),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
+                        "float(estimate.part134_tokens_row_2 * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part175_tokens_row_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part177_tokens_row_2",
+                    (
+                        "max(float(estimate.part134_tokens_row_2) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part159_tokens_row_2, 255.0), estimate.part98_tokens_row_2), rate.threads)"
+                        " / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part136_tokens_row_2 + estimate.part138_tokens_row_2 *"
+                        " float(bytes_of(T)) + estimate.part20_tokens_row_2 + estimate.part138_tokens_row_2 * 4.0 +"
+                        " estimate.part140_tokens_row_2 * float(bytes_of(U)) + estimate.part20_tokens_row_2 +"
+                        " estimate.part136_tokens_row_2 + estimate.part140_tokens_row_2 * 4.0 +"
+                        " estimate.part138_tokens_row_2 * float(bytes_of(T)) + estimate.part138_tokens_row_2 * 4.0),"
+                        " 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part178_tokens_row_2",
                     "float(estimate.part13_tokens_row_2 * tiles(R, tile.h_2)) * fitted.nest_dispatch / rate.clock",
                 ),
                 ("fitted.nest_dram", "1.08"),
@@ -8047,33 +8131,36 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part49_row_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part38_row_2))",
-                ),
-                (
-                    "estimate.part50_row_2",
                     (
-                        "cdiv(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                        " if next_power_of_2(E) >= 1024 and divides(64, E)"
-                        " else next_power_of_2(E), estimate.part49_row_2)"
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
                     ),
                 ),
                 (
+                    "estimate.part50_row_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part38_row_2))",
+                ),
+                (
                     "estimate.part51_row_2",
+                    "cdiv(cdiv(max(E, 1), estimate.part49_row_2) * estimate.part49_row_2, estimate.part50_row_2)",
+                ),
+                (
+                    "estimate.part52_row_2",
                     (
-                        "estimate.part50_row_2 * cdiv(next_power_of_2(D), estimate.part39_row_2) *"
+                        "estimate.part51_row_2 * cdiv(next_power_of_2(D), estimate.part39_row_2) *"
                         " cdiv(next_power_of_2(R), estimate.part40_row_2) * estimate.part41_row_2 *"
                         " estimate.part42_row_2"
                     ),
                 ),
                 (
-                    "estimate.part52_row_2",
+                    "estimate.part53_row_2",
                     (
                         "(1.0 if estimate.part37_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part51_row_2)"
+                        " float(estimate.part52_row_2)"
                     ),
                 ),
                 (
-                    "estimate.part53_row_2",
+                    "estimate.part54_row_2",
                     (
                         "max(min(min(estimate.part33_row_2 if gcd(16, stride2.do, stride1.do) < 16"
                         " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1"
@@ -8087,21 +8174,21 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part54_row_2",
+                    "estimate.part55_row_2",
                     (
-                        "estimate.part50_row_2 * cdiv(next_power_of_2(R), estimate.part40_row_2) *"
+                        "estimate.part51_row_2 * cdiv(next_power_of_2(R), estimate.part40_row_2) *"
                         " estimate.part41_row_2 * estimate.part42_row_2"
                     ),
                 ),
                 (
-                    "estimate.part55_row_2",
+                    "estimate.part56_row_2",
                     (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part53_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part54_row_2)"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part54_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part55_row_2)"
                     ),
                 ),
                 (
-                    "estimate.part56_row_2",
+                    "estimate.part57_row_2",
                     (
                         "max(min(min(estimate.part33_row_2 if gcd(16, stride2.v, stride1.v) < 16"
                         " else gcd(16, stride2.v, stride1.v), 16, 16 // bytes_of(T)) if stride3.v == 1"
@@ -8115,14 +8202,14 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part57_row_2",
+                    "estimate.part58_row_2",
                     (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part56_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part54_row_2)"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part57_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part55_row_2)"
                     ),
                 ),
                 (
-                    "estimate.part58_row_2",
+                    "estimate.part59_row_2",
                     (
                         "max(min(min(estimate.part33_row_2 if gcd(16, stride2.readout_6, stride1.readout_6) < 16"
                         " else gcd(16, stride2.readout_6, stride1.readout_6), 16, 4) if stride3.readout_6 == 1"
@@ -8136,14 +8223,14 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part59_row_2",
+                    "estimate.part60_row_2",
                     (
-                        "(1.0 if estimate.part58_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part54_row_2)"
+                        "(1.0 if estimate.part59_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part55_row_2)"
                     ),
                 ),
                 (
-                    "estimate.part60_row_2",
+                    "estimate.part61_row_2",
                     (
                         "max(min(min(estimate.part33_row_2 if gcd(16, stride2.dchange, stride1.dchange) < 16"
                         " else gcd(16, stride2.dchange, stride1.dchange), 16, 4) if stride3.dchange == 1"
@@ -8157,14 +8244,14 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part61_row_2",
+                    "estimate.part62_row_2",
                     (
-                        "(1.0 if estimate.part60_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part54_row_2)"
+                        "(1.0 if estimate.part61_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part55_row_2)"
                     ),
                 ),
                 (
-                    "estimate.part62_row_2",
+                    "estimate.part63_row_2",
                     (
                         "max(min(min(1 if gcd(16, stride1.g) < 16 else gcd(16, stride1.g), 16, 4)"
                         " if stride2.g == 1 else 1, tile.t_2),"
@@ -8173,40 +8260,40 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part63_row_2",
+                    "estimate.part64_row_2",
                     (
-                        "(1.0 if estimate.part62_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        "(1.0 if estimate.part63_row_2 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part47_row_2 * estimate.part42_row_2)"
                     ),
                 ),
-                ("estimate.part64_row_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, R)"),
-                ("estimate.part65_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
-                ("estimate.part66_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
+                ("estimate.part65_row_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, R)"),
+                ("estimate.part66_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
+                ("estimate.part67_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
                 (
-                    "estimate.part67_row_2",
+                    "estimate.part68_row_2",
                     (
                         "max(min(min(estimate.part33_row_2"
                         " if gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps) < 16"
                         " else gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps), gcd(16, 1), 4)"
                         " if stride4.s_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part33_row_2 if estimate.part64_row_2 < 16"
-                        " else estimate.part64_row_2, gcd(16, R), 4) if stride3.s_steps == 1"
+                        " min(min(estimate.part33_row_2 if estimate.part65_row_2 < 16"
+                        " else estimate.part65_row_2, gcd(16, R), 4) if stride3.s_steps == 1"
                         " else 1, next_power_of_2(R)), min(min(estimate.part33_row_2"
-                        " if estimate.part65_row_2 < 16 else estimate.part65_row_2, 16, 4)"
+                        " if estimate.part66_row_2 < 16 else estimate.part66_row_2, 16, 4)"
                         " if stride2.s_steps == 1 else 1, next_power_of_2(D)),"
-                        " min(min(estimate.part33_row_2 if estimate.part66_row_2 < 16"
-                        " else estimate.part66_row_2, 16, 4) if stride1.s_steps == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part68_row_2",
-                    (
-                        "(1.0 if estimate.part67_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part51_row_2)"
+                        " min(min(estimate.part33_row_2 if estimate.part67_row_2 < 16"
+                        " else estimate.part67_row_2, 16, 4) if stride1.s_steps == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part69_row_2",
+                    (
+                        "(1.0 if estimate.part68_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part52_row_2)"
+                    ),
+                ),
+                (
+                    "estimate.part70_row_2",
                     (
                         "max(min(min(1 if gcd(16, stride2.k, stride1.k) < 16"
                         " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
@@ -8218,29 +8305,29 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part70_row_2",
+                    "estimate.part71_row_2",
                     (
                         "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
                         " (0.0 + (1.0 if estimate.part31_row_2 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part43_row_2) + (float(bytes_of(T)) / 4.0 if estimate.part44_row_2 > 1"
                         " else fitted.nest_scalar_registers) * float(estimate.part45_row_2) + estimate.part48_row_2 +"
-                        " estimate.part52_row_2 + estimate.part55_row_2 + estimate.part57_row_2 +"
-                        " estimate.part59_row_2 + estimate.part61_row_2 + estimate.part63_row_2 +"
-                        " estimate.part68_row_2 + (float(bytes_of(T)) / 4.0 if estimate.part69_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part45_row_2) + estimate.part52_row_2 +"
-                        " estimate.part55_row_2 + estimate.part61_row_2 + estimate.part48_row_2 +"
-                        " estimate.part68_row_2 + estimate.part63_row_2 + estimate.part57_row_2 +"
-                        " estimate.part59_row_2 + 0.0 + fitted.nest_registers *"
+                        " estimate.part53_row_2 + estimate.part56_row_2 + estimate.part58_row_2 +"
+                        " estimate.part60_row_2 + estimate.part62_row_2 + estimate.part64_row_2 +"
+                        " estimate.part69_row_2 + (float(bytes_of(T)) / 4.0 if estimate.part70_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part45_row_2) + estimate.part53_row_2 +"
+                        " estimate.part56_row_2 + estimate.part62_row_2 + estimate.part48_row_2 +"
+                        " estimate.part69_row_2 + estimate.part64_row_2 + estimate.part58_row_2 +"
+                        " estimate.part60_row_2 + 0.0 + fitted.nest_registers *"
                         " float(max(estimate.part43_row_2, estimate.part45_row_2, estimate.part47_row_2 *"
-                        " estimate.part42_row_2, estimate.part51_row_2, estimate.part54_row_2)))"
+                        " estimate.part42_row_2, estimate.part52_row_2, estimate.part55_row_2)))"
                     ),
                 ),
                 (
-                    "estimate.part71_row_2",
-                    "min(min(estimate.part70_row_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                    "estimate.part72_row_2",
+                    "min(min(estimate.part71_row_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part72_row_2",
+                    "estimate.part73_row_2",
                     (
                         "(0.0 + float(estimate.part11_row_2) *"
                         " (0.0 + estimate.part16_row_2 * (1.0 + fitted.nest_load_run /"
@@ -8289,190 +8376,190 @@ DESCRIPTION = runtime.Description(
                         " if stride2.dbeta == 1 else 1.0), estimate.part17_row_2 *"
                         " (estimate.part15_row_2 if estimate.part17_row_2 >= float(stride2.dbeta) else 1.0)"
                         " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part70_row_2 - estimate.part71_row_2) *"
+                        " fitted.nest_spill_bytes * ((estimate.part71_row_2 - estimate.part72_row_2) *"
                         " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part11_row_2, 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part73_row_2",
-                    "float(cdiv(estimate.part10_row_2, gpu.sms)) * estimate.part72_row_2 / rate.clock",
-                ),
-                (
                     "estimate.part74_row_2",
-                    "cdiv(next_power_of_2(D) * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                    "float(cdiv(estimate.part10_row_2, gpu.sms)) * estimate.part73_row_2 / rate.clock",
                 ),
                 (
                     "estimate.part75_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_row_2)",
+                    "cdiv(next_power_of_2(D) * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
                     "estimate.part76_row_2",
-                    "cdiv(next_power_of_2(R) * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_row_2)",
                 ),
                 (
                     "estimate.part77_row_2",
+                    "cdiv(next_power_of_2(R) * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part78_row_2",
                     (
                         "fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part47_row_2 * estimate.part42_row_2)"
                     ),
                 ),
                 (
-                    "estimate.part78_row_2",
+                    "estimate.part79_row_2",
                     (
                         "(fitted.nest_access * float(cdiv(estimate.part47_row_2 * estimate.part42_row_2,"
-                        " estimate.part46_row_2)) + (0.0 if min(estimate.part46_row_2, estimate.part76_row_2) == 0"
-                        " else estimate.part77_row_2)) / 1.0"
+                        " estimate.part46_row_2)) + (0.0 if min(estimate.part46_row_2, estimate.part77_row_2) == 0"
+                        " else estimate.part78_row_2)) / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part79_row_2",
-                    "fitted.nest_access * float(cdiv(estimate.part51_row_2, estimate.part37_row_2))",
+                    "estimate.part80_row_2",
+                    "fitted.nest_access * float(cdiv(estimate.part52_row_2, estimate.part37_row_2))",
                 ),
                 (
-                    "estimate.part80_row_2",
+                    "estimate.part81_row_2",
                     (
                         "cdiv(next_power_of_2(E) * next_power_of_2(R) * tile.g2_2 * tile.t_2, config.warps_2 *"
                         " gpu.warp_size)"
                     ),
                 ),
                 (
-                    "estimate.part81_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part54_row_2)",
-                ),
-                (
                     "estimate.part82_row_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part54_row_2, estimate.part53_row_2)) +"
-                        " (0.0 if min(estimate.part53_row_2, estimate.part80_row_2) == estimate.part38_row_2"
-                        " else estimate.part81_row_2)) / 1.0"
-                    ),
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part55_row_2)",
                 ),
                 (
                     "estimate.part83_row_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part54_row_2, estimate.part56_row_2)) +"
-                        " (0.0 if min(estimate.part56_row_2, estimate.part80_row_2) == estimate.part38_row_2"
-                        " else estimate.part81_row_2)) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part55_row_2, estimate.part54_row_2)) +"
+                        " (0.0 if min(estimate.part54_row_2, estimate.part81_row_2) == estimate.part38_row_2"
+                        " else estimate.part82_row_2)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part84_row_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part54_row_2, estimate.part58_row_2)) +"
-                        " (0.0 if min(estimate.part58_row_2, estimate.part80_row_2) == estimate.part38_row_2"
-                        " else estimate.part81_row_2)) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part55_row_2, estimate.part57_row_2)) +"
+                        " (0.0 if min(estimate.part57_row_2, estimate.part81_row_2) == estimate.part38_row_2"
+                        " else estimate.part82_row_2)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part85_row_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part54_row_2, estimate.part60_row_2)) +"
-                        " (0.0 if min(estimate.part60_row_2, estimate.part80_row_2) == estimate.part38_row_2"
-                        " else estimate.part81_row_2)) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part55_row_2, estimate.part59_row_2)) +"
+                        " (0.0 if min(estimate.part59_row_2, estimate.part81_row_2) == estimate.part38_row_2"
+                        " else estimate.part82_row_2)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part86_row_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part47_row_2 * estimate.part42_row_2,"
-                        " estimate.part62_row_2)) + (0.0 if min(estimate.part62_row_2, estimate.part76_row_2) == 0"
-                        " else estimate.part77_row_2)) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part55_row_2, estimate.part61_row_2)) +"
+                        " (0.0 if min(estimate.part61_row_2, estimate.part81_row_2) == estimate.part38_row_2"
+                        " else estimate.part82_row_2)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part87_row_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part47_row_2 * estimate.part42_row_2,"
+                        " estimate.part63_row_2)) + (0.0 if min(estimate.part63_row_2, estimate.part77_row_2) == 0"
+                        " else estimate.part78_row_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part88_row_2",
                     (
                         "cdiv(next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(R) * tile.g2_2 * tile.t_2,"
                         " config.warps_2 * gpu.warp_size)"
                     ),
                 ),
                 (
-                    "estimate.part88_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part51_row_2)",
+                    "estimate.part89_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part52_row_2)",
                 ),
                 (
-                    "estimate.part89_row_2",
+                    "estimate.part90_row_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part51_row_2, estimate.part67_row_2)) +"
-                        " (0.0 if min(estimate.part67_row_2, estimate.part87_row_2) == estimate.part38_row_2"
-                        " else estimate.part88_row_2)) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part52_row_2, estimate.part68_row_2)) +"
+                        " (0.0 if min(estimate.part68_row_2, estimate.part88_row_2) == estimate.part38_row_2"
+                        " else estimate.part89_row_2)) / 1.0"
                     ),
                 ),
-                ("estimate.part90_row_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
-                ("estimate.part91_row_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
-                ("estimate.part92_row_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                ("estimate.part91_row_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                ("estimate.part92_row_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
+                ("estimate.part93_row_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
                 (
-                    "estimate.part93_row_2",
+                    "estimate.part94_row_2",
                     (
-                        "max(min(min(1 if estimate.part90_row_2 < 16"
-                        " else estimate.part90_row_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part91_row_2 < 16 else estimate.part91_row_2, 16, 16 // bytes_of(T))"
-                        " if stride2.dq == 1 else 1, tile.g2_2),"
+                        "max(min(min(1 if estimate.part91_row_2 < 16"
+                        " else estimate.part91_row_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
                         " min(min(1 if estimate.part92_row_2 < 16 else estimate.part92_row_2, 16, 16 // bytes_of(T))"
+                        " if stride2.dq == 1 else 1, tile.g2_2),"
+                        " min(min(1 if estimate.part93_row_2 < 16 else estimate.part93_row_2, 16, 16 // bytes_of(T))"
                         " if stride1.dq == 1 else 1, next_power_of_2(D)))"
                     ),
                 ),
-                ("estimate.part94_row_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
-                ("estimate.part95_row_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
-                ("estimate.part96_row_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                ("estimate.part95_row_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                ("estimate.part96_row_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
+                ("estimate.part97_row_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
                 (
-                    "estimate.part97_row_2",
+                    "estimate.part98_row_2",
                     (
-                        "max(min(min(1 if estimate.part94_row_2 < 16"
-                        " else estimate.part94_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part95_row_2 < 16 else estimate.part95_row_2, 16, 16 // bytes_of(T))"
-                        " if stride2.dk == 1 else 1, tile.g2_2),"
+                        "max(min(min(1 if estimate.part95_row_2 < 16"
+                        " else estimate.part95_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
                         " min(min(1 if estimate.part96_row_2 < 16 else estimate.part96_row_2, 16, 16 // bytes_of(T))"
+                        " if stride2.dk == 1 else 1, tile.g2_2),"
+                        " min(min(1 if estimate.part97_row_2 < 16 else estimate.part97_row_2, 16, 16 // bytes_of(T))"
                         " if stride1.dk == 1 else 1, next_power_of_2(D)))"
                     ),
                 ),
-                ("estimate.part98_row_2", "gcd(16, stride1.dg if want_dg else 0)"),
-                ("estimate.part99_row_2", "gcd(16, stride2.dg if want_dg else 0, R)"),
+                ("estimate.part99_row_2", "gcd(16, stride1.dg if want_dg else 0)"),
+                ("estimate.part100_row_2", "gcd(16, stride2.dg if want_dg else 0, R)"),
                 (
-                    "estimate.part100_row_2",
+                    "estimate.part101_row_2",
                     (
-                        "max(min(min(1 if estimate.part98_row_2 < 16 else estimate.part98_row_2, 16, 4)"
+                        "max(min(min(1 if estimate.part99_row_2 < 16 else estimate.part99_row_2, 16, 4)"
                         " if stride2.dg == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part99_row_2 < 16 else estimate.part99_row_2, gcd(16, R), 4)"
+                        " min(min(1 if estimate.part100_row_2 < 16 else estimate.part100_row_2, gcd(16, R), 4)"
                         " if stride1.dg == 1 else 1, next_power_of_2(R)))"
                     ),
                 ),
-                ("estimate.part101_row_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
-                ("estimate.part102_row_2", "gcd(16, stride2.dbeta if want_dbeta else 0, R)"),
+                ("estimate.part102_row_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
+                ("estimate.part103_row_2", "gcd(16, stride2.dbeta if want_dbeta else 0, R)"),
                 (
-                    "estimate.part103_row_2",
+                    "estimate.part104_row_2",
                     (
-                        "max(min(min(1 if estimate.part101_row_2 < 16"
-                        " else estimate.part101_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part102_row_2 < 16"
-                        " else estimate.part102_row_2, gcd(16, R), 16 // bytes_of(U)) if stride1.dbeta == 1"
+                        "max(min(min(1 if estimate.part102_row_2 < 16"
+                        " else estimate.part102_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1 else 1, tile.t_2),"
+                        " min(min(1 if estimate.part103_row_2 < 16"
+                        " else estimate.part103_row_2, gcd(16, R), 16 // bytes_of(U)) if stride1.dbeta == 1"
                         " else 1, next_power_of_2(R)))"
                     ),
                 ),
                 (
-                    "estimate.part104_row_2",
+                    "estimate.part105_row_2",
                     (
                         "min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part38_row_2, next_power_of_2(D) *"
                         " next_power_of_2(E)))"
                     ),
                 ),
                 (
-                    "estimate.part105_row_2",
+                    "estimate.part106_row_2",
                     "min(next_power_of_2(D), cdiv(gpu.warp_size * estimate.part38_row_2, next_power_of_2(E)))",
                 ),
                 (
-                    "estimate.part106_row_2",
+                    "estimate.part107_row_2",
                     (
                         "float(estimate.part41_row_2 * estimate.part42_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part105_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part39_row_2 > estimate.part105_row_2 else 0.0)) * 1.0"
+                        " (fitted.nest_shuffle * log2(float(estimate.part106_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part39_row_2 > estimate.part106_row_2 else 0.0)) * 1.0"
                     ),
                 ),
-                ("estimate.part107_row_2", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part38_row_2))"),
-                ("estimate.part108_row_2", "config.stages_2 if estimate.part38_row_2 > 1 else 1"),
+                ("estimate.part108_row_2", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part38_row_2))"),
+                ("estimate.part109_row_2", "config.stages_2 if estimate.part38_row_2 > 1 else 1"),
                 (
-                    "estimate.part109_row_2",
+                    "estimate.part110_row_2",
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part11_row_2) *"
                         " (fitted.nest_issue * float(estimate.part42_row_2 * 3 + estimate.part45_row_2 *"
@@ -8480,73 +8567,73 @@ DESCRIPTION = runtime.Description(
                         " (7 if want_dk and normalise else 0) + (1 if normalise else 0) + (1 if want_dg else 0) +"
                         " (1 if want_dg and normalise else 0)) + estimate.part43_row_2 * 3 + estimate.part41_row_2 *"
                         " estimate.part42_row_2 * ((16 if normalise else 0) + 4 + (3 if want_dq and normalise else 0)"
-                        " + (4 if want_dk and normalise else 0)) + estimate.part51_row_2 *"
+                        " + (4 if want_dk and normalise else 0)) + estimate.part52_row_2 *"
                         " ((8 if want_dk else 0) + 4 + (7 if want_dg else 0)) + estimate.part47_row_2 *"
                         " estimate.part42_row_2 * (4 + (8 if want_dk else 0) + (9 if want_dg else 0)) +"
-                        " estimate.part54_row_2 * (16 + (1 if want_dk else 0))) +"
+                        " estimate.part55_row_2 * (16 + (1 if want_dk else 0))) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part43_row_2, estimate.part31_row_2)) +"
                         " (0.0 if min(estimate.part31_row_2,"
                         " cdiv(next_power_of_2(D) * next_power_of_2(R) * tile.g2_2 * tile.t_2, config.warps_2 *"
                         " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part43_row_2))) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part45_row_2, estimate.part44_row_2)) +"
-                        " (0.0 if min(estimate.part44_row_2, estimate.part74_row_2) == 0 else estimate.part75_row_2))"
-                        " / 1.0 + estimate.part78_row_2 + estimate.part79_row_2 / 1.0 + estimate.part82_row_2 +"
-                        " estimate.part83_row_2 + estimate.part84_row_2 + estimate.part85_row_2 +"
-                        " estimate.part86_row_2 + estimate.part89_row_2 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part45_row_2, estimate.part69_row_2)) +"
-                        " (0.0 if min(estimate.part69_row_2, estimate.part74_row_2) == 0 else estimate.part75_row_2))"
-                        " / 1.0 + (estimate.part79_row_2 +"
-                        " (0.0 if min(estimate.part37_row_2, estimate.part87_row_2) == estimate.part38_row_2"
-                        " else estimate.part88_row_2)) / 1.0 + estimate.part82_row_2 + estimate.part85_row_2 +"
-                        " estimate.part78_row_2 + estimate.part89_row_2 + estimate.part86_row_2 +"
-                        " estimate.part83_row_2 + estimate.part84_row_2 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part45_row_2, estimate.part93_row_2)) +"
-                        " (0.0 if min(estimate.part93_row_2, estimate.part74_row_2) == 0 else estimate.part75_row_2))"
+                        " (0.0 if min(estimate.part44_row_2, estimate.part75_row_2) == 0 else estimate.part76_row_2))"
+                        " / 1.0 + estimate.part79_row_2 + estimate.part80_row_2 / 1.0 + estimate.part83_row_2 +"
+                        " estimate.part84_row_2 + estimate.part85_row_2 + estimate.part86_row_2 +"
+                        " estimate.part87_row_2 + estimate.part90_row_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part45_row_2, estimate.part70_row_2)) +"
+                        " (0.0 if min(estimate.part70_row_2, estimate.part75_row_2) == 0 else estimate.part76_row_2))"
+                        " / 1.0 + (estimate.part80_row_2 +"
+                        " (0.0 if min(estimate.part37_row_2, estimate.part88_row_2) == estimate.part38_row_2"
+                        " else estimate.part89_row_2)) / 1.0 + estimate.part83_row_2 + estimate.part86_row_2 +"
+                        " estimate.part79_row_2 + estimate.part90_row_2 + estimate.part87_row_2 +"
+                        " estimate.part84_row_2 + estimate.part85_row_2 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part45_row_2, estimate.part94_row_2)) +"
+                        " (0.0 if min(estimate.part94_row_2, estimate.part75_row_2) == 0 else estimate.part76_row_2))"
                         " / 1.0 if want_dq else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part45_row_2, estimate.part97_row_2)) +"
-                        " (0.0 if min(estimate.part97_row_2, estimate.part74_row_2) == 0 else estimate.part75_row_2))"
+                        " float(cdiv(estimate.part45_row_2, estimate.part98_row_2)) +"
+                        " (0.0 if min(estimate.part98_row_2, estimate.part75_row_2) == 0 else estimate.part76_row_2))"
                         " / 1.0 if want_dk else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part47_row_2 * estimate.part42_row_2, estimate.part100_row_2)) +"
-                        " (0.0 if min(estimate.part100_row_2, estimate.part76_row_2) == 0 else estimate.part77_row_2))"
+                        " float(cdiv(estimate.part47_row_2 * estimate.part42_row_2, estimate.part101_row_2)) +"
+                        " (0.0 if min(estimate.part101_row_2, estimate.part77_row_2) == 0 else estimate.part78_row_2))"
                         " / 1.0 if want_dg else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part47_row_2 * estimate.part42_row_2, estimate.part103_row_2)) +"
-                        " (0.0 if min(estimate.part103_row_2, estimate.part76_row_2) == 0 else estimate.part77_row_2))"
+                        " float(cdiv(estimate.part47_row_2 * estimate.part42_row_2, estimate.part104_row_2)) +"
+                        " (0.0 if min(estimate.part104_row_2, estimate.part77_row_2) == 0 else estimate.part78_row_2))"
                         " / 1.0 if want_dbeta else 0.0)) +"
                         " (0.0 + float(estimate.part45_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part104_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part40_row_2 > estimate.part104_row_2 else 0.0)) * 1.0"
-                        " + estimate.part106_row_2 + estimate.part106_row_2 + float(estimate.part45_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part107_row_2 * estimate.part104_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part49_row_2 * estimate.part40_row_2 >"
-                        " estimate.part107_row_2 * estimate.part104_row_2 else 0.0)) * 1.0 + estimate.part106_row_2 +"
-                        " estimate.part106_row_2 + float(estimate.part47_row_2 * estimate.part42_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part107_row_2 * estimate.part105_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part49_row_2 * estimate.part39_row_2 >"
-                        " estimate.part107_row_2 * estimate.part105_row_2 else 0.0)) * 1.0 +"
+                        " (fitted.nest_shuffle * log2(float(estimate.part105_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part40_row_2 > estimate.part105_row_2 else 0.0)) * 1.0"
+                        " + estimate.part107_row_2 + estimate.part107_row_2 + float(estimate.part45_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part108_row_2 * estimate.part105_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part50_row_2 * estimate.part40_row_2 >"
+                        " estimate.part108_row_2 * estimate.part105_row_2 else 0.0)) * 1.0 + estimate.part107_row_2 +"
+                        " estimate.part107_row_2 + float(estimate.part47_row_2 * estimate.part42_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part108_row_2 * estimate.part106_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part50_row_2 * estimate.part39_row_2 >"
+                        " estimate.part108_row_2 * estimate.part106_row_2 else 0.0)) * 1.0 +"
                         " float(estimate.part47_row_2 * estimate.part42_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part107_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part49_row_2 > estimate.part107_row_2 else 0.0)) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part108_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part50_row_2 > estimate.part108_row_2 else 0.0)) *"
                         " 1.0) + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 19.0 if estimate.part108_row_2 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_staged * 19.0 if estimate.part109_row_2 > 1 else 0.0))) + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part41_row_2 + estimate.part47_row_2 * 2) + 0.0 + 0.0 +"
                         " 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part110_row_2",
+                    "estimate.part111_row_2",
                     (
                         "float(cdiv(estimate.part10_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part109_row_2 / rate.lanes / rate.clock"
+                        " estimate.part110_row_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part111_row_2",
+                    "estimate.part112_row_2",
                     (
                         "max(float(cdiv(estimate.part10_row_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part71_row_2, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part72_row_2, rate.threads) /"
                         " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part108_row_2 - 1) *"
+                        " max(max(float(estimate.part109_row_2 - 1) *"
                         " (0.0 + estimate.part16_row_2 + estimate.part18_row_2 + estimate.part19_row_2 *"
                         " float(bytes_of(U)) + estimate.part22_row_2 + estimate.part24_row_2 * float(bytes_of(T)) +"
                         " estimate.part24_row_2 * float(bytes_of(T)) + estimate.part24_row_2 * 4.0 +"
@@ -8559,14 +8646,14 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part112_row_2",
+                    "estimate.part113_row_2",
                     (
                         "0.0 + float(estimate.part11_row_2) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part108_row_2 - 1)))) + 1.0 *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part109_row_2 - 1)))) + 1.0 *"
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                ("estimate.part113_row_2", "float(estimate.part10_row_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part114_row_2", "float(estimate.part10_row_2) * fitted.nest_dispatch / rate.clock"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "G"),
@@ -8748,12 +8835,24 @@ DESCRIPTION = runtime.Description(
                             " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), E)"
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
-                            "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E)"
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "config.overlap_2",
                         "cdiv(next_power_of_2(E), 16)",
@@ -8806,12 +8905,24 @@ DESCRIPTION = runtime.Description(
                             " stride2.readout_6) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), E)"
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
-                            "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E)"
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "config.overlap_2",
                         "cdiv(next_power_of_2(E), 16)",
@@ -9064,12 +9175,24 @@ DESCRIPTION = runtime.Description(
                             " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), E)"
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
-                            "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E)"
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "next_power_of_2(R)",
                         "divides(next_power_of_2(R), R)",

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_delta_rule",
-    digest="a7fbaed0d263",
+    digest="2e71186856e6",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -53,13 +53,14 @@ DESCRIPTION = runtime.Description(
                     ("dq", "want_dq"), ("dk", "want_dk"), ("dv", "want_dv"), ("dg", "want_dg"), ("dbeta", "want_dbeta"),
                     ("dfirst", "want_dfirst"),
                 ),
+                read_for=(("v", ("dq", "dk", "dg", "dbeta")), ("first", ("dq", "dk", "dg", "dbeta"))),
             ),
         ),
     ),
     variants=(
         runtime.Variant(
             name="chunked",
-            digest="d58b4e98c896",
+            digest="b9c6f5ed551c",
             applies="max(next_power_of_2(D), 16) <= 256",
             preferred="max(cdiv(N, max(B, 1)), 0) >= 8",
             knobs=(
@@ -210,14 +211,31 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.e, E)",
                         "max(next_power_of_2(D), 16)",
                         (
-                            "divides(cdiv(D, cdiv(max(next_power_of_2(D), 16), 8)) *"
-                            " cdiv(max(next_power_of_2(D), 16), 8) if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else max(next_power_of_2(D), 16), D)"
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
                         ),
                         (
-                            "cdiv(D, cdiv(max(next_power_of_2(D), 16), 8)) * cdiv(max(next_power_of_2(D), 16), 8)"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D)"
-                            " else max(next_power_of_2(D), 16)"
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
                         ),
                         "tile.t",
                         "dtype(T)",
@@ -237,7 +255,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="chunked_staged",
-            digest="2a9153656206",
+            digest="a5c29caccde2",
             applies="max(next_power_of_2(D), 16) <= 256",
             preferred="max(cdiv(N, max(B, 1)), 0) >= 8",
             knobs=(
@@ -462,14 +480,31 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "max(next_power_of_2(D), 16)",
                         (
-                            "divides(cdiv(D, cdiv(max(next_power_of_2(D), 16), 8)) *"
-                            " cdiv(max(next_power_of_2(D), 16), 8) if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else max(next_power_of_2(D), 16), D)"
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
                         ),
                         (
-                            "cdiv(D, cdiv(max(next_power_of_2(D), 16), 8)) * cdiv(max(next_power_of_2(D), 16), 8)"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D)"
-                            " else max(next_power_of_2(D), 16)"
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
                         ),
                         "config.overlap",
                         "tile.t",
@@ -508,14 +543,31 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.e, E)",
                         "max(next_power_of_2(D), 16)",
                         (
-                            "divides(cdiv(D, cdiv(max(next_power_of_2(D), 16), 8)) *"
-                            " cdiv(max(next_power_of_2(D), 16), 8) if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else max(next_power_of_2(D), 16), D)"
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
                         ),
                         (
-                            "cdiv(D, cdiv(max(next_power_of_2(D), 16), 8)) * cdiv(max(next_power_of_2(D), 16), 8)"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D)"
-                            " else max(next_power_of_2(D), 16)"
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
                         ),
                         "tile.t",
                         "dtype(T)",
@@ -535,7 +587,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="loop",
-            digest="0aae0963685c",
+            digest="d5eea9f3769c",
             applies="next_power_of_2(D) <= 32768",
             preferred="True",
             knobs=(
@@ -665,12 +717,24 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.e, E)",
                         "next_power_of_2(D)",
                         (
-                            "divides(cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                            " if next_power_of_2(D) >= 1024 and divides(64, D) else next_power_of_2(D), D)"
+                            "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)), D)"
                         ),
                         (
-                            "cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                            " if next_power_of_2(D) >= 1024 and divides(64, D) else next_power_of_2(D)"
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)) -"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
                         ),
                         "dtype(T)",
                         "given.first",

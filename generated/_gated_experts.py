@@ -2,10 +2,13 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 from triton.language.extra import libdevice
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._gated_experts_launches import DESCRIPTION
 
@@ -301,6 +304,380 @@ def gated_experts_product_merge(
         tl.store(y_ptr + p * y_stride_0 + n * y_stride_1, y.to(T), p_mask & n_mask)
 
 
+@gluon.jit(do_not_specialize=["E", "P", "splits", "n_tiles", "M"])
+def gated_experts_hopper(
+    x_ptr, w_ptr, starts_ptr, pair_ptr, y_ptr, partial_ptr,
+    x_stride_0, x_stride_1,
+    w_stride_0, w_stride_1, w_stride_2,
+    starts_stride_0, pair_stride_0, y_stride_0, y_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    K, N, E, P, splits, n_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_N: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr, W_TRANSPOSED: tl.constexpr, BLOCK_P: tl.constexpr,
+    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, E_LANES: tl.constexpr, INT: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, ALIGN: tl.constexpr, EVEN_K: tl.constexpr, choices: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_N: tl.constexpr, act: tl.constexpr,
+    w_desc, w_rest_desc, w_desc_2, w_rest_desc_2,
+):
+    """One warp group loads, and two multiply. Writes y."""
+    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_K, W_TRANSPOSED)
+    w_tiles_2 = hopper.allocate_parts(T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_K, W_TRANSPOSED)
+    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_P,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_K, False)
+    ring = hopper.make_operand_ring(w_tiles + w_tiles_2 + x_tiles, True, True, 1 if PINGPONG else 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                gated_experts_hopper_producer,
+                (
+                    ring, x_tiles, x_ptr, starts_ptr, pair_ptr, x_stride_0, x_stride_1, starts_stride_0, pair_stride_0,
+                    K, E, P, splits, n_tiles, M, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_N, ALIGN, BLOCK_K, SWAP,
+                    PARTS, MAIN, REST, W_TRANSPOSED, T, EVEN_K, choices, w_desc, w_rest_desc, w_desc_2, w_rest_desc_2
+                )
+            ),
+            (
+                gated_experts_hopper_consumer,
+                (
+                    0, ring, w_tiles, x_tiles, w_tiles_2, starts_ptr, y_ptr, partial_ptr, starts_stride_0, y_stride_0,
+                    y_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, K, N, E, P,
+                    splits, n_tiles, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, E_LANES, INT, BLOCK_P, SPLIT, GROUP,
+                    BLOCK_N, ALIGN, BLOCK_K, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED, PIECES, EVEN_N, T, act
+                )
+            ),
+            (
+                gated_experts_hopper_consumer,
+                (
+                    1, ring, w_tiles, x_tiles, w_tiles_2, starts_ptr, y_ptr, partial_ptr, starts_stride_0, y_stride_0,
+                    y_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, K, N, E, P,
+                    splits, n_tiles, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, E_LANES, INT, BLOCK_P, SPLIT, GROUP,
+                    BLOCK_N, ALIGN, BLOCK_K, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED, PIECES, EVEN_N, T, act
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def gated_experts_hopper_producer(
+    ring, x_tiles,
+    x_ptr, starts_ptr, pair_ptr,
+    x_stride_0, x_stride_1, starts_stride_0, pair_stride_0,
+    K, E, P, splits, n_tiles, M,
+    E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, W_TRANSPOSED: tl.constexpr, T: tl.constexpr, EVEN_K: tl.constexpr,
+    choices: tl.constexpr,
+    w_desc, w_rest_desc, w_desc_2, w_rest_desc_2,
+):
+    """Keeps the ring full."""
+    every_e = gl.arange(0, E_LANES, hopper.FLAT_LAYOUT).to(INT)
+    starts_ptrs = starts_ptr + every_e * starts_stride_0
+    every_e_mask = every_e < E + 1
+    starts_2 = kl.clamp_offset(tl.load(starts_ptrs, every_e_mask, other=0).to(INT), P)
+    starts_next_index_2 = every_e + 1
+    starts_next_ptrs_2 = starts_ptr + starts_next_index_2 * starts_stride_0
+    starts_next_mask = every_e_mask & (starts_next_index_2 < E + 1)
+    starts_next_2 = kl.clamp_offset(tl.load(starts_next_ptrs_2, starts_next_mask, other=0).to(INT), P)
+    tile_counts = tl.where(every_e < E, starts_next_2, P)
+    tile_counts = kl.count_tiles(starts_2, tile_counts, every_e_mask, BLOCK_P, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    p_tiles = tl.sum(tile_counts, 0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * p_tiles * n_tiles, tl.num_programs(0)):
+        batch, p_tile, n_tile = kl.grouped_order(tile, p_tiles, n_tiles, GROUP)
+        split = batch % parts
+        e, p_tile = kl.find_group(p_tile, tile_ends)
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        p_start = starts + p_tile * BLOCK_P
+        n_start = n_tile * BLOCK_N
+        value_term = tl.where(e < E, kl.multiple_of(K, ALIGN), 0)
+        k_first, k_end = kl.split_k_range(0, value_term, split, splits, BLOCK_K, SPLIT)
+        p = p_start + hopper.lanes(BLOCK_P, 0, hopper.vector_layout(BLOCK_K, T), INT)
+        starts_next_index = e + 1
+        starts_next_ptrs = starts_ptr + starts_next_index * starts_stride_0
+        starts_next = kl.clamp_offset(tl.load(starts_next_ptrs, starts_next_index < E + 1, other=0).to(INT), P)
+        p_hi = tl.where(e < E, starts_next, P)
+        p_mask = p < p_hi
+
+        # let row = x[pair[p] // choices, k]
+        pair = tl.load(pair_ptr + p * pair_stride_0, p_mask, other=0).to(INT)
+        x_index = kl.floor_div(pair, choices)
+        for k_tile in range(k_first, k_end, BLOCK_K):
+            w_at = hopper.part_coordinates(
+                (e,), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+            )
+            hopper.tma_load(
+                ring, step,
+                (w_desc, w_rest_desc)[:1 if SWAP else PARTS] + (w_desc_2, w_rest_desc_2)[:1 if SWAP else PARTS],
+                w_at + w_at
+            )
+            k = k_tile + hopper.lanes(BLOCK_K, 1, hopper.vector_layout(BLOCK_K, T), INT)
+            k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+            x_ptrs = x_ptr + kl.multiple_of(x_index * x_stride_0, ALIGN) + k * x_stride_1
+            x_mask = p_mask & k_mask & (x_index >= 0) & (x_index < M)
+            hopper.gather(hopper.in_slot(ring, step, x_tiles), x_ptrs, x_mask)
+            hopper.commit_gathers(ring, step)
+            step += 1
+
+
+@gluon.jit
+def gated_experts_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, w_tiles, x_tiles, w_tiles_2,
+    starts_ptr, y_ptr, partial_ptr,
+    starts_stride_0, y_stride_0, y_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    K, N, E, P, splits, n_tiles,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_N: tl.constexpr,
+    T: tl.constexpr, act: tl.constexpr,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    every_e = gl.arange(0, E_LANES, hopper.FLAT_LAYOUT).to(INT)
+    starts_ptrs = starts_ptr + every_e * starts_stride_0
+    every_e_mask = every_e < E + 1
+    starts_2 = kl.clamp_offset(tl.load(starts_ptrs, every_e_mask, other=0).to(INT), P)
+    starts_next_index_2 = every_e + 1
+    starts_next_ptrs_2 = starts_ptr + starts_next_index_2 * starts_stride_0
+    starts_next_mask = every_e_mask & (starts_next_index_2 < E + 1)
+    starts_next_2 = kl.clamp_offset(tl.load(starts_next_ptrs_2, starts_next_mask, other=0).to(INT), P)
+    tile_counts = tl.where(every_e < E, starts_next_2, P)
+    tile_counts = kl.count_tiles(starts_2, tile_counts, every_e_mask, BLOCK_P, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    p_tiles = tl.sum(tile_counts, 0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * p_tiles * n_tiles, tl.num_programs(0)):
+        batch, p_tile, n_tile = kl.grouped_order(tile, p_tiles, n_tiles, GROUP)
+        split = batch % parts
+        e, p_tile = kl.find_group(p_tile, tile_ends)
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        p_start = starts + p_tile * BLOCK_P
+        n_start = n_tile * BLOCK_N
+        value_term = tl.where(e < E, kl.multiple_of(K, ALIGN), 0)
+        k_first, k_end = kl.split_k_range(0, value_term, split, splits, BLOCK_K, SPLIT)
+        starts_next_index = e + 1
+        starts_next_ptrs = starts_ptr + starts_next_index * starts_stride_0
+        starts_next = kl.clamp_offset(tl.load(starts_next_ptrs, starts_next_index < E + 1, other=0).to(INT), P)
+        p_hi = tl.where(e < E, starts_next, P)
+        if turn % 2 == CONSUMER if PINGPONG else p_start + (0 if SWAP else HALF * STACKED * 64) < p_hi:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # y[p, n] = act(sum(k: row * w[e, n, k])) * sum(k: row * w[e, N + n, k])
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                for k_tile in range(first, end, COUNT * BLOCK_K):
+                    hopper.wait_full(ring, step, False)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, False)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(ring, number, x_tiles, (HALF * STACKED + stack) * 64, False)
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, x_tiles, False)
+                            else:
+                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack * 2 + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, w_tiles_2, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(ring, number, x_tiles, (HALF * STACKED + stack) * 64, False)
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, x_tiles, False)
+                            else:
+                                b = hopper.second_operands(ring, number, w_tiles_2, W_TRANSPOSED)
+                            total_acc_2 = hopper.multiply_into(total_acc_2, stack, a, b, SWAP, stack * 2 + 2)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                total_acc_2 = hopper.finished(total_acc_2, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            p_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        p_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        p_out_mask = p_out < p_hi
+                        first_column = (
+                            n_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        n_out = first_column + n_out
+                        n_out_mask = (n_out < N) | EVEN_N
+                        partial_offset = p_out * partial_stride_2
+                        partial_offset_2 = n_out * partial_stride_3
+                        partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
+                        partial_mask = p_out_mask & n_out_mask
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            partial_mask
+                        )
+                        partial_ptrs = (
+                            partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset
+                            + partial_offset_2
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE,
+                                SWAP
+                            ),
+                            partial_mask
+                        )
+                    else:
+                        first_row = (
+                            p_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        p_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        first_column = (
+                            n_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        n_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        n_moved = first_column + n_moved
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        y = 0.5 * total * (1.0 + tl.erf(total * 0.7071067811865476))
+                        total_term = 0.7978845608028654 * (total + 0.044715 * (total * total * total))
+                        y = y if act == "gelu" else 0.5 * total * (1.0 + libdevice.tanh(total_term))
+                        total_2 = hopper.piece_of(
+                            total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        y = tl.where(e < E, (total * kl.fast_sigmoid(total) if act == "silu" else y) * total_2, 0.0)
+                        p_moved_mask = p_moved < p_hi
+                        n_moved_mask = (n_moved < N) | EVEN_N
+
+                        # y[p, n] = act(sum(k: row * w[e, n, k])) * sum(k: row * w[e, N + n, k])
+                        y_ptrs = y_ptr + p_moved * y_stride_0 + n_moved * y_stride_1
+                        y_mask = p_moved_mask & n_moved_mask
+                        tl.store(
+                            y_ptrs, gl.convert_layout(y.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                            y_mask
+                        )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_K)
+        else:
+            for k_tile_2 in range(k_first, k_end, BLOCK_K):
+                hopper.wait_full(ring, step, False)
+                hopper.release(ring, step)
+                step += 1
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["E", "P", "n_tiles", "splits"])
+def gated_experts_hopper_merge(
+    starts_ptr, y_ptr, partial_ptr,
+    starts_stride_0, y_stride_0, y_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, E, P, n_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, E_LANES: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr,
+    act: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes y."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    every_e = tl.arange(0, E_LANES).to(INT)
+    starts_ptrs = starts_ptr + every_e * starts_stride_0
+    every_e_mask = every_e < E + 1
+    starts_2 = kl.clamp_offset(tl.load(starts_ptrs, every_e_mask, other=0).to(INT), P)
+    starts_next_index_2 = every_e + 1
+    starts_next_ptrs_2 = starts_ptr + starts_next_index_2 * starts_stride_0
+    starts_next_mask = every_e_mask & (starts_next_index_2 < E + 1)
+    starts_next_2 = kl.clamp_offset(tl.load(starts_next_ptrs_2, starts_next_mask, other=0).to(INT), P)
+    tile_counts = tl.where(every_e < E, starts_next_2, P)
+    tile_counts = kl.count_tiles(starts_2, tile_counts, every_e_mask, BLOCK_P, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    p_tiles = tl.sum(tile_counts, 0)
+    for tile in range(pid, p_tiles * n_tiles, tl.num_programs(0)):
+        _, p_tile, n_tile = kl.grouped_order(tile, p_tiles, n_tiles, 1)
+        e, p_tile = kl.find_group(p_tile, tile_ends)
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        p_start = starts + p_tile * BLOCK_P
+        n_start = n_tile * BLOCK_N
+        p = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None]
+        starts_next_index = e + 1
+        starts_next_ptrs = starts_ptr + starts_next_index * starts_stride_0
+        starts_next = kl.clamp_offset(tl.load(starts_next_ptrs, starts_next_index < E + 1, other=0).to(INT), P)
+        p_hi = tl.where(e < E, starts_next, P)
+        p_mask = p < p_hi
+        n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_mask = n < N
+        partial_offset = p * partial_stride_2
+        partial_offset_2 = n * partial_stride_3
+        partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+        total = kl.sum_partials(partial_ptrs, partial_stride_1, p_mask & n_mask, splits, tl.float32)
+        y = 0.5 * total * (1.0 + tl.erf(total * 0.7071067811865476))
+        total_term = 0.7978845608028654 * (total + 0.044715 * (total * total * total))
+        y = y if act == "gelu" else 0.5 * total * (1.0 + libdevice.tanh(total_term))
+        partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
+        total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, p_mask & n_mask, splits, tl.float32)
+        y = tl.where(e < E, (total * kl.fast_sigmoid(total) if act == "silu" else y) * total_2, 0.0)
+
+        # y[p, n] = act(sum(k: row * w[e, n, k])) * sum(k: row * w[e, N + n, k])
+        tl.store(y_ptr + p * y_stride_0 + n * y_stride_1, y.to(T), p_mask & n_mask)
+
+
 @triton.jit(do_not_specialize=["checkers", "checks_end", "points", "P", "points_2", "E", "M", "split_p"])
 def gated_experts_looped(
     x_ptr, w_ptr, starts_ptr, pair_ptr, y_ptr,
@@ -409,8 +786,69 @@ def gated_experts_looped(
         y = 0.5 * total * (1.0 + tl.erf(total * 0.7071067811865476))
         total_term = 0.7978845608028654 * (total + 0.044715 * (total * total * total))
         y = y if act == "gelu" else 0.5 * total * (1.0 + libdevice.tanh(total_term))
-        y = tl.where(e < E, (total * tl.sigmoid(total) if act == "silu" else y) * total_2, 0.0)
+        y = tl.where(e < E, (total * kl.fast_sigmoid(total) if act == "silu" else y) * total_2, 0.0)
         tl.store(y_ptrs, y.to(T), p_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(gated_experts, DESCRIPTION, digest="d41959925ff3")
+@triton.jit(do_not_specialize=["E", "P"])
+def gated_experts_check(
+    starts_ptr,
+    starts_stride_0,
+    E, P,
+    INT: tl.constexpr, BLOCK_OFFSET: tl.constexpr, ALIGN: tl.constexpr, EVEN_OFFSET: tl.constexpr,
+    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, OFFSET_SECTORS: tl.constexpr,
+):
+    """Asserts that the subscripts are in range."""
+    pid_offset = tl.program_id(0).to(INT)
+    offset = pid_offset * BLOCK_OFFSET + tl.arange(0, BLOCK_OFFSET).to(INT)
+    offset_mask = (offset < kl.multiple_of(E + 1, ALIGN)) | EVEN_OFFSET
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            offset_sector = pid_offset * BLOCK_OFFSET + tl.arange(0, OFFSET_SECTORS).to(INT) * 16
+            starts_ptrs = starts_ptr + offset_sector * starts_stride_0
+            kl.prefetch(starts_ptrs, offset_sector < kl.multiple_of(E + 1, ALIGN))
+            starts_previous_index = offset_sector - 1
+            starts_previous_ptrs = starts_ptr + starts_previous_index * starts_stride_0
+            starts_previous_mask = (offset_sector < kl.multiple_of(E + 1, ALIGN)) & (starts_previous_index >= 0)
+            kl.prefetch(starts_previous_ptrs, starts_previous_mask)
+    kl.pdl_wait(OVERLAP)
+    starts = tl.load(starts_ptr + offset * starts_stride_0, offset_mask, other=0).to(INT)
+    starts_previous_index = offset - 1
+    starts_previous_ptrs = starts_ptr + starts_previous_index * starts_stride_0
+    starts_previous_mask = offset_mask & (starts_previous_index >= 0)
+    starts_previous = tl.load(starts_previous_ptrs, starts_previous_mask, other=0).to(INT)
+    in_range = ~(offset_mask & ((starts < starts_previous) | (starts > tl.where(offset == 0, 0, P))))
+    tl.device_assert(in_range, "gated_experts: 'starts' must start at 0, never decrease and end at or below P")
+
+
+@triton.jit(do_not_specialize=["P", "E", "M"])
+def gated_experts_check_2(
+    starts_ptr, pair_ptr,
+    starts_stride_0, pair_stride_0,
+    P, E, M,
+    INT: tl.constexpr, BLOCK_P: tl.constexpr, ALIGN: tl.constexpr, EVEN_P: tl.constexpr, OVERLAP: tl.constexpr,
+    FIRST_WAVE: tl.constexpr, P_SECTORS: tl.constexpr, HAS_CHECK: tl.constexpr, choices: tl.constexpr,
+):
+    """Asserts that the subscripts are in range."""
+    pid_p = tl.program_id(0).to(INT)
+    p = pid_p * BLOCK_P + tl.arange(0, BLOCK_P).to(INT)
+    p_mask = (p < kl.multiple_of(P, ALIGN)) | EVEN_P
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            kl.prefetch(starts_ptr + E * starts_stride_0, pid_p == 0)
+            p_sector = pid_p * BLOCK_P + tl.arange(0, P_SECTORS).to(INT) * 16
+            kl.prefetch(pair_ptr + p_sector * pair_stride_0, p_sector < kl.multiple_of(P, ALIGN))
+    kl.pdl_wait(OVERLAP)
+    starts = tl.load(starts_ptr + E * starts_stride_0).to(INT)
+    starts = kl.clamp_offset(starts, kl.multiple_of(P, ALIGN))
+    pair = tl.load(pair_ptr + p * pair_stride_0, p_mask, other=0).to(INT)
+    if HAS_CHECK:
+        pair_floor_div = kl.floor_div(tl.cast(pair, tl.int64), choices)
+        in_range = ~(p_mask & (p < starts) & ((pair_floor_div >= M) | (pair_floor_div < 0)))
+        tl.device_assert(
+            in_range,
+            "gated_experts: a subscript of x[pair[p] // choices, k] is out of range; check the values of 'pair'"
+        )
+
+
+KERNEL = runtime.Kernel(gated_experts, DESCRIPTION, digest="8b15957eff9d")

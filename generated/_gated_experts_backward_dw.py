@@ -2,10 +2,13 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 from triton.language.extra import libdevice
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._gated_experts_backward_dw_launches import DESCRIPTION
 
@@ -351,7 +354,7 @@ def gated_experts_backward_dw_dy_staged_flat(
 
     # let t5 = dy[p, n] * saved_z_2[p, n] * sigmoid(saved_z[p, n]) * (1.0 + saved_z[p, n] * (1.0 - sigmoid(saved_z[p,
     # n])))
-    t4 = tl.sigmoid(saved_z)
+    t4 = kl.fast_sigmoid(saved_z)
     t5 = dy * saved_z_2 * t4 * (1.0 + saved_z * (1.0 - t4))
 
     # let t = 1.0 + erf(saved_z[p, n] * 0.7071067811865476)
@@ -450,7 +453,7 @@ def gated_experts_backward_dw_dy_staged_tiled(
 
     # let t5 = dy[p, n] * saved_z_2[p, n] * sigmoid(saved_z[p, n]) * (1.0 + saved_z[p, n] * (1.0 - sigmoid(saved_z[p,
     # n])))
-    t4 = tl.sigmoid(saved_z)
+    t4 = kl.fast_sigmoid(saved_z)
     t5 = dy * saved_z_2 * t4 * (1.0 + saved_z * (1.0 - t4))
 
     # let t = 1.0 + erf(saved_z[p, n] * 0.7071067811865476)
@@ -680,6 +683,376 @@ def gated_experts_backward_dw_staged_operands_product_merge(
     tl.store(dw_ptrs, total_2.to(T), n_mask & k_mask)
 
 
+@gluon.jit(do_not_specialize=["batches", "splits", "n_tiles", "k_tiles", "P", "M"])
+def gated_experts_backward_dw_staged_operands_hopper(
+    x_ptr, starts_ptr, pair_ptr, dw_ptr, dy_staged_ptr, dy_staged_2_ptr, partial_ptr,
+    x_stride_0, x_stride_1, starts_stride_0, pair_stride_0,
+    dw_stride_0, dw_stride_1, dw_stride_2,
+    dy_staged_stride_0, dy_staged_stride_1, dy_staged_2_stride_0, dy_staged_2_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
+    N, K, batches, splits, n_tiles, k_tiles, P, M,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_N: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_K: tl.constexpr, PINGPONG: tl.constexpr,
+    OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    ALIGN: tl.constexpr, choices: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    dw_desc, dw_rest_desc, dw_desc_2, dw_rest_desc_2,
+):
+    """With dy_staged and dy_staged_2 in scratch from earlier launches, one warp group loads, and two multiply. Writes
+    dw."""
+    dy_staged_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_N,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_P, True)
+    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_P, True)
+    dy_staged_2_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_N,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_P, True
+    )
+    x_tiles_2 = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_P, True)
+    ring = hopper.make_operand_ring(
+        dy_staged_tiles + x_tiles + dy_staged_2_tiles + x_tiles_2, False, True, 1 if PINGPONG else 2
+    )
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                gated_experts_backward_dw_staged_operands_hopper_producer,
+                (
+                    ring, dy_staged_tiles, x_tiles, dy_staged_2_tiles, x_tiles_2, x_ptr, starts_ptr, pair_ptr,
+                    dy_staged_ptr, dy_staged_2_ptr, x_stride_0, x_stride_1, starts_stride_0, pair_stride_0,
+                    dy_staged_stride_0, dy_staged_stride_1, dy_staged_2_stride_0, dy_staged_2_stride_1, N, K, batches,
+                    splits, n_tiles, k_tiles, P, M, INT, SPLIT, GROUP, BLOCK_N, BLOCK_K, BLOCK_P, T, ALIGN, choices
+                )
+            ),
+            (
+                gated_experts_backward_dw_staged_operands_hopper_consumer,
+                (
+                    0, ring, x_tiles, dy_staged_tiles, x_tiles_2, dy_staged_2_tiles, starts_ptr, dw_ptr, partial_ptr,
+                    starts_stride_0, dw_stride_0, dw_stride_1, dw_stride_2, partial_stride_0, partial_stride_1,
+                    partial_stride_2, partial_stride_3, partial_stride_4, N, K, batches, splits, n_tiles, k_tiles, P,
+                    PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_N, BLOCK_K, BLOCK_P,
+                    STACKED, MAIN, REST, UNROLL, PIECES, ALIGN, EVEN_K, T, dw_desc, dw_rest_desc, dw_desc_2,
+                    dw_rest_desc_2
+                )
+            ),
+            (
+                gated_experts_backward_dw_staged_operands_hopper_consumer,
+                (
+                    1, ring, x_tiles, dy_staged_tiles, x_tiles_2, dy_staged_2_tiles, starts_ptr, dw_ptr, partial_ptr,
+                    starts_stride_0, dw_stride_0, dw_stride_1, dw_stride_2, partial_stride_0, partial_stride_1,
+                    partial_stride_2, partial_stride_3, partial_stride_4, N, K, batches, splits, n_tiles, k_tiles, P,
+                    PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_N, BLOCK_K, BLOCK_P,
+                    STACKED, MAIN, REST, UNROLL, PIECES, ALIGN, EVEN_K, T, dw_desc, dw_rest_desc, dw_desc_2,
+                    dw_rest_desc_2
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def gated_experts_backward_dw_staged_operands_hopper_producer(
+    ring, dy_staged_tiles, x_tiles, dy_staged_2_tiles, x_tiles_2,
+    x_ptr, starts_ptr, pair_ptr, dy_staged_ptr, dy_staged_2_ptr,
+    x_stride_0, x_stride_1, starts_stride_0, pair_stride_0, dy_staged_stride_0, dy_staged_stride_1,
+    dy_staged_2_stride_0, dy_staged_2_stride_1,
+    N, K, batches, splits, n_tiles, k_tiles, P, M,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_P: tl.constexpr, T: tl.constexpr, ALIGN: tl.constexpr, choices: tl.constexpr,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    parts_term = batches * parts * n_tiles * k_tiles
+    for tile in range(tl.program_id(0).to(INT), parts_term, tl.num_programs(0)):
+        batch, n_tile, k_tile = kl.grouped_order(tile, n_tiles, k_tiles, GROUP)
+        split = batch % parts
+        e = batch // parts
+        n_start = n_tile * BLOCK_N
+        k_start = k_tile * BLOCK_K
+
+        # dw[e, N + n, k] = sum(p in starts[e]..starts[e + 1]: T(dy[p, n] * t4) * x[pair[p] // choices, k])
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        starts_next = kl.clamp_offset(tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT), P)
+        k_first, k_end = kl.split_k_range(starts, starts_next, split, splits, BLOCK_P, SPLIT)
+        n = n_start + hopper.lanes(BLOCK_N, 1, hopper.vector_layout(BLOCK_N, T), INT)
+        n_mask = n < kl.multiple_of(N, ALIGN)
+        k_across = k_start + hopper.lanes(BLOCK_K, 1, hopper.vector_layout(BLOCK_K, T), INT)
+        k_across_mask = k_across < kl.multiple_of(kl.multiple_of(K, ALIGN), ALIGN)
+        for k_tile in range(k_first, k_end, BLOCK_P):
+            hopper.wait_free(ring, step)
+            p = k_tile + hopper.lanes(BLOCK_P, 0, hopper.vector_layout(BLOCK_N, T), INT)
+            p_mask = p < starts_next
+            dy_staged_ptrs = dy_staged_ptr + kl.multiple_of(p * dy_staged_stride_0, ALIGN) + n * dy_staged_stride_1
+            hopper.gather(hopper.in_slot(ring, step, dy_staged_tiles), dy_staged_ptrs, n_mask & p_mask)
+            p_across = k_tile + hopper.lanes(BLOCK_P, 0, hopper.vector_layout(BLOCK_K, T), INT)
+            p_across_mask = p_across < starts_next
+
+            # dw[e, N + n, k] = sum(p in starts[e]..starts[e + 1]: T(dy[p, n] * t4) * x[pair[p] // choices, k])
+            pair = tl.load(pair_ptr + p_across * pair_stride_0, p_across_mask, other=0).to(INT)
+            x_index = kl.floor_div(pair, choices)
+            x_ptrs = x_ptr + kl.multiple_of(x_index * x_stride_0, ALIGN) + k_across * x_stride_1
+            x_mask = k_across_mask & p_across_mask & (x_index >= 0) & (x_index < M)
+            hopper.gather(hopper.in_slot(ring, step, x_tiles), x_ptrs, x_mask)
+            dy_staged_2_ptrs = (
+                dy_staged_2_ptr + kl.multiple_of(p * dy_staged_2_stride_0, ALIGN) + n * dy_staged_2_stride_1
+            )
+            hopper.gather(hopper.in_slot(ring, step, dy_staged_2_tiles), dy_staged_2_ptrs, n_mask & p_mask)
+            hopper.gather(hopper.in_slot(ring, step, x_tiles_2), x_ptrs, x_mask)
+            hopper.commit_gathers(ring, step)
+            step += 1
+
+
+@gluon.jit
+def gated_experts_backward_dw_staged_operands_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, x_tiles, dy_staged_tiles, x_tiles_2, dy_staged_2_tiles,
+    starts_ptr, dw_ptr, partial_ptr,
+    starts_stride_0, dw_stride_0, dw_stride_1, dw_stride_2, partial_stride_0, partial_stride_1, partial_stride_2,
+    partial_stride_3, partial_stride_4,
+    N, K, batches, splits, n_tiles, k_tiles, P,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_P: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr,
+    PIECES: tl.constexpr, ALIGN: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr,
+    dw_desc, dw_rest_desc, dw_desc_2, dw_rest_desc_2,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    dw_staging = hopper.allocate_staging((dw_desc, dw_rest_desc)[:PARTS]) if dw_desc is not None else ()
+    dw_staging_2 = hopper.allocate_staging((dw_desc_2, dw_rest_desc_2)[:PARTS]) if dw_desc_2 is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    parts_term = batches * parts * n_tiles * k_tiles
+    for tile in range(tl.program_id(0).to(INT), parts_term, tl.num_programs(0)):
+        batch, n_tile, k_tile = kl.grouped_order(tile, n_tiles, k_tiles, GROUP)
+        split = batch % parts
+        e = batch // parts
+        n_start = n_tile * BLOCK_N
+        k_start = k_tile * BLOCK_K
+
+        # dw[e, N + n, k] = sum(p in starts[e]..starts[e + 1]: T(dy[p, n] * t4) * x[pair[p] // choices, k])
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        starts_next = kl.clamp_offset(tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT), P)
+        k_first, k_end = kl.split_k_range(starts, starts_next, split, splits, BLOCK_P, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # dw[e, n, k] = sum(p in starts[e]..starts[e + 1]: T(t10) * x[pair[p] // choices, k])
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+
+            # dw[e, N + n, k] = sum(p in starts[e]..starts[e + 1]: T(dy[p, n] * t4) * x[pair[p] // choices, k])
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_P, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_P):
+                    hopper.wait_full(ring, step, False)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, False)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(ring, number, x_tiles, (HALF * STACKED + stack) * 64, True)
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, dy_staged_tiles, (HALF * STACKED + stack) * 64, True
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, dy_staged_tiles, True)
+                            else:
+                                b = hopper.second_operands(ring, number, x_tiles, True)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack * 2 + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                            if SWAP:
+                                a = hopper.first_operand(ring, number, x_tiles_2, (HALF * STACKED + stack) * 64, True)
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, dy_staged_2_tiles, (HALF * STACKED + stack) * 64, True
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, dy_staged_2_tiles, True)
+                            else:
+                                b = hopper.second_operands(ring, number, x_tiles_2, True)
+                            total_acc_2 = hopper.multiply_into(total_acc_2, stack, a, b, SWAP, stack * 2 + 2)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                total_acc_2 = hopper.finished(total_acc_2, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            n_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        n_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        n_out_mask = n_out < kl.multiple_of(N, ALIGN)
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = (k_out < kl.multiple_of(kl.multiple_of(K, ALIGN), ALIGN)) | EVEN_K
+                        partial_offset = n_out * partial_stride_3
+                        partial_offset_2 = k_out * partial_stride_4
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + e * partial_stride_2 + partial_offset
+                            + partial_offset_2
+                        )
+                        partial_mask = n_out_mask & k_out_mask
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            partial_mask
+                        )
+                        partial_ptrs = (
+                            partial_ptr + partial_stride_0 + split * partial_stride_1 + e * partial_stride_2
+                            + partial_offset + partial_offset_2
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE,
+                                SWAP
+                            ),
+                            partial_mask
+                        )
+                    else:
+                        first_row = (
+                            n_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        n_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        k_moved = first_column + k_moved
+                        n_moved_mask = n_moved < kl.multiple_of(N, ALIGN)
+                        k_moved_mask = (k_moved < kl.multiple_of(kl.multiple_of(K, ALIGN), ALIGN)) | EVEN_K
+                        total_2 = hopper.piece_of(
+                            total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+
+                        # dw[e, n, k] = sum(p in starts[e]..starts[e + 1]: T(t10) * x[pair[p] // choices, k])
+                        if dw_desc is not None:
+                            hopper.tma_store(
+                                (dw_desc, dw_rest_desc)[subtile % PARTS], (e, first_row, first_column), total.to(T),
+                                dw_staging[subtile % PARTS]
+                            )
+                        else:
+                            dw_offset = k_moved * dw_stride_2
+                            dw_ptrs = dw_ptr + e * dw_stride_0 + n_moved * dw_stride_1 + dw_offset
+                            dw_mask = n_moved_mask & k_moved_mask
+                            tl.store(
+                                dw_ptrs,
+                                gl.convert_layout(total.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                dw_mask
+                            )
+
+                        # dw[e, N + n, k] = sum(p in starts[e]..starts[e + 1]: T(dy[p, n] * t4) * x[pair[p] // choices,
+                        # k])
+                        if dw_desc_2 is not None:
+                            hopper.tma_store(
+                                (dw_desc_2, dw_rest_desc_2)[subtile % PARTS], (e, first_row, first_column),
+                                total_2.to(T), dw_staging_2[subtile % PARTS]
+                            )
+                        else:
+                            dw_offset = k_moved * dw_stride_2
+                            dw_ptrs_2 = (
+                                dw_ptr + e * dw_stride_0 + (kl.multiple_of(N, ALIGN) + n_moved) * dw_stride_1
+                                + dw_offset
+                            )
+                            dw_mask = n_moved_mask & k_moved_mask
+                            tl.store(
+                                dw_ptrs_2,
+                                gl.convert_layout(
+                                    total_2.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)
+                                ),
+                                dw_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_P)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["n_tiles", "k_tiles", "splits"])
+def gated_experts_backward_dw_staged_operands_hopper_merge(
+    dw_ptr, partial_ptr,
+    dw_stride_0, dw_stride_1, dw_stride_2,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
+    N, K, n_tiles, k_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes dw."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    batch, n_tile, k_tile = kl.grouped_order(pid, n_tiles, k_tiles, 1)
+    n_start = n_tile * BLOCK_N
+    k_start = k_tile * BLOCK_K
+    n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+    n_mask = n < N
+    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = k < K
+    partial_offset = n * partial_stride_3
+    partial_offset_2 = k * partial_stride_4
+    partial_ptrs = partial_ptr + batch * partial_stride_2 + partial_offset + partial_offset_2
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, n_mask & k_mask, splits, tl.float32)
+    partial_ptrs = partial_ptr + partial_stride_0 + batch * partial_stride_2 + partial_offset + partial_offset_2
+    total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, n_mask & k_mask, splits, tl.float32)
+
+    # dw[e, n, k] = sum(p in starts[e]..starts[e + 1]: T(t10) * x[pair[p] // choices, k])
+    dw_ptrs = dw_ptr + batch * dw_stride_0 + n * dw_stride_1 + k * dw_stride_2
+    tl.store(dw_ptrs, total.to(T), n_mask & k_mask)
+
+    # dw[e, N + n, k] = sum(p in starts[e]..starts[e + 1]: T(dy[p, n] * t4) * x[pair[p] // choices, k])
+    dw_ptrs = dw_ptr + batch * dw_stride_0 + (N + n) * dw_stride_1 + k * dw_stride_2
+    tl.store(dw_ptrs, total_2.to(T), n_mask & k_mask)
+
+
 @triton.jit(do_not_specialize=["checkers", "points", "P", "M"])
 def gated_experts_backward_dw_looped(
     dy_ptr, saved_z_ptr, saved_z_2_ptr, x_ptr, starts_ptr, pair_ptr, dw_ptr,
@@ -751,7 +1124,7 @@ def gated_experts_backward_dw_looped(
 
         # let t5 = dy[p, n] * saved_z_2[p, n] * sigmoid(saved_z[p, n]) * (1.0 + saved_z[p, n] * (1.0 -
         # sigmoid(saved_z[p, n])))
-        t4 = tl.sigmoid(saved_z)
+        t4 = kl.fast_sigmoid(saved_z)
         t5 = dy * saved_z_2 * t4 * (1.0 + saved_z * (1.0 - t4))
 
         # let t = 1.0 + erf(saved_z[p, n] * 0.7071067811865476)
@@ -813,4 +1186,68 @@ def gated_experts_backward_dw_looped(
     tl.store(dw_ptrs, total_2.to(T), n_mask & k_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(gated_experts_backward_dw, DESCRIPTION, digest="d00c3008a0a5")
+@triton.jit(do_not_specialize=["E", "P"])
+def gated_experts_backward_dw_check(
+    starts_ptr,
+    starts_stride_0,
+    E, P,
+    INT: tl.constexpr, BLOCK_OFFSET: tl.constexpr, ALIGN: tl.constexpr, EVEN_OFFSET: tl.constexpr,
+    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, OFFSET_SECTORS: tl.constexpr,
+):
+    """Asserts that the subscripts are in range."""
+    pid_offset = tl.program_id(0).to(INT)
+    offset = pid_offset * BLOCK_OFFSET + tl.arange(0, BLOCK_OFFSET).to(INT)
+    offset_mask = (offset < kl.multiple_of(E + 1, ALIGN)) | EVEN_OFFSET
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            offset_sector = pid_offset * BLOCK_OFFSET + tl.arange(0, OFFSET_SECTORS).to(INT) * 16
+            starts_ptrs = starts_ptr + offset_sector * starts_stride_0
+            kl.prefetch(starts_ptrs, offset_sector < kl.multiple_of(E + 1, ALIGN))
+            starts_previous_index = offset_sector - 1
+            starts_previous_ptrs = starts_ptr + starts_previous_index * starts_stride_0
+            starts_previous_mask = (offset_sector < kl.multiple_of(E + 1, ALIGN)) & (starts_previous_index >= 0)
+            kl.prefetch(starts_previous_ptrs, starts_previous_mask)
+    kl.pdl_wait(OVERLAP)
+    starts = tl.load(starts_ptr + offset * starts_stride_0, offset_mask, other=0).to(INT)
+    starts_previous_index = offset - 1
+    starts_previous_ptrs = starts_ptr + starts_previous_index * starts_stride_0
+    starts_previous_mask = offset_mask & (starts_previous_index >= 0)
+    starts_previous = tl.load(starts_previous_ptrs, starts_previous_mask, other=0).to(INT)
+    in_range = ~(offset_mask & ((starts < starts_previous) | (starts > tl.where(offset == 0, 0, P))))
+    tl.device_assert(
+        in_range, "gated_experts_backward_dw: 'starts' must start at 0, never decrease and end at or below P"
+    )
+
+
+@triton.jit(do_not_specialize=["P", "E", "M"])
+def gated_experts_backward_dw_check_2(
+    starts_ptr, pair_ptr,
+    starts_stride_0, pair_stride_0,
+    P, E, M,
+    INT: tl.constexpr, BLOCK_P: tl.constexpr, ALIGN: tl.constexpr, EVEN_P: tl.constexpr, OVERLAP: tl.constexpr,
+    FIRST_WAVE: tl.constexpr, P_SECTORS: tl.constexpr, HAS_CHECK: tl.constexpr, choices: tl.constexpr,
+):
+    """Asserts that the subscripts are in range."""
+    pid_p = tl.program_id(0).to(INT)
+    p = pid_p * BLOCK_P + tl.arange(0, BLOCK_P).to(INT)
+    p_mask = (p < kl.multiple_of(P, ALIGN)) | EVEN_P
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            kl.prefetch(starts_ptr + E * starts_stride_0, pid_p == 0)
+            p_sector = pid_p * BLOCK_P + tl.arange(0, P_SECTORS).to(INT) * 16
+            kl.prefetch(pair_ptr + p_sector * pair_stride_0, p_sector < kl.multiple_of(P, ALIGN))
+    kl.pdl_wait(OVERLAP)
+    starts = tl.load(starts_ptr + E * starts_stride_0).to(INT)
+    starts = kl.clamp_offset(starts, kl.multiple_of(P, ALIGN))
+    pair = tl.load(pair_ptr + p * pair_stride_0, p_mask, other=0).to(INT)
+    if HAS_CHECK:
+        pair_floor_div = kl.floor_div(tl.cast(pair, tl.int64), choices)
+        in_range = ~(p_mask & (p < starts) & ((pair_floor_div >= M) | (pair_floor_div < 0)))
+        tl.device_assert(
+            in_range,
+            "gated_experts_backward_dw: a subscript of x[pair[p] // choices, k] is out of range; check the values of"
+            " 'pair'"
+        )
+
+
+KERNEL = runtime.Kernel(gated_experts_backward_dw, DESCRIPTION, digest="6a3c6b3235d1")

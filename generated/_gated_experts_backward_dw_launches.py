@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_experts_backward_dw",
-    digest="d00c3008a0a5",
+    digest="6a3c6b3235d1",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -479,8 +479,8 @@ DESCRIPTION = runtime.Description(
                         "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float(cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p) * cdiv(tile.p, 128)"
-                        " if launch.accumulators > 2 else 0) + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " if launch.accumulators > 2 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls"
+                        " * (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
                         " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
                         " estimate.gemm.occupancy + float(tile.n * tile.k) *"
                         " (4.0 * fitted.gemm_store * 2.0 if split.p > 1"
@@ -527,6 +527,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_staging", "0.141"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
                 ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
                 ("fitted.gemm_stalls", "0.994"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
                 ("fitted.gemm_store", "0.0384"),
@@ -718,7 +719,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_product",
-            digest="54ef9f88f265",
+            digest="1e71ae485396",
             applies="choices >= 0",
             preferred="True",
             knobs=(
@@ -822,7 +823,15 @@ DESCRIPTION = runtime.Description(
                             "1 if config.variant_1 == 'flat'"
                             " else fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)), 64) if stride1.dy > 1"
                             " or stride1.saved_z_2 > 1 or stride1.saved_z > 1"
-                            " or 4 * N < 3 * fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))) *"
+                            " or 5 * N < 4 * fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))) *"
+                            " cdiv(N, fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, P * N // (2 * gpu.sms))))"
+                        ),
+                        (
+                            "1 if config.variant_1 == 'flat'"
+                            " else fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)), 64"
+                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))) *"
                             " cdiv(N, fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, P * N // (2 * gpu.sms))))"
                         ),
@@ -1066,13 +1075,13 @@ DESCRIPTION = runtime.Description(
                 "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0_flat_1 + estimate.part1_flat_1 +"
                 " estimate.part1_flat_1 + (0.0 + estimate.part2_flat_1 + estimate.part2_flat_1)) / rate.memory,"
-                " estimate.part20_flat_1, estimate.part26_flat_1,"
-                " (estimate.part27_flat_1 * (estimate.part28_flat_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part25_flat_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part19_flat_1) +"
-                " max(estimate.part27_flat_1 * estimate.part28_flat_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part29_flat_1) + fitted.nest_not_overlapped *"
-                " (estimate.part20_flat_1 + estimate.part26_flat_1 + estimate.part29_flat_1))"
+                " estimate.part19_flat_1, estimate.part25_flat_1,"
+                " (estimate.part26_flat_1 * (estimate.part27_flat_1 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part24_flat_1 *"
+                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_flat_1) +"
+                " max(estimate.part26_flat_1 * estimate.part27_flat_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part28_flat_1) + fitted.nest_not_overlapped *"
+                " (estimate.part19_flat_1 + estimate.part25_flat_1 + estimate.part28_flat_1))"
                 " if config.variant_1 == 'flat' else 0.0 +"
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tiled_1 + estimate.part1_tiled_1 +"
@@ -1130,62 +1139,61 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part5_flat_1", "tiles(P * N + (estimate.part4_flat_1 - 1), tile.p_n_1)"),
                 ("estimate.part6_flat_1", "float(max(P * N, 1)) / float(cdiv(max(P * N, 1), tile.p_n_1))"),
                 ("estimate.part7_flat_1", "1.0 * estimate.part6_flat_1 * float(bytes_of(T))"),
-                ("estimate.part8_flat_1", "gcd(16, P * N) < 16"),
                 (
-                    "estimate.part9_flat_1",
+                    "estimate.part8_flat_1",
                     (
                         "min(max(1 if estimate.part4_flat_1 > 1 else 0 if stride1.dy == 1"
                         " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
-                        " and stride1.dy_staged_2 == 1 and P * N > 0 and P * N % 2 == 1 else gcd(16, P * N)"
-                        " if estimate.part8_flat_1 else 1, 1) if estimate.part8_flat_1 else gcd(16, P * N), 16)"
+                        " and stride1.dy_staged_2 == 1 and P * N > 0 and P * N % 2 == 1 else gcd(16, P * N), 1)"
+                        " if gcd(16, P * N) < 16 else gcd(16, P * N), 16)"
                     ),
                 ),
-                ("estimate.part10_flat_1", "min(estimate.part9_flat_1, 16 // bytes_of(T))"),
-                ("estimate.part11_flat_1", "min(estimate.part4_flat_1, 16 // bytes_of(T))"),
+                ("estimate.part9_flat_1", "min(estimate.part8_flat_1, 16 // bytes_of(T))"),
+                ("estimate.part10_flat_1", "min(estimate.part4_flat_1, 16 // bytes_of(T))"),
+                (
+                    "estimate.part11_flat_1",
+                    "max(min(estimate.part9_flat_1 if stride1.dy == 1 else 1, tile.p_n_1), estimate.part10_flat_1)",
+                ),
                 (
                     "estimate.part12_flat_1",
-                    "max(min(estimate.part10_flat_1 if stride1.dy == 1 else 1, tile.p_n_1), estimate.part11_flat_1)",
+                    "max(min(estimate.part11_flat_1, tile.p_n_1 // (config.warps_1 * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part13_flat_1",
-                    "max(min(estimate.part12_flat_1, tile.p_n_1 // (config.warps_1 * gpu.warp_size)), 1)",
+                    "cdiv(tile.p_n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.p_n_1, estimate.part12_flat_1)))",
                 ),
                 (
                     "estimate.part14_flat_1",
-                    "cdiv(tile.p_n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.p_n_1, estimate.part13_flat_1)))",
+                    (
+                        "max(min(min(estimate.part8_flat_1, 4) if stride1.saved_z_2 == 1 else 1, tile.p_n_1),"
+                        " min(estimate.part4_flat_1, 4))"
+                    ),
                 ),
                 (
                     "estimate.part15_flat_1",
                     (
-                        "max(min(min(estimate.part9_flat_1, 4) if stride1.saved_z_2 == 1 else 1, tile.p_n_1),"
+                        "max(min(min(estimate.part8_flat_1, 4) if stride1.saved_z == 1 else 1, tile.p_n_1),"
                         " min(estimate.part4_flat_1, 4))"
                     ),
                 ),
                 (
                     "estimate.part16_flat_1",
                     (
-                        "max(min(min(estimate.part9_flat_1, 4) if stride1.saved_z == 1 else 1, tile.p_n_1),"
-                        " min(estimate.part4_flat_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part17_flat_1",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part12_flat_1 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part14_flat_1) +"
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part11_flat_1 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part13_flat_1) +"
+                        " (1.0 if estimate.part14_flat_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13_flat_1) +"
                         " (1.0 if estimate.part15_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14_flat_1) +"
-                        " (1.0 if estimate.part16_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14_flat_1) + 0.0 + fitted.nest_registers * float(estimate.part14_flat_1))"
+                        " float(estimate.part13_flat_1) + 0.0 + fitted.nest_registers * float(estimate.part13_flat_1))"
                         " + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part18_flat_1",
-                    "min(min(estimate.part17_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+                    "estimate.part17_flat_1",
+                    "min(min(estimate.part16_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19_flat_1",
+                    "estimate.part18_flat_1",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part7_flat_1 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.dy == 1 else 1.0) *"
@@ -1198,83 +1206,83 @@ DESCRIPTION = runtime.Description(
                         " if stride1.dy_staged == 1 else 1.0) * float(bytes_of(T)))) + estimate.part7_flat_1 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6_flat_1"
                         " if stride1.dy_staged_2 == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part17_flat_1 - estimate.part18_flat_1) * float(config.warps_1 * gpu.warp_size) *"
+                        " ((estimate.part16_flat_1 - estimate.part17_flat_1) * float(config.warps_1 * gpu.warp_size) *"
                         " 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
+                    "estimate.part19_flat_1",
+                    "float(cdiv(estimate.part5_flat_1, gpu.sms)) * estimate.part18_flat_1 / rate.clock",
+                ),
+                (
                     "estimate.part20_flat_1",
-                    "float(cdiv(estimate.part5_flat_1, gpu.sms)) * estimate.part19_flat_1 / rate.clock",
+                    "fitted.nest_peeled * float(estimate.part13_flat_1) if estimate.part4_flat_1 > 1 else 0.0",
                 ),
                 (
                     "estimate.part21_flat_1",
-                    "fitted.nest_peeled * float(estimate.part14_flat_1) if estimate.part4_flat_1 > 1 else 0.0",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_flat_1)",
                 ),
                 (
                     "estimate.part22_flat_1",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_flat_1)",
+                    (
+                        "max(min(estimate.part9_flat_1 if stride1.dy_staged == 1 else 1, tile.p_n_1),"
+                        " estimate.part10_flat_1)"
+                    ),
                 ),
                 (
                     "estimate.part23_flat_1",
                     (
-                        "max(min(estimate.part10_flat_1 if stride1.dy_staged == 1 else 1, tile.p_n_1),"
-                        " estimate.part11_flat_1)"
+                        "max(min(estimate.part9_flat_1 if stride1.dy_staged_2 == 1 else 1, tile.p_n_1),"
+                        " estimate.part10_flat_1)"
                     ),
                 ),
                 (
                     "estimate.part24_flat_1",
                     (
-                        "max(min(estimate.part10_flat_1 if stride1.dy_staged_2 == 1 else 1, tile.p_n_1),"
-                        " estimate.part11_flat_1)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part13_flat_1 *"
+                        " (17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
+                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (32 if act != 'silu' and act != 'gelu' else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part11_flat_1)) +"
+                        " estimate.part20_flat_1) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part14_flat_1)) +"
+                        " estimate.part20_flat_1 + (0.0 if"
+                        " min(estimate.part14_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
+                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part15_flat_1)) +"
+                        " estimate.part20_flat_1 + (0.0 if"
+                        " min(estimate.part15_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
+                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part22_flat_1)) +"
+                        " estimate.part20_flat_1 + (0.0 if"
+                        " min(estimate.part22_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
+                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part23_flat_1)) +"
+                        " estimate.part20_flat_1 + (0.0 if"
+                        " min(estimate.part23_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
+                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0) + 0.0 + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part25_flat_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14_flat_1 *"
-                        " (17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
-                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (32 if act != 'silu' and act != 'gelu' else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14_flat_1, estimate.part12_flat_1)) +"
-                        " estimate.part21_flat_1) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14_flat_1, estimate.part15_flat_1)) +"
-                        " estimate.part21_flat_1 + (0.0 if"
-                        " min(estimate.part15_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part13_flat_1 else estimate.part22_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14_flat_1, estimate.part16_flat_1)) +"
-                        " estimate.part21_flat_1 + (0.0 if"
-                        " min(estimate.part16_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part13_flat_1 else estimate.part22_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14_flat_1, estimate.part23_flat_1)) +"
-                        " estimate.part21_flat_1 + (0.0 if"
-                        " min(estimate.part23_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part13_flat_1 else estimate.part22_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14_flat_1, estimate.part24_flat_1)) +"
-                        " estimate.part21_flat_1 + (0.0 if"
-                        " min(estimate.part24_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part13_flat_1 else estimate.part22_flat_1)) / 1.0) + 0.0 + 0.0))"
+                        "float(cdiv(estimate.part5_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
+                        " estimate.part24_flat_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part26_flat_1",
                     (
-                        "float(cdiv(estimate.part5_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part25_flat_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part27_flat_1",
-                    (
                         "max(float(cdiv(estimate.part5_flat_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part18_flat_1, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part17_flat_1, rate.threads) /"
                         " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part7_flat_1 + 1.0 * estimate.part6_flat_1 * 4.0 + 1.0 *"
                         " estimate.part6_flat_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part28_flat_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part29_flat_1", "float(estimate.part5_flat_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part27_flat_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part28_flat_1", "float(estimate.part5_flat_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1722,8 +1730,8 @@ DESCRIPTION = runtime.Description(
                         "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float(cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p) * cdiv(tile.p, 128)"
-                        " if launch.accumulators > 2 else 0) + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " if launch.accumulators > 2 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls"
+                        " * (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
                         " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
                         " estimate.gemm.occupancy + float(tile.n * tile.k) *"
                         " (4.0 * fitted.gemm_store * 2.0 if split.p > 1"
@@ -1769,6 +1777,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_staging", "0.141"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
                 ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
                 ("fitted.gemm_stalls", "0.994"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
                 ("fitted.gemm_store", "0.0384"),
@@ -1889,7 +1898,7 @@ DESCRIPTION = runtime.Description(
                             " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1) > 1 else 0"
                             " if stride1.dy == 1 and stride1.saved_z_2 == 1 and stride1.saved_z == 1"
                             " and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1 and P * N > 0"
-                            " and P * N % 2 == 1 else gcd(16, P * N) if gcd(16, P * N) < 16 else 1"
+                            " and P * N % 2 == 1 else gcd(16, P * N)"
                         ),
                         "divides(tile.p_n_1, P * N)",
                         (
@@ -2169,8 +2178,1508 @@ DESCRIPTION = runtime.Description(
             ),
         ),
         runtime.Variant(
+            name="staged_operands_hopper",
+            digest="b5b079c811dc",
+            applies=(
+                "choices >= 0 and gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                " and bytes_of(T) == 2 and aligned.dy_staged and stride1.dy_staged == 1"
+                " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+                " and stride2.dy_staged % (16 // bytes_of(T)) == 0"
+                " and (1 if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else aligned.x)"
+                " and ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1 and K % (16 // bytes_of(T)) == 0"
+                " and ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride2.x) % (16 // bytes_of(T)) == 0"
+                " and aligned.dy_staged_2 and stride1.dy_staged_2 == 1"
+                " and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0"
+            ),
+            preferred="N > 64",
+            knobs=(
+                runtime.Knob(
+                    "variant_1",
+                    ("flat", "tiled"),
+                    (
+                        "'flat' if (stride2.dy == stride1.dy * N or P == 1)"
+                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                        " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                        " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
+                        " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                        " if not ((stride2.dy == stride1.dy * N or P == 1)"
+                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                        " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                        " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
+                        " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                        " if (stride2.dy == stride1.dy * N or P == 1)"
+                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                        " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                        " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1) else 'tiled'"
+                    ),
+                    alternatives=(
+                        (
+                            "'flat' if (stride2.dy == stride1.dy * N or P == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
+                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'flat'"
+                            " if (stride2.dy == stride1.dy * N or P == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
+                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                            " if not ((stride2.dy == stride1.dy * N or P == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
+                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " if (stride2.dy == stride1.dy * N or P == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1) else 'tiled'"
+                        ),
+                        (
+                            "'tiled' if not ((stride2.dy == stride1.dy * N or P == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
+                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " if (stride2.dy == stride1.dy * N or P == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
+                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                            " if not ((stride2.dy == stride1.dy * N or P == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
+                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " if (stride2.dy == stride1.dy * N or P == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1) else 'tiled'"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.p_n_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(P * N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))) if config.variant_1 == 'flat' else 1",
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "cache_1",
+                    ("default", "stream", "bypass"),
+                    (
+                        "'stream' if 0.0 + float(P * N * bytes_of(T)) + float(P * N * bytes_of(T)) <= rate.l2_bytes"
+                        " else 'default'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.n_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_1 == 'flat' else fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms))))",
+                    alternatives=(
+                        (
+                            "1 if config.variant_1 == 'flat'"
+                            " else fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)), 64) if stride1.dy > 1"
+                            " or stride1.saved_z_2 > 1 or stride1.saved_z > 1"
+                            " or 5 * N < 4 * fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))) *"
+                            " cdiv(N, fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, P * N // (2 * gpu.sms))))"
+                        ),
+                        (
+                            "1 if config.variant_1 == 'flat'"
+                            " else fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)), 64"
+                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))) *"
+                            " cdiv(N, fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, P * N // (2 * gpu.sms))))"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.p_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_1 == 'flat' else"
+                        " fit(P, min(gpu.tile, max(512, P * N // (2 * gpu.sms))) // tile.n_1)"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "warps_1",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4)))"
+                        " if config.variant_1 == 'flat' else"
+                        " fit(16, max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "overlap_1",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "(('late' if cdiv(P * N, tile.p_n_1) * tile.p_n_1 > 16384 * gpu.sms"
+                        " and cdiv(P * N, tile.p_n_1) * tile.p_n_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else 'none') if config.variant_1 == 'flat'"
+                        " else ('late' if cdiv(P, tile.p_1) * cdiv(N, tile.n_1) * tile.p_1 * tile.n_1 > 16384 *"
+                        " gpu.sms and cdiv(P, tile.p_1) * cdiv(N, tile.n_1) * tile.p_1 * tile.n_1 <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if choices >= 0 and gpu.capability == 90"
+                        " and (bytes_of(T) == 1 or bytes_of(T) == 2) and bytes_of(T) == 2 and aligned.dy_staged"
+                        " and stride1.dy_staged == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged % (16 // bytes_of(T)) == 0"
+                        " and aligned.x and stride1.x == 1 and K % (16 // bytes_of(T)) == 0"
+                        " and stride2.x % (16 // bytes_of(T)) == 0 and aligned.dy_staged_2"
+                        " and stride1.dy_staged_2 == 1 and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0"
+                        " else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.x and"
+                            " (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
+                            " and stride1.x * bytes.x % 16 == 0)) else 'given' if choices >= 0"
+                            " and gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                            " and bytes_of(T) == 2 and aligned.dy_staged and stride1.dy_staged == 1"
+                            " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+                            " and stride2.dy_staged % (16 // bytes_of(T)) == 0 and aligned.x and stride1.x == 1"
+                            " and K % (16 // bytes_of(T)) == 0 and stride2.x % (16 // bytes_of(T)) == 0"
+                            " and aligned.dy_staged_2 and stride1.dy_staged_2 == 1"
+                            " and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0 else 'aligned'"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.n",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    "fit(max(launch.height, 8), 128)",
+                    alternatives=(
+                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                        "fit(max(launch.height, 8), 256)",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.k",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (
+                        "max(next_power_of_2(min(128, 128 if tile.n > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                        " if not (tile.n == 128 or tile.n == 256)"
+                        " else min(128, 128 if tile.n > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(next_power_of_2(min(256, 128 if tile.n > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.n == 128 or tile.n == 256)"
+                            " else min(256, 128 if tile.n > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.n > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.n == 128 or tile.n == 256)"
+                            " else min(192, 128 if tile.n > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(160, 128 if tile.n > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.n == 128 or tile.n == 256)"
+                            " else min(160, 128 if tile.n > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(144, 128 if tile.n > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.n == 128 or tile.n == 256)"
+                            " else min(144, 128 if tile.n > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.n == 128 or tile.n == 256) else 'no'"),
+                runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.k if launch.swap else tile.n) == 64 else 'no'"),
+                runtime.Knob(
+                    "tile.p",
+                    (64, 128, 256),
+                    (
+                        "(2 if 2 * (tile.n if launch.swap else tile.k) *"
+                        " ((tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
+                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
+                    ),
+                ),
+                runtime.Knob(
+                    "split.p",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    "1",
+                    alternatives=(
+                        (
+                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
+                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
+                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
+                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob("unroll", (1, 2), "1"),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * (bytes_of(T) + bytes_of(T)) <="
+                        " hopper.room - 4 * launch.stage_bytes else 2"
+                        " if 128 * (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) *"
+                        " (bytes_of(T) + bytes_of(T)) <= hopper.room - 4 * launch.stage_bytes"
+                        " else 4, max(hopper.main // 64, 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4, 5, 6, 7, 8),
+                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+                ),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_flat_1 + estimate.part1_flat_1 +"
+                " estimate.part1_flat_1 + (0.0 + estimate.part2_flat_1 + estimate.part2_flat_1)) / rate.memory,"
+                " estimate.part19_flat_1, estimate.part25_flat_1,"
+                " (estimate.part26_flat_1 * (estimate.part27_flat_1 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part24_flat_1 *"
+                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_flat_1) +"
+                " max(estimate.part26_flat_1 * estimate.part27_flat_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part28_flat_1) + fitted.nest_not_overlapped *"
+                " (estimate.part19_flat_1 + estimate.part25_flat_1 + estimate.part28_flat_1))"
+                " if config.variant_1 == 'flat' else 0.0 +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tiled_1 + estimate.part1_tiled_1 +"
+                " estimate.part1_tiled_1 + (0.0 + estimate.part2_tiled_1 + estimate.part2_tiled_1)) / rate.memory,"
+                " estimate.part21_tiled_1, estimate.part28_tiled_1,"
+                " (estimate.part29_tiled_1 * (estimate.part30_tiled_1 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part27_tiled_1 *"
+                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part20_tiled_1) +"
+                " max(estimate.part29_tiled_1 * estimate.part30_tiled_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part31_tiled_1) + fitted.nest_not_overlapped *"
+                " (estimate.part21_tiled_1 + estimate.part28_tiled_1 + estimate.part31_tiled_1))) +"
+                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped((fitted.gemm_hopper_start_cycles +"
+                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.p) / float(gpu.sms))) * estimate.gemm.tile)"
+                " / rate.clock, fitted.gemm_hopper_memory *"
+                " (0.0 + estimate.part1 + 1.0 * float(min(K * P, M * K) * bytes_of(T)) + estimate.part1 + 1.0 *"
+                " float(min(E * N * K + E * N * K, E * 2 * N * K) * bytes_of(T))) / rate.memory)) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.p * launch.batches * launch.height * launch.width * 2) / rate.l2 if split.p > 1"
+                " else 0.0))"
+            ),
+            terms=(
+                ("aligned.dy_staged", "True"),
+                ("bytes.dy_staged", "bytes_of(T)"),
+                ("stride2.dy_staged", "cdiv(N, 16) * 16 if P > 1 else 0"),
+                ("stride1.dy_staged", "1 if N > 1 else 0"),
+                ("span.dy_staged", "P * cdiv(N, 16) * 16"),
+                ("aligned.dy_staged_2", "True"),
+                ("bytes.dy_staged_2", "bytes_of(T)"),
+                ("stride2.dy_staged_2", "cdiv(N, 16) * 16 if P > 1 else 0"),
+                ("stride1.dy_staged_2", "1 if N > 1 else 0"),
+                ("span.dy_staged_2", "P * cdiv(N, 16) * 16"),
+                ("launch.elements_flat_1", "tile.p_n_1"),
+                ("estimate.part0_flat_1", "float(P * N * bytes_of(T))"),
+                ("estimate.part1_flat_1", "float(P * N * 4)"),
+                (
+                    "estimate.part2_flat_1",
+                    (
+                        "estimate.part0_flat_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
+                        " max(estimate.part0_flat_1, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part3_flat_1", "16 // min(bytes_of(T), 4)"),
+                (
+                    "estimate.part4_flat_1",
+                    (
+                        "estimate.part3_flat_1 if gcd(16, P * N) < estimate.part3_flat_1 and tile.p_n_1 >= 512"
+                        " and P * N > 0 and stride1.dy == 1 and aligned.dy > 0 and stride1.saved_z_2 == 1"
+                        " and aligned.saved_z_2 > 0 and stride1.saved_z == 1 and aligned.saved_z > 0"
+                        " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride1.dy_staged_2 == 1"
+                        " and aligned.dy_staged_2 > 0 else 1"
+                    ),
+                ),
+                ("estimate.part5_flat_1", "tiles(P * N + (estimate.part4_flat_1 - 1), tile.p_n_1)"),
+                ("estimate.part6_flat_1", "float(max(P * N, 1)) / float(cdiv(max(P * N, 1), tile.p_n_1))"),
+                ("estimate.part7_flat_1", "1.0 * estimate.part6_flat_1 * float(bytes_of(T))"),
+                (
+                    "estimate.part8_flat_1",
+                    (
+                        "min(max(1 if estimate.part4_flat_1 > 1 else 0 if stride1.dy == 1"
+                        " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
+                        " and stride1.dy_staged_2 == 1 and P * N > 0 and P * N % 2 == 1 else gcd(16, P * N), 1)"
+                        " if gcd(16, P * N) < 16 else gcd(16, P * N), 16)"
+                    ),
+                ),
+                ("estimate.part9_flat_1", "min(estimate.part8_flat_1, 16 // bytes_of(T))"),
+                ("estimate.part10_flat_1", "min(estimate.part4_flat_1, 16 // bytes_of(T))"),
+                (
+                    "estimate.part11_flat_1",
+                    "max(min(estimate.part9_flat_1 if stride1.dy == 1 else 1, tile.p_n_1), estimate.part10_flat_1)",
+                ),
+                (
+                    "estimate.part12_flat_1",
+                    "max(min(estimate.part11_flat_1, tile.p_n_1 // (config.warps_1 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part13_flat_1",
+                    "cdiv(tile.p_n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.p_n_1, estimate.part12_flat_1)))",
+                ),
+                (
+                    "estimate.part14_flat_1",
+                    (
+                        "max(min(min(estimate.part8_flat_1, 4) if stride1.saved_z_2 == 1 else 1, tile.p_n_1),"
+                        " min(estimate.part4_flat_1, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part15_flat_1",
+                    (
+                        "max(min(min(estimate.part8_flat_1, 4) if stride1.saved_z == 1 else 1, tile.p_n_1),"
+                        " min(estimate.part4_flat_1, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part16_flat_1",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part11_flat_1 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part13_flat_1) +"
+                        " (1.0 if estimate.part14_flat_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13_flat_1) +"
+                        " (1.0 if estimate.part15_flat_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13_flat_1) + 0.0 + fitted.nest_registers * float(estimate.part13_flat_1))"
+                        " + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part17_flat_1",
+                    "min(min(estimate.part16_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part18_flat_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part7_flat_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.dy == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 * estimate.part6_flat_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.saved_z_2 == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part6_flat_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.saved_z == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part7_flat_1 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6_flat_1"
+                        " if stride1.dy_staged == 1 else 1.0) * float(bytes_of(T)))) + estimate.part7_flat_1 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6_flat_1"
+                        " if stride1.dy_staged_2 == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part16_flat_1 - estimate.part17_flat_1) * float(config.warps_1 * gpu.warp_size) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part19_flat_1",
+                    "float(cdiv(estimate.part5_flat_1, gpu.sms)) * estimate.part18_flat_1 / rate.clock",
+                ),
+                (
+                    "estimate.part20_flat_1",
+                    "fitted.nest_peeled * float(estimate.part13_flat_1) if estimate.part4_flat_1 > 1 else 0.0",
+                ),
+                (
+                    "estimate.part21_flat_1",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_flat_1)",
+                ),
+                (
+                    "estimate.part22_flat_1",
+                    (
+                        "max(min(estimate.part9_flat_1 if stride1.dy_staged == 1 else 1, tile.p_n_1),"
+                        " estimate.part10_flat_1)"
+                    ),
+                ),
+                (
+                    "estimate.part23_flat_1",
+                    (
+                        "max(min(estimate.part9_flat_1 if stride1.dy_staged_2 == 1 else 1, tile.p_n_1),"
+                        " estimate.part10_flat_1)"
+                    ),
+                ),
+                (
+                    "estimate.part24_flat_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part13_flat_1 *"
+                        " (17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
+                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (32 if act != 'silu' and act != 'gelu' else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part11_flat_1)) +"
+                        " estimate.part20_flat_1) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part14_flat_1)) +"
+                        " estimate.part20_flat_1 + (0.0 if"
+                        " min(estimate.part14_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
+                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part15_flat_1)) +"
+                        " estimate.part20_flat_1 + (0.0 if"
+                        " min(estimate.part15_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
+                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part22_flat_1)) +"
+                        " estimate.part20_flat_1 + (0.0 if"
+                        " min(estimate.part22_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
+                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part23_flat_1)) +"
+                        " estimate.part20_flat_1 + (0.0 if"
+                        " min(estimate.part23_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
+                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part25_flat_1",
+                    (
+                        "float(cdiv(estimate.part5_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
+                        " estimate.part24_flat_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part26_flat_1",
+                    (
+                        "max(float(cdiv(estimate.part5_flat_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part17_flat_1, rate.threads) /"
+                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part7_flat_1 + 1.0 * estimate.part6_flat_1 * 4.0 + 1.0 *"
+                        " estimate.part6_flat_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part27_flat_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part28_flat_1", "float(estimate.part5_flat_1) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_peeled", "6.42"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("launch.elements_tiled_1", "tile.p_1 * tile.n_1"),
+                ("estimate.part0_tiled_1", "float(P * N * bytes_of(T))"),
+                ("estimate.part1_tiled_1", "float(P * N * 4)"),
+                (
+                    "estimate.part2_tiled_1",
+                    (
+                        "estimate.part0_tiled_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
+                        " max(estimate.part0_tiled_1, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part3_tiled_1", "16 // min(bytes_of(T), 4)"),
+                (
+                    "estimate.part4_tiled_1",
+                    (
+                        "estimate.part3_tiled_1 if gcd(16, N, stride2.dy) < estimate.part3_tiled_1"
+                        " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0"
+                        " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
+                        " and stride2.saved_z_2 % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
+                        " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride2.saved_z >= 0"
+                        " and stride2.saved_z % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
+                        " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
+                        " and stride2.dy_staged % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
+                        " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+                        " and stride2.dy_staged_2 % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
+                        " else 1"
+                    ),
+                ),
+                ("estimate.part5_tiled_1", "tiles(P, tile.p_1) * tiles(N + (estimate.part4_tiled_1 - 1), tile.n_1)"),
+                ("estimate.part6_tiled_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))"),
+                ("estimate.part7_tiled_1", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.p_1))"),
+                (
+                    "estimate.part8_tiled_1",
+                    "1.0 * estimate.part6_tiled_1 * estimate.part7_tiled_1 * float(bytes_of(T))",
+                ),
+                ("estimate.part9_tiled_1", "1.0 * estimate.part6_tiled_1 * estimate.part7_tiled_1 * 4.0"),
+                (
+                    "estimate.part10_tiled_1",
+                    (
+                        "gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
+                        " stride2.dy_staged_2)"
+                    ),
+                ),
+                (
+                    "estimate.part11_tiled_1",
+                    (
+                        "max(1 if estimate.part4_tiled_1 > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1"
+                        " and stride1.saved_z == 1 and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1"
+                        " and N > 0 and N % 2 == 1 else estimate.part10_tiled_1 if estimate.part10_tiled_1 < 16"
+                        " else 1, 1)"
+                    ),
+                ),
+                ("estimate.part12_tiled_1", "min(estimate.part4_tiled_1, 16 // bytes_of(T))"),
+                (
+                    "estimate.part13_tiled_1",
+                    (
+                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy, P) < 16"
+                        " else gcd(16, stride1.dy, P), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.p_1),"
+                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.dy, N) < 16"
+                        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n_1),"
+                        " estimate.part12_tiled_1)"
+                    ),
+                ),
+                (
+                    "estimate.part14_tiled_1",
+                    "max(min(estimate.part13_tiled_1, tile.p_1 * tile.n_1 // (config.warps_1 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part15_tiled_1",
+                    (
+                        "cdiv(tile.n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.n_1, estimate.part14_tiled_1)))"
+                        " * cdiv(tile.p_1, min(tile.p_1, cdiv(config.warps_1 * gpu.warp_size *"
+                        " estimate.part14_tiled_1, tile.n_1)))"
+                    ),
+                ),
+                (
+                    "estimate.part16_tiled_1",
+                    (
+                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.saved_z_2, P) < 16"
+                        " else gcd(16, stride1.saved_z_2, P), 16, 4) if stride2.saved_z_2 == 1 else 1, tile.p_1),"
+                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.saved_z_2, N) < 16"
+                        " else gcd(16, stride2.saved_z_2, N), 16, 4) if stride1.saved_z_2 == 1 else 1, tile.n_1),"
+                        " min(estimate.part4_tiled_1, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part17_tiled_1",
+                    (
+                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.saved_z, P) < 16"
+                        " else gcd(16, stride1.saved_z, P), 16, 4) if stride2.saved_z == 1 else 1, tile.p_1),"
+                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.saved_z, N) < 16"
+                        " else gcd(16, stride2.saved_z, N), 16, 4) if stride1.saved_z == 1 else 1, tile.n_1),"
+                        " min(estimate.part4_tiled_1, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part18_tiled_1",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13_tiled_1 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part15_tiled_1) +"
+                        " (1.0 if estimate.part16_tiled_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part15_tiled_1) +"
+                        " (1.0 if estimate.part17_tiled_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part15_tiled_1) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part15_tiled_1)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part19_tiled_1",
+                    "min(min(estimate.part18_tiled_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part20_tiled_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part8_tiled_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1 if stride2.dy == 1"
+                        " else 1.0), estimate.part6_tiled_1 *"
+                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part9_tiled_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1"
+                        " if stride2.saved_z_2 == 1 else 1.0), estimate.part6_tiled_1 *"
+                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.saved_z_2) else 1.0)"
+                        " if stride1.saved_z_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_tiled_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1"
+                        " if stride2.saved_z == 1 else 1.0), estimate.part6_tiled_1 *"
+                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.saved_z) else 1.0)"
+                        " if stride1.saved_z == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8_tiled_1 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7_tiled_1"
+                        " if stride2.dy_staged == 1 else 1.0), estimate.part6_tiled_1 *"
+                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.dy_staged) else 1.0)"
+                        " if stride1.dy_staged == 1 else 1.0) * float(bytes_of(T)))) + estimate.part8_tiled_1 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7_tiled_1"
+                        " if stride2.dy_staged_2 == 1 else 1.0), estimate.part6_tiled_1 *"
+                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.dy_staged_2) else 1.0)"
+                        " if stride1.dy_staged_2 == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part18_tiled_1 - estimate.part19_tiled_1) * float(config.warps_1 * gpu.warp_size)"
+                        " * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part21_tiled_1",
+                    "float(cdiv(estimate.part5_tiled_1, gpu.sms)) * estimate.part20_tiled_1 / rate.clock",
+                ),
+                (
+                    "estimate.part22_tiled_1",
+                    "fitted.nest_peeled * float(estimate.part15_tiled_1) if estimate.part4_tiled_1 > 1 else 0.0",
+                ),
+                ("estimate.part23_tiled_1", "cdiv(tile.n_1 * tile.p_1, config.warps_1 * gpu.warp_size)"),
+                (
+                    "estimate.part24_tiled_1",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_tiled_1)",
+                ),
+                (
+                    "estimate.part25_tiled_1",
+                    (
+                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy_staged, P) < 16"
+                        " else gcd(16, stride1.dy_staged, P), 16, 16 // bytes_of(T)) if stride2.dy_staged == 1"
+                        " else 1, tile.p_1), min(min(estimate.part11_tiled_1"
+                        " if gcd(16, stride2.dy_staged, N) < 16"
+                        " else gcd(16, stride2.dy_staged, N), 16, 16 // bytes_of(T)) if stride1.dy_staged == 1"
+                        " else 1, tile.n_1), estimate.part12_tiled_1)"
+                    ),
+                ),
+                (
+                    "estimate.part26_tiled_1",
+                    (
+                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy_staged_2, P) < 16"
+                        " else gcd(16, stride1.dy_staged_2, P), 16, 16 // bytes_of(T))"
+                        " if stride2.dy_staged_2 == 1 else 1, tile.p_1),"
+                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.dy_staged_2, N) < 16"
+                        " else gcd(16, stride2.dy_staged_2, N), 16, 16 // bytes_of(T))"
+                        " if stride1.dy_staged_2 == 1 else 1, tile.n_1), estimate.part12_tiled_1)"
+                    ),
+                ),
+                (
+                    "estimate.part27_tiled_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part15_tiled_1 *"
+                        " (17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
+                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (32 if act != 'silu' and act != 'gelu' else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part13_tiled_1)) +"
+                        " estimate.part22_tiled_1) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part16_tiled_1)) +"
+                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part16_tiled_1, estimate.part23_tiled_1) =="
+                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part17_tiled_1)) +"
+                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part17_tiled_1, estimate.part23_tiled_1) =="
+                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part25_tiled_1)) +"
+                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part25_tiled_1, estimate.part23_tiled_1) =="
+                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part26_tiled_1)) +"
+                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part26_tiled_1, estimate.part23_tiled_1) =="
+                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part28_tiled_1",
+                    (
+                        "float(cdiv(estimate.part5_tiled_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
+                        " estimate.part27_tiled_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part29_tiled_1",
+                    (
+                        "max(float(cdiv(estimate.part5_tiled_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part19_tiled_1, rate.threads) /"
+                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part8_tiled_1 + estimate.part9_tiled_1 + estimate.part9_tiled_1),"
+                        " 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part30_tiled_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part31_tiled_1", "float(estimate.part5_tiled_1) * fitted.nest_dispatch / rate.clock"),
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "bytes_of(T)"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
+                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
+                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
+                    ),
+                ),
+                (
+                    "operands.stride2.x",
+                    (
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
+                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
+                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
+                    ),
+                ),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "2 if config.grid == 'paired' else 1"),
+                ("launch.height", "N"),
+                ("launch.width", "K"),
+                ("launch.length", "cdiv(P, max(E, 1))"),
+                ("launch.batches", "E"),
+                ("launch.bytes", "bytes_of(T)"),
+                ("launch.tiles", "E * tiles(N, tile.n) * tiles(K, tile.k)"),
+                ("launch.steps", "cdiv(launch.length, tile.p)"),
+                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
+                ("hopper.main", "fit(tile.n if launch.swap else tile.k, tile.n if launch.swap else tile.k)"),
+                ("hopper.rest", "(tile.n if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.is_eager",
+                    (
+                        "2 * ((tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
+                        " (tile.n if launch.swap else tile.k) // 2 + config.unroll *"
+                        " (2 * ((tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64))"
+                        " * (tile.n if launch.swap else tile.k) // 2) <= 192"
+                    ),
+                ),
+                (
+                    "hopper.registers",
+                    (
+                        "2 * ((tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
+                        " (tile.n if launch.swap else tile.k) // 2"
+                    ),
+                ),
+                (
+                    "launch.stage_bytes",
+                    (
+                        "tile.n * tile.p * bytes_of(T) + tile.k * tile.p * bytes_of(T) + tile.n * tile.p * bytes_of(T)"
+                        " + tile.k * tile.p * bytes_of(T)"
+                    ),
+                ),
+                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
+                (
+                    "launch.result_bytes",
+                    (
+                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
+                        " min(hopper.rest, hopper.main // config.pieces)) * (bytes_of(T) + bytes_of(T))"
+                    ),
+                ),
+                ("estimate.gemm.tiles", "float(E * tiles(N, tile.n) * tiles(K, tile.k))"),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.p) / float(gpu.sms))"),
+                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
+                ("estimate.gemm.steps", "cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "estimate.gemm.steps * float((tile.k if launch.swap else tile.n) *"
+                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (0.0 + float(tile.p * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma +"
+                        " float(tile.p * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
+                    ),
+                ),
+                ("estimate.gemm.narrow", "0"),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+                        " float(max(tile.n - N, 0)) * float(tile.p) * float(launch.bytes) + fitted.gemm_hopper_load *"
+                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.p), float(gpu.sms)) *"
+                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.n * tile.p) *"
+                        " float(launch.bytes) * 1.0 + fitted.gemm_hopper_gather * float(tile.k * tile.p) *"
+                        " float(launch.bytes) * 1.0 + fitted.gemm_hopper_gather * float(tile.n * tile.p) *"
+                        " float(launch.bytes) * 1.0 + fitted.gemm_hopper_gather * float(tile.k * tile.p) *"
+                        " float(launch.bytes) * 1.0))"
+                    ),
+                ),
+                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(config.stages - 1))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching) +"
+                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.p > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.p > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
+                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
+                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
+                        " (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0"
+                        " or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))) /"
+                        " estimate.gemm.turns + max(2.0 *"
+                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.p > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.p > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
+                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
+                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
+                        " (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0"
+                        " or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))) -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching), 0.0)"
+                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.p > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.p > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
+                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
+                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
+                        " (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0"
+                        " or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))))"
+                    ),
+                ),
+                ("hopper.promotes", "False"),
+                (
+                    "estimate.part0",
+                    (
+                        "not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
+                        " and stride1.x * bytes.x % 16 == 0))"
+                    ),
+                ),
+                ("estimate.part1", "1.0 * float(min(N * P, P * N) * bytes_of(T))"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.25"),
+                ("fitted.gemm_launch_cycles", "2640.0"),
+                ("fitted.gemm_hopper_start_cycles", "2730.0"),
+                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_merge_cycles", "1520.0"),
+                ("fitted.gemm_partial_traffic", "1.79"),
+                ("fitted.gemm_hopper_word_row", "2.54"),
+                ("fitted.gemm_hopper_zero_fill", "0.0499"),
+                ("fitted.gemm_hopper_load", "0.282"),
+                ("fitted.gemm_hopper_gather", "0.00892"),
+                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
+                ("fitted.gemm_hopper_steps", "1.07"),
+                ("fitted.gemm_hopper_load_power", "0.0631"),
+                ("fitted.gemm_hopper_contention", "0.0934"),
+                ("fitted.gemm_hopper_step_cycles", "52.9"),
+                ("fitted.gemm_hopper_wait_cycles", "172.0"),
+                ("fitted.gemm_hopper_gather_cycles", "665.0"),
+                ("fitted.gemm_hopper_tile_cycles", "601.0"),
+                ("fitted.gemm_hopper_partials", "3.46"),
+                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_store", "0.0384"),
+                ("fitted.gemm_narrow_cycles", "0.0906"),
+                ("fitted.gemm_sector_cycles", "0.575"),
+                ("invariance.batch", "P + M + E"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "N + K"),
+            ),
+            legal=(
+                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+                (
+                    "(tile.k if launch.swap else tile.n) == 128 or (tile.k if launch.swap else tile.n) == 256"
+                    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.n) == 64"
+                ),
+                "config.stages > config.unroll",
+                "hopper.registers <= (80 if launch.resident > 1 else 192)",
+                "tile.p * launch.bytes >= 128",
+                "hopper.main >= 32 * (config.pieces - 1)",
+                (
+                    "((tile.k if launch.swap else tile.n) if not launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) * bytes_of(T) >= 32"
+                ),
+                (
+                    "((tile.k if launch.swap else tile.n) if launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) * bytes_of(T) >= 32"
+                ),
+                (
+                    "(64 if launch.swap else min(hopper.rest if 1 + min(hopper.rest, 1) > 1"
+                    " else hopper.main, hopper.main // config.pieces)) * bytes_of(T) >= 32"
+                ),
+                "(0 if not launch.swap else hopper.rest) == 0",
+                "(0 if launch.swap else hopper.rest) == 0",
+                (
+                    "choices >= 0 and gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                    " and bytes_of(T) == 2 and aligned.dy_staged and stride1.dy_staged == 1"
+                    " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+                    " and stride2.dy_staged % (16 // bytes_of(T)) == 0 and operands.aligned.x"
+                    " and operands.stride1.x == 1 and K % (16 // bytes_of(T)) == 0"
+                    " and operands.stride2.x % (16 // bytes_of(T)) == 0 and aligned.dy_staged_2"
+                    " and stride1.dy_staged_2 == 1 and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0"
+                ),
+                (
+                    "config.variant_1 != 'flat' or (stride2.dy == stride1.dy * N or P == 1)"
+                    " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                    " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                    " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                    " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
+                ),
+                "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536",
+                "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024",
+                "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'tiled' or max(launch.elements_tiled_1, 1) <= 65536",
+                "config.variant_1 != 'tiled' or config.warps_1 * gpu.warp_size <= 1024",
+                "config.variant_1 != 'tiled' or gpu.pdl or config.overlap_1 == 'none'",
+            ),
+            sensible=(
+                "tile.n < 2 * max(launch.height, 8 if launch.swap else 128)",
+                (
+                    "(tile.n if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
+                    " or launch.tiles <= 2 * gpu.sms"
+                ),
+                "split.p == 1 or split.p <= launch.steps // 2 and split.p * launch.tiles <= 4 * gpu.sms",
+                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
+                    " and stride1.x * bytes.x % 16 == 0))"
+                ),
+                "config.variant_1 != 'flat' or tile.p_n_1 <= next_power_of_2(P * N)",
+                "config.variant_1 != 'flat' or min(64, next_power_of_2(P * N)) <= launch.elements_flat_1",
+                (
+                    "config.variant_1 != 'flat' or config.warps_1 == 1"
+                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_flat_1"
+                ),
+                "config.variant_1 != 'flat' or launch.elements_flat_1 <= 128 * config.warps_1 * gpu.warp_size",
+                "config.variant_1 != 'flat' or tile.n_1 == 1",
+                "config.variant_1 != 'flat' or tile.p_1 == 1",
+                "config.variant_1 != 'tiled' or tile.n_1 <= next_power_of_2(N)",
+                "config.variant_1 != 'tiled' or tile.p_1 <= next_power_of_2(P)",
+                (
+                    "config.variant_1 != 'tiled' or min(64, next_power_of_2(N) * next_power_of_2(P)) <="
+                    " launch.elements_tiled_1"
+                ),
+                (
+                    "config.variant_1 != 'tiled' or config.warps_1 == 1"
+                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tiled_1"
+                ),
+                "config.variant_1 != 'tiled' or launch.elements_tiled_1 <= 128 * config.warps_1 * gpu.warp_size",
+                "config.variant_1 != 'tiled' or tile.p_n_1 == 1",
+            ),
+            scratch=(
+                runtime.Tensor("dy_staged", "T", ("P", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1")),
+                runtime.Tensor("dy_staged_2", "T", ("P", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1")),
+                runtime.Tensor(
+                    "x_aligned",
+                    "T",
+                    ("M", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
+                        " and stride1.x * bytes.x % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor("partial", "f32", ("2", "split.p", "E", "N", "K"), role="scratch", exists="split.p > 1"),
+            ),
+            checks=(
+                runtime.Launch(
+                    "gated_experts_backward_dw_check",
+                    programs="tiles(E + 1, fit(E + 1, 4096))",
+                    warps="fit(8, fit(E + 1, 4096) // 512)",
+                    pdl="False",
+                    tensors=("starts",),
+                    scalars=(),
+                    values=(
+                        "E",
+                        "P",
+                        "dtype(call.int)",
+                        "fit(E + 1, 4096)",
+                        (
+                            "0 if stride1.starts == 1 and E + 1 > 0 and (E + 1) % 2 == 1 else gcd(16, E + 1)"
+                            " if gcd(16, E + 1) < 16 else 1"
+                        ),
+                        "divides(fit(E + 1, 4096), E + 1)",
+                        "'none'",
+                        "gpu.sms * (64 // fit(8, fit(E + 1, 4096) // 512))",
+                        "cdiv(fit(E + 1, 4096), 16)",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_experts_backward_dw_check_2",
+                    programs="tiles(P, fit(P, 4096)) if 0 < N and 0 < K else 0",
+                    warps="fit(8, fit(P, 4096) // 512)",
+                    pdl="False",
+                    tensors=("starts", "pair"),
+                    scalars=(),
+                    values=(
+                        "P",
+                        "E",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(P, 4096)",
+                        "0 if stride1.pair == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
+                        "divides(fit(P, 4096), P)",
+                        "'none'",
+                        "gpu.sms * (64 // fit(8, fit(P, 4096) // 512))",
+                        "cdiv(fit(P, 4096), 16)",
+                        "0 < N and 0 < K",
+                        "choices",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+            ),
+            launches=(
+                runtime.Launch(
+                    "gated_experts_backward_dw_dy_staged_flat",
+                    programs=(
+                        "tiles(P * N + ((16 // min(bytes_of(T), 4) if gcd(16, P * N) < 16 // min(bytes_of(T), 4)"
+                        " and tile.p_n_1 >= 512 and P * N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                        " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride1.saved_z == 1"
+                        " and aligned.saved_z > 0 and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+                        " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1) - 1), tile.p_n_1)"
+                        " if config.variant_1 == 'flat' else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("dy", "saved_z", "saved_z_2", "dy_staged", "dy_staged_2"),
+                    scalars=(),
+                    values=(
+                        "N",
+                        "P",
+                        "dtype(call.int)",
+                        "tile.p_n_1",
+                        "config.overlap_1",
+                        "gpu.sms * (64 // config.warps_1)",
+                        "cdiv(tile.p_n_1, 16)",
+                        (
+                            "1 if (16 // min(bytes_of(T), 4) if gcd(16, P * N) < 16 // min(bytes_of(T), 4)"
+                            " and tile.p_n_1 >= 512 and P * N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride1.saved_z == 1"
+                            " and aligned.saved_z > 0 and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+                            " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1) > 1 else 0"
+                            " if stride1.dy == 1 and stride1.saved_z_2 == 1 and stride1.saved_z == 1"
+                            " and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1 and P * N > 0"
+                            " and P * N % 2 == 1 else gcd(16, P * N)"
+                        ),
+                        "divides(tile.p_n_1, P * N)",
+                        (
+                            "16 // min(bytes_of(T), 4) if gcd(16, P * N) < 16 // min(bytes_of(T), 4)"
+                            " and tile.p_n_1 >= 512 and P * N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride1.saved_z == 1"
+                            " and aligned.saved_z > 0 and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+                            " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1"
+                        ),
+                        "'' if config.cache_1 == 'default' else 'evict_first'",
+                        "act",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_experts_backward_dw_dy_staged_tiled",
+                    programs=(
+                        "tiles(P, tile.p_1) * tiles(N + ((16 // min(bytes_of(T), 4)"
+                        " if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4) and tile.n_1 >= 512 and N > 0"
+                        " and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0 and stride1.saved_z_2 == 1"
+                        " and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
+                        " and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                        " (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1 and aligned.saved_z > 0"
+                        " and stride2.saved_z >= 0 and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                        " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+                        " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) == stride2.dy"
+                        " % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0"
+                        " and stride2.dy_staged_2 >= 0 and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) =="
+                        " stride2.dy % (16 // min(bytes_of(T), 4)) else 1) - 1), tile.n_1)"
+                        " if config.variant_1 == 'tiled' else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("dy", "saved_z", "saved_z_2", "dy_staged", "dy_staged_2"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(N + ((16 // min(bytes_of(T), 4)"
+                            " if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4) and tile.n_1 >= 512 and N > 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0"
+                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
+                            " and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1 and aligned.saved_z > 0"
+                            " and stride2.saved_z >= 0 and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy"
+                            " % (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
+                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
+                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) else 1) - 1), tile.n_1)"
+                        ),
+                        "N",
+                        "P",
+                        "dtype(call.int)",
+                        "tile.p_1",
+                        "config.overlap_1",
+                        "gpu.sms * (64 // config.warps_1)",
+                        (
+                            "1 if (16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
+                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
+                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
+                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
+                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
+                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
+                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
+                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) else 1) > 1 else 0 if stride1.dy == 1"
+                            " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
+                            " and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
+                            " stride2.dy_staged_2) if gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z,"
+                            " stride2.dy_staged, stride2.dy_staged_2) < 16 else 1"
+                        ),
+                        "tile.n_1",
+                        "cdiv(tile.n_1, 16)",
+                        (
+                            "(16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
+                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
+                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
+                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
+                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
+                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
+                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
+                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) else 1)"
+                            " if (16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
+                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
+                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
+                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
+                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
+                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
+                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
+                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) else 1) > 1 else 1"
+                            " if (16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
+                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
+                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
+                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
+                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
+                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
+                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
+                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) else 1) > 1 else 0 if stride1.dy == 1"
+                            " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
+                            " and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
+                            " stride2.dy_staged_2) if gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z,"
+                            " stride2.dy_staged, stride2.dy_staged_2) < 16 else 1"
+                        ),
+                        "divides(tile.n_1, N)",
+                        (
+                            "16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
+                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
+                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
+                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
+                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
+                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
+                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
+                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) else 1"
+                        ),
+                        "'' if config.cache_1 == 'default' else 'evict_first'",
+                        "act",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_experts_backward_dw_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
+                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_experts_backward_dw_staged_operands_hopper",
+                    programs=(
+                        "min(split.p * E * tiles(N, tile.n) * launch.column_tiles, launch.resident * gpu.sms)"
+                        " if launch.resident else split.p * E * tiles(N, tile.n) * launch.column_tiles"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x_aligned", "starts", "pair", "dw", "dy_staged", "dy_staged_2", "partial"),
+                    scalars=(),
+                    values=(
+                        "N",
+                        "K",
+                        "E",
+                        "split.p",
+                        "tiles(N, tile.n)",
+                        "tiles(K, tile.k)",
+                        "P",
+                        "M",
+                        "dtype(T)",
+                        "config.stages",
+                        "launch.swap",
+                        "tile.n",
+                        "hopper.main",
+                        "hopper.rest",
+                        "1 + min(hopper.rest, 1)",
+                        "tile.p",
+                        "tile.k",
+                        "config.pingpong == 'yes'",
+                        "'early' if config.overlap == 'late' and split.p > 1 else config.overlap",
+                        "96 if launch.resident > 1 else 216",
+                        "dtype(call.int)",
+                        "split.p > 1",
+                        "config.group",
+                        (
+                            "gcd(16, N, K, stride2.dy_staged, stride2.dy_staged_2, operands.stride2.x)"
+                            " if gcd(16, N, K, stride2.dy_staged, stride2.dy_staged_2, operands.stride2.x) < 16 else 1"
+                        ),
+                        "choices",
+                        "min(hopper.main, hopper.main // config.pieces)",
+                        "min(hopper.rest, hopper.main // config.pieces)",
+                        "(tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                        "config.unroll",
+                        "config.pieces",
+                        "divides(tile.k, K)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.p == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("E", "N", "K"),
+                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+                            block=(
+                                "1",
+                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.p == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("E", "N", "K"),
+                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+                            block=(
+                                "1",
+                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.p == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
+                                " and describable(N, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("E", "N", "K"),
+                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+                            block=(
+                                "1",
+                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
+                            ),
+                            offset="N * stride2.dw",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.p == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
+                                " and describable(N, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("E", "N", "K"),
+                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+                            block=(
+                                "1",
+                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                            ),
+                            offset="N * stride2.dw",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "80 if launch.resident > 1 else 168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_experts_backward_dw_staged_operands_hopper_merge",
+                    programs="E * tiles(N, 4) * tiles(K, fit(launch.width, 128)) if split.p > 1 else 0",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dw", "partial"),
+                    scalars=(),
+                    values=(
+                        "N", "K", "tiles(N, 4)", "tiles(K, fit(launch.width, 128))", "split.p", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
+                    ),
+                ),
+            ),
+            is_portable=False,
+        ),
+        runtime.Variant(
             name="looped",
-            digest="7126cf43d8b1",
+            digest="2cd3d68879e6",
             applies="choices < 0",
             preferred="True",
             knobs=(
@@ -2178,6 +3687,14 @@ DESCRIPTION = runtime.Description(
                     "tile.k",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(K, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, min(2 * gpu.tile, 64)) * cdiv(K, fit(K, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.n",

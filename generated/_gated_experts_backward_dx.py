@@ -2,10 +2,13 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 from triton.language.extra import libdevice
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._gated_experts_backward_dx_launches import DESCRIPTION
 
@@ -381,6 +384,418 @@ def gated_experts_backward_dx_product_2(
     tl.store(dx_ptrs, dx_total.to(T), i0_mask & k_mask)
 
 
+@gluon.jit(do_not_specialize=["E", "P", "splits", "k_tiles", "M"])
+def gated_experts_backward_dx_hopper(
+    dy_ptr, saved_z_ptr, saved_z_2_ptr, w_ptr, starts_ptr, pair_ptr, partial_ptr, dx_total_ptr,
+    dy_stride_0, dy_stride_1, saved_z_stride_0, saved_z_stride_1, saved_z_2_stride_0, saved_z_2_stride_1,
+    w_stride_0, w_stride_1, w_stride_2,
+    starts_stride_0, pair_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dx_total_stride_0, dx_total_stride_1,
+    N, K, E, P, splits, k_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
+    SAVED_Z_2_TRANSPOSED: tl.constexpr, SAVED_Z_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    PARTS: tl.constexpr, W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr,
+    REGISTERS: tl.constexpr, E_LANES: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_K: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    UNROLL: tl.constexpr, EVEN_N: tl.constexpr, act: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    choices: tl.constexpr,
+    dy_desc, saved_z_2_desc, saved_z_desc, w_desc, w_rest_desc, w_desc_2, w_rest_desc_2,
+):
+    """One warp group loads, and two multiply. Writes dx_total."""
+    dy_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_P,), BLOCK_N, DY_TRANSPOSED)
+    saved_z_2_tiles = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_P,), BLOCK_N, SAVED_Z_2_TRANSPOSED)
+    saved_z_tiles = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_P,), BLOCK_N, SAVED_Z_TRANSPOSED)
+    w_tiles = hopper.allocate_parts(T, STAGES, (MAIN, REST)[:PARTS], BLOCK_N, W_TRANSPOSED)
+    w_tiles_2 = hopper.allocate_parts(T, STAGES, (MAIN, REST)[:PARTS], BLOCK_N, W_TRANSPOSED)
+    ring = hopper.make_operand_ring(
+        dy_tiles + saved_z_2_tiles + saved_z_tiles + w_tiles + w_tiles_2, True, False, 1 if PINGPONG else 2
+    )
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                gated_experts_backward_dx_hopper_producer,
+                (
+                    ring, starts_ptr, starts_stride_0, N, E, P, splits, k_tiles, E_LANES, INT, BLOCK_P, SPLIT, GROUP,
+                    BLOCK_K, BLOCK_N, PARTS, DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED, SAVED_Z_TRANSPOSED, MAIN, REST,
+                    W_TRANSPOSED, dy_desc, saved_z_2_desc, saved_z_desc, w_desc, w_rest_desc, w_desc_2, w_rest_desc_2
+                )
+            ),
+            (
+                gated_experts_backward_dx_hopper_consumer,
+                (
+                    0, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2, starts_ptr, pair_ptr,
+                    partial_ptr, dx_total_ptr, starts_stride_0, pair_stride_0, partial_stride_0, partial_stride_1,
+                    partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, N, K, E, P, splits,
+                    k_tiles, M, PINGPONG, MAIN_PIECE, PARTS, REST_PIECE, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K,
+                    BLOCK_N, STACKED, MAIN, REST, UNROLL, DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED, SAVED_Z_TRANSPOSED,
+                    EVEN_N, act, T, W_TRANSPOSED, PIECES, EVEN_K, choices
+                )
+            ),
+            (
+                gated_experts_backward_dx_hopper_consumer,
+                (
+                    1, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2, starts_ptr, pair_ptr,
+                    partial_ptr, dx_total_ptr, starts_stride_0, pair_stride_0, partial_stride_0, partial_stride_1,
+                    partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, N, K, E, P, splits,
+                    k_tiles, M, PINGPONG, MAIN_PIECE, PARTS, REST_PIECE, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K,
+                    BLOCK_N, STACKED, MAIN, REST, UNROLL, DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED, SAVED_Z_TRANSPOSED,
+                    EVEN_N, act, T, W_TRANSPOSED, PIECES, EVEN_K, choices
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def gated_experts_backward_dx_hopper_producer(
+    ring,
+    starts_ptr,
+    starts_stride_0,
+    N, E, P, splits, k_tiles,
+    E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, PARTS: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
+    SAVED_Z_2_TRANSPOSED: tl.constexpr, SAVED_Z_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr,
+    dy_desc, saved_z_2_desc, saved_z_desc, w_desc, w_rest_desc, w_desc_2, w_rest_desc_2,
+):
+    """Keeps the ring full."""
+    every_e = gl.arange(0, E_LANES, hopper.FLAT_LAYOUT).to(INT)
+    starts_ptrs = starts_ptr + every_e * starts_stride_0
+    every_e_mask = every_e < E
+
+    # for e < E, p in starts[e]..starts[e + 1]:
+    starts_2 = kl.clamp_offset(tl.load(starts_ptrs, every_e_mask, other=0).to(INT), P)
+    starts_next_ptrs = starts_ptr + (every_e + 1) * starts_stride_0
+    starts_next = kl.clamp_offset(tl.load(starts_next_ptrs, every_e_mask, other=0).to(INT), P)
+    tile_counts = kl.count_tiles(starts_2, starts_next, every_e_mask, BLOCK_P, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    p_tiles = tl.sum(tile_counts, 0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * p_tiles * k_tiles, tl.num_programs(0)):
+        batch, p_tile, k_tile = kl.grouped_order(tile, p_tiles, k_tiles, GROUP)
+        split = batch % parts
+        e, p_tile = kl.find_group(p_tile, tile_ends)
+
+        # for e < E, p in starts[e]..starts[e + 1]:
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        p_start = starts + p_tile * BLOCK_P
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_N):
+            dy_at = hopper.part_coordinates((), p_start, k_tile, (BLOCK_P,), DY_TRANSPOSED)
+            saved_z_2_at = hopper.part_coordinates((), p_start, k_tile, (BLOCK_P,), SAVED_Z_2_TRANSPOSED)
+            saved_z_at = hopper.part_coordinates((), p_start, k_tile, (BLOCK_P,), SAVED_Z_TRANSPOSED)
+            w_at = hopper.part_coordinates((e,), k_start, k_tile, (MAIN, REST)[:PARTS], W_TRANSPOSED)
+            hopper.tma_load(
+                ring, step,
+                (dy_desc,) + (saved_z_2_desc,) + (saved_z_desc,) + (w_desc, w_rest_desc)[:PARTS]
+                + (w_desc_2, w_rest_desc_2)[:PARTS],
+                dy_at + saved_z_2_at + saved_z_at + w_at + w_at
+            )
+            step += 1
+
+
+@gluon.jit
+def gated_experts_backward_dx_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2,
+    starts_ptr, pair_ptr, partial_ptr, dx_total_ptr,
+    starts_stride_0, pair_stride_0, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dx_total_stride_0, dx_total_stride_1,
+    N, K, E, P, splits, k_tiles, M,
+    PINGPONG: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    UNROLL: tl.constexpr, DY_TRANSPOSED: tl.constexpr, SAVED_Z_2_TRANSPOSED: tl.constexpr,
+    SAVED_Z_TRANSPOSED: tl.constexpr, EVEN_N: tl.constexpr, act: tl.constexpr, T: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr, choices: tl.constexpr,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, False), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, False)
+    )
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    every_e = gl.arange(0, E_LANES, hopper.FLAT_LAYOUT).to(INT)
+    starts_ptrs = starts_ptr + every_e * starts_stride_0
+    every_e_mask = every_e < E
+
+    # for e < E, p in starts[e]..starts[e + 1]:
+    starts_2 = kl.clamp_offset(tl.load(starts_ptrs, every_e_mask, other=0).to(INT), P)
+    starts_next_ptrs = starts_ptr + (every_e + 1) * starts_stride_0
+    starts_next_2 = kl.clamp_offset(tl.load(starts_next_ptrs, every_e_mask, other=0).to(INT), P)
+    tile_counts = kl.count_tiles(starts_2, starts_next_2, every_e_mask, BLOCK_P, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    p_tiles = tl.sum(tile_counts, 0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * p_tiles * k_tiles, tl.num_programs(0)):
+        batch, p_tile, k_tile = kl.grouped_order(tile, p_tiles, k_tiles, GROUP)
+        split = batch % parts
+        e, p_tile = kl.find_group(p_tile, tile_ends)
+
+        # for e < E, p in starts[e]..starts[e + 1]:
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        p_start = starts + p_tile * BLOCK_P
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        starts_next = kl.clamp_offset(tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT), P)
+        if turn % 2 == CONSUMER if PINGPONG else p_start + HALF * STACKED * 64 < starts_next:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e, n,
+            # k])
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], False)
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], False)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_N, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            dy = hopper.first_operand(
+                                ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
+                            ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
+                            saved_z_2 = hopper.first_operand(
+                                ring, number, saved_z_2_tiles, (HALF * STACKED + stack) * 64, SAVED_Z_2_TRANSPOSED
+                            ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
+                            saved_z = hopper.first_operand(
+                                ring, number, saved_z_tiles, (HALF * STACKED + stack) * 64, SAVED_Z_TRANSPOSED
+                            ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
+                            n = (
+                                k_tile_2 + chunk * BLOCK_N
+                                + hopper.lanes(BLOCK_N, 1, hopper.operand_layout(BLOCK_N, BLOCK_N), INT)
+                            )
+                            n_mask = (n < N) | EVEN_N
+
+                            # let t5 = dy[p, n] * saved_z_2[p, n] * sigmoid(saved_z[p, n]) * (1.0 + saved_z[p, n] * (1.0
+                            # - sigmoid(saved_z[p, n])))
+                            t9 = dy.to(tl.float32) * saved_z_2
+                            t5 = kl.fast_sigmoid(saved_z)
+                            t5 = t9 * t5 * (1.0 + saved_z * (1.0 - t5))
+
+                            # let t = 1.0 + erf(saved_z[p, n] * 0.7071067811865476)
+                            t8 = saved_z * 0.7071067811865476
+                            t = 1.0 + tl.erf(t8)
+
+                            # let t2 = tanh(0.7978845608028654 * (saved_z[p, n] + 0.044715 * saved_z[p, n] ** 3))
+                            t2 = saved_z + 0.044715 * (saved_z * saved_z * saved_z)
+                            t2 = libdevice.tanh(0.7978845608028654 * t2)
+
+                            # let t3 = 1.0 + t2
+                            t3 = 1.0 + t2
+
+                            # let t6 = dy[p, n] * saved_z_2[p, n] * t if act == gelu else dy[p, n] * saved_z_2[p, n] *
+                            # t3
+                            t6 = t9 * t if act == "gelu" else t9 * t3
+
+                            # let t7 = 1.1283791670955126 * (dy[p, n] * saved_z_2[p, n] * (0.5 * saved_z[p, n]))
+                            t7 = 1.1283791670955126 * (t9 * (0.5 * saved_z))
+
+                            # let t8 = saved_z[p, n] * 0.7071067811865476 * (saved_z[p, n] * 0.7071067811865476)
+                            t8 *= t8
+
+                            # let t9 = dy[p, n] * saved_z_2[p, n] * saved_z[p, n] * (1.0 - t2 * t2) *
+                            # (0.3989422804014327 + 0.053516112204450184 * saved_z[p, n] ** 2)
+                            saved_z_term = 0.3989422804014327 + 0.053516112204450184 * (saved_z * saved_z)
+                            t9 = t9 * saved_z * (1.0 - t2 * t2) * saved_z_term
+
+                            # let t10 = t5 if act == silu else t6 * 0.5 + (t7 * exp(-t8) * 0.7071067811865476 if act ==
+                            # gelu else t9)
+                            if act == "silu":
+                                t10 = t5
+                            else:
+                                t10 = t6 * 0.5 + (t7 * tl.exp(-t8) * 0.7071067811865476 if act == "gelu" else t9)
+                            dy = tl.where(n_mask, t10, 0).to(T)
+                            b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, dy, b, False, 1)
+                            if stack == 0 and chunk > 0:
+                                hopper.release(ring, number - 1)
+                            dy = hopper.first_operand(
+                                ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
+                            ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
+                            saved_z = hopper.first_operand(
+                                ring, number, saved_z_tiles, (HALF * STACKED + stack) * 64, SAVED_Z_TRANSPOSED
+                            ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
+
+                            # let t = 1.0 + erf(saved_z[p, n] * 0.7071067811865476)
+                            t = 1.0 + tl.erf(saved_z * 0.7071067811865476)
+
+                            # let t2 = tanh(0.7978845608028654 * (saved_z[p, n] + 0.044715 * saved_z[p, n] ** 3))
+                            t2 = saved_z + 0.044715 * (saved_z * saved_z * saved_z)
+                            t2 = libdevice.tanh(0.7978845608028654 * t2)
+
+                            # let t3 = 1.0 + t2
+                            t3 = 1.0 + t2
+
+                            # let t4 = saved_z[p, n] * sigmoid(saved_z[p, n]) if act == silu else 0.5 * saved_z[p, n] *
+                            # t if act == gelu else 0.5 * saved_z[p, n] * t3
+                            if act == "silu":
+                                t4 = saved_z * kl.fast_sigmoid(saved_z)
+                            elif act == "gelu":
+                                t4 = 0.5 * saved_z * t
+                            else:
+                                t4 = 0.5 * saved_z * t3
+                            dy = tl.where(n_mask, dy.to(tl.float32) * t4, 0).to(T)
+                            b = hopper.second_operands(ring, number, w_tiles_2, W_TRANSPOSED)
+                            total_acc_2 = hopper.multiply_into(
+                                total_acc_2, stack, dy, b, False,
+                                0 if chunk * STACKED + stack == COUNT * STACKED - 1 else 1
+                            )
+                    hopper.release(ring, step + (COUNT - 1))
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = p_start + (HALF * STACKED + subtile // PARTS) * 64
+                        p_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        p_out_mask = p_out < starts_next
+                        first_column = k_start + (subtile % PARTS * MAIN + piece * MAIN_PIECE)
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = (k_out < K) | EVEN_K
+                        partial_offset = p_out * partial_stride_2
+                        partial_offset_2 = k_out * partial_stride_3
+                        partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
+                        partial_mask = p_out_mask & k_out_mask
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, False
+                            ),
+                            partial_mask
+                        )
+                        partial_ptrs = (
+                            partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset
+                            + partial_offset_2
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE,
+                                False
+                            ),
+                            partial_mask
+                        )
+                    else:
+                        first_row = p_start + (HALF * STACKED + subtile // PARTS) * 64
+                        p_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                            )
+                        )
+                        p_moved_mask = p_moved < starts_next
+
+                        # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10)
+                        # * w[e, n, k])
+                        pair = tl.load(pair_ptr + p_moved * pair_stride_0, p_moved_mask, other=0).to(INT)
+                        dx_total_index = kl.floor_div(pair, choices)
+                        first_column = k_start + (subtile % PARTS * MAIN + piece * MAIN_PIECE)
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1,
+                            hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                        )
+                        k_moved = first_column + k_moved
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, False
+                        )
+                        total_2 = hopper.piece_of(
+                            total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, False
+                        )
+                        dx_total = total + total_2
+                        k_moved_mask = (k_moved < K) | EVEN_K
+                        dx_total_ptrs = dx_total_ptr + dx_total_index * dx_total_stride_0 + k_moved * dx_total_stride_1
+                        dx_total_mask = p_moved_mask & k_moved_mask & (dx_total_index >= 0) & (dx_total_index < M)
+                        tl.atomic_add(
+                            dx_total_ptrs,
+                            gl.convert_layout(
+                                dx_total, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                            ),
+                            dx_total_mask, sem="relaxed"
+                        )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_N)
+        else:
+            for k_tile_3 in range(k_first, k_end, BLOCK_N):
+                hopper.wait_full(ring, step, True)
+                hopper.release(ring, step)
+                step += 1
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["E", "P", "k_tiles", "splits", "M"])
+def gated_experts_backward_dx_hopper_merge(
+    starts_ptr, pair_ptr, partial_ptr, dx_total_ptr,
+    starts_stride_0, pair_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dx_total_stride_0, dx_total_stride_1,
+    K, E, P, k_tiles, splits, M,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, E_LANES: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_K: tl.constexpr,
+    choices: tl.constexpr,
+):
+    """Merges the partial results. Writes dx_total."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    every_e = tl.arange(0, E_LANES).to(INT)
+    starts_ptrs = starts_ptr + every_e * starts_stride_0
+    every_e_mask = every_e < E
+
+    # for e < E, p in starts[e]..starts[e + 1]:
+    starts_2 = kl.clamp_offset(tl.load(starts_ptrs, every_e_mask, other=0).to(INT), P)
+    starts_next_ptrs = starts_ptr + (every_e + 1) * starts_stride_0
+    starts_next_2 = kl.clamp_offset(tl.load(starts_next_ptrs, every_e_mask, other=0).to(INT), P)
+    tile_counts = kl.count_tiles(starts_2, starts_next_2, every_e_mask, BLOCK_P, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    p_tiles = tl.sum(tile_counts, 0)
+    for tile in range(pid, p_tiles * k_tiles, tl.num_programs(0)):
+        _, p_tile, k_tile = kl.grouped_order(tile, p_tiles, k_tiles, 1)
+        e, p_tile = kl.find_group(p_tile, tile_ends)
+
+        # for e < E, p in starts[e]..starts[e + 1]:
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        p_start = starts + p_tile * BLOCK_P
+        k_start = k_tile * BLOCK_K
+        p = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None]
+        starts_next = kl.clamp_offset(tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT), P)
+        p_mask = p < starts_next
+        k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+        k_mask = k < K
+
+        # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e, n, k])
+        pair = tl.load(pair_ptr + p * pair_stride_0, p_mask, other=0).to(INT)
+        dx_total_index = kl.floor_div(pair, choices)
+        partial_offset = p * partial_stride_2
+        partial_offset_2 = k * partial_stride_3
+        partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+        total = kl.sum_partials(partial_ptrs, partial_stride_1, p_mask & k_mask, splits, tl.float32)
+        partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
+        total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, p_mask & k_mask, splits, tl.float32)
+        dx_total = total + total_2
+        dx_total_ptrs = dx_total_ptr + dx_total_index * dx_total_stride_0 + k * dx_total_stride_1
+        dx_total_mask = p_mask & k_mask & (dx_total_index >= 0) & (dx_total_index < M)
+        tl.atomic_add(dx_total_ptrs, dx_total, dx_total_mask, sem="relaxed")
+
+
 @triton.jit(do_not_specialize=["P"])
 def gated_experts_backward_dx_dy_staged_flat(
     dy_ptr, saved_z_ptr, saved_z_2_ptr, dy_staged_ptr, dy_staged_2_ptr,
@@ -421,7 +836,7 @@ def gated_experts_backward_dx_dy_staged_flat(
 
     # let t5 = dy[p, n] * saved_z_2[p, n] * sigmoid(saved_z[p, n]) * (1.0 + saved_z[p, n] * (1.0 - sigmoid(saved_z[p,
     # n])))
-    t4 = tl.sigmoid(saved_z)
+    t4 = kl.fast_sigmoid(saved_z)
     t5 = dy * saved_z_2 * t4 * (1.0 + saved_z * (1.0 - t4))
 
     # let t = 1.0 + erf(saved_z[p, n] * 0.7071067811865476)
@@ -520,7 +935,7 @@ def gated_experts_backward_dx_dy_staged_tiled(
 
     # let t5 = dy[p, n] * saved_z_2[p, n] * sigmoid(saved_z[p, n]) * (1.0 + saved_z[p, n] * (1.0 - sigmoid(saved_z[p,
     # n])))
-    t4 = tl.sigmoid(saved_z)
+    t4 = kl.fast_sigmoid(saved_z)
     t5 = dy * saved_z_2 * t4 * (1.0 + saved_z * (1.0 - t4))
 
     # let t = 1.0 + erf(saved_z[p, n] * 0.7071067811865476)
@@ -841,6 +1256,406 @@ def gated_experts_backward_dx_staged_operands_product_merge(
         tl.atomic_add(dx_total_ptrs, dx_total, dx_total_mask, sem="relaxed")
 
 
+@gluon.jit(do_not_specialize=["E", "P", "splits", "k_tiles", "M"])
+def gated_experts_backward_dx_staged_operands_hopper(
+    starts_ptr, pair_ptr, partial_ptr, dx_total_ptr, dy_staged_ptr, w_copy_ptr, dy_staged_2_ptr, w_copy_2_ptr,
+    starts_stride_0, pair_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dx_total_stride_0, dx_total_stride_1, dy_staged_stride_0, dy_staged_stride_1,
+    w_copy_stride_0, w_copy_stride_1, w_copy_stride_2,
+    dy_staged_2_stride_0, dy_staged_2_stride_1,
+    w_copy_2_stride_0, w_copy_2_stride_1, w_copy_2_stride_2,
+    N, K, E, P, splits, k_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_P: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr,
+    BLOCK_K: tl.constexpr, W_COPY_TRANSPOSED: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr,
+    W_COPY_2_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    E_LANES: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    choices: tl.constexpr,
+    dy_staged_desc, dy_staged_rest_desc, w_copy_desc, w_copy_rest_desc, dy_staged_2_desc, dy_staged_2_rest_desc,
+    w_copy_2_desc, w_copy_2_rest_desc,
+):
+    """With dy_staged, dy_staged_2, w_copy and w_copy_2 in scratch from earlier launches, one warp group loads, and two
+    multiply. Writes dx_total."""
+    dy_staged_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_P,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_N, DY_STAGED_TRANSPOSED
+    )
+    w_copy_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_N, W_COPY_TRANSPOSED
+    )
+    dy_staged_2_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_P,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_N, DY_STAGED_2_TRANSPOSED
+    )
+    w_copy_2_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_N, W_COPY_2_TRANSPOSED
+    )
+    ring = hopper.make_operand_ring(
+        dy_staged_tiles + w_copy_tiles + dy_staged_2_tiles + w_copy_2_tiles, True, False, 1 if PINGPONG else 2
+    )
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                gated_experts_backward_dx_staged_operands_hopper_producer,
+                (
+                    ring, starts_ptr, starts_stride_0, N, E, P, splits, k_tiles, E_LANES, INT, BLOCK_P, SPLIT, GROUP,
+                    BLOCK_K, BLOCK_N, SWAP, PARTS, MAIN, REST, DY_STAGED_TRANSPOSED, W_COPY_TRANSPOSED,
+                    DY_STAGED_2_TRANSPOSED, W_COPY_2_TRANSPOSED, dy_staged_desc, dy_staged_rest_desc, w_copy_desc,
+                    w_copy_rest_desc, dy_staged_2_desc, dy_staged_2_rest_desc, w_copy_2_desc, w_copy_2_rest_desc
+                )
+            ),
+            (
+                gated_experts_backward_dx_staged_operands_hopper_consumer,
+                (
+                    0, ring, w_copy_tiles, dy_staged_tiles, w_copy_2_tiles, dy_staged_2_tiles, starts_ptr, pair_ptr,
+                    partial_ptr, dx_total_ptr, starts_stride_0, pair_stride_0, partial_stride_0, partial_stride_1,
+                    partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, N, K, E, P, splits,
+                    k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, E_LANES, INT, BLOCK_P, SPLIT, GROUP,
+                    BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL, W_COPY_TRANSPOSED, DY_STAGED_TRANSPOSED,
+                    W_COPY_2_TRANSPOSED, DY_STAGED_2_TRANSPOSED, PIECES, EVEN_K, choices
+                )
+            ),
+            (
+                gated_experts_backward_dx_staged_operands_hopper_consumer,
+                (
+                    1, ring, w_copy_tiles, dy_staged_tiles, w_copy_2_tiles, dy_staged_2_tiles, starts_ptr, pair_ptr,
+                    partial_ptr, dx_total_ptr, starts_stride_0, pair_stride_0, partial_stride_0, partial_stride_1,
+                    partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, N, K, E, P, splits,
+                    k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, E_LANES, INT, BLOCK_P, SPLIT, GROUP,
+                    BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL, W_COPY_TRANSPOSED, DY_STAGED_TRANSPOSED,
+                    W_COPY_2_TRANSPOSED, DY_STAGED_2_TRANSPOSED, PIECES, EVEN_K, choices
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def gated_experts_backward_dx_staged_operands_hopper_producer(
+    ring,
+    starts_ptr,
+    starts_stride_0,
+    N, E, P, splits, k_tiles,
+    E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr, W_COPY_TRANSPOSED: tl.constexpr,
+    DY_STAGED_2_TRANSPOSED: tl.constexpr, W_COPY_2_TRANSPOSED: tl.constexpr,
+    dy_staged_desc, dy_staged_rest_desc, w_copy_desc, w_copy_rest_desc, dy_staged_2_desc, dy_staged_2_rest_desc,
+    w_copy_2_desc, w_copy_2_rest_desc,
+):
+    """Keeps the ring full."""
+    every_e = gl.arange(0, E_LANES, hopper.FLAT_LAYOUT).to(INT)
+    starts_ptrs = starts_ptr + every_e * starts_stride_0
+    every_e_mask = every_e < E
+
+    # for e < E, p in starts[e]..starts[e + 1]:
+    starts_2 = kl.clamp_offset(tl.load(starts_ptrs, every_e_mask, other=0).to(INT), P)
+    starts_next_ptrs = starts_ptr + (every_e + 1) * starts_stride_0
+    starts_next = kl.clamp_offset(tl.load(starts_next_ptrs, every_e_mask, other=0).to(INT), P)
+    tile_counts = kl.count_tiles(starts_2, starts_next, every_e_mask, BLOCK_P, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    p_tiles = tl.sum(tile_counts, 0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * p_tiles * k_tiles, tl.num_programs(0)):
+        batch, p_tile, k_tile = kl.grouped_order(tile, p_tiles, k_tiles, GROUP)
+        split = batch % parts
+        e, p_tile = kl.find_group(p_tile, tile_ends)
+
+        # for e < E, p in starts[e]..starts[e + 1]:
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        p_start = starts + p_tile * BLOCK_P
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_N):
+            dy_staged_at = hopper.part_coordinates(
+                (), p_start, k_tile, (BLOCK_P,) if not SWAP else (MAIN, REST)[:PARTS], DY_STAGED_TRANSPOSED
+            )
+            w_copy_at = hopper.part_coordinates(
+                (e,), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], W_COPY_TRANSPOSED
+            )
+            dy_staged_2_at = hopper.part_coordinates(
+                (), p_start, k_tile, (BLOCK_P,) if not SWAP else (MAIN, REST)[:PARTS], DY_STAGED_2_TRANSPOSED
+            )
+            w_copy_2_at = hopper.part_coordinates(
+                (e,), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], W_COPY_2_TRANSPOSED
+            )
+            hopper.tma_load(
+                ring, step,
+                (dy_staged_desc, dy_staged_rest_desc)[:1 if not SWAP else PARTS]
+                + (w_copy_desc, w_copy_rest_desc)[:1 if SWAP else PARTS]
+                + (dy_staged_2_desc, dy_staged_2_rest_desc)[:1 if not SWAP else PARTS]
+                + (w_copy_2_desc, w_copy_2_rest_desc)[:1 if SWAP else PARTS],
+                dy_staged_at + w_copy_at + dy_staged_2_at + w_copy_2_at
+            )
+            step += 1
+
+
+@gluon.jit
+def gated_experts_backward_dx_staged_operands_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, w_copy_tiles, dy_staged_tiles, w_copy_2_tiles, dy_staged_2_tiles,
+    starts_ptr, pair_ptr, partial_ptr, dx_total_ptr,
+    starts_stride_0, pair_stride_0, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dx_total_stride_0, dx_total_stride_1,
+    N, K, E, P, splits, k_tiles, M,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    UNROLL: tl.constexpr, W_COPY_TRANSPOSED: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr,
+    W_COPY_2_TRANSPOSED: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    choices: tl.constexpr,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    every_e = gl.arange(0, E_LANES, hopper.FLAT_LAYOUT).to(INT)
+    starts_ptrs = starts_ptr + every_e * starts_stride_0
+    every_e_mask = every_e < E
+
+    # for e < E, p in starts[e]..starts[e + 1]:
+    starts_2 = kl.clamp_offset(tl.load(starts_ptrs, every_e_mask, other=0).to(INT), P)
+    starts_next_ptrs = starts_ptr + (every_e + 1) * starts_stride_0
+    starts_next_2 = kl.clamp_offset(tl.load(starts_next_ptrs, every_e_mask, other=0).to(INT), P)
+    tile_counts = kl.count_tiles(starts_2, starts_next_2, every_e_mask, BLOCK_P, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    p_tiles = tl.sum(tile_counts, 0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * p_tiles * k_tiles, tl.num_programs(0)):
+        batch, p_tile, k_tile = kl.grouped_order(tile, p_tiles, k_tiles, GROUP)
+        split = batch % parts
+        e, p_tile = kl.find_group(p_tile, tile_ends)
+
+        # for e < E, p in starts[e]..starts[e + 1]:
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        p_start = starts + p_tile * BLOCK_P
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        starts_next = kl.clamp_offset(tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT), P)
+        if turn % 2 == CONSUMER if PINGPONG else p_start + (0 if SWAP else HALF * STACKED * 64) < starts_next:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e, n,
+            # k])
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_N, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, w_copy_tiles, (HALF * STACKED + stack) * 64, W_COPY_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, dy_staged_tiles, (HALF * STACKED + stack) * 64, DY_STAGED_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, dy_staged_tiles, DY_STAGED_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, w_copy_tiles, W_COPY_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack * 2 + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, w_copy_2_tiles, (HALF * STACKED + stack) * 64, W_COPY_2_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, dy_staged_2_tiles, (HALF * STACKED + stack) * 64,
+                                    DY_STAGED_2_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, dy_staged_2_tiles, DY_STAGED_2_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, w_copy_2_tiles, W_COPY_2_TRANSPOSED)
+                            total_acc_2 = hopper.multiply_into(total_acc_2, stack, a, b, SWAP, stack * 2 + 2)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                total_acc_2 = hopper.finished(total_acc_2, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            p_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        p_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        p_out_mask = p_out < starts_next
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = (k_out < K) | EVEN_K
+                        partial_offset = p_out * partial_stride_2
+                        partial_offset_2 = k_out * partial_stride_3
+                        partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
+                        partial_mask = p_out_mask & k_out_mask
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            partial_mask
+                        )
+                        partial_ptrs = (
+                            partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset
+                            + partial_offset_2
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE,
+                                SWAP
+                            ),
+                            partial_mask
+                        )
+                    else:
+                        first_row = (
+                            p_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        p_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                            )
+                        )
+                        p_moved_mask = p_moved < starts_next
+
+                        # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10)
+                        # * w[e, n, k])
+                        pair = tl.load(pair_ptr + p_moved * pair_stride_0, p_moved_mask, other=0).to(INT)
+                        dx_total_index = kl.floor_div(pair, choices)
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1,
+                            hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                        )
+                        k_moved = first_column + k_moved
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        total_2 = hopper.piece_of(
+                            total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        dx_total = total + total_2
+                        k_moved_mask = (k_moved < K) | EVEN_K
+                        dx_total_ptrs = dx_total_ptr + dx_total_index * dx_total_stride_0 + k_moved * dx_total_stride_1
+                        dx_total_mask = p_moved_mask & k_moved_mask & (dx_total_index >= 0) & (dx_total_index < M)
+                        tl.atomic_add(
+                            dx_total_ptrs,
+                            gl.convert_layout(
+                                dx_total, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                            ),
+                            dx_total_mask, sem="relaxed"
+                        )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_N)
+        else:
+            for k_tile_3 in range(k_first, k_end, BLOCK_N):
+                hopper.wait_full(ring, step, True)
+                hopper.release(ring, step)
+                step += 1
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["E", "P", "k_tiles", "splits", "M"])
+def gated_experts_backward_dx_staged_operands_hopper_merge(
+    starts_ptr, pair_ptr, partial_ptr, dx_total_ptr,
+    starts_stride_0, pair_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dx_total_stride_0, dx_total_stride_1,
+    K, E, P, k_tiles, splits, M,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, E_LANES: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_K: tl.constexpr,
+    choices: tl.constexpr,
+):
+    """Merges the partial results. Writes dx_total."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    every_e = tl.arange(0, E_LANES).to(INT)
+    starts_ptrs = starts_ptr + every_e * starts_stride_0
+    every_e_mask = every_e < E
+
+    # for e < E, p in starts[e]..starts[e + 1]:
+    starts_2 = kl.clamp_offset(tl.load(starts_ptrs, every_e_mask, other=0).to(INT), P)
+    starts_next_ptrs = starts_ptr + (every_e + 1) * starts_stride_0
+    starts_next_2 = kl.clamp_offset(tl.load(starts_next_ptrs, every_e_mask, other=0).to(INT), P)
+    tile_counts = kl.count_tiles(starts_2, starts_next_2, every_e_mask, BLOCK_P, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    p_tiles = tl.sum(tile_counts, 0)
+    for tile in range(pid, p_tiles * k_tiles, tl.num_programs(0)):
+        _, p_tile, k_tile = kl.grouped_order(tile, p_tiles, k_tiles, 1)
+        e, p_tile = kl.find_group(p_tile, tile_ends)
+
+        # for e < E, p in starts[e]..starts[e + 1]:
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        p_start = starts + p_tile * BLOCK_P
+        k_start = k_tile * BLOCK_K
+        p = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None]
+        starts_next = kl.clamp_offset(tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT), P)
+        p_mask = p < starts_next
+        k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+        k_mask = k < K
+
+        # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e, n, k])
+        pair = tl.load(pair_ptr + p * pair_stride_0, p_mask, other=0).to(INT)
+        dx_total_index = kl.floor_div(pair, choices)
+        partial_offset = p * partial_stride_2
+        partial_offset_2 = k * partial_stride_3
+        partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+        total = kl.sum_partials(partial_ptrs, partial_stride_1, p_mask & k_mask, splits, tl.float32)
+        partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
+        total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, p_mask & k_mask, splits, tl.float32)
+        dx_total = total + total_2
+        dx_total_ptrs = dx_total_ptr + dx_total_index * dx_total_stride_0 + k * dx_total_stride_1
+        dx_total_mask = p_mask & k_mask & (dx_total_index >= 0) & (dx_total_index < M)
+        tl.atomic_add(dx_total_ptrs, dx_total, dx_total_mask, sem="relaxed")
+
+
 @triton.jit(do_not_specialize=["checkers", "points", "P", "split_p", "M"])
 def gated_experts_backward_dx_looped(
     dy_ptr, saved_z_ptr, saved_z_2_ptr, w_ptr, starts_ptr, pair_ptr, dx_total_ptr,
@@ -919,7 +1734,7 @@ def gated_experts_backward_dx_looped(
 
             # let t5 = dy[p, n] * saved_z_2[p, n] * sigmoid(saved_z[p, n]) * (1.0 + saved_z[p, n] * (1.0 -
             # sigmoid(saved_z[p, n])))
-            t4 = tl.sigmoid(saved_z)
+            t4 = kl.fast_sigmoid(saved_z)
             t5 = dy * saved_z_2 * t4 * (1.0 + saved_z * (1.0 - t4))
 
             # let t = 1.0 + erf(saved_z[p, n] * 0.7071067811865476)
@@ -1011,4 +1826,68 @@ def gated_experts_backward_dx_looped_2(
     kl.store_row(dx_ptrs, dx_total.to(T), i0_mask, k_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(gated_experts_backward_dx, DESCRIPTION, digest="590669fa18f2")
+@triton.jit(do_not_specialize=["E", "P"])
+def gated_experts_backward_dx_check(
+    starts_ptr,
+    starts_stride_0,
+    E, P,
+    INT: tl.constexpr, BLOCK_OFFSET: tl.constexpr, ALIGN: tl.constexpr, EVEN_OFFSET: tl.constexpr,
+    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, OFFSET_SECTORS: tl.constexpr,
+):
+    """Asserts that the subscripts are in range."""
+    pid_offset = tl.program_id(0).to(INT)
+    offset = pid_offset * BLOCK_OFFSET + tl.arange(0, BLOCK_OFFSET).to(INT)
+    offset_mask = (offset < kl.multiple_of(E + 1, ALIGN)) | EVEN_OFFSET
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            offset_sector = pid_offset * BLOCK_OFFSET + tl.arange(0, OFFSET_SECTORS).to(INT) * 16
+            starts_ptrs = starts_ptr + offset_sector * starts_stride_0
+            kl.prefetch(starts_ptrs, offset_sector < kl.multiple_of(E + 1, ALIGN))
+            starts_previous_index = offset_sector - 1
+            starts_previous_ptrs = starts_ptr + starts_previous_index * starts_stride_0
+            starts_previous_mask = (offset_sector < kl.multiple_of(E + 1, ALIGN)) & (starts_previous_index >= 0)
+            kl.prefetch(starts_previous_ptrs, starts_previous_mask)
+    kl.pdl_wait(OVERLAP)
+    starts = tl.load(starts_ptr + offset * starts_stride_0, offset_mask, other=0).to(INT)
+    starts_previous_index = offset - 1
+    starts_previous_ptrs = starts_ptr + starts_previous_index * starts_stride_0
+    starts_previous_mask = offset_mask & (starts_previous_index >= 0)
+    starts_previous = tl.load(starts_previous_ptrs, starts_previous_mask, other=0).to(INT)
+    in_range = ~(offset_mask & ((starts < starts_previous) | (starts > tl.where(offset == 0, 0, P))))
+    tl.device_assert(
+        in_range, "gated_experts_backward_dx: 'starts' must start at 0, never decrease and end at or below P"
+    )
+
+
+@triton.jit(do_not_specialize=["P", "E", "M"])
+def gated_experts_backward_dx_check_2(
+    starts_ptr, pair_ptr,
+    starts_stride_0, pair_stride_0,
+    P, E, M,
+    INT: tl.constexpr, BLOCK_P: tl.constexpr, ALIGN: tl.constexpr, EVEN_P: tl.constexpr, OVERLAP: tl.constexpr,
+    FIRST_WAVE: tl.constexpr, P_SECTORS: tl.constexpr, HAS_CHECK: tl.constexpr, choices: tl.constexpr,
+):
+    """Asserts that the subscripts are in range."""
+    pid_p = tl.program_id(0).to(INT)
+    p = pid_p * BLOCK_P + tl.arange(0, BLOCK_P).to(INT)
+    p_mask = (p < kl.multiple_of(P, ALIGN)) | EVEN_P
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            kl.prefetch(starts_ptr + E * starts_stride_0, pid_p == 0)
+            p_sector = pid_p * BLOCK_P + tl.arange(0, P_SECTORS).to(INT) * 16
+            kl.prefetch(pair_ptr + p_sector * pair_stride_0, p_sector < kl.multiple_of(P, ALIGN))
+    kl.pdl_wait(OVERLAP)
+    starts = tl.load(starts_ptr + E * starts_stride_0).to(INT)
+    starts = kl.clamp_offset(starts, kl.multiple_of(P, ALIGN))
+    pair = tl.load(pair_ptr + p * pair_stride_0, p_mask, other=0).to(INT)
+    if HAS_CHECK:
+        pair_floor_div = kl.floor_div(tl.cast(pair, tl.int64), choices)
+        in_range = ~(p_mask & (p < starts) & ((pair_floor_div >= M) | (pair_floor_div < 0)))
+        tl.device_assert(
+            in_range,
+            "gated_experts_backward_dx: a subscript of dx[pair[p] // choices, k] is out of range; check the values of"
+            " 'pair'"
+        )
+
+
+KERNEL = runtime.Kernel(gated_experts_backward_dx, DESCRIPTION, digest="9dd2e71a7888")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_experts_forward",
-    digest="5f0a5d17f565",
+    digest="cca66d669e61",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -402,7 +402,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.tiles",
                     (
                         "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
-                        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) / 2.0) * float(cdiv(N, tile.n))"
+                        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) * 0.5) * float(cdiv(N, tile.n))"
                     ),
                 ),
                 ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
@@ -481,7 +481,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.computing",
                     (
                         "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.p * tile.k) * fitted.gemm_address + float(2 * tile.n * tile.k) *"
+                        " (0.0 + float(tile.p * tile.k) * fitted.gemm_gathered_address + float(2 * tile.n * tile.k) *"
                         " (0.0 if launch.tma and operands.aligned.w and operands.stride1.w == 1 and K > 0"
                         " and describable(E, operands.stride3.w, bytes.w)"
                         " and describable(2, N * operands.stride2.w, bytes.w)"
@@ -509,9 +509,10 @@ DESCRIPTION = runtime.Description(
                         "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float(cdiv(cdiv(K, tile.k), split.k) * cdiv(tile.k, 128) if launch.accumulators > 2 else 0)"
-                        " + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + 2.0 *"
-                        " fitted.gemm_tile_cycles / estimate.gemm.occupancy + float(tile.p * tile.n) *"
+                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + 2.0 * fitted.gemm_tile_cycles /"
+                        " estimate.gemm.occupancy + float(tile.p * tile.n) *"
                         " (4.0 * fitted.gemm_store * 2.0 if split.k > 1"
                         " else float((17 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
                         " (28 if act != 'silu' and act == 'gelu' else 0) +"
@@ -546,12 +547,14 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_sector_cycles", "0.575"),
                 ("fitted.gemm_load", "0.337"),
                 ("fitted.gemm_zero_fill", "1.57"),
+                ("fitted.gemm_gathered_address", "1.2"),
                 ("fitted.gemm_address", "0.188"),
                 ("fitted.gemm_split_f32", "6.14"),
                 ("fitted.gemm_split_f32_by_warps", "43.9"),
                 ("fitted.gemm_staging", "0.141"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
                 ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
                 ("fitted.gemm_stalls", "0.994"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
                 ("fitted.gemm_store", "0.0384"),
@@ -790,8 +793,886 @@ DESCRIPTION = runtime.Description(
             ),
         ),
         runtime.Variant(
+            name="hopper",
+            digest="1b945143115d",
+            applies=(
+                "choices >= 0 and gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                " and (1 if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
+                " or bytes_of(T) > 1 and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x)"
+                " and ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1"
+                " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+                " and ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride2.x) % (16 // bytes_of(T)) == 0"
+                " and (bytes_of(T) == 2 or not (gpu.tma"
+                " and ((cdiv(K, 16) * 16 if 2 * N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                " else stride2.w) == 1)) and gpu.tma"
+                " and (1 if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)"
+                " and stride3.w * bytes.w % 16 == 0) else aligned.w)"
+                " and (((cdiv(K, 16) * 16 if 2 * N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                " else stride2.w) if ((cdiv(K, 16) * 16 if 2 * N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                " else stride2.w) == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                " else stride1.w) == 1 and (N if ((cdiv(K, 16) * 16 if 2 * N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                " else stride2.w) == 1 else K) > 0 and"
+                " describable(E, (2 * N * cdiv(K, 16) * 16 if E > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                " else stride3.w, bytes.w) and describable(K"
+                " if ((cdiv(K, 16) * 16 if 2 * N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                " else stride2.w) == 1 else N, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                " else stride1.w) if ((cdiv(K, 16) * 16 if 2 * N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                " else stride2.w) == 1 else (cdiv(K, 16) * 16 if 2 * N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                " else stride2.w, bytes.w) and N * ((cdiv(K, 16) * 16 if 2 * N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                " else stride2.w) * bytes.w % 16 == 0 and E + 1 <= 2048"
+            ),
+            preferred="cdiv(P, max(E, 1)) > 16",
+            knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if choices >= 0 and gpu.capability == 90"
+                        " and (bytes_of(T) == 1 or bytes_of(T) == 2) and aligned.x and stride1.x == 1"
+                        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+                        " and stride2.x % (16 // bytes_of(T)) == 0"
+                        " and (bytes_of(T) == 2 or not (gpu.tma and stride2.w == 1)) and gpu.tma and aligned.w"
+                        " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                        " and (N if stride2.w == 1 else K) > 0 and describable(E, stride3.w, bytes.w)"
+                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
+                        " else stride2.w, bytes.w) and N * stride2.w * bytes.w % 16 == 0 and E + 1 <= 2048"
+                        " else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.x and"
+                            " (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                            " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                            " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)"
+                            " and stride3.w * bytes.w % 16 == 0) else 'given' if choices >= 0"
+                            " and gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2) and aligned.x"
+                            " and stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+                            " and stride2.x % (16 // bytes_of(T)) == 0"
+                            " and (bytes_of(T) == 2 or not (gpu.tma and stride2.w == 1)) and gpu.tma and aligned.w"
+                            " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                            " and (N if stride2.w == 1 else K) > 0 and describable(E, stride3.w, bytes.w)"
+                            " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
+                            " else stride2.w, bytes.w) and N * stride2.w * bytes.w % 16 == 0 and E + 1 <= 2048"
+                            " else 'aligned'"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.p",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    "fit(max(launch.height, 8), 128)",
+                    alternatives=(
+                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                        "fit(max(launch.height, 8), 256)",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.n",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (
+                        "max(next_power_of_2(min(128, 128 if tile.p > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                        " if not (tile.p == 128 or tile.p == 256)"
+                        " else min(128, 128 if tile.p > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(next_power_of_2(min(256, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(256, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(192, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(160, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(160, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(144, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(144, 128 if tile.p > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.p == 128 or tile.p == 256) else 'no'"),
+                runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.n if launch.swap else tile.p) == 64 else 'no'"),
+                runtime.Knob(
+                    "tile.k",
+                    (64, 128, 256),
+                    (
+                        "(2 if 2 * (tile.p if launch.swap else tile.n) *"
+                        " ((tile.n if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
+                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
+                    ),
+                ),
+                runtime.Knob(
+                    "split.k",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    "1",
+                    alternatives=(
+                        (
+                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
+                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
+                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
+                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob("unroll", (1, 2), "1"),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * (bytes_of(T) + 4 + 4) <="
+                        " hopper.room - 4 * launch.stage_bytes else 2"
+                        " if 128 * (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) *"
+                        " (bytes_of(T) + 4 + 4) <= hopper.room - 4 * launch.stage_bytes"
+                        " else 4, max(hopper.main // 64, 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4, 5, 6, 7, 8),
+                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+                ),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part2 if abs(estimate.part2) >= 4.611686018427388e+18 else float(estimate.part3)) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part1 else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped((fitted.gemm_hopper_start_cycles +"
+                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.k) / float(gpu.sms))) * estimate.gemm.tile)"
+                " / rate.clock, fitted.gemm_hopper_memory *"
+                " (0.0 + 1.0 * float(min(P * K, M * K) * bytes_of(T)) + (1.0 - exp(float(-P) / float(max(E, 1)))) *"
+                " float(min(estimate.part4 + estimate.part4, estimate.part3) * bytes_of(T)) + 1.0 *"
+                " float(estimate.part5 * bytes_of(T)) + estimate.part6 + estimate.part6) / rate.memory)) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.k * launch.batches * launch.height * launch.width * 2) / rate.l2 if split.k > 1"
+                " else 0.0)"
+            ),
+            terms=(
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "bytes_of(T)"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                ("aligned.w_aligned", "True"),
+                ("bytes.w_aligned", "bytes_of(T)"),
+                ("stride3.w_aligned", "2 * N * cdiv(K, 16) * 16 if E > 1 else 0"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16 if 2 * N > 1 else 0"),
+                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
+                    ),
+                ),
+                (
+                    "operands.stride2.x",
+                    (
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
+                    ),
+                ),
+                (
+                    "operands.aligned.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)"
+                        " and stride3.w * bytes.w % 16 == 0) else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w",
+                    (
+                        "E * 2 * N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)"
+                        " and stride3.w * bytes.w % 16 == 0) else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride3.w",
+                    (
+                        "(2 * N * cdiv(K, 16) * 16 if E > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)"
+                        " and stride3.w * bytes.w % 16 == 0) else stride3.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w",
+                    (
+                        "(cdiv(K, 16) * 16 if 2 * N > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)"
+                        " and stride3.w * bytes.w % 16 == 0) else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)"
+                        " and stride3.w * bytes.w % 16 == 0) else stride1.w"
+                    ),
+                ),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "2 if config.grid == 'paired' else 1"),
+                ("launch.height", "cdiv(P, max(E, 1))"),
+                ("launch.width", "N"),
+                ("launch.length", "K"),
+                ("launch.batches", "E + 1"),
+                ("launch.bytes", "bytes_of(T)"),
+                ("launch.tiles", "min(P // tile.p + E + 1, P) * tiles(N, tile.n)"),
+                ("launch.steps", "cdiv(launch.length, tile.k)"),
+                ("launch.column_tiles", "tiles(launch.width, tile.n)"),
+                ("hopper.main", "fit(tile.p if launch.swap else tile.n, tile.p if launch.swap else tile.n)"),
+                ("hopper.rest", "(tile.p if launch.swap else tile.n) - hopper.main"),
+                (
+                    "hopper.is_eager",
+                    (
+                        "2 * ((tile.n if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
+                        " (tile.p if launch.swap else tile.n) // 2 + config.unroll *"
+                        " (2 * ((tile.n if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64))"
+                        " * (tile.p if launch.swap else tile.n) // 2) <= 192"
+                    ),
+                ),
+                (
+                    "hopper.registers",
+                    (
+                        "2 * ((tile.n if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
+                        " (tile.p if launch.swap else tile.n) // 2"
+                    ),
+                ),
+                (
+                    "launch.stage_bytes",
+                    "tile.n * tile.k * bytes_of(T) + tile.n * tile.k * bytes_of(T) + tile.p * tile.k * bytes_of(T)",
+                ),
+                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
+                (
+                    "launch.result_bytes",
+                    (
+                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
+                        " min(hopper.rest, hopper.main // config.pieces)) * (bytes_of(T) + 4 + 4)"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tiles",
+                    (
+                        "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
+                        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) *"
+                        " (0.5 if launch.swap or config.pingpong == 'yes' else 0.3)) * float(cdiv(N, tile.n))"
+                    ),
+                ),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
+                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
+                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "estimate.gemm.steps * float((tile.n if launch.swap else tile.p) *"
+                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (0.0 + float(tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma +"
+                        " float(tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
+                    ),
+                ),
+                ("estimate.gemm.narrow", "0"),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+                        " float(max(tile.p - cdiv(P, max(E, 1)), 0) * 0) * float(tile.k) * float(launch.bytes) +"
+                        " fitted.gemm_hopper_load * float(launch.stage_bytes) *"
+                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.l2 +"
+                        " (0.0 + fitted.gemm_hopper_gather * float(tile.n * tile.k) * float(launch.bytes) * 0.0 +"
+                        " fitted.gemm_hopper_gather * float(tile.n * tile.k) * float(launch.bytes) * 0.0 +"
+                        " fitted.gemm_hopper_gather * float(tile.p * tile.k) * float(launch.bytes) * 1.0))"
+                    ),
+                ),
+                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(config.stages - 1))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching) +"
+                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.p * tile.n) * (4.0 * fitted.gemm_store * 2.0 if split.k > 1"
+                        " else float((17 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
+                        " (28 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (27 if act != 'silu' and act != 'gelu' else 0) + 5) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0) +"
+                        " (fitted.gemm_store * 4.0 + (0.0 if aligned.saved_z and stride1.saved_z == 1"
+                        " and N % 16 == 0 and stride2.saved_z % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.saved_z == 1 else 16 if stride2.saved_z == 1 else 1)) / 2.0) +"
+                        " (fitted.gemm_store * 4.0 + (0.0 if aligned.saved_z_2 and stride1.saved_z_2 == 1"
+                        " and N % 16 == 0 and stride2.saved_z_2 % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.saved_z_2 == 1 else 16 if stride2.saved_z_2 == 1 else 1)) /"
+                        " 2.0))))) / estimate.gemm.turns +"
+                        " max(2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.p * tile.n) * (4.0 * fitted.gemm_store * 2.0 if split.k > 1"
+                        " else float((17 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
+                        " (28 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (27 if act != 'silu' and act != 'gelu' else 0) + 5) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0) +"
+                        " (fitted.gemm_store * 4.0 + (0.0 if aligned.saved_z and stride1.saved_z == 1"
+                        " and N % 16 == 0 and stride2.saved_z % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.saved_z == 1 else 16 if stride2.saved_z == 1 else 1)) / 2.0) +"
+                        " (fitted.gemm_store * 4.0 + (0.0 if aligned.saved_z_2 and stride1.saved_z_2 == 1"
+                        " and N % 16 == 0 and stride2.saved_z_2 % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.saved_z_2 == 1 else 16 if stride2.saved_z_2 == 1 else 1)) /"
+                        " 2.0))))) - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching), 0.0)"
+                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.p * tile.n) * (4.0 * fitted.gemm_store * 2.0 if split.k > 1"
+                        " else float((17 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
+                        " (28 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (27 if act != 'silu' and act != 'gelu' else 0) + 5) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0) +"
+                        " (fitted.gemm_store * 4.0 + (0.0 if aligned.saved_z and stride1.saved_z == 1"
+                        " and N % 16 == 0 and stride2.saved_z % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.saved_z == 1 else 16 if stride2.saved_z == 1 else 1)) / 2.0) +"
+                        " (fitted.gemm_store * 4.0 + (0.0 if aligned.saved_z_2 and stride1.saved_z_2 == 1"
+                        " and N % 16 == 0 and stride2.saved_z_2 % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.saved_z_2 == 1 else 16 if stride2.saved_z_2 == 1 else 1)) /"
+                        " 2.0)))))"
+                    ),
+                ),
+                ("hopper.promotes", "False"),
+                (
+                    "estimate.part0",
+                    (
+                        "not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                    ),
+                ),
+                (
+                    "estimate.part1",
+                    (
+                        "not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                    ),
+                ),
+                ("estimate.part2", "float(E * 2 * N) * float(K)"),
+                ("estimate.part3", "E * 2 * N * K"),
+                ("estimate.part4", "N * (E + 1) * K"),
+                ("estimate.part5", "min(N * P, P * N)"),
+                ("estimate.part6", "1.0 * float(estimate.part5 * 4)"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.25"),
+                ("fitted.gemm_launch_cycles", "2640.0"),
+                ("fitted.gemm_hopper_start_cycles", "2730.0"),
+                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_merge_cycles", "1520.0"),
+                ("fitted.gemm_partial_traffic", "1.79"),
+                ("fitted.gemm_hopper_word_row", "2.54"),
+                ("fitted.gemm_hopper_zero_fill", "0.0499"),
+                ("fitted.gemm_hopper_load", "0.282"),
+                ("fitted.gemm_hopper_gather", "0.00892"),
+                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
+                ("fitted.gemm_hopper_steps", "1.07"),
+                ("fitted.gemm_hopper_load_power", "0.0631"),
+                ("fitted.gemm_hopper_contention", "0.0934"),
+                ("fitted.gemm_hopper_step_cycles", "52.9"),
+                ("fitted.gemm_hopper_wait_cycles", "172.0"),
+                ("fitted.gemm_hopper_gather_cycles", "665.0"),
+                ("fitted.gemm_hopper_tile_cycles", "601.0"),
+                ("fitted.gemm_hopper_partials", "3.46"),
+                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_store", "0.0384"),
+                ("fitted.gemm_narrow_cycles", "0.0906"),
+                ("fitted.gemm_sector_cycles", "0.575"),
+                ("invariance.batch", "M + E + P"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "N"),
+            ),
+            legal=(
+                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+                (
+                    "(tile.n if launch.swap else tile.p) == 128 or (tile.n if launch.swap else tile.p) == 256"
+                    " or config.pingpong == 'yes' and (tile.n if launch.swap else tile.p) == 64"
+                ),
+                "config.stages > config.unroll",
+                "hopper.registers <= (80 if launch.resident > 1 else 192)",
+                "tile.k * launch.bytes >= 128",
+                "hopper.main >= 32 * (config.pieces - 1)",
+                (
+                    "(((tile.n if launch.swap else tile.p) if launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride2.w == 1"
+                    " else tile.k) * bytes_of(T) >= 32"
+                ),
+                "tile.k * bytes_of(T) >= 32",
+                "(0 if not launch.swap else hopper.rest) == 0",
+                (
+                    "choices >= 0 and gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                    " and operands.aligned.x and operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+                    " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x % (16 // bytes_of(T)) == 0"
+                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.stride2.w == 1)) and gpu.tma"
+                    " and operands.aligned.w and (operands.stride2.w if operands.stride2.w == 1"
+                    " else operands.stride1.w) == 1 and (N if operands.stride2.w == 1 else K) > 0"
+                    " and describable(E, operands.stride3.w, bytes.w)"
+                    " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                    " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
+                    " and N * operands.stride2.w * bytes.w % 16 == 0 and E + 1 <= 2048"
+                ),
+            ),
+            sensible=(
+                "tile.p < 2 * max(launch.height, 8 if launch.swap else 128)",
+                (
+                    "(tile.p if launch.swap else tile.n) >= min(launch.height if launch.swap else launch.width, 64)"
+                    " or launch.tiles <= 2 * gpu.sms"
+                ),
+                "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 4 * gpu.sms",
+                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                    " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                    " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                ),
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "x_aligned",
+                    "T",
+                    ("M", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor(
+                    "w_aligned",
+                    "T",
+                    ("E", "2 * N", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                    ),
+                    strides=("2 * N * cdiv(K, 16) * 16", "cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
+                runtime.Tensor("partial", "f32", ("2", "split.k", "P", "N"), role="scratch", exists="split.k > 1"),
+            ),
+            checks=(
+                runtime.Launch(
+                    "gated_experts_forward_check",
+                    programs="tiles(E + 1, fit(E + 1, 4096))",
+                    warps="fit(8, fit(E + 1, 4096) // 512)",
+                    pdl="False",
+                    tensors=("starts",),
+                    scalars=(),
+                    values=(
+                        "E",
+                        "P",
+                        "dtype(call.int)",
+                        "fit(E + 1, 4096)",
+                        (
+                            "0 if stride1.starts == 1 and E + 1 > 0 and (E + 1) % 2 == 1 else gcd(16, E + 1)"
+                            " if gcd(16, E + 1) < 16 else 1"
+                        ),
+                        "divides(fit(E + 1, 4096), E + 1)",
+                        "'none'",
+                        "gpu.sms * (64 // fit(8, fit(E + 1, 4096) // 512))",
+                        "cdiv(fit(E + 1, 4096), 16)",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_experts_forward_check_2",
+                    programs="tiles(P, fit(P, 4096)) if 0 < N and 0 < K else 0",
+                    warps="fit(8, fit(P, 4096) // 512)",
+                    pdl="False",
+                    tensors=("starts", "pair"),
+                    scalars=(),
+                    values=(
+                        "P",
+                        "E",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(P, 4096)",
+                        "0 if stride1.pair == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
+                        "divides(fit(P, 4096), P)",
+                        "'none'",
+                        "gpu.sms * (64 // fit(8, fit(P, 4096) // 512))",
+                        "cdiv(fit(P, 4096), 16)",
+                        "0 < N and 0 < K",
+                        "choices",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+            ),
+            launches=(
+                runtime.Launch(
+                    "gated_experts_forward_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_experts_forward_product_align_2",
+                    programs=(
+                        "tiles(E, fit(E, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64) *"
+                        " fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))))) *"
+                        " tiles(2 * N, fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)"
+                        " and stride3.w * bytes.w % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w", "w_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "tiles(2 * N, fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)))",
+                        "N",
+                        "K",
+                        "E",
+                        "dtype(call.int)",
+                        (
+                            "fit(E, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64) *"
+                            " fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))))"
+                        ),
+                        "fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned,"
+                            " stride2.w_aligned) if gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned,"
+                            " stride2.w_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_experts_forward_hopper",
+                    programs=(
+                        "min(split.k * min(P // tile.p + E + 1, P) * launch.column_tiles, launch.resident * gpu.sms)"
+                        " if launch.resident else split.k * min(P // tile.p + E + 1, P) * launch.column_tiles"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x_aligned", "w_aligned", "starts", "pair", "y", "saved_z", "saved_z_2", "partial"),
+                    scalars=(),
+                    values=(
+                        "K",
+                        "N",
+                        "E",
+                        "P",
+                        "split.k",
+                        "tiles(N, tile.n)",
+                        "M",
+                        "dtype(T)",
+                        "config.stages",
+                        "launch.swap",
+                        "tile.n",
+                        "hopper.main",
+                        "hopper.rest",
+                        "1 + min(hopper.rest, 1)",
+                        "tile.k",
+                        "gpu.tma and operands.stride2.w == 1",
+                        "tile.p",
+                        "config.pingpong == 'yes'",
+                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
+                        "96 if launch.resident > 1 else 216",
+                        "next_power_of_2(E + 1)",
+                        "dtype(call.int)",
+                        "split.k > 1",
+                        "config.group",
+                        (
+                            "gcd(16, K, operands.stride2.x, operands.stride3.w, operands.stride2.w)"
+                            " if gcd(16, K, operands.stride2.x, operands.stride3.w, operands.stride2.w) < 16 else 1"
+                        ),
+                        "divides(tile.k, K)",
+                        "choices",
+                        "min(hopper.main, hopper.main // config.pieces)",
+                        "min(hopper.rest, hopper.main // config.pieces)",
+                        "(tile.n if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                        "config.unroll",
+                        "config.pieces",
+                        "divides(tile.n, N)",
+                        "act",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="((tile.n if launch.swap else tile.p) if launch.swap else hopper.main) > 0",
+                            shape=("E", "K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
+                            strides=(
+                                "operands.stride3.w",
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.k if operands.stride2.w == 1 else (tile.n if launch.swap else tile.p)"
+                                    " if launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.n if launch.swap else tile.p) if launch.swap else hopper.main)"
+                                    " if operands.stride2.w == 1 else tile.k"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest) > 0",
+                            shape=("E", "K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
+                            strides=(
+                                "operands.stride3.w",
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+                            ),
+                            block=(
+                                "1",
+                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest",
+                                "(0 if launch.swap else hopper.rest) if operands.stride2.w == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="((tile.n if launch.swap else tile.p) if launch.swap else hopper.main) > 0",
+                            shape=("E", "K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
+                            strides=(
+                                "operands.stride3.w",
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.k if operands.stride2.w == 1 else (tile.n if launch.swap else tile.p)"
+                                    " if launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.n if launch.swap else tile.p) if launch.swap else hopper.main)"
+                                    " if operands.stride2.w == 1 else tile.k"
+                                ),
+                            ),
+                            offset="N * operands.stride2.w",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest) > 0",
+                            shape=("E", "K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
+                            strides=(
+                                "operands.stride3.w",
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+                            ),
+                            block=(
+                                "1",
+                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest",
+                                "(0 if launch.swap else hopper.rest) if operands.stride2.w == 1 else tile.k",
+                            ),
+                            offset="N * operands.stride2.w",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "80 if launch.resident > 1 else 168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_experts_forward_hopper_merge",
+                    programs="min(P // 4 + E + 1, P) * tiles(N, fit(launch.width, 128)) if split.k > 1 else 0",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("starts", "y", "saved_z", "saved_z_2", "partial"),
+                    scalars=(),
+                    values=(
+                        "N", "E", "P", "tiles(N, fit(launch.width, 128))", "split.k", "dtype(call.int)",
+                        "config.overlap", "next_power_of_2(E + 1)", "4", "fit(launch.width, 128)", "act", "dtype(T)",
+                    ),
+                ),
+            ),
+            is_portable=False,
+        ),
+        runtime.Variant(
             name="looped",
-            digest="c3327ff29c43",
+            digest="f6abbb385a50",
             applies="not (choices >= 0 and E + 1 <= 16384)",
             preferred="True",
             knobs=(
@@ -799,6 +1680,14 @@ DESCRIPTION = runtime.Description(
                     "tile.k",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(K, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, min(2 * gpu.tile, 64)) * cdiv(K, fit(K, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.n",
@@ -807,7 +1696,13 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "fit(N, min(2 * gpu.tile // tile.k, 64) if stride1.x > 1 or stride1.w > 1"
-                            " or 4 * N < 3 * fit(N, 2 * gpu.tile // tile.k) * cdiv(N, fit(N, 2 * gpu.tile // tile.k))"
+                            " or 5 * N < 4 * fit(N, 2 * gpu.tile // tile.k) * cdiv(N, fit(N, 2 * gpu.tile // tile.k))"
+                            " else 2 * gpu.tile // tile.k)"
+                        ),
+                        (
+                            "fit(N, min(2 * gpu.tile // tile.k, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.k) * cdiv(N, fit(N, 2 * gpu.tile // tile.k))"
                             " else 2 * gpu.tile // tile.k)"
                         ),
                     ),

@@ -427,8 +427,8 @@ def gated_linear_attention_backward_checkpointed_loop(
     readout_stride_0, readout_stride_1, readout_stride_2,
     d_tiles, h_tiles, D, E, checkers, points, N, H, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, USED_E: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr,
-    HAS_DK: tl.constexpr, HAS_DG: tl.constexpr, HAS_DLAST: tl.constexpr, HAS_DFIRST: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr, HAS_DQ: tl.constexpr,
+    T: tl.constexpr, HAS_DK: tl.constexpr, HAS_DG: tl.constexpr, HAS_DLAST: tl.constexpr, HAS_DFIRST: tl.constexpr,
 ):
     """Each program steps through its sequences, with the state in registers. Writes dq, dk, dg, readout, dfirst,
     s_chunk."""
@@ -458,7 +458,7 @@ def gated_linear_attention_backward_checkpointed_loop(
     d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, :, None]
     d_mask = d < D
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-    e_mask = ((e < E) | EVEN_E) & (e < USED_E)
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     kl.pdl_wait(OVERLAP)
 
     # No segment has these rows.
@@ -726,6 +726,59 @@ def gated_linear_attention_backward_dv_tokens_flat(
         # dv[t, h, e] = sum(d: dold * k[t, h, d])
         dv_out = tl.where(t_h_e // (H * E) < cu, readout, 0.0).to(T)
         kl.store_row(dv_ptr + t_h_e * dv_stride_2, dv_out, True, t_h_e_tile, EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["H", "B", "N", "split_t"])
+def gated_linear_attention_backward_dv_looped_flat(
+    cu_ptr, dv_ptr, readout_ptr,
+    cu_stride_0,
+    dv_stride_0, dv_stride_1, dv_stride_2,
+    readout_stride_0, readout_stride_1, readout_stride_2,
+    t_part_tiles, h_e_tiles, E, H, B, N, split_t,
+    INT: tl.constexpr, BLOCK_H_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_H_E: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DV: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
+):
+    """Each program loops along its rows, with adjacent dimensions taken as one. Writes dv."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // t_part_tiles // h_e_tiles
+    pid_h_e = pid // t_part_tiles % h_e_tiles
+    h_e = pid_h_e * BLOCK_H_E + tl.arange(0, BLOCK_H_E).to(INT)[None, :]
+    h_e_mask = (h_e < kl.multiple_of(H * E, ALIGN)) | EVEN_H_E
+    t_part = pid % t_part_tiles
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~(b < B):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_first = cu + t_part * BLOCK_T
+        for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+            t_mask = t < t_hi
+            if HAS_DV:
+                # dv[t, h, e] = sum(d: dold * k[t, h, d])
+                dv_ptrs = dv_ptr + kl.multiple_of(t * dv_stride_0, ALIGN_2) + h_e * dv_stride_2
+                tl.store(dv_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & h_e_mask, eviction_policy=EVICT_STORES)
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_first = cu + t_part * BLOCK_T
+    for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t_mask = t < t_hi
+        readout_ptrs = readout_ptr + kl.multiple_of(t * readout_stride_0, ALIGN) + h_e * readout_stride_2
+        readout = tl.load(readout_ptrs, t_mask & h_e_mask)
+        if HAS_DV:
+            # dv[t, h, e] = sum(d: dold * k[t, h, d])
+            dv_ptrs = dv_ptr + kl.multiple_of(t * dv_stride_0, ALIGN) + h_e * dv_stride_2
+            tl.store(dv_ptrs, tl.where(b < B, readout, 0.0).to(T), t_mask & h_e_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["N", "H", "B"])
@@ -1263,4 +1316,4 @@ def gated_linear_attention_backward_stepwise(
     tl.debug_barrier()
 
 
-KERNEL = runtime.Kernel(gated_linear_attention_backward, DESCRIPTION, digest="14b877095972")
+KERNEL = runtime.Kernel(gated_linear_attention_backward, DESCRIPTION, digest="3c93843ae866")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_linear_attention_backward",
-    digest="14b877095972",
+    digest="3c93843ae866",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -53,7 +53,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="checkpointed_loop",
-            digest="e22d44800037",
+            digest="5a47bbfe058c",
             applies="next_power_of_2(E) <= 32768",
             preferred="True",
             knobs=(
@@ -166,65 +166,46 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
                 runtime.Knob(
                     "variant_2",
-                    ("tokens_flat", "tokens", "looped"),
+                    ("tokens_flat", "looped_flat", "tokens", "looped"),
                     (
-                        "'tokens_flat' if (stride3.readout == stride1.readout * H * E or N == 1)"
-                        " and (stride2.readout == stride1.readout * E or H == 1)"
-                        " and (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
+                        "'tokens_flat' if (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
                         " and (stride2.dv == stride1.dv * E or H == 1))"
                         " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tokens'"
-                        " if not ((stride3.readout == stride1.readout * H * E or N == 1)"
-                        " and (stride2.readout == stride1.readout * E or H == 1)"
-                        " and (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
+                        " if not ((not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
                         " and (stride2.dv == stride1.dv * E or H == 1))"
-                        " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'tokens_flat'"
-                        " if (stride3.readout == stride1.readout * H * E or N == 1)"
-                        " and (stride2.readout == stride1.readout * E or H == 1)"
-                        " and (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                        " and (stride2.dv == stride1.dv * E or H == 1)) else 'tokens'"
+                        " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'tokens_flat' if not want_dv"
+                        " or (stride3.dv == stride1.dv * H * E or N == 1)"
+                        " and (stride2.dv == stride1.dv * E or H == 1) else 'looped_flat' if not want_dv"
+                        " or stride2.dv == stride1.dv * E or H == 1 else 'tokens'"
                     ),
                     alternatives=(
                         (
-                            "'tokens_flat' if (stride3.readout == stride1.readout * H * E or N == 1)"
-                            " and (stride2.readout == stride1.readout * E or H == 1)"
-                            " and (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
+                            "'tokens_flat' if (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
                             " and (stride2.dv == stride1.dv * E or H == 1))"
                             " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tokens_flat'"
-                            " if (stride3.readout == stride1.readout * H * E or N == 1)"
-                            " and (stride2.readout == stride1.readout * E or H == 1)"
-                            " and (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
+                            " if (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
                             " and (stride2.dv == stride1.dv * E or H == 1))"
                             " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tokens'"
-                            " if not ((stride3.readout == stride1.readout * H * E or N == 1)"
-                            " and (stride2.readout == stride1.readout * E or H == 1)"
-                            " and (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
+                            " if not ((not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
                             " and (stride2.dv == stride1.dv * E or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'tokens_flat'"
-                            " if (stride3.readout == stride1.readout * H * E or N == 1)"
-                            " and (stride2.readout == stride1.readout * E or H == 1)"
-                            " and (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1)) else 'tokens'"
+                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'tokens_flat' if not want_dv"
+                            " or (stride3.dv == stride1.dv * H * E or N == 1)"
+                            " and (stride2.dv == stride1.dv * E or H == 1) else 'looped_flat' if not want_dv"
+                            " or stride2.dv == stride1.dv * E or H == 1 else 'tokens'"
                         ),
                         (
-                            "'tokens' if not ((stride3.readout == stride1.readout * H * E or N == 1)"
-                            " and (stride2.readout == stride1.readout * E or H == 1)"
-                            " and (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
+                            "'tokens' if not ((not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
                             " and (stride2.dv == stride1.dv * E or H == 1))"
                             " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'tokens_flat'"
-                            " if (stride3.readout == stride1.readout * H * E or N == 1)"
-                            " and (stride2.readout == stride1.readout * E or H == 1)"
-                            " and (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
+                            " if (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
                             " and (stride2.dv == stride1.dv * E or H == 1))"
                             " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tokens'"
-                            " if not ((stride3.readout == stride1.readout * H * E or N == 1)"
-                            " and (stride2.readout == stride1.readout * E or H == 1)"
-                            " and (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
+                            " if not ((not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
                             " and (stride2.dv == stride1.dv * E or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'tokens_flat'"
-                            " if (stride3.readout == stride1.readout * H * E or N == 1)"
-                            " and (stride2.readout == stride1.readout * E or H == 1)"
-                            " and (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1)) else 'tokens'"
+                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'tokens_flat' if not want_dv"
+                            " or (stride3.dv == stride1.dv * H * E or N == 1)"
+                            " and (stride2.dv == stride1.dv * E or H == 1) else 'looped_flat' if not want_dv"
+                            " or stride2.dv == stride1.dv * E or H == 1 else 'tokens'"
                         ),
                     ),
                     group="_2",
@@ -243,41 +224,78 @@ DESCRIPTION = runtime.Description(
                     ("default", "stream", "bypass"),
                     (
                         "('stream' if 0.0 + float(N * H * E * bytes_of(T)) <= rate.l2_bytes else 'default')"
-                        " if config.variant_2 == 'tokens_flat'"
+                        " if config.variant_2 == 'tokens_flat' else 'default'"
+                        " if config.variant_2 == 'looped_flat'"
                         " else ('stream' if 0.0 + float(min(H * E * N, N * H * E) * bytes_of(T)) <= rate.l2_bytes"
                         " else 'default') if config.variant_2 == 'tokens' else 'default'"
                     ),
                     group="_2",
                 ),
                 runtime.Knob(
-                    "tile.e_2",
+                    "tile.h_e_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "1 if config.variant_2 == 'tokens_flat'"
-                        " else fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))))"
-                        " if config.variant_2 == 'tokens' else fit(E, 2 * gpu.tile)"
+                        "1 if config.variant_2 == 'tokens_flat' else fit(H * E, 2 * gpu.tile)"
+                        " if config.variant_2 == 'looped_flat' else 1"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'tokens_flat'"
-                            " else fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)), 64)"
-                            " if stride1.readout > 1 or 4 * E < 3 *"
-                            " fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))))"
-                            " if config.variant_2 == 'tokens'"
-                            " else fit(E, min(2 * gpu.tile, 64) if stride1.readout > 1"
-                            " or 4 * E < 3 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " else fit(H * E, min(2 * gpu.tile, 64) if stride1.readout > 1"
+                            " or 5 * H * E < 4 * fit(H * E, 2 * gpu.tile) * cdiv(H * E, fit(H * E, 2 * gpu.tile))"
+                            " else 2 * gpu.tile) if config.variant_2 == 'looped_flat' else 1"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_flat'"
+                            " else fit(H * E, min(2 * gpu.tile, 64 if 8 * H * E >= 448 * cdiv(H * E, 64) else 32"
+                            " if 8 * H * E >= 224 * cdiv(H * E, 32) else 16)"
+                            " if 5 * H * E < 4 * fit(H * E, 2 * gpu.tile) * cdiv(H * E, fit(H * E, 2 * gpu.tile))"
+                            " else 2 * gpu.tile) if config.variant_2 == 'looped_flat' else 1"
                         ),
                     ),
                     group="_2",
                 ),
                 runtime.Knob("stages_2", (1, 2, 3, 4), "1", group="_2"),
                 runtime.Knob(
+                    "tile.e_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'looped_flat'"
+                        " else fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))))"
+                        " if config.variant_2 == 'tokens' else fit(E, 2 * gpu.tile)"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'looped_flat'"
+                            " else fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)), 64)"
+                            " if stride1.readout > 1 or 5 * E < 4 *"
+                            " fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)))) *"
+                            " cdiv(E, fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))))"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(E, min(2 * gpu.tile, 64) if stride1.readout > 1"
+                            " or 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'looped_flat'"
+                            " else fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)), 64"
+                            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)))) *"
+                            " cdiv(E, fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))))"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
                     "tile.h_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "1 if config.variant_2 == 'tokens_flat'"
+                        "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'looped_flat'"
                         " else fit(H, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))) // tile.e_2)"
                         " if config.variant_2 == 'tokens' else fit(H, 2 * gpu.tile // tile.e_2)"
                     ),
@@ -288,6 +306,8 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "1 if config.variant_2 == 'tokens_flat'"
+                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // tile.h_e_2)"
+                        " if config.variant_2 == 'looped_flat'"
                         " else fit(N, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))) // (tile.h_2 * tile.e_2))"
                         " if config.variant_2 == 'tokens'"
                         " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h_2 * tile.e_2))"
@@ -298,13 +318,18 @@ DESCRIPTION = runtime.Description(
                     "split.t_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens'"
+                        "1 if config.variant_2 == 'tokens_flat'"
+                        " else fit(cdiv(N, tile.t_2), 4 * gpu.sms // max((B + 1) * cdiv(H * E, tile.h_e_2), 1))"
+                        " if config.variant_2 == 'looped_flat' else 1 if config.variant_2 == 'tokens'"
                         " else fit(cdiv(N, tile.t_2), 4 * gpu.sms //"
                         " max(cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * (B + 1), 1))"
                     ),
                     alternatives=(
                         (
-                            "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens'"
+                            "1 if config.variant_2 == 'tokens_flat'"
+                            " else fit(cdiv(N, tile.t_2), 4 *"
+                            " (4 * gpu.sms // max((B + 1) * cdiv(H * E, tile.h_e_2), 1)))"
+                            " if config.variant_2 == 'looped_flat' else 1 if config.variant_2 == 'tokens'"
                             " else fit(cdiv(N, tile.t_2), 4 *"
                             " (4 * gpu.sms // max(cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * (B + 1), 1)))"
                         ),
@@ -317,6 +342,10 @@ DESCRIPTION = runtime.Description(
                     (
                         "fit(16, max(launch.elements_tokens_flat_2 // 512,"
                         " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
+                        " else (fit(32, launch.elements_looped_flat_2 // 1024)"
+                        " if gpu.tile < launch.elements_looped_flat_2"
+                        " else fit(16, max(launch.elements_looped_flat_2 // 512,"
+                        " min(launch.elements_looped_flat_2 // 128, 4)))) if config.variant_2 == 'looped_flat'"
                         " else fit(16, max(launch.elements_tokens_2 // 512, min(launch.elements_tokens_2 // 128, 4)))"
                         " if config.variant_2 == 'tokens' else fit(32, launch.elements_looped_2 // 1024)"
                         " if gpu.tile < launch.elements_looped_2"
@@ -326,6 +355,8 @@ DESCRIPTION = runtime.Description(
                         (
                             "fit(16, max(launch.elements_tokens_flat_2 // 512,"
                             " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
+                            " else fit(32, launch.elements_looped_flat_2 // 1024)"
+                            " if config.variant_2 == 'looped_flat'"
                             " else fit(16, max(launch.elements_tokens_2 // 512,"
                             " min(launch.elements_tokens_2 // 128, 4))) if config.variant_2 == 'tokens'"
                             " else fit(32, launch.elements_looped_2 // 1024)"
@@ -340,6 +371,10 @@ DESCRIPTION = runtime.Description(
                         "(('late' if cdiv(N * H * E, tile.t_h_e_2) * tile.t_h_e_2 > 16384 * gpu.sms"
                         " and cdiv(N * H * E, tile.t_h_e_2) * tile.t_h_e_2 <= 32768 * gpu.sms else 'prefetch')"
                         " if gpu.pdl else 'none') if config.variant_2 == 'tokens_flat'"
+                        " else (('late' if ((B + 1) * cdiv(H * E, tile.h_e_2) * split.t_2 * tile.t_2 * tile.h_e_2 >"
+                        " 16384 * gpu.sms or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2) > 2)"
+                        " and (B + 1) * cdiv(H * E, tile.h_e_2) * split.t_2 * tile.t_2 * tile.h_e_2 <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'looped_flat'"
                         " else (('late' if cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * tile.t_2 *"
                         " tile.h_2 * tile.e_2 > 16384 * gpu.sms"
                         " and cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * tile.t_2 * tile.h_2 *"
@@ -419,6 +454,20 @@ DESCRIPTION = runtime.Description(
                 " fitted.nest_queueing) / rate.clock, estimate.part24_tokens_flat_2) + fitted.nest_not_overlapped *"
                 " (estimate.part17_tokens_flat_2 + estimate.part21_tokens_flat_2 + estimate.part24_tokens_flat_2)"
                 " if want_dv else 0.0) if config.variant_2 == 'tokens_flat'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0_looped_flat_2 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) /"
+                " max(float(estimate.part0_looped_flat_2 * 4), 1.0), 0.0) +"
+                " (0.0 + (float(estimate.part0_looped_flat_2 * bytes_of(T)) if want_dv else 0.0))) / rate.memory,"
+                " estimate.part15_looped_flat_2, estimate.part21_looped_flat_2,"
+                " (estimate.part22_looped_flat_2 * (estimate.part23_looped_flat_2 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part20_looped_flat_2 *"
+                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part14_looped_flat_2) +"
+                " max(estimate.part22_looped_flat_2 * estimate.part23_looped_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part24_looped_flat_2) + fitted.nest_not_overlapped *"
+                " (estimate.part15_looped_flat_2 + estimate.part21_looped_flat_2 + estimate.part24_looped_flat_2)"
+                " if want_dv else 0.0) if config.variant_2 == 'looped_flat'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tokens_2 + float(estimate.part1_tokens_2 * 4) *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
@@ -718,9 +767,8 @@ DESCRIPTION = runtime.Description(
                     (
                         "min(max(1 if estimate.part5_tokens_flat_2 > 1 else 0 if stride1.readout == 1"
                         " and (not want_dv or stride1.dv == 1) and estimate.part4_tokens_flat_2"
-                        " and N * H * E % 2 == 1 else estimate.part2_tokens_flat_2"
-                        " if estimate.part2_tokens_flat_2 < 16 else 1, 1) if estimate.part2_tokens_flat_2 < 16"
-                        " else estimate.part2_tokens_flat_2, 16)"
+                        " and N * H * E % 2 == 1 else estimate.part2_tokens_flat_2, 1)"
+                        " if estimate.part2_tokens_flat_2 < 16 else estimate.part2_tokens_flat_2, 16)"
                     ),
                 ),
                 (
@@ -851,6 +899,153 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
+                ("launch.elements_looped_flat_2", "tile.t_2 * tile.h_e_2"),
+                ("estimate.part0_looped_flat_2", "min(N * H * E, N * H * E)"),
+                ("estimate.part1_looped_flat_2", "tiles(B + 1, 1) * tiles(H * E, tile.h_e_2) * tiles(split.t_2, 1)"),
+                ("estimate.part2_looped_flat_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
+                ("estimate.part3_looped_flat_2", "float(max(H * E, 1)) / float(cdiv(max(H * E, 1), tile.h_e_2))"),
+                ("estimate.part4_looped_flat_2", "max(cdiv(N, max(B, 1)), 1)"),
+                (
+                    "estimate.part5_looped_flat_2",
+                    "float(estimate.part4_looped_flat_2) / float(cdiv(estimate.part4_looped_flat_2, tile.t_2))",
+                ),
+                (
+                    "estimate.part6_looped_flat_2",
+                    "1.0 * estimate.part3_looped_flat_2 * estimate.part5_looped_flat_2 * 4.0",
+                ),
+                (
+                    "estimate.part7_looped_flat_2",
+                    (
+                        "max(0 if stride1.readout == 1 and (not want_dv or stride1.dv == 1) and H * E > 0"
+                        " and H * E % 2 == 1 else gcd(16, H * E, stride3.readout, stride3.dv if want_dv else 0), 1)"
+                    ),
+                ),
+                ("estimate.part8_looped_flat_2", "gcd(16, stride3.readout, H * E)"),
+                (
+                    "estimate.part9_looped_flat_2",
+                    (
+                        "max(min(min(estimate.part7_looped_flat_2 if gcd(16, stride1.readout) < 16"
+                        " else gcd(16, stride1.readout), 16, 4) if stride3.readout == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part7_looped_flat_2 if estimate.part8_looped_flat_2 < 16"
+                        " else estimate.part8_looped_flat_2, 16, 4) if stride1.readout == 1 else 1, tile.h_e_2))"
+                    ),
+                ),
+                (
+                    "estimate.part10_looped_flat_2",
+                    (
+                        "max(min(estimate.part9_looped_flat_2, tile.t_2 * tile.h_e_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part11_looped_flat_2",
+                    (
+                        "cdiv(tile.h_e_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.h_e_2, estimate.part10_looped_flat_2))) *"
+                        " cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part10_looped_flat_2, tile.h_e_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part12_looped_flat_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " (0.0 + (1.0 if estimate.part9_looped_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11_looped_flat_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part11_looped_flat_2))"
+                    ),
+                ),
+                (
+                    "estimate.part13_looped_flat_2",
+                    (
+                        "min(min(estimate.part12_looped_flat_2, 255.0), rate.registers /"
+                        " float(config.warps_2 * gpu.warp_size))"
+                    ),
+                ),
+                (
+                    "estimate.part14_looped_flat_2",
+                    (
+                        "(0.0 + float(estimate.part2_looped_flat_2) *"
+                        " (0.0 + estimate.part6_looped_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5_looped_flat_2"
+                        " if stride3.readout == 1 else 1.0), estimate.part3_looped_flat_2 if stride1.readout == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part3_looped_flat_2 * estimate.part5_looped_flat_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5_looped_flat_2"
+                        " if stride3.dv == 1 else 1.0), estimate.part3_looped_flat_2 if stride1.dv == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dv else 0.0)) + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part12_looped_flat_2 - estimate.part13_looped_flat_2) *"
+                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part2_looped_flat_2, 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part15_looped_flat_2",
+                    "float(cdiv(estimate.part1_looped_flat_2, gpu.sms)) * estimate.part14_looped_flat_2 / rate.clock",
+                ),
+                ("estimate.part16_looped_flat_2", "gcd(16, stride1.dv if want_dv else 0)"),
+                ("estimate.part17_looped_flat_2", "gcd(16, stride3.dv if want_dv else 0, H * E)"),
+                (
+                    "estimate.part18_looped_flat_2",
+                    (
+                        "max(min(min(estimate.part7_looped_flat_2 if estimate.part16_looped_flat_2 < 16"
+                        " else estimate.part16_looped_flat_2, 16, 16 // bytes_of(T)) if stride3.dv == 1"
+                        " else 1, tile.t_2), min(min(estimate.part7_looped_flat_2"
+                        " if estimate.part17_looped_flat_2 < 16"
+                        " else estimate.part17_looped_flat_2, 16, 16 // bytes_of(T)) if stride1.dv == 1"
+                        " else 1, tile.h_e_2))"
+                    ),
+                ),
+                ("estimate.part19_looped_flat_2", "config.stages_2 if estimate.part10_looped_flat_2 > 1 else 1"),
+                (
+                    "estimate.part20_looped_flat_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part2_looped_flat_2) *"
+                        " (fitted.nest_issue * float(estimate.part11_looped_flat_2 * 2) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11_looped_flat_2,"
+                        " estimate.part9_looped_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part11_looped_flat_2,"
+                        " estimate.part18_looped_flat_2)) +"
+                        " (0.0 if min(estimate.part18_looped_flat_2,"
+                        " cdiv(tile.h_e_2 * tile.t_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part10_looped_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part11_looped_flat_2))) / 1.0 if want_dv else 0.0)) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0"
+                        " if estimate.part19_looped_flat_2 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part21_looped_flat_2",
+                    (
+                        "float(cdiv(estimate.part1_looped_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part20_looped_flat_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part22_looped_flat_2",
+                    (
+                        "max(float(cdiv(estimate.part1_looped_flat_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part13_looped_flat_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part19_looped_flat_2 - 1) * (0.0 + estimate.part6_looped_flat_2),"
+                        " 0.0), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+                    ),
+                ),
+                (
+                    "estimate.part23_looped_flat_2",
+                    (
+                        "0.0 + float(estimate.part2_looped_flat_2) *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part19_looped_flat_2 - 1)))) +"
+                        " 1.0 * (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                (
+                    "estimate.part24_looped_flat_2",
+                    "float(estimate.part1_looped_flat_2) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
                 ("launch.elements_tokens_2", "tile.t_2 * tile.h_2 * tile.e_2"),
                 ("estimate.part0_tokens_2", "float(min(1, B + 1) * 4)"),
                 ("estimate.part1_tokens_2", "min(H * E * N, N * H * E)"),
@@ -1185,22 +1380,22 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part26_looped_2", "float(estimate.part1_looped_2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
                 ("invariance.batch", "N + H + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.has_atomics", "True"),
             ),
             legal=(
                 (
-                    "config.variant_2 != 'tokens_flat' or (stride3.readout == stride1.readout * H * E or N == 1)"
-                    " and (stride2.readout == stride1.readout * E or H == 1)"
-                    " and (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                    " and (stride2.dv == stride1.dv * E or H == 1))"
+                    "config.variant_2 != 'tokens_flat' or not want_dv"
+                    " or (stride3.dv == stride1.dv * H * E or N == 1) and (stride2.dv == stride1.dv * E or H == 1)"
                 ),
                 "config.variant_2 != 'tokens_flat' or max(launch.elements_tokens_flat_2, 1) <= 65536",
                 "config.variant_2 != 'tokens_flat' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'tokens_flat' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'looped_flat' or not want_dv or stride2.dv == stride1.dv * E or H == 1",
+                "config.variant_2 != 'looped_flat' or max(launch.elements_looped_flat_2, 1) <= 65536",
+                "config.variant_2 != 'looped_flat' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'looped_flat' or gpu.pdl or config.overlap_2 == 'none'",
                 "config.variant_2 != 'tokens' or max(launch.elements_tokens_2, 1) <= 65536",
                 "config.variant_2 != 'tokens' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'tokens' or gpu.pdl or config.overlap_2 == 'none'",
@@ -1232,11 +1427,30 @@ DESCRIPTION = runtime.Description(
                     "config.variant_2 != 'tokens_flat'"
                     " or launch.elements_tokens_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
                 ),
-                "config.variant_2 != 'tokens_flat' or tile.e_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.h_e_2 == 1",
                 "config.variant_2 != 'tokens_flat' or config.stages_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.e_2 == 1",
                 "config.variant_2 != 'tokens_flat' or tile.h_2 == 1",
                 "config.variant_2 != 'tokens_flat' or tile.t_2 == 1",
                 "config.variant_2 != 'tokens_flat' or split.t_2 == 1",
+                "config.variant_2 != 'looped_flat' or tile.h_e_2 <= next_power_of_2(H * E)",
+                "config.variant_2 != 'looped_flat' or tile.t_2 <= next_power_of_2(N)",
+                (
+                    "config.variant_2 != 'looped_flat'"
+                    " or min(64, next_power_of_2(H * E) * next_power_of_2(N)) <= launch.elements_looped_flat_2"
+                ),
+                "config.variant_2 != 'looped_flat' or split.t_2 <= next_power_of_2(cdiv(N, tile.t_2))",
+                (
+                    "config.variant_2 != 'looped_flat' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_looped_flat_2"
+                ),
+                (
+                    "config.variant_2 != 'looped_flat'"
+                    " or launch.elements_looped_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
+                ),
+                "config.variant_2 != 'looped_flat' or tile.t_h_e_2 == 1",
+                "config.variant_2 != 'looped_flat' or tile.e_2 == 1",
+                "config.variant_2 != 'looped_flat' or tile.h_2 == 1",
                 "config.variant_2 != 'tokens' or tile.e_2 <= next_power_of_2(E)",
                 "config.variant_2 != 'tokens' or tile.h_2 <= next_power_of_2(H)",
                 "config.variant_2 != 'tokens' or tile.t_2 <= next_power_of_2(N)",
@@ -1250,6 +1464,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_2 != 'tokens' or launch.elements_tokens_2 <= 128 * config.warps_2 * gpu.warp_size",
                 "config.variant_2 != 'tokens' or tile.t_h_e_2 == 1",
+                "config.variant_2 != 'tokens' or tile.h_e_2 == 1",
                 "config.variant_2 != 'tokens' or config.stages_2 == 1",
                 "config.variant_2 != 'tokens' or split.t_2 == 1",
                 "config.variant_2 != 'looped' or tile.e_2 <= next_power_of_2(E)",
@@ -1266,6 +1481,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_2 != 'looped' or launch.elements_looped_2 <= 128 * config.warps_2 * gpu.warp_size",
                 "config.variant_2 != 'looped' or tile.t_h_e_2 == 1",
+                "config.variant_2 != 'looped' or tile.h_e_2 == 1",
                 "tile.d <= next_power_of_2(D)",
                 "tile.h <= next_power_of_2(H)",
                 "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
@@ -1416,12 +1632,24 @@ DESCRIPTION = runtime.Description(
                         "tile.d",
                         "next_power_of_2(E)",
                         (
-                            "divides(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), E)"
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
-                            "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E)"
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "want_dq",
                         "dtype(T)",
@@ -1463,7 +1691,6 @@ DESCRIPTION = runtime.Description(
                             " and aligned.readout > 0 and (not want_dv or stride1.dv == 1 and aligned.dv > 0) else 1)"
                             " > 1 else 0 if stride1.readout == 1 and (not want_dv or stride1.dv == 1)"
                             " and N * H * E > 0 and N * H * E % 2 == 1 else gcd(16, N * H * E)"
-                            " if gcd(16, N * H * E) < 16 else 1"
                         ),
                         "divides(tile.t_h_e_2, N * H * E)",
                         (
@@ -1472,6 +1699,43 @@ DESCRIPTION = runtime.Description(
                             " and aligned.readout > 0 and (not want_dv or stride1.dv == 1 and aligned.dv > 0) else 1"
                         ),
                         "want_dv",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_attention_backward_dv_looped_flat",
+                    programs=(
+                        "tiles(B + 1, 1) * tiles(H * E, tile.h_e_2) * tiles(split.t_2, 1)"
+                        " if config.variant_2 == 'looped_flat' and want_dv else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("cu", "dv", "readout"),
+                    scalars=(),
+                    values=(
+                        "tiles(split.t_2, 1)",
+                        "tiles(H * E, tile.h_e_2)",
+                        "E",
+                        "H",
+                        "B",
+                        "N",
+                        "split.t_2",
+                        "dtype(call.int)",
+                        "tile.h_e_2",
+                        (
+                            "0 if stride1.readout == 1 and (not want_dv or stride1.dv == 1) and H * E > 0"
+                            " and H * E % 2 == 1 else gcd(16, H * E, stride3.readout, stride3.dv if want_dv else 0)"
+                        ),
+                        "divides(tile.h_e_2, H * E)",
+                        "config.overlap_2",
+                        "tile.t_2",
+                        "config.stages_2",
+                        "want_dv",
+                        (
+                            "0 if (not want_dv or stride1.dv == 1) and H * E > 0 and H * E % 2 == 1"
+                            " else gcd(16, H * E, stride3.dv if want_dv else 0)"
+                        ),
                         "dtype(T)",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
                     ),

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_linear_attention",
-    digest="a347b80b4ae3",
+    digest="d01908c3c9a0",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -44,13 +44,17 @@ DESCRIPTION = runtime.Description(
                 "gated_linear_attention_backward",
                 (),
                 (("dq", "want_dq"), ("dk", "want_dk"), ("dv", "want_dv"), ("dg", "want_dg"), ("dfirst", "want_dfirst")),
+                read_for=(
+                    ("q", ("dk", "dv", "dg", "dfirst")), ("k", ("dq", "dv", "dg")), ("v", ("dq", "dk", "dg")),
+                    ("first", ("dq", "dg")),
+                ),
             ),
         ),
     ),
     variants=(
         runtime.Variant(
             name="chunked",
-            digest="0687b210a279",
+            digest="47470273990a",
             applies="max(next_power_of_2(D), 16) <= 256",
             preferred="max(cdiv(N, max(B, 1)), 0) >= 8",
             knobs=(
@@ -184,14 +188,31 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.e, E)",
                         "max(next_power_of_2(D), 16)",
                         (
-                            "divides(cdiv(D, cdiv(max(next_power_of_2(D), 16), 8)) *"
-                            " cdiv(max(next_power_of_2(D), 16), 8) if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else max(next_power_of_2(D), 16), D)"
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
                         ),
                         (
-                            "cdiv(D, cdiv(max(next_power_of_2(D), 16), 8)) * cdiv(max(next_power_of_2(D), 16), 8)"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D)"
-                            " else max(next_power_of_2(D), 16)"
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
                         ),
                         "tile.t",
                         "dtype(T)",
@@ -209,7 +230,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="chunked_staged",
-            digest="71dbaf86cb64",
+            digest="3ad890a2fab1",
             applies="max(next_power_of_2(D), 16) <= 256",
             preferred="max(cdiv(N, max(B, 1)), 0) >= 8",
             knobs=(
@@ -430,14 +451,31 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.e, E)",
                         "max(next_power_of_2(D), 16)",
                         (
-                            "divides(cdiv(D, cdiv(max(next_power_of_2(D), 16), 8)) *"
-                            " cdiv(max(next_power_of_2(D), 16), 8) if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else max(next_power_of_2(D), 16), D)"
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
                         ),
                         (
-                            "cdiv(D, cdiv(max(next_power_of_2(D), 16), 8)) * cdiv(max(next_power_of_2(D), 16), 8)"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D)"
-                            " else max(next_power_of_2(D), 16)"
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
                         ),
                         "tile.t",
                         "dtype(T)",
@@ -455,7 +493,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="loop",
-            digest="f890dc846c57",
+            digest="7dd856f50a47",
             applies="next_power_of_2(D) <= 32768",
             preferred="True",
             knobs=(
@@ -575,12 +613,24 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.e, E)",
                         "next_power_of_2(D)",
                         (
-                            "divides(cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                            " if next_power_of_2(D) >= 1024 and divides(64, D) else next_power_of_2(D), D)"
+                            "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)), D)"
                         ),
                         (
-                            "cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                            " if next_power_of_2(D) >= 1024 and divides(64, D) else next_power_of_2(D)"
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)) -"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
                         ),
                         "dtype(T)",
                         "given.first",

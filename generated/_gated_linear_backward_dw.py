@@ -2,10 +2,13 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 from triton.language.extra import libdevice
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._gated_linear_backward_dw_launches import DESCRIPTION
 
@@ -249,6 +252,376 @@ def gated_linear_backward_dw_product_merge(
     tl.store(dw_ptr + (N + n) * dw_stride_0 + k * dw_stride_1, total_2.to(T), n_mask & k_mask)
 
 
+@gluon.jit(do_not_specialize=["splits", "n_tiles", "k_tiles", "M"])
+def gated_linear_backward_dw_hopper(
+    dy_ptr, saved_z_ptr, saved_z_2_ptr, x_ptr, dw_ptr, partial_ptr,
+    dy_stride_0, dy_stride_1, saved_z_stride_0, saved_z_stride_1, saved_z_2_stride_0, saved_z_2_stride_1, x_stride_0,
+    x_stride_1, dw_stride_0, dw_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, K, splits, n_tiles, k_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
+    SAVED_Z_2_TRANSPOSED: tl.constexpr, SAVED_Z_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    PARTS: tl.constexpr, X_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr,
+    REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    EVEN_M: tl.constexpr, act: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    dy_desc, saved_z_2_desc, saved_z_desc, x_desc, x_rest_desc, dw_desc, dw_rest_desc, dw_desc_2, dw_rest_desc_2,
+):
+    """One warp group loads, and two multiply. Writes dw."""
+    dy_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_N,), BLOCK_M, DY_TRANSPOSED)
+    saved_z_2_tiles = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_N,), BLOCK_M, SAVED_Z_2_TRANSPOSED)
+    saved_z_tiles = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_N,), BLOCK_M, SAVED_Z_TRANSPOSED)
+    x_tiles = hopper.allocate_parts(T, STAGES, (MAIN, REST)[:PARTS], BLOCK_M, X_TRANSPOSED)
+    x_tiles_2 = hopper.allocate_parts(T, STAGES, (MAIN, REST)[:PARTS], BLOCK_M, X_TRANSPOSED)
+    ring = hopper.make_operand_ring(
+        dy_tiles + saved_z_2_tiles + saved_z_tiles + x_tiles + x_tiles_2, True, False, 1 if PINGPONG else 2
+    )
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                gated_linear_backward_dw_hopper_producer,
+                (
+                    ring, splits, n_tiles, k_tiles, M, INT, SPLIT, GROUP, BLOCK_N, BLOCK_K, BLOCK_M, PARTS,
+                    DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED, SAVED_Z_TRANSPOSED, MAIN, REST, X_TRANSPOSED, dy_desc,
+                    saved_z_2_desc, saved_z_desc, x_desc, x_rest_desc
+                )
+            ),
+            (
+                gated_linear_backward_dw_hopper_consumer,
+                (
+                    0, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, x_tiles, x_tiles_2, dw_ptr, partial_ptr,
+                    dw_stride_0, dw_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, N,
+                    K, splits, n_tiles, k_tiles, M, PINGPONG, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_N,
+                    BLOCK_K, BLOCK_M, STACKED, MAIN, REST, UNROLL, DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED,
+                    SAVED_Z_TRANSPOSED, EVEN_M, act, T, X_TRANSPOSED, PIECES, EVEN_K, dw_desc, dw_rest_desc, dw_desc_2,
+                    dw_rest_desc_2
+                )
+            ),
+            (
+                gated_linear_backward_dw_hopper_consumer,
+                (
+                    1, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, x_tiles, x_tiles_2, dw_ptr, partial_ptr,
+                    dw_stride_0, dw_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, N,
+                    K, splits, n_tiles, k_tiles, M, PINGPONG, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_N,
+                    BLOCK_K, BLOCK_M, STACKED, MAIN, REST, UNROLL, DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED,
+                    SAVED_Z_TRANSPOSED, EVEN_M, act, T, X_TRANSPOSED, PIECES, EVEN_K, dw_desc, dw_rest_desc, dw_desc_2,
+                    dw_rest_desc_2
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def gated_linear_backward_dw_hopper_producer(
+    ring,
+    splits, n_tiles, k_tiles, M,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, PARTS: tl.constexpr, DY_TRANSPOSED: tl.constexpr, SAVED_Z_2_TRANSPOSED: tl.constexpr,
+    SAVED_Z_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    dy_desc, saved_z_2_desc, saved_z_desc, x_desc, x_rest_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * n_tiles * k_tiles, tl.num_programs(0)):
+        batch, n_tile, k_tile = kl.grouped_order(tile, n_tiles, k_tiles, GROUP)
+        split = batch % parts
+        n_start = n_tile * BLOCK_N
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_M):
+            dy_at = hopper.part_coordinates((), n_start, k_tile, (BLOCK_N,), DY_TRANSPOSED)
+            saved_z_2_at = hopper.part_coordinates((), n_start, k_tile, (BLOCK_N,), SAVED_Z_2_TRANSPOSED)
+            saved_z_at = hopper.part_coordinates((), n_start, k_tile, (BLOCK_N,), SAVED_Z_TRANSPOSED)
+            x_at = hopper.part_coordinates((), k_start, k_tile, (MAIN, REST)[:PARTS], X_TRANSPOSED)
+            hopper.tma_load(
+                ring, step,
+                (dy_desc,) + (saved_z_2_desc,) + (saved_z_desc,) + (x_desc, x_rest_desc)[:PARTS]
+                + (x_desc, x_rest_desc)[:PARTS],
+                dy_at + saved_z_2_at + saved_z_at + x_at + x_at
+            )
+            step += 1
+
+
+@gluon.jit
+def gated_linear_backward_dw_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, x_tiles, x_tiles_2,
+    dw_ptr, partial_ptr,
+    dw_stride_0, dw_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, K, splits, n_tiles, k_tiles, M,
+    PINGPONG: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, INT: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr,
+    STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
+    SAVED_Z_2_TRANSPOSED: tl.constexpr, SAVED_Z_TRANSPOSED: tl.constexpr, EVEN_M: tl.constexpr, act: tl.constexpr,
+    T: tl.constexpr, X_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    dw_desc, dw_rest_desc, dw_desc_2, dw_rest_desc_2,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, False), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, False)
+    )
+    dw_staging = hopper.allocate_staging((dw_desc, dw_rest_desc)[:PARTS]) if dw_desc is not None else ()
+    dw_staging_2 = hopper.allocate_staging((dw_desc_2, dw_rest_desc_2)[:PARTS]) if dw_desc_2 is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * n_tiles * k_tiles, tl.num_programs(0)):
+        batch, n_tile, k_tile = kl.grouped_order(tile, n_tiles, k_tiles, GROUP)
+        split = batch % parts
+        n_start = n_tile * BLOCK_N
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # dw[n, k] = sum(m: T(t10) * x[m, k])
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], False)
+
+            # dw[N + n, k] = sum(m: T(dy[m, n] * t4) * x[m, k])
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], False)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            dy = hopper.first_operand(
+                                ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
+                            ).load(hopper.operand_layout(BLOCK_M, BLOCK_M))
+                            saved_z_2 = hopper.first_operand(
+                                ring, number, saved_z_2_tiles, (HALF * STACKED + stack) * 64, SAVED_Z_2_TRANSPOSED
+                            ).load(hopper.operand_layout(BLOCK_M, BLOCK_M))
+                            saved_z = hopper.first_operand(
+                                ring, number, saved_z_tiles, (HALF * STACKED + stack) * 64, SAVED_Z_TRANSPOSED
+                            ).load(hopper.operand_layout(BLOCK_M, BLOCK_M))
+                            m = (
+                                k_tile_2 + chunk * BLOCK_M
+                                + hopper.lanes(BLOCK_M, 1, hopper.operand_layout(BLOCK_M, BLOCK_M), INT)
+                            )
+                            m_mask = (m < M) | EVEN_M
+
+                            # let t5 = dy[m, n] * saved_z_2[m, n] * sigmoid(saved_z[m, n]) * (1.0 + saved_z[m, n] * (1.0
+                            # - sigmoid(saved_z[m, n])))
+                            t9 = dy.to(tl.float32) * saved_z_2
+                            t5 = kl.fast_sigmoid(saved_z)
+                            t5 = t9 * t5 * (1.0 + saved_z * (1.0 - t5))
+
+                            # let t = 1.0 + erf(saved_z[m, n] * 0.7071067811865476)
+                            t8 = saved_z * 0.7071067811865476
+                            t = 1.0 + tl.erf(t8)
+
+                            # let t2 = tanh(0.7978845608028654 * (saved_z[m, n] + 0.044715 * saved_z[m, n] ** 3))
+                            t2 = saved_z + 0.044715 * (saved_z * saved_z * saved_z)
+                            t2 = libdevice.tanh(0.7978845608028654 * t2)
+
+                            # let t3 = 1.0 + t2
+                            t3 = 1.0 + t2
+
+                            # let t6 = dy[m, n] * saved_z_2[m, n] * t if act == gelu else dy[m, n] * saved_z_2[m, n] *
+                            # t3
+                            t6 = t9 * t if act == "gelu" else t9 * t3
+
+                            # let t7 = 1.1283791670955126 * (dy[m, n] * saved_z_2[m, n] * (0.5 * saved_z[m, n]))
+                            t7 = 1.1283791670955126 * (t9 * (0.5 * saved_z))
+
+                            # let t8 = saved_z[m, n] * 0.7071067811865476 * (saved_z[m, n] * 0.7071067811865476)
+                            t8 *= t8
+
+                            # let t9 = dy[m, n] * saved_z_2[m, n] * saved_z[m, n] * (1.0 - t2 * t2) *
+                            # (0.3989422804014327 + 0.053516112204450184 * saved_z[m, n] ** 2)
+                            saved_z_term = 0.3989422804014327 + 0.053516112204450184 * (saved_z * saved_z)
+                            t9 = t9 * saved_z * (1.0 - t2 * t2) * saved_z_term
+
+                            # let t10 = t5 if act == silu else t6 * 0.5 + (t7 * exp(-t8) * 0.7071067811865476 if act ==
+                            # gelu else t9)
+                            if act == "silu":
+                                t10 = t5
+                            else:
+                                t10 = t6 * 0.5 + (t7 * tl.exp(-t8) * 0.7071067811865476 if act == "gelu" else t9)
+                            dy = tl.where(m_mask, t10, 0).to(T)
+                            b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, dy, b, False, 1)
+                            if stack == 0 and chunk > 0:
+                                hopper.release(ring, number - 1)
+                            dy = hopper.first_operand(
+                                ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
+                            ).load(hopper.operand_layout(BLOCK_M, BLOCK_M))
+                            saved_z = hopper.first_operand(
+                                ring, number, saved_z_tiles, (HALF * STACKED + stack) * 64, SAVED_Z_TRANSPOSED
+                            ).load(hopper.operand_layout(BLOCK_M, BLOCK_M))
+
+                            # let t = 1.0 + erf(saved_z[m, n] * 0.7071067811865476)
+                            t = 1.0 + tl.erf(saved_z * 0.7071067811865476)
+
+                            # let t2 = tanh(0.7978845608028654 * (saved_z[m, n] + 0.044715 * saved_z[m, n] ** 3))
+                            t2 = saved_z + 0.044715 * (saved_z * saved_z * saved_z)
+                            t2 = libdevice.tanh(0.7978845608028654 * t2)
+
+                            # let t3 = 1.0 + t2
+                            t3 = 1.0 + t2
+
+                            # let t4 = saved_z[m, n] * sigmoid(saved_z[m, n]) if act == silu else 0.5 * saved_z[m, n] *
+                            # t if act == gelu else 0.5 * saved_z[m, n] * t3
+                            if act == "silu":
+                                t4 = saved_z * kl.fast_sigmoid(saved_z)
+                            elif act == "gelu":
+                                t4 = 0.5 * saved_z * t
+                            else:
+                                t4 = 0.5 * saved_z * t3
+                            dy = tl.where(m_mask, dy.to(tl.float32) * t4, 0).to(T)
+                            b = hopper.second_operands(ring, number, x_tiles_2, X_TRANSPOSED)
+                            total_acc_2 = hopper.multiply_into(
+                                total_acc_2, stack, dy, b, False,
+                                0 if chunk * STACKED + stack == COUNT * STACKED - 1 else 1
+                            )
+                    hopper.release(ring, step + (COUNT - 1))
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = n_start + (HALF * STACKED + subtile // PARTS) * 64
+                        n_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        n_out_mask = n_out < N
+                        first_column = k_start + (subtile % PARTS * MAIN + piece * MAIN_PIECE)
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = (k_out < K) | EVEN_K
+                        partial_offset = n_out * partial_stride_2
+                        partial_offset_2 = k_out * partial_stride_3
+                        partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
+                        partial_mask = n_out_mask & k_out_mask
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, False
+                            ),
+                            partial_mask
+                        )
+                        partial_ptrs = (
+                            partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset
+                            + partial_offset_2
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE,
+                                False
+                            ),
+                            partial_mask
+                        )
+                    else:
+                        first_row = n_start + (HALF * STACKED + subtile // PARTS) * 64
+                        first_column = k_start + (subtile % PARTS * MAIN + piece * MAIN_PIECE)
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, False
+                        )
+                        n_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        k_moved = first_column + k_moved
+                        n_moved_mask = n_moved < N
+                        k_moved_mask = (k_moved < K) | EVEN_K
+                        total_2 = hopper.piece_of(
+                            total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, False
+                        )
+
+                        # dw[n, k] = sum(m: T(t10) * x[m, k])
+                        if dw_desc is not None:
+                            hopper.tma_store(
+                                (dw_desc, dw_rest_desc)[subtile % PARTS], (first_row, first_column), total.to(T),
+                                dw_staging[subtile % PARTS]
+                            )
+                        else:
+                            dw_offset = k_moved * dw_stride_1
+                            dw_ptrs = dw_ptr + n_moved * dw_stride_0 + dw_offset
+                            dw_mask = n_moved_mask & k_moved_mask
+                            tl.store(
+                                dw_ptrs,
+                                gl.convert_layout(total.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                dw_mask
+                            )
+
+                        # dw[N + n, k] = sum(m: T(dy[m, n] * t4) * x[m, k])
+                        if dw_desc_2 is not None:
+                            hopper.tma_store(
+                                (dw_desc_2, dw_rest_desc_2)[subtile % PARTS], (first_row, first_column), total_2.to(T),
+                                dw_staging_2[subtile % PARTS]
+                            )
+                        else:
+                            dw_offset = k_moved * dw_stride_1
+                            dw_ptrs_2 = dw_ptr + (N + n_moved) * dw_stride_0 + dw_offset
+                            dw_mask = n_moved_mask & k_moved_mask
+                            tl.store(
+                                dw_ptrs_2,
+                                gl.convert_layout(
+                                    total_2.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)
+                                ),
+                                dw_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_M)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["n_tiles", "k_tiles", "splits"])
+def gated_linear_backward_dw_hopper_merge(
+    dw_ptr, partial_ptr,
+    dw_stride_0, dw_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, K, n_tiles, k_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes dw."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, n_tile, k_tile = kl.grouped_order(pid, n_tiles, k_tiles, 1)
+    n_start = n_tile * BLOCK_N
+    k_start = k_tile * BLOCK_K
+    n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+    n_mask = n < N
+    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = k < K
+    partial_offset = n * partial_stride_2
+    partial_offset_2 = k * partial_stride_3
+    partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, n_mask & k_mask, splits, tl.float32)
+    partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
+    total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, n_mask & k_mask, splits, tl.float32)
+
+    # dw[n, k] = sum(m: T(t10) * x[m, k])
+    tl.store(dw_ptr + n * dw_stride_0 + k * dw_stride_1, total.to(T), n_mask & k_mask)
+
+    # dw[N + n, k] = sum(m: T(dy[m, n] * t4) * x[m, k])
+    tl.store(dw_ptr + (N + n) * dw_stride_0 + k * dw_stride_1, total_2.to(T), n_mask & k_mask)
+
+
 @triton.jit(do_not_specialize=["M"])
 def gated_linear_backward_dw_dy_staged_flat(
     dy_ptr, saved_z_ptr, saved_z_2_ptr, dy_staged_ptr, dy_staged_2_ptr,
@@ -289,7 +662,7 @@ def gated_linear_backward_dw_dy_staged_flat(
 
     # let t5 = dy[m, n] * saved_z_2[m, n] * sigmoid(saved_z[m, n]) * (1.0 + saved_z[m, n] * (1.0 - sigmoid(saved_z[m,
     # n])))
-    t4 = tl.sigmoid(saved_z)
+    t4 = kl.fast_sigmoid(saved_z)
     t5 = dy * saved_z_2 * t4 * (1.0 + saved_z * (1.0 - t4))
 
     # let t = 1.0 + erf(saved_z[m, n] * 0.7071067811865476)
@@ -388,7 +761,7 @@ def gated_linear_backward_dw_dy_staged_tiled(
 
     # let t5 = dy[m, n] * saved_z_2[m, n] * sigmoid(saved_z[m, n]) * (1.0 + saved_z[m, n] * (1.0 - sigmoid(saved_z[m,
     # n])))
-    t4 = tl.sigmoid(saved_z)
+    t4 = kl.fast_sigmoid(saved_z)
     t5 = dy * saved_z_2 * t4 * (1.0 + saved_z * (1.0 - t4))
 
     # let t = 1.0 + erf(saved_z[m, n] * 0.7071067811865476)
@@ -573,4 +946,353 @@ def gated_linear_backward_dw_staged_operands_product_merge(
     tl.store(dw_ptr + (N + n) * dw_stride_0 + k * dw_stride_1, total_2.to(T), n_mask & k_mask)
 
 
-KERNEL = runtime.Kernel(gated_linear_backward_dw, DESCRIPTION, digest="b5c0b4ed32f1")
+@gluon.jit(do_not_specialize=["splits", "n_tiles", "k_tiles", "M"])
+def gated_linear_backward_dw_staged_operands_hopper(
+    x_ptr, dw_ptr, partial_ptr, dy_staged_ptr, dy_staged_2_ptr,
+    x_stride_0, x_stride_1, dw_stride_0, dw_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dy_staged_stride_0, dy_staged_stride_1, dy_staged_2_stride_0, dy_staged_2_stride_1,
+    N, K, splits, n_tiles, k_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_N: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr,
+    BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr,
+    OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    dy_staged_desc, dy_staged_rest_desc, x_desc, x_rest_desc, dy_staged_2_desc, dy_staged_2_rest_desc, dw_desc,
+    dw_rest_desc, dw_desc_2, dw_rest_desc_2,
+):
+    """With dy_staged and dy_staged_2 in scratch from earlier launches, one warp group loads, and two multiply. Writes
+    dw."""
+    dy_staged_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_N,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_M, DY_STAGED_TRANSPOSED
+    )
+    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_M, X_TRANSPOSED)
+    dy_staged_2_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_N,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_M, DY_STAGED_2_TRANSPOSED
+    )
+    x_tiles_2 = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_M, X_TRANSPOSED)
+    ring = hopper.make_operand_ring(
+        dy_staged_tiles + x_tiles + dy_staged_2_tiles + x_tiles_2, True, False, 1 if PINGPONG else 2
+    )
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                gated_linear_backward_dw_staged_operands_hopper_producer,
+                (
+                    ring, N, K, splits, n_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_N, BACKS_LEFT, BLOCK_K,
+                    BLOCK_M, SWAP, PARTS, MAIN, REST, DY_STAGED_TRANSPOSED, X_TRANSPOSED, DY_STAGED_2_TRANSPOSED,
+                    dy_staged_desc, dy_staged_rest_desc, x_desc, x_rest_desc, dy_staged_2_desc, dy_staged_2_rest_desc
+                )
+            ),
+            (
+                gated_linear_backward_dw_staged_operands_hopper_consumer,
+                (
+                    0, ring, x_tiles, dy_staged_tiles, x_tiles_2, dy_staged_2_tiles, dw_ptr, partial_ptr, dw_stride_0,
+                    dw_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, N, K, splits,
+                    n_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_N, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, MAIN, REST, UNROLL, X_TRANSPOSED,
+                    DY_STAGED_TRANSPOSED, DY_STAGED_2_TRANSPOSED, PIECES, EVEN_K, T, dw_desc, dw_rest_desc, dw_desc_2,
+                    dw_rest_desc_2
+                )
+            ),
+            (
+                gated_linear_backward_dw_staged_operands_hopper_consumer,
+                (
+                    1, ring, x_tiles, dy_staged_tiles, x_tiles_2, dy_staged_2_tiles, dw_ptr, partial_ptr, dw_stride_0,
+                    dw_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, N, K, splits,
+                    n_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_N, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, MAIN, REST, UNROLL, X_TRANSPOSED,
+                    DY_STAGED_TRANSPOSED, DY_STAGED_2_TRANSPOSED, PIECES, EVEN_K, T, dw_desc, dw_rest_desc, dw_desc_2,
+                    dw_rest_desc_2
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def gated_linear_backward_dw_staged_operands_hopper_producer(
+    ring,
+    N, K, splits, n_tiles, k_tiles, M,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_N: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    DY_STAGED_2_TRANSPOSED: tl.constexpr,
+    dy_staged_desc, dy_staged_rest_desc, x_desc, x_rest_desc, dy_staged_2_desc, dy_staged_2_rest_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * n_tiles * k_tiles, tl.num_programs(0)):
+        batch, n_tile, k_tile = kl.grouped_order(tile, n_tiles, k_tiles, GROUP)
+        split = batch % parts
+        n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_UP else n_tile * BLOCK_N
+        k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_LEFT else k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_M):
+            dy_staged_at = hopper.part_coordinates(
+                (), n_start, k_tile, (BLOCK_N,) if not SWAP else (MAIN, REST)[:PARTS], DY_STAGED_TRANSPOSED
+            )
+            x_at = hopper.part_coordinates(
+                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+            )
+            dy_staged_2_at = hopper.part_coordinates(
+                (), n_start, k_tile, (BLOCK_N,) if not SWAP else (MAIN, REST)[:PARTS], DY_STAGED_2_TRANSPOSED
+            )
+            hopper.tma_load(
+                ring, step,
+                (dy_staged_desc, dy_staged_rest_desc)[:1 if not SWAP else PARTS]
+                + (x_desc, x_rest_desc)[:1 if SWAP else PARTS]
+                + (dy_staged_2_desc, dy_staged_2_rest_desc)[:1 if not SWAP else PARTS]
+                + (x_desc, x_rest_desc)[:1 if SWAP else PARTS],
+                dy_staged_at + x_at + dy_staged_2_at + x_at
+            )
+            step += 1
+
+
+@gluon.jit
+def gated_linear_backward_dw_staged_operands_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, x_tiles, dy_staged_tiles, x_tiles_2, dy_staged_2_tiles,
+    dw_ptr, partial_ptr,
+    dw_stride_0, dw_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, K, splits, n_tiles, k_tiles, M,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_N: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, UNROLL: tl.constexpr, X_TRANSPOSED: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr,
+    DY_STAGED_2_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr,
+    dw_desc, dw_rest_desc, dw_desc_2, dw_rest_desc_2,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    dw_staging = hopper.allocate_staging((dw_desc, dw_rest_desc)[:PARTS]) if dw_desc is not None else ()
+    dw_staging_2 = hopper.allocate_staging((dw_desc_2, dw_rest_desc_2)[:PARTS]) if dw_desc_2 is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * n_tiles * k_tiles, tl.num_programs(0)):
+        batch, n_tile, k_tile = kl.grouped_order(tile, n_tiles, k_tiles, GROUP)
+        split = batch % parts
+        n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_UP else n_tile * BLOCK_N
+        k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_LEFT else k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # dw[n, k] = sum(m: T(t10) * x[m, k])
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+
+            # dw[N + n, k] = sum(m: T(dy[m, n] * t4) * x[m, k])
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, dy_staged_tiles, (HALF * STACKED + stack) * 64, DY_STAGED_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, dy_staged_tiles, DY_STAGED_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack * 2 + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, x_tiles_2, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, dy_staged_2_tiles, (HALF * STACKED + stack) * 64,
+                                    DY_STAGED_2_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, dy_staged_2_tiles, DY_STAGED_2_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, x_tiles_2, X_TRANSPOSED)
+                            total_acc_2 = hopper.multiply_into(total_acc_2, stack, a, b, SWAP, stack * 2 + 2)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                total_acc_2 = hopper.finished(total_acc_2, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            n_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        n_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        n_out_mask = n_out < N
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = (k_out < K) | EVEN_K
+                        partial_offset = n_out * partial_stride_2
+                        partial_offset_2 = k_out * partial_stride_3
+                        partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
+                        partial_mask = n_out_mask & k_out_mask
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            partial_mask
+                        )
+                        partial_ptrs = (
+                            partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset
+                            + partial_offset_2
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE,
+                                SWAP
+                            ),
+                            partial_mask
+                        )
+                    else:
+                        first_row = (
+                            n_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        n_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        k_moved = first_column + k_moved
+                        n_moved_mask = n_moved < N
+                        k_moved_mask = (k_moved < K) | EVEN_K
+                        total_2 = hopper.piece_of(
+                            total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+
+                        # dw[n, k] = sum(m: T(t10) * x[m, k])
+                        if dw_desc is not None:
+                            hopper.tma_store(
+                                (dw_desc, dw_rest_desc)[subtile % PARTS], (first_row, first_column), total.to(T),
+                                dw_staging[subtile % PARTS]
+                            )
+                        else:
+                            dw_offset = k_moved * dw_stride_1
+                            dw_ptrs = dw_ptr + n_moved * dw_stride_0 + dw_offset
+                            dw_mask = n_moved_mask & k_moved_mask
+                            tl.store(
+                                dw_ptrs,
+                                gl.convert_layout(total.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                dw_mask
+                            )
+
+                        # dw[N + n, k] = sum(m: T(dy[m, n] * t4) * x[m, k])
+                        if dw_desc_2 is not None:
+                            hopper.tma_store(
+                                (dw_desc_2, dw_rest_desc_2)[subtile % PARTS], (first_row, first_column), total_2.to(T),
+                                dw_staging_2[subtile % PARTS]
+                            )
+                        else:
+                            dw_offset = k_moved * dw_stride_1
+                            dw_ptrs_2 = dw_ptr + (N + n_moved) * dw_stride_0 + dw_offset
+                            dw_mask = n_moved_mask & k_moved_mask
+                            tl.store(
+                                dw_ptrs_2,
+                                gl.convert_layout(
+                                    total_2.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)
+                                ),
+                                dw_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_M)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["n_tiles", "k_tiles", "splits"])
+def gated_linear_backward_dw_staged_operands_hopper_merge(
+    dw_ptr, partial_ptr,
+    dw_stride_0, dw_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, K, n_tiles, k_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes dw."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, n_tile, k_tile = kl.grouped_order(pid, n_tiles, k_tiles, 1)
+    n_start = n_tile * BLOCK_N
+    k_start = k_tile * BLOCK_K
+    n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+    n_mask = n < N
+    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = k < K
+    partial_offset = n * partial_stride_2
+    partial_offset_2 = k * partial_stride_3
+    partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, n_mask & k_mask, splits, tl.float32)
+    partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
+    total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, n_mask & k_mask, splits, tl.float32)
+
+    # dw[n, k] = sum(m: T(t10) * x[m, k])
+    tl.store(dw_ptr + n * dw_stride_0 + k * dw_stride_1, total.to(T), n_mask & k_mask)
+
+    # dw[N + n, k] = sum(m: T(dy[m, n] * t4) * x[m, k])
+    tl.store(dw_ptr + (N + n) * dw_stride_0 + k * dw_stride_1, total_2.to(T), n_mask & k_mask)
+
+
+KERNEL = runtime.Kernel(gated_linear_backward_dw, DESCRIPTION, digest="aa4a57d16660")

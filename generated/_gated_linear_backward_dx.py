@@ -2,10 +2,13 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 from triton.language.extra import libdevice
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._gated_linear_backward_dx_launches import DESCRIPTION
 
@@ -241,6 +244,351 @@ def gated_linear_backward_dx_product_merge(
     tl.store(dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1, dx.to(T), m_mask & k_mask)
 
 
+@gluon.jit(do_not_specialize=["splits", "m_tiles", "k_tiles", "M"])
+def gated_linear_backward_dx_hopper(
+    dy_ptr, saved_z_ptr, saved_z_2_ptr, w_ptr, dx_ptr, partial_ptr,
+    dy_stride_0, dy_stride_1, saved_z_stride_0, saved_z_stride_1, saved_z_2_stride_0, saved_z_2_stride_1, w_stride_0,
+    w_stride_1, dx_stride_0, dx_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, K, splits, m_tiles, k_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
+    SAVED_Z_2_TRANSPOSED: tl.constexpr, SAVED_Z_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    PARTS: tl.constexpr, W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr,
+    REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    EVEN_N: tl.constexpr, act: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    dy_desc, saved_z_2_desc, saved_z_desc, w_desc, w_rest_desc, w_desc_2, w_rest_desc_2, dx_desc, dx_rest_desc,
+):
+    """One warp group loads, and two multiply. Writes dx."""
+    dy_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_M,), BLOCK_N, DY_TRANSPOSED)
+    saved_z_2_tiles = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_M,), BLOCK_N, SAVED_Z_2_TRANSPOSED)
+    saved_z_tiles = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_M,), BLOCK_N, SAVED_Z_TRANSPOSED)
+    w_tiles = hopper.allocate_parts(T, STAGES, (MAIN, REST)[:PARTS], BLOCK_N, W_TRANSPOSED)
+    w_tiles_2 = hopper.allocate_parts(T, STAGES, (MAIN, REST)[:PARTS], BLOCK_N, W_TRANSPOSED)
+    ring = hopper.make_operand_ring(
+        dy_tiles + saved_z_2_tiles + saved_z_tiles + w_tiles + w_tiles_2, True, False, 1 if PINGPONG else 2
+    )
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                gated_linear_backward_dx_hopper_producer,
+                (
+                    ring, N, splits, m_tiles, k_tiles, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K, BLOCK_N, PARTS,
+                    DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED, SAVED_Z_TRANSPOSED, MAIN, REST, W_TRANSPOSED, dy_desc,
+                    saved_z_2_desc, saved_z_desc, w_desc, w_rest_desc, w_desc_2, w_rest_desc_2
+                )
+            ),
+            (
+                gated_linear_backward_dx_hopper_consumer,
+                (
+                    0, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2, dx_ptr, partial_ptr,
+                    dx_stride_0, dx_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, N,
+                    K, splits, m_tiles, k_tiles, M, PINGPONG, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_M,
+                    BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL, DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED,
+                    SAVED_Z_TRANSPOSED, EVEN_N, act, T, W_TRANSPOSED, PIECES, EVEN_K, dx_desc, dx_rest_desc
+                )
+            ),
+            (
+                gated_linear_backward_dx_hopper_consumer,
+                (
+                    1, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2, dx_ptr, partial_ptr,
+                    dx_stride_0, dx_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, N,
+                    K, splits, m_tiles, k_tiles, M, PINGPONG, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_M,
+                    BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL, DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED,
+                    SAVED_Z_TRANSPOSED, EVEN_N, act, T, W_TRANSPOSED, PIECES, EVEN_K, dx_desc, dx_rest_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def gated_linear_backward_dx_hopper_producer(
+    ring,
+    N, splits, m_tiles, k_tiles,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr, PARTS: tl.constexpr, DY_TRANSPOSED: tl.constexpr, SAVED_Z_2_TRANSPOSED: tl.constexpr,
+    SAVED_Z_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    dy_desc, saved_z_2_desc, saved_z_desc, w_desc, w_rest_desc, w_desc_2, w_rest_desc_2,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * k_tiles, tl.num_programs(0)):
+        batch, m_tile, k_tile = kl.grouped_order(tile, m_tiles, k_tiles, GROUP)
+        split = batch % parts
+        m_start = m_tile * BLOCK_M
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_N):
+            dy_at = hopper.part_coordinates((), m_start, k_tile, (BLOCK_M,), DY_TRANSPOSED)
+            saved_z_2_at = hopper.part_coordinates((), m_start, k_tile, (BLOCK_M,), SAVED_Z_2_TRANSPOSED)
+            saved_z_at = hopper.part_coordinates((), m_start, k_tile, (BLOCK_M,), SAVED_Z_TRANSPOSED)
+            w_at = hopper.part_coordinates((), k_start, k_tile, (MAIN, REST)[:PARTS], W_TRANSPOSED)
+            hopper.tma_load(
+                ring, step,
+                (dy_desc,) + (saved_z_2_desc,) + (saved_z_desc,) + (w_desc, w_rest_desc)[:PARTS]
+                + (w_desc_2, w_rest_desc_2)[:PARTS],
+                dy_at + saved_z_2_at + saved_z_at + w_at + w_at
+            )
+            step += 1
+
+
+@gluon.jit
+def gated_linear_backward_dx_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2,
+    dx_ptr, partial_ptr,
+    dx_stride_0, dx_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, K, splits, m_tiles, k_tiles, M,
+    PINGPONG: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, INT: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr,
+    STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
+    SAVED_Z_2_TRANSPOSED: tl.constexpr, SAVED_Z_TRANSPOSED: tl.constexpr, EVEN_N: tl.constexpr, act: tl.constexpr,
+    T: tl.constexpr, W_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    dx_desc, dx_rest_desc,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, False), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, False)
+    )
+    dx_staging = hopper.allocate_staging((dx_desc, dx_rest_desc)[:PARTS]) if dx_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * k_tiles, tl.num_programs(0)):
+        batch, m_tile, k_tile = kl.grouped_order(tile, m_tiles, k_tiles, GROUP)
+        split = batch % parts
+        m_start = m_tile * BLOCK_M
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # dx[m, k] = sum(n < N: T(dy[m, n] * t4) * w[N + n, k]) + sum(n < N: T(t10) * w[n, k])
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], False)
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], False)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_N, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            dy = hopper.first_operand(
+                                ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
+                            ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
+                            saved_z_2 = hopper.first_operand(
+                                ring, number, saved_z_2_tiles, (HALF * STACKED + stack) * 64, SAVED_Z_2_TRANSPOSED
+                            ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
+                            saved_z = hopper.first_operand(
+                                ring, number, saved_z_tiles, (HALF * STACKED + stack) * 64, SAVED_Z_TRANSPOSED
+                            ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
+                            n = (
+                                k_tile_2 + chunk * BLOCK_N
+                                + hopper.lanes(BLOCK_N, 1, hopper.operand_layout(BLOCK_N, BLOCK_N), INT)
+                            )
+                            n_mask = (n < N) | EVEN_N
+
+                            # let t5 = dy[m, n] * saved_z_2[m, n] * sigmoid(saved_z[m, n]) * (1.0 + saved_z[m, n] * (1.0
+                            # - sigmoid(saved_z[m, n])))
+                            t9 = dy.to(tl.float32) * saved_z_2
+                            t5 = kl.fast_sigmoid(saved_z)
+                            t5 = t9 * t5 * (1.0 + saved_z * (1.0 - t5))
+
+                            # let t = 1.0 + erf(saved_z[m, n] * 0.7071067811865476)
+                            t8 = saved_z * 0.7071067811865476
+                            t = 1.0 + tl.erf(t8)
+
+                            # let t2 = tanh(0.7978845608028654 * (saved_z[m, n] + 0.044715 * saved_z[m, n] ** 3))
+                            t2 = saved_z + 0.044715 * (saved_z * saved_z * saved_z)
+                            t2 = libdevice.tanh(0.7978845608028654 * t2)
+
+                            # let t3 = 1.0 + t2
+                            t3 = 1.0 + t2
+
+                            # let t6 = dy[m, n] * saved_z_2[m, n] * t if act == gelu else dy[m, n] * saved_z_2[m, n] *
+                            # t3
+                            t6 = t9 * t if act == "gelu" else t9 * t3
+
+                            # let t7 = 1.1283791670955126 * (dy[m, n] * saved_z_2[m, n] * (0.5 * saved_z[m, n]))
+                            t7 = 1.1283791670955126 * (t9 * (0.5 * saved_z))
+
+                            # let t8 = saved_z[m, n] * 0.7071067811865476 * (saved_z[m, n] * 0.7071067811865476)
+                            t8 *= t8
+
+                            # let t9 = dy[m, n] * saved_z_2[m, n] * saved_z[m, n] * (1.0 - t2 * t2) *
+                            # (0.3989422804014327 + 0.053516112204450184 * saved_z[m, n] ** 2)
+                            saved_z_term = 0.3989422804014327 + 0.053516112204450184 * (saved_z * saved_z)
+                            t9 = t9 * saved_z * (1.0 - t2 * t2) * saved_z_term
+
+                            # let t10 = t5 if act == silu else t6 * 0.5 + (t7 * exp(-t8) * 0.7071067811865476 if act ==
+                            # gelu else t9)
+                            if act == "silu":
+                                t10 = t5
+                            else:
+                                t10 = t6 * 0.5 + (t7 * tl.exp(-t8) * 0.7071067811865476 if act == "gelu" else t9)
+                            dy = tl.where(n_mask, t10, 0).to(T)
+                            b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, dy, b, False, 1)
+                            if stack == 0 and chunk > 0:
+                                hopper.release(ring, number - 1)
+                            dy = hopper.first_operand(
+                                ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
+                            ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
+                            saved_z = hopper.first_operand(
+                                ring, number, saved_z_tiles, (HALF * STACKED + stack) * 64, SAVED_Z_TRANSPOSED
+                            ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
+
+                            # let t = 1.0 + erf(saved_z[m, n] * 0.7071067811865476)
+                            t = 1.0 + tl.erf(saved_z * 0.7071067811865476)
+
+                            # let t2 = tanh(0.7978845608028654 * (saved_z[m, n] + 0.044715 * saved_z[m, n] ** 3))
+                            t2 = saved_z + 0.044715 * (saved_z * saved_z * saved_z)
+                            t2 = libdevice.tanh(0.7978845608028654 * t2)
+
+                            # let t3 = 1.0 + t2
+                            t3 = 1.0 + t2
+
+                            # let t4 = saved_z[m, n] * sigmoid(saved_z[m, n]) if act == silu else 0.5 * saved_z[m, n] *
+                            # t if act == gelu else 0.5 * saved_z[m, n] * t3
+                            if act == "silu":
+                                t4 = saved_z * kl.fast_sigmoid(saved_z)
+                            elif act == "gelu":
+                                t4 = 0.5 * saved_z * t
+                            else:
+                                t4 = 0.5 * saved_z * t3
+                            dy = tl.where(n_mask, dy.to(tl.float32) * t4, 0).to(T)
+                            b = hopper.second_operands(ring, number, w_tiles_2, W_TRANSPOSED)
+                            total_acc_2 = hopper.multiply_into(
+                                total_acc_2, stack, dy, b, False,
+                                0 if chunk * STACKED + stack == COUNT * STACKED - 1 else 1
+                            )
+                    hopper.release(ring, step + (COUNT - 1))
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = m_start + (HALF * STACKED + subtile // PARTS) * 64
+                        m_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        m_out_mask = m_out < M
+                        first_column = k_start + (subtile % PARTS * MAIN + piece * MAIN_PIECE)
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = (k_out < K) | EVEN_K
+                        partial_offset = m_out * partial_stride_2
+                        partial_offset_2 = k_out * partial_stride_3
+                        partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
+                        partial_mask = m_out_mask & k_out_mask
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, False
+                            ),
+                            partial_mask
+                        )
+                        partial_ptrs = (
+                            partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset
+                            + partial_offset_2
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE,
+                                False
+                            ),
+                            partial_mask
+                        )
+                    else:
+                        first_row = m_start + (HALF * STACKED + subtile // PARTS) * 64
+                        first_column = k_start + (subtile % PARTS * MAIN + piece * MAIN_PIECE)
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, False
+                        )
+                        total_2 = hopper.piece_of(
+                            total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, False
+                        )
+                        dx = total + total_2
+                        m_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        k_moved = first_column + k_moved
+                        m_moved_mask = m_moved < M
+                        k_moved_mask = (k_moved < K) | EVEN_K
+
+                        # dx[m, k] = sum(n < N: T(dy[m, n] * t4) * w[N + n, k]) + sum(n < N: T(t10) * w[n, k])
+                        if dx_desc is not None:
+                            hopper.tma_store(
+                                (dx_desc, dx_rest_desc)[subtile % PARTS], (first_row, first_column), dx.to(T),
+                                dx_staging[subtile % PARTS]
+                            )
+                        else:
+                            dx_ptrs = dx_ptr + kl.unfold(m_moved, dx_stride_0) + k_moved * dx_stride_1
+                            dx_mask = m_moved_mask & k_moved_mask
+                            tl.store(
+                                dx_ptrs,
+                                gl.convert_layout(dx.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                dx_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_N)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["m_tiles", "k_tiles", "M", "splits"])
+def gated_linear_backward_dx_hopper_merge(
+    dx_ptr, partial_ptr,
+    dx_stride_0, dx_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    K, m_tiles, k_tiles, M, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes dx."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, k_tile = kl.grouped_order(pid, m_tiles, k_tiles, 1)
+    m_start = m_tile * BLOCK_M
+    k_start = k_tile * BLOCK_K
+    m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = k < K
+    partial_offset = m * partial_stride_2
+    partial_offset_2 = k * partial_stride_3
+    partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & k_mask, splits, tl.float32)
+    partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
+    total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & k_mask, splits, tl.float32)
+    dx = total + total_2
+
+    # dx[m, k] = sum(n < N: T(dy[m, n] * t4) * w[N + n, k]) + sum(n < N: T(t10) * w[n, k])
+    tl.store(dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1, dx.to(T), m_mask & k_mask)
+
+
 @triton.jit(do_not_specialize=["M"])
 def gated_linear_backward_dx_dy_staged_flat(
     dy_ptr, saved_z_ptr, saved_z_2_ptr, dy_staged_ptr, dy_staged_2_ptr,
@@ -281,7 +629,7 @@ def gated_linear_backward_dx_dy_staged_flat(
 
     # let t5 = dy[m, n] * saved_z_2[m, n] * sigmoid(saved_z[m, n]) * (1.0 + saved_z[m, n] * (1.0 - sigmoid(saved_z[m,
     # n])))
-    t4 = tl.sigmoid(saved_z)
+    t4 = kl.fast_sigmoid(saved_z)
     t5 = dy * saved_z_2 * t4 * (1.0 + saved_z * (1.0 - t4))
 
     # let t = 1.0 + erf(saved_z[m, n] * 0.7071067811865476)
@@ -380,7 +728,7 @@ def gated_linear_backward_dx_dy_staged_tiled(
 
     # let t5 = dy[m, n] * saved_z_2[m, n] * sigmoid(saved_z[m, n]) * (1.0 + saved_z[m, n] * (1.0 - sigmoid(saved_z[m,
     # n])))
-    t4 = tl.sigmoid(saved_z)
+    t4 = kl.fast_sigmoid(saved_z)
     t5 = dy * saved_z_2 * t4 * (1.0 + saved_z * (1.0 - t4))
 
     # let t = 1.0 + erf(saved_z[m, n] * 0.7071067811865476)
@@ -554,4 +902,330 @@ def gated_linear_backward_dx_staged_operands_product_merge(
     tl.store(dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1, dx.to(T), m_mask & k_mask)
 
 
-KERNEL = runtime.Kernel(gated_linear_backward_dx, DESCRIPTION, digest="599ccf99a5d8")
+@gluon.jit(do_not_specialize=["splits", "m_tiles", "k_tiles", "M"])
+def gated_linear_backward_dx_staged_operands_hopper(
+    w_ptr, dx_ptr, partial_ptr, dy_staged_ptr, dy_staged_2_ptr,
+    w_stride_0, w_stride_1, dx_stride_0, dx_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dy_staged_stride_0, dy_staged_stride_1, dy_staged_2_stride_0, dy_staged_2_stride_1,
+    K, N, splits, m_tiles, k_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr,
+    BLOCK_K: tl.constexpr, W_TRANSPOSED: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr,
+    OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    dy_staged_desc, dy_staged_rest_desc, w_desc, w_rest_desc, dy_staged_2_desc, dy_staged_2_rest_desc, w_desc_2,
+    w_rest_desc_2, dx_desc, dx_rest_desc,
+):
+    """With dy_staged and dy_staged_2 in scratch from earlier launches, one warp group loads, and two multiply. Writes
+    dx."""
+    dy_staged_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_N, DY_STAGED_TRANSPOSED
+    )
+    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_N, W_TRANSPOSED)
+    dy_staged_2_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_N, DY_STAGED_2_TRANSPOSED
+    )
+    w_tiles_2 = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_N, W_TRANSPOSED)
+    ring = hopper.make_operand_ring(
+        dy_staged_tiles + w_tiles + dy_staged_2_tiles + w_tiles_2, True, False, 1 if PINGPONG else 2
+    )
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                gated_linear_backward_dx_staged_operands_hopper_producer,
+                (
+                    ring, K, N, splits, m_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K,
+                    BLOCK_N, SWAP, PARTS, MAIN, REST, DY_STAGED_TRANSPOSED, W_TRANSPOSED, DY_STAGED_2_TRANSPOSED,
+                    dy_staged_desc, dy_staged_rest_desc, w_desc, w_rest_desc, dy_staged_2_desc, dy_staged_2_rest_desc,
+                    w_desc_2, w_rest_desc_2
+                )
+            ),
+            (
+                gated_linear_backward_dx_staged_operands_hopper_consumer,
+                (
+                    0, ring, w_tiles, dy_staged_tiles, w_tiles_2, dy_staged_2_tiles, dx_ptr, partial_ptr, dx_stride_0,
+                    dx_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, K, N, splits,
+                    m_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED,
+                    DY_STAGED_TRANSPOSED, DY_STAGED_2_TRANSPOSED, PIECES, EVEN_K, T, dx_desc, dx_rest_desc
+                )
+            ),
+            (
+                gated_linear_backward_dx_staged_operands_hopper_consumer,
+                (
+                    1, ring, w_tiles, dy_staged_tiles, w_tiles_2, dy_staged_2_tiles, dx_ptr, partial_ptr, dx_stride_0,
+                    dx_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, K, N, splits,
+                    m_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED,
+                    DY_STAGED_TRANSPOSED, DY_STAGED_2_TRANSPOSED, PIECES, EVEN_K, T, dx_desc, dx_rest_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def gated_linear_backward_dx_staged_operands_hopper_producer(
+    ring,
+    K, N, splits, m_tiles, k_tiles, M,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    DY_STAGED_2_TRANSPOSED: tl.constexpr,
+    dy_staged_desc, dy_staged_rest_desc, w_desc, w_rest_desc, dy_staged_2_desc, dy_staged_2_rest_desc, w_desc_2,
+    w_rest_desc_2,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * k_tiles, tl.num_programs(0)):
+        batch, m_tile, k_tile = kl.grouped_order(tile, m_tiles, k_tiles, GROUP)
+        split = batch % parts
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_LEFT else k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_N):
+            dy_staged_at = hopper.part_coordinates(
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], DY_STAGED_TRANSPOSED
+            )
+            w_at = hopper.part_coordinates(
+                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+            )
+            dy_staged_2_at = hopper.part_coordinates(
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], DY_STAGED_2_TRANSPOSED
+            )
+            hopper.tma_load(
+                ring, step,
+                (dy_staged_desc, dy_staged_rest_desc)[:1 if not SWAP else PARTS]
+                + (w_desc, w_rest_desc)[:1 if SWAP else PARTS]
+                + (dy_staged_2_desc, dy_staged_2_rest_desc)[:1 if not SWAP else PARTS]
+                + (w_desc_2, w_rest_desc_2)[:1 if SWAP else PARTS],
+                dy_staged_at + w_at + dy_staged_2_at + w_at
+            )
+            step += 1
+
+
+@gluon.jit
+def gated_linear_backward_dx_staged_operands_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, w_tiles, dy_staged_tiles, w_tiles_2, dy_staged_2_tiles,
+    dx_ptr, partial_ptr,
+    dx_stride_0, dx_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    K, N, splits, m_tiles, k_tiles, M,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr,
+    DY_STAGED_2_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr,
+    dx_desc, dx_rest_desc,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    dx_staging = hopper.allocate_staging((dx_desc, dx_rest_desc)[:PARTS]) if dx_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * k_tiles, tl.num_programs(0)):
+        batch, m_tile, k_tile = kl.grouped_order(tile, m_tiles, k_tiles, GROUP)
+        split = batch % parts
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_LEFT else k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # dx[m, k] = sum(n < N: T(dy[m, n] * t4) * w[N + n, k]) + sum(n < N: T(t10) * w[n, k])
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_N, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, dy_staged_tiles, (HALF * STACKED + stack) * 64, DY_STAGED_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, dy_staged_tiles, DY_STAGED_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack * 2 + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, w_tiles_2, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, dy_staged_2_tiles, (HALF * STACKED + stack) * 64,
+                                    DY_STAGED_2_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, dy_staged_2_tiles, DY_STAGED_2_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, w_tiles_2, W_TRANSPOSED)
+                            total_acc_2 = hopper.multiply_into(total_acc_2, stack, a, b, SWAP, stack * 2 + 2)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                total_acc_2 = hopper.finished(total_acc_2, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            m_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        m_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        m_out_mask = m_out < M
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = (k_out < K) | EVEN_K
+                        partial_offset = m_out * partial_stride_2
+                        partial_offset_2 = k_out * partial_stride_3
+                        partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
+                        partial_mask = m_out_mask & k_out_mask
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            partial_mask
+                        )
+                        partial_ptrs = (
+                            partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset
+                            + partial_offset_2
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE,
+                                SWAP
+                            ),
+                            partial_mask
+                        )
+                    else:
+                        first_row = (
+                            m_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        total_2 = hopper.piece_of(
+                            total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        dx = total + total_2
+                        m_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        k_moved = first_column + k_moved
+                        m_moved_mask = m_moved < M
+                        k_moved_mask = (k_moved < K) | EVEN_K
+
+                        # dx[m, k] = sum(n < N: T(dy[m, n] * t4) * w[N + n, k]) + sum(n < N: T(t10) * w[n, k])
+                        if dx_desc is not None:
+                            hopper.tma_store(
+                                (dx_desc, dx_rest_desc)[subtile % PARTS], (first_row, first_column), dx.to(T),
+                                dx_staging[subtile % PARTS]
+                            )
+                        else:
+                            dx_ptrs = dx_ptr + kl.unfold(m_moved, dx_stride_0) + k_moved * dx_stride_1
+                            dx_mask = m_moved_mask & k_moved_mask
+                            tl.store(
+                                dx_ptrs,
+                                gl.convert_layout(dx.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                dx_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_N)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["m_tiles", "k_tiles", "M", "splits"])
+def gated_linear_backward_dx_staged_operands_hopper_merge(
+    dx_ptr, partial_ptr,
+    dx_stride_0, dx_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    K, m_tiles, k_tiles, M, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes dx."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, k_tile = kl.grouped_order(pid, m_tiles, k_tiles, 1)
+    m_start = m_tile * BLOCK_M
+    k_start = k_tile * BLOCK_K
+    m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = k < K
+    partial_offset = m * partial_stride_2
+    partial_offset_2 = k * partial_stride_3
+    partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & k_mask, splits, tl.float32)
+    partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
+    total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & k_mask, splits, tl.float32)
+    dx = total + total_2
+
+    # dx[m, k] = sum(n < N: T(dy[m, n] * t4) * w[N + n, k]) + sum(n < N: T(t10) * w[n, k])
+    tl.store(dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1, dx.to(T), m_mask & k_mask)
+
+
+KERNEL = runtime.Kernel(gated_linear_backward_dx, DESCRIPTION, digest="452aa44d4391")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_linear_backward_dx",
-    digest="599ccf99a5d8",
+    digest="452aa44d4391",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -521,8 +521,9 @@ DESCRIPTION = runtime.Description(
                         "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float(cdiv(cdiv(N, tile.n), split.n) * cdiv(tile.n, 128) if launch.accumulators > 2 else 0)"
-                        " + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.n == 1"
                         " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.m * tile.k) *"
                         " (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
@@ -569,6 +570,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_staging", "0.141"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
                 ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
                 ("fitted.gemm_stalls", "0.994"),
                 ("fitted.gemm_flat_tile_cycles", "1540.0"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
@@ -873,8 +875,774 @@ DESCRIPTION = runtime.Description(
             ),
         ),
         runtime.Variant(
+            name="hopper",
+            digest="72f1c5faf1dd",
+            applies=(
+                "gpu.capability == 90 and gpu.tma and aligned.dy"
+                " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1 and (M if folded2.dy == 1 else N) > 0"
+                " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
+                " else folded2.dy, bytes.dy) and aligned.saved_z_2"
+                " and (stride2.saved_z_2 if stride2.saved_z_2 == 1 else stride1.saved_z_2) == 1"
+                " and (M if stride2.saved_z_2 == 1 else N) > 0"
+                " and describable(N if stride2.saved_z_2 == 1 else M, stride1.saved_z_2 if stride2.saved_z_2 == 1"
+                " else stride2.saved_z_2, bytes.saved_z_2) and aligned.saved_z"
+                " and (stride2.saved_z if stride2.saved_z == 1 else stride1.saved_z) == 1"
+                " and (M if stride2.saved_z == 1 else N) > 0"
+                " and describable(N if stride2.saved_z == 1 else M, stride1.saved_z if stride2.saved_z == 1"
+                " else stride2.saved_z, bytes.saved_z)"
+                " and (1 if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else aligned.w)"
+                " and (((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w)"
+                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1"
+                " else (cdiv(K, 16) * 16 if 2 * N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1"
+                " and (K if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1 else N) > 0"
+                " and describable(N if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1"
+                " else K, ((cdiv(K, 16) * 16 if 2 * N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride2.w)"
+                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w, bytes.w)"
+                " and N * ((cdiv(K, 16) * 16 if 2 * N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride2.w) * bytes.w % 16 == 0"
+            ),
+            preferred="True",
+            knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and gpu.tma and aligned.dy"
+                        " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
+                        " and (M if folded2.dy == 1 else N) > 0"
+                        " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
+                        " else folded2.dy, bytes.dy) and aligned.saved_z_2"
+                        " and (stride2.saved_z_2 if stride2.saved_z_2 == 1 else stride1.saved_z_2) == 1"
+                        " and (M if stride2.saved_z_2 == 1 else N) > 0"
+                        " and describable(N if stride2.saved_z_2 == 1 else M, stride1.saved_z_2"
+                        " if stride2.saved_z_2 == 1 else stride2.saved_z_2, bytes.saved_z_2) and aligned.saved_z"
+                        " and (stride2.saved_z if stride2.saved_z == 1 else stride1.saved_z) == 1"
+                        " and (M if stride2.saved_z == 1 else N) > 0"
+                        " and describable(N if stride2.saved_z == 1 else M, stride1.saved_z"
+                        " if stride2.saved_z == 1 else stride2.saved_z, bytes.saved_z) and aligned.w"
+                        " and (stride1.w if stride1.w == 1 else stride2.w) == 1"
+                        " and (K if stride1.w == 1 else N) > 0"
+                        " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
+                        " else stride1.w, bytes.w) and N * stride2.w * bytes.w % 16 == 0 else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.w and"
+                            " (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                            " and stride1.w * bytes.w % 16 == 0)) else 'given' if gpu.capability == 90 and gpu.tma"
+                            " and aligned.dy and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
+                            " and (M if folded2.dy == 1 else N) > 0"
+                            " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
+                            " else folded2.dy, bytes.dy) and aligned.saved_z_2"
+                            " and (stride2.saved_z_2 if stride2.saved_z_2 == 1 else stride1.saved_z_2) == 1"
+                            " and (M if stride2.saved_z_2 == 1 else N) > 0"
+                            " and describable(N if stride2.saved_z_2 == 1 else M, stride1.saved_z_2"
+                            " if stride2.saved_z_2 == 1 else stride2.saved_z_2, bytes.saved_z_2)"
+                            " and aligned.saved_z and (stride2.saved_z if stride2.saved_z == 1 else stride1.saved_z)"
+                            " == 1 and (M if stride2.saved_z == 1 else N) > 0"
+                            " and describable(N if stride2.saved_z == 1 else M, stride1.saved_z"
+                            " if stride2.saved_z == 1 else stride2.saved_z, bytes.saved_z) and aligned.w"
+                            " and (stride1.w if stride1.w == 1 else stride2.w) == 1"
+                            " and (K if stride1.w == 1 else N) > 0"
+                            " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
+                            " else stride1.w, bytes.w) and N * stride2.w * bytes.w % 16 == 0 else 'aligned'"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    "max(fit(max(launch.height, 8), 128), 128)",
+                    alternatives=(
+                        "max(fit(max(launch.height, 8), 128 if launch.height > 512 else 64), 128)",
+                        "max(fit(max(launch.height, 8), 256), 128)",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.k",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (
+                        "min(128, 128 if tile.m > 128 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)"
+                    ),
+                    alternatives=(
+                        (
+                            "min(256, 128 if tile.m > 128 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "min(192, 128 if tile.m > 128 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "min(160, 128 if tile.m > 128 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "min(144, 128 if tile.m > 128 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("swap", ("no",), "'no'"),
+                runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.k if launch.swap else tile.m) == 64 else 'no'"),
+                runtime.Knob(
+                    "tile.n",
+                    (64, 128, 256),
+                    (
+                        "(2 if 2 * (tile.m if launch.swap else tile.k) *"
+                        " ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
+                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
+                    ),
+                ),
+                runtime.Knob(
+                    "split.n",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    "1",
+                    alternatives=(
+                        (
+                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
+                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
+                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
+                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob(
+                    "unroll",
+                    (1, 2),
+                    (
+                        "2 if (tile.m if launch.swap else tile.k) < 256"
+                        " and (tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) * 2"
+                        " * launch.resident == 1 else 1"
+                    ),
+                ),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * 2 <= hopper.room - 4 *"
+                        " launch.stage_bytes else 2 if 128 *"
+                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * 2 <= hopper.room"
+                        " - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4, 5, 6, 7, 8),
+                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+                ),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(2 * N * K) * 2.0 /"
+                " rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped((fitted.gemm_hopper_start_cycles +"
+                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.n) / float(gpu.sms))) * estimate.gemm.tile)"
+                " / rate.clock, fitted.gemm_hopper_memory *"
+                " (0.0 + 1.0 * float(M * N * 2) + estimate.part1 + estimate.part1 + 1.0 *"
+                " float(min(K * N + K * N, 2 * N * K) * 2) + 1.0 * float(M * K * 2)) / rate.memory)) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.n * launch.batches * launch.height * launch.width * 2) / rate.l2 if split.n > 1"
+                " else 0.0)"
+            ),
+            terms=(
+                ("aligned.w_aligned", "True"),
+                ("bytes.w_aligned", "2"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16 if 2 * N > 1 else 0"),
+                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w",
+                    (
+                        "2 * N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w",
+                    (
+                        "(cdiv(K, 16) * 16 if 2 * N > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
+                    ),
+                ),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "2 if config.grid == 'paired' else 1"),
+                ("launch.height", "M"),
+                ("launch.width", "K"),
+                ("launch.length", "N"),
+                ("launch.batches", "1"),
+                ("launch.bytes", "2"),
+                ("launch.tiles", "tiles(M, tile.m) * tiles(K, tile.k)"),
+                ("launch.steps", "cdiv(launch.length, tile.n)"),
+                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
+                ("hopper.main", "fit(tile.m if launch.swap else tile.k, tile.m if launch.swap else tile.k)"),
+                ("hopper.rest", "(tile.m if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.is_eager",
+                    (
+                        "2 * ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
+                        " (tile.m if launch.swap else tile.k) // 2 + config.unroll *"
+                        " (2 * ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64))"
+                        " * (tile.m if launch.swap else tile.k) // 2) <= 192"
+                    ),
+                ),
+                (
+                    "hopper.registers",
+                    (
+                        "2 * ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
+                        " (tile.m if launch.swap else tile.k) // 2 +"
+                        " min(2 * ((tile.k if launch.swap else tile.m) //"
+                        " ((1 if config.pingpong == 'yes' else 2) * 64)) * config.unroll, 2) * tile.n // 4"
+                    ),
+                ),
+                (
+                    "launch.stage_bytes",
+                    (
+                        "tile.m * tile.n * 2 + tile.m * tile.n * 4 + tile.m * tile.n * 4 + tile.k * tile.n * 2 +"
+                        " tile.k * tile.n * 2"
+                    ),
+                ),
+                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
+                (
+                    "launch.result_bytes",
+                    (
+                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
+                        " min(hopper.rest, hopper.main // config.pieces)) * 2"
+                    ),
+                ),
+                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(K, tile.k))"),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
+                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
+                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "estimate.gemm.steps * float((tile.k if launch.swap else tile.m) *"
+                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (0.0 + float(tile.n * 2) / rate.mma + float(tile.n * 2) / rate.mma)"
+                    ),
+                ),
+                ("estimate.gemm.narrow", "0"),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+                        " float(max(tile.m - M, 0)) * float(tile.n) * float(launch.bytes) + fitted.gemm_hopper_load *"
+                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) *"
+                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.n) *"
+                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.k * tile.n) *"
+                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.n) *"
+                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.k * tile.n) *"
+                        " float(launch.bytes) * 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.computing",
+                    (
+                        "estimate.gemm.steps * (0.0 + float(tile.m * tile.n) *"
+                        " (fitted.gemm_hopper_unpack + float(6 + (21 if act == 'silu' else 0) +"
+                        " (42 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (35 if act != 'silu' and act != 'gelu' else 0) + (5 if act != 'silu' else 0))) / rate.lanes"
+                        " + float(tile.m * tile.n) * (fitted.gemm_hopper_unpack +"
+                        " float(5 + (17 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
+                        " (28 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (27 if act != 'silu' and act != 'gelu' else 0))) / rate.lanes) + 0.0"
+                    ),
+                ),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(config.stages - 1))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
+                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
+                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
+                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
+                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
+                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0))))) /"
+                        " estimate.gemm.turns + max(2.0 *"
+                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
+                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
+                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0))))) -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
+                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
+                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
+                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
+                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
+                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0)))))"
+                    ),
+                ),
+                ("hopper.promotes", "False"),
+                (
+                    "estimate.part0",
+                    (
+                        "not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                        " and stride1.w * bytes.w % 16 == 0))"
+                    ),
+                ),
+                ("estimate.part1", "1.0 * float(M * N * 4)"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.25"),
+                ("fitted.gemm_launch_cycles", "2640.0"),
+                ("fitted.gemm_hopper_start_cycles", "2730.0"),
+                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_merge_cycles", "1520.0"),
+                ("fitted.gemm_partial_traffic", "1.79"),
+                ("fitted.gemm_hopper_word_row", "2.54"),
+                ("fitted.gemm_hopper_zero_fill", "0.0499"),
+                ("fitted.gemm_hopper_load", "0.282"),
+                ("fitted.gemm_hopper_gather", "0.00892"),
+                ("fitted.gemm_hopper_unpack", "5.37"),
+                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
+                ("fitted.gemm_hopper_steps", "1.07"),
+                ("fitted.gemm_hopper_load_power", "0.0631"),
+                ("fitted.gemm_hopper_contention", "0.0934"),
+                ("fitted.gemm_hopper_step_cycles", "52.9"),
+                ("fitted.gemm_hopper_wait_cycles", "172.0"),
+                ("fitted.gemm_hopper_gather_cycles", "665.0"),
+                ("fitted.gemm_hopper_tile_cycles", "601.0"),
+                ("fitted.gemm_hopper_partials", "3.46"),
+                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_store", "0.0384"),
+                ("fitted.gemm_narrow_cycles", "0.0906"),
+                ("fitted.gemm_sector_cycles", "0.575"),
+                ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "K"),
+            ),
+            legal=(
+                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+                (
+                    "(tile.k if launch.swap else tile.m) == 128 or (tile.k if launch.swap else tile.m) == 256"
+                    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.m) == 64"
+                ),
+                "config.stages > config.unroll",
+                "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                "tile.n * launch.bytes >= 128",
+                "hopper.main >= 32 * (config.pieces - 1)",
+                (
+                    "(((tile.k if launch.swap else tile.m) if not launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and folded2.dy == 1 else tile.n) * 2"
+                    " >= 32"
+                ),
+                (
+                    "(((tile.k if launch.swap else tile.m) if not launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride2.saved_z_2 == 1"
+                    " else tile.n) * 4 >= 32"
+                ),
+                (
+                    "(((tile.k if launch.swap else tile.m) if not launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride2.saved_z == 1"
+                    " else tile.n) * 4 >= 32"
+                ),
+                (
+                    "(((tile.k if launch.swap else tile.m) if launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride1.w == 1"
+                    " else tile.n) * 2 >= 32"
+                ),
+                (
+                    "(64 if launch.swap else min(hopper.rest if 1 + min(hopper.rest, 1) > 1"
+                    " else hopper.main, hopper.main // config.pieces)) * 2 >= 32"
+                ),
+                (
+                    "gpu.capability == 90 and gpu.tma and aligned.dy"
+                    " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
+                    " and (M if folded2.dy == 1 else N) > 0"
+                    " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
+                    " else folded2.dy, bytes.dy) and aligned.saved_z_2"
+                    " and (stride2.saved_z_2 if stride2.saved_z_2 == 1 else stride1.saved_z_2) == 1"
+                    " and (M if stride2.saved_z_2 == 1 else N) > 0"
+                    " and describable(N if stride2.saved_z_2 == 1 else M, stride1.saved_z_2"
+                    " if stride2.saved_z_2 == 1 else stride2.saved_z_2, bytes.saved_z_2) and aligned.saved_z"
+                    " and (stride2.saved_z if stride2.saved_z == 1 else stride1.saved_z) == 1"
+                    " and (M if stride2.saved_z == 1 else N) > 0"
+                    " and describable(N if stride2.saved_z == 1 else M, stride1.saved_z if stride2.saved_z == 1"
+                    " else stride2.saved_z, bytes.saved_z) and operands.aligned.w"
+                    " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                    " and (K if operands.stride1.w == 1 else N) > 0"
+                    " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
+                    " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
+                    " and N * operands.stride2.w * bytes.w % 16 == 0"
+                ),
+            ),
+            sensible=(
+                "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
+                (
+                    "(tile.m if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
+                    " or launch.tiles <= 2 * gpu.sms"
+                ),
+                "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 4 * gpu.sms",
+                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                    " and stride1.w * bytes.w % 16 == 0))"
+                ),
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "w_aligned",
+                    "T",
+                    ("2 * N", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                        " and stride1.w * bytes.w % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
+                runtime.Tensor("partial", "f32", ("2", "split.n", "M", "K"), role="scratch", exists="split.n > 1"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "gated_linear_backward_dx_product_align",
+                    programs=(
+                        "tiles(2 * N, fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w", "w_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "N",
+                        "K",
+                        "dtype(call.int)",
+                        "fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_backward_dx_hopper",
+                    programs=(
+                        "min(split.n * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
+                        " if launch.resident else split.n * tiles(M, tile.m) * launch.column_tiles"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dy", "saved_z", "saved_z_2", "w_aligned", "dx", "partial"),
+                    scalars=(),
+                    values=(
+                        "N",
+                        "K",
+                        "split.n",
+                        "tiles(M, tile.m)",
+                        "tiles(K, tile.k)",
+                        "M",
+                        "dtype(T)",
+                        "config.stages",
+                        "tile.m",
+                        "tile.n",
+                        "gpu.tma and folded2.dy == 1",
+                        "gpu.tma and stride2.saved_z_2 == 1",
+                        "gpu.tma and stride2.saved_z == 1",
+                        "hopper.main",
+                        "hopper.rest",
+                        "1 + min(hopper.rest, 1)",
+                        "gpu.tma and operands.stride1.w == 1",
+                        "config.pingpong == 'yes'",
+                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
+                        "104 if launch.resident > 1 else 232",
+                        "dtype(call.int)",
+                        "split.n > 1",
+                        "config.group",
+                        "tile.k",
+                        "min(hopper.main, hopper.main // config.pieces)",
+                        "min(hopper.rest, hopper.main // config.pieces)",
+                        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                        "config.unroll",
+                        "divides(tile.n, N)",
+                        "act",
+                        "config.pieces",
+                        "divides(tile.k, K)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "dy",
+                            when="((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
+                            shape=("N if folded2.dy == 1 else M", "M if folded2.dy == 1 else N"),
+                            strides=(
+                                "stride1.dy if folded2.dy == 1 else folded2.dy",
+                                "folded2.dy if folded2.dy == 1 else stride1.dy",
+                            ),
+                            block=(
+                                (
+                                    "tile.n if folded2.dy == 1 else (tile.k if launch.swap else tile.m)"
+                                    " if not launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main)"
+                                    " if folded2.dy == 1 else tile.n"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "saved_z_2",
+                            when="((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
+                            shape=("N if stride2.saved_z_2 == 1 else M", "M if stride2.saved_z_2 == 1 else N"),
+                            strides=(
+                                "stride1.saved_z_2 if stride2.saved_z_2 == 1 else stride2.saved_z_2",
+                                "stride2.saved_z_2 if stride2.saved_z_2 == 1 else stride1.saved_z_2",
+                            ),
+                            block=(
+                                (
+                                    "tile.n if stride2.saved_z_2 == 1 else (tile.k if launch.swap else tile.m)"
+                                    " if not launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main)"
+                                    " if stride2.saved_z_2 == 1 else tile.n"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "saved_z",
+                            when="((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
+                            shape=("N if stride2.saved_z == 1 else M", "M if stride2.saved_z == 1 else N"),
+                            strides=(
+                                "stride1.saved_z if stride2.saved_z == 1 else stride2.saved_z",
+                                "stride2.saved_z if stride2.saved_z == 1 else stride1.saved_z",
+                            ),
+                            block=(
+                                (
+                                    "tile.n if stride2.saved_z == 1 else (tile.k if launch.swap else tile.m)"
+                                    " if not launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main)"
+                                    " if stride2.saved_z == 1 else tile.n"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="((tile.k if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
+                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
+                            strides=(
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                (
+                                    "tile.n if operands.stride1.w == 1 else (tile.k if launch.swap else tile.m)"
+                                    " if launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.m) if launch.swap else hopper.main)"
+                                    " if operands.stride1.w == 1 else tile.n"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest) > 0",
+                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
+                            strides=(
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest",
+                                "(0 if launch.swap else hopper.rest) if operands.stride1.w == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="((tile.k if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
+                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
+                            strides=(
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                (
+                                    "tile.n if operands.stride1.w == 1 else (tile.k if launch.swap else tile.m)"
+                                    " if launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.m) if launch.swap else hopper.main)"
+                                    " if operands.stride1.w == 1 else tile.n"
+                                ),
+                            ),
+                            offset="N * operands.stride2.w",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest) > 0",
+                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
+                            strides=(
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest",
+                                "(0 if launch.swap else hopper.rest) if operands.stride1.w == 1 else tile.n",
+                            ),
+                            offset="N * operands.stride2.w",
+                        ),
+                        runtime.Descriptor(
+                            "dx",
+                            when=(
+                                "split.n == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+                                " and describable(M, folded2.dx, bytes.dx)"
+                            ),
+                            shape=("M", "K"),
+                            strides=("folded2.dx", "stride1.dx"),
+                            block=(
+                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dx",
+                            when=(
+                                "split.n == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+                                " and describable(M, folded2.dx, bytes.dx)"
+                            ),
+                            shape=("M", "K"),
+                            strides=("folded2.dx", "stride1.dx"),
+                            block=(
+                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "80 if launch.resident > 1 else 168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_backward_dx_hopper_merge",
+                    programs="tiles(M, 4) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dx", "partial"),
+                    scalars=(),
+                    values=(
+                        "K", "tiles(M, 4)", "tiles(K, fit(launch.width, 128))", "M", "split.n", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
+                    ),
+                ),
+            ),
+            is_portable=False,
+        ),
+        runtime.Variant(
             name="staged_operands_product",
-            digest="ebea309af4d2",
+            digest="ce03cc1a06d6",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -974,7 +1742,15 @@ DESCRIPTION = runtime.Description(
                             "1 if config.variant_1 == 'flat'"
                             " else fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64) if stride1.dy > 1"
                             " or stride1.saved_z_2 > 1 or stride1.saved_z > 1"
-                            " or 4 * N < 3 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
+                            " or 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
+                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+                        ),
+                        (
+                            "1 if config.variant_1 == 'flat'"
+                            " else fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64"
+                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
                             " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
                         ),
@@ -1234,13 +2010,13 @@ DESCRIPTION = runtime.Description(
                 "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0_flat_1 + estimate.part1_flat_1 +"
                 " estimate.part1_flat_1 + (0.0 + estimate.part2_flat_1 + estimate.part2_flat_1)) / rate.memory,"
-                " estimate.part16_flat_1, estimate.part22_flat_1,"
-                " (estimate.part23_flat_1 * (estimate.part24_flat_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part21_flat_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part15_flat_1) +"
-                " max(estimate.part23_flat_1 * estimate.part24_flat_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part25_flat_1) + fitted.nest_not_overlapped *"
-                " (estimate.part16_flat_1 + estimate.part22_flat_1 + estimate.part25_flat_1))"
+                " estimate.part15_flat_1, estimate.part21_flat_1,"
+                " (estimate.part22_flat_1 * (estimate.part23_flat_1 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part20_flat_1 *"
+                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part14_flat_1) +"
+                " max(estimate.part22_flat_1 * estimate.part23_flat_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part24_flat_1) + fitted.nest_not_overlapped *"
+                " (estimate.part15_flat_1 + estimate.part21_flat_1 + estimate.part24_flat_1))"
                 " if config.variant_1 == 'flat' else 0.0 +"
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tiled_1 + estimate.part1_tiled_1 +"
@@ -1298,63 +2074,61 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part4_flat_1", "tiles(M * N + (estimate.part3_flat_1 - 1), tile.m_n_1)"),
                 ("estimate.part5_flat_1", "float(max(M * N, 1)) / float(cdiv(max(M * N, 1), tile.m_n_1))"),
-                ("estimate.part6_flat_1", "gcd(16, M * N) < 16"),
                 (
-                    "estimate.part7_flat_1",
+                    "estimate.part6_flat_1",
                     (
                         "min(max(1 if estimate.part3_flat_1 > 1 else 0 if stride1.dy == 1"
                         " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
-                        " and stride1.dy_staged_2 == 1 and M * N > 0 and M * N % 2 == 1 else gcd(16, M * N)"
-                        " if estimate.part6_flat_1 else 1, 1) if estimate.part6_flat_1 else gcd(16, M * N), 16)"
+                        " and stride1.dy_staged_2 == 1 and M * N > 0 and M * N % 2 == 1 else gcd(16, M * N), 1)"
+                        " if gcd(16, M * N) < 16 else gcd(16, M * N), 16)"
                     ),
                 ),
                 (
-                    "estimate.part8_flat_1",
+                    "estimate.part7_flat_1",
                     (
-                        "max(min(min(estimate.part7_flat_1, 8) if stride1.dy == 1 else 1, tile.m_n_1),"
+                        "max(min(min(estimate.part6_flat_1, 8) if stride1.dy == 1 else 1, tile.m_n_1),"
                         " min(estimate.part3_flat_1, 8))"
                     ),
                 ),
                 (
+                    "estimate.part8_flat_1",
+                    "max(min(estimate.part7_flat_1, tile.m_n_1 // (config.warps_1 * gpu.warp_size)), 1)",
+                ),
+                (
                     "estimate.part9_flat_1",
-                    "max(min(estimate.part8_flat_1, tile.m_n_1 // (config.warps_1 * gpu.warp_size)), 1)",
+                    "cdiv(tile.m_n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.m_n_1, estimate.part8_flat_1)))",
                 ),
                 (
                     "estimate.part10_flat_1",
-                    "cdiv(tile.m_n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.m_n_1, estimate.part9_flat_1)))",
+                    (
+                        "max(min(min(estimate.part6_flat_1, 4) if stride1.saved_z_2 == 1 else 1, tile.m_n_1),"
+                        " min(estimate.part3_flat_1, 4))"
+                    ),
                 ),
                 (
                     "estimate.part11_flat_1",
                     (
-                        "max(min(min(estimate.part7_flat_1, 4) if stride1.saved_z_2 == 1 else 1, tile.m_n_1),"
+                        "max(min(min(estimate.part6_flat_1, 4) if stride1.saved_z == 1 else 1, tile.m_n_1),"
                         " min(estimate.part3_flat_1, 4))"
                     ),
                 ),
                 (
                     "estimate.part12_flat_1",
                     (
-                        "max(min(min(estimate.part7_flat_1, 4) if stride1.saved_z == 1 else 1, tile.m_n_1),"
-                        " min(estimate.part3_flat_1, 4))"
+                        "16.0 + (0.0 + (0.5 if estimate.part7_flat_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part9_flat_1) + (1.0 if estimate.part10_flat_1 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part9_flat_1) +"
+                        " (1.0 if estimate.part11_flat_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part9_flat_1) + 0.0 + fitted.nest_registers * float(estimate.part9_flat_1)) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part13_flat_1",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part8_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part10_flat_1) +"
-                        " (1.0 if estimate.part11_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part10_flat_1) +"
-                        " (1.0 if estimate.part12_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part10_flat_1) + 0.0 + fitted.nest_registers * float(estimate.part10_flat_1))"
-                        " + 1.0"
-                    ),
+                    "min(min(estimate.part12_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part14_flat_1",
-                    "min(min(estimate.part13_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part15_flat_1",
                     (
                         "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part5_flat_1 * 2.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5_flat_1 if stride1.dy == 1 else 1.0) *"
@@ -1367,83 +2141,83 @@ DESCRIPTION = runtime.Description(
                         " if stride1.dy_staged == 1 else 1.0) * 2.0)) + 1.0 * estimate.part5_flat_1 * 2.0 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5_flat_1"
                         " if stride1.dy_staged_2 == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part13_flat_1 - estimate.part14_flat_1) * float(config.warps_1 * gpu.warp_size) *"
+                        " ((estimate.part12_flat_1 - estimate.part13_flat_1) * float(config.warps_1 * gpu.warp_size) *"
                         " 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
+                    "estimate.part15_flat_1",
+                    "float(cdiv(estimate.part4_flat_1, gpu.sms)) * estimate.part14_flat_1 / rate.clock",
+                ),
+                (
                     "estimate.part16_flat_1",
-                    "float(cdiv(estimate.part4_flat_1, gpu.sms)) * estimate.part15_flat_1 / rate.clock",
+                    "fitted.nest_peeled * float(estimate.part9_flat_1) if estimate.part3_flat_1 > 1 else 0.0",
                 ),
                 (
                     "estimate.part17_flat_1",
-                    "fitted.nest_peeled * float(estimate.part10_flat_1) if estimate.part3_flat_1 > 1 else 0.0",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9_flat_1)",
                 ),
                 (
                     "estimate.part18_flat_1",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10_flat_1)",
+                    (
+                        "max(min(min(estimate.part6_flat_1, 8) if stride1.dy_staged == 1 else 1, tile.m_n_1),"
+                        " min(estimate.part3_flat_1, 8))"
+                    ),
                 ),
                 (
                     "estimate.part19_flat_1",
                     (
-                        "max(min(min(estimate.part7_flat_1, 8) if stride1.dy_staged == 1 else 1, tile.m_n_1),"
+                        "max(min(min(estimate.part6_flat_1, 8) if stride1.dy_staged_2 == 1 else 1, tile.m_n_1),"
                         " min(estimate.part3_flat_1, 8))"
                     ),
                 ),
                 (
                     "estimate.part20_flat_1",
                     (
-                        "max(min(min(estimate.part7_flat_1, 8) if stride1.dy_staged_2 == 1 else 1, tile.m_n_1),"
-                        " min(estimate.part3_flat_1, 8))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part9_flat_1 *"
+                        " (17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
+                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (32 if act != 'silu' and act != 'gelu' else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part7_flat_1)) +"
+                        " estimate.part16_flat_1) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part10_flat_1)) +"
+                        " estimate.part16_flat_1 + (0.0 if"
+                        " min(estimate.part10_flat_1, cdiv(tile.m_n_1, config.warps_1 * gpu.warp_size)) =="
+                        " estimate.part8_flat_1 else estimate.part17_flat_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part11_flat_1)) +"
+                        " estimate.part16_flat_1 + (0.0 if"
+                        " min(estimate.part11_flat_1, cdiv(tile.m_n_1, config.warps_1 * gpu.warp_size)) =="
+                        " estimate.part8_flat_1 else estimate.part17_flat_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part18_flat_1)) +"
+                        " estimate.part16_flat_1 + (0.0 if"
+                        " min(estimate.part18_flat_1, cdiv(tile.m_n_1, config.warps_1 * gpu.warp_size)) =="
+                        " estimate.part8_flat_1 else estimate.part17_flat_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part19_flat_1)) +"
+                        " estimate.part16_flat_1 + (0.0 if"
+                        " min(estimate.part19_flat_1, cdiv(tile.m_n_1, config.warps_1 * gpu.warp_size)) =="
+                        " estimate.part8_flat_1 else estimate.part17_flat_1)) / 1.0) + 0.0 + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part21_flat_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part10_flat_1 *"
-                        " (17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
-                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (32 if act != 'silu' and act != 'gelu' else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part10_flat_1, estimate.part8_flat_1)) +"
-                        " estimate.part17_flat_1) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part10_flat_1, estimate.part11_flat_1)) +"
-                        " estimate.part17_flat_1 + (0.0 if"
-                        " min(estimate.part11_flat_1, cdiv(tile.m_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part9_flat_1 else estimate.part18_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part10_flat_1, estimate.part12_flat_1)) +"
-                        " estimate.part17_flat_1 + (0.0 if"
-                        " min(estimate.part12_flat_1, cdiv(tile.m_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part9_flat_1 else estimate.part18_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part10_flat_1, estimate.part19_flat_1)) +"
-                        " estimate.part17_flat_1 + (0.0 if"
-                        " min(estimate.part19_flat_1, cdiv(tile.m_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part9_flat_1 else estimate.part18_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part10_flat_1, estimate.part20_flat_1)) +"
-                        " estimate.part17_flat_1 + (0.0 if"
-                        " min(estimate.part20_flat_1, cdiv(tile.m_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part9_flat_1 else estimate.part18_flat_1)) / 1.0) + 0.0 + 0.0))"
+                        "float(cdiv(estimate.part4_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
+                        " estimate.part20_flat_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part22_flat_1",
                     (
-                        "float(cdiv(estimate.part4_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part21_flat_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part23_flat_1",
-                    (
                         "max(float(cdiv(estimate.part4_flat_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part14_flat_1, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part13_flat_1, rate.threads) /"
                         " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + 1.0 * estimate.part5_flat_1 * 2.0 + 1.0 * estimate.part5_flat_1 * 4.0 + 1.0"
                         " * estimate.part5_flat_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part24_flat_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part25_flat_1", "float(estimate.part4_flat_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part23_flat_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part24_flat_1", "float(estimate.part4_flat_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1944,8 +2718,9 @@ DESCRIPTION = runtime.Description(
                         "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float(cdiv(cdiv(N, tile.n), split.n) * cdiv(tile.n, 128) if launch.accumulators > 2 else 0)"
-                        " + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.n == 1"
                         " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.m * tile.k) *"
                         " (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
@@ -1991,6 +2766,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_address", "0.188"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
                 ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
                 ("fitted.gemm_stalls", "0.994"),
                 ("fitted.gemm_flat_tile_cycles", "1540.0"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
@@ -2115,7 +2891,7 @@ DESCRIPTION = runtime.Description(
                             " and aligned.dy_staged > 0 and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0"
                             " else 1) > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1"
                             " and stride1.saved_z == 1 and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1"
-                            " and M * N > 0 and M * N % 2 == 1 else gcd(16, M * N) if gcd(16, M * N) < 16 else 1"
+                            " and M * N > 0 and M * N % 2 == 1 else gcd(16, M * N)"
                         ),
                         "divides(tile.m_n_1, M * N)",
                         (
@@ -2569,6 +3345,1545 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
             ),
+        ),
+        runtime.Variant(
+            name="staged_operands_hopper",
+            digest="ab6f12f27006",
+            applies=(
+                "gpu.capability == 90 and gpu.tma and aligned.dy_staged"
+                " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
+                " and (M if stride2.dy_staged == 1 else N) > 0"
+                " and describable(N if stride2.dy_staged == 1 else M, stride1.dy_staged if stride2.dy_staged == 1"
+                " else stride2.dy_staged, bytes.dy_staged)"
+                " and (1 if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else aligned.w)"
+                " and (((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w)"
+                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1"
+                " else (cdiv(K, 16) * 16 if 2 * N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1"
+                " and (K if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1 else N) > 0"
+                " and describable(N if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1"
+                " else K, ((cdiv(K, 16) * 16 if 2 * N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride2.w)"
+                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w, bytes.w) and aligned.dy_staged_2"
+                " and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2) == 1"
+                " and (M if stride2.dy_staged_2 == 1 else N) > 0"
+                " and describable(N if stride2.dy_staged_2 == 1 else M, stride1.dy_staged_2"
+                " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
+                " and N * ((cdiv(K, 16) * 16 if 2 * N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride2.w) * bytes.w % 16 == 0"
+            ),
+            preferred="M > 64",
+            knobs=(
+                runtime.Knob(
+                    "variant_1",
+                    ("flat", "tiled"),
+                    (
+                        "'flat' if (folded2.dy == stride1.dy * N or M == 1)"
+                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
+                        " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
+                        " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
+                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
+                        " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                        " if not ((folded2.dy == stride1.dy * N or M == 1)"
+                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
+                        " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
+                        " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
+                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
+                        " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                        " if (folded2.dy == stride1.dy * N or M == 1)"
+                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
+                        " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
+                        " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
+                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1) else 'tiled'"
+                    ),
+                    alternatives=(
+                        (
+                            "'flat' if (folded2.dy == stride1.dy * N or M == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
+                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'flat'"
+                            " if (folded2.dy == stride1.dy * N or M == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
+                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                            " if not ((folded2.dy == stride1.dy * N or M == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
+                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " if (folded2.dy == stride1.dy * N or M == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1) else 'tiled'"
+                        ),
+                        (
+                            "'tiled' if not ((folded2.dy == stride1.dy * N or M == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
+                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " if (folded2.dy == stride1.dy * N or M == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
+                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                            " if not ((folded2.dy == stride1.dy * N or M == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
+                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " if (folded2.dy == stride1.dy * N or M == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1) else 'tiled'"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.m_n_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(M * N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) if config.variant_1 == 'flat' else 1",
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "cache_1",
+                    ("default", "stream", "bypass"),
+                    "'stream' if 0.0 + float(M * N * 2) + float(M * N * 2) <= rate.l2_bytes else 'default'",
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.n_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_1 == 'flat' else fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))",
+                    alternatives=(
+                        (
+                            "1 if config.variant_1 == 'flat'"
+                            " else fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64) if stride1.dy > 1"
+                            " or stride1.saved_z_2 > 1 or stride1.saved_z > 1"
+                            " or 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
+                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+                        ),
+                        (
+                            "1 if config.variant_1 == 'flat'"
+                            " else fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64"
+                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
+                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.m_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_1 == 'flat' else"
+                        " fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // tile.n_1)"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "warps_1",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4)))"
+                        " if config.variant_1 == 'flat' else"
+                        " fit(16, max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "overlap_1",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "(('late' if cdiv(M * N, tile.m_n_1) * tile.m_n_1 > 16384 * gpu.sms"
+                        " and cdiv(M * N, tile.m_n_1) * tile.m_n_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else 'none') if config.variant_1 == 'flat'"
+                        " else ('late' if cdiv(M, tile.m_1) * cdiv(N, tile.n_1) * tile.m_1 * tile.n_1 > 16384 *"
+                        " gpu.sms and cdiv(M, tile.m_1) * cdiv(N, tile.n_1) * tile.m_1 * tile.n_1 <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and gpu.tma and aligned.dy_staged"
+                        " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
+                        " and (M if stride2.dy_staged == 1 else N) > 0"
+                        " and describable(N if stride2.dy_staged == 1 else M, stride1.dy_staged"
+                        " if stride2.dy_staged == 1 else stride2.dy_staged, bytes.dy_staged) and aligned.w"
+                        " and (stride1.w if stride1.w == 1 else stride2.w) == 1"
+                        " and (K if stride1.w == 1 else N) > 0"
+                        " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
+                        " else stride1.w, bytes.w) and aligned.dy_staged_2"
+                        " and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2) == 1"
+                        " and (M if stride2.dy_staged_2 == 1 else N) > 0"
+                        " and describable(N if stride2.dy_staged_2 == 1 else M, stride1.dy_staged_2"
+                        " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
+                        " and N * stride2.w * bytes.w % 16 == 0 else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.w and"
+                            " (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                            " and stride1.w * bytes.w % 16 == 0)) else 'given' if gpu.capability == 90 and gpu.tma"
+                            " and aligned.dy_staged and (stride2.dy_staged if stride2.dy_staged == 1"
+                            " else stride1.dy_staged) == 1 and (M if stride2.dy_staged == 1 else N) > 0"
+                            " and describable(N if stride2.dy_staged == 1 else M, stride1.dy_staged"
+                            " if stride2.dy_staged == 1 else stride2.dy_staged, bytes.dy_staged) and aligned.w"
+                            " and (stride1.w if stride1.w == 1 else stride2.w) == 1"
+                            " and (K if stride1.w == 1 else N) > 0"
+                            " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
+                            " else stride1.w, bytes.w) and aligned.dy_staged_2"
+                            " and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2) == 1"
+                            " and (M if stride2.dy_staged_2 == 1 else N) > 0"
+                            " and describable(N if stride2.dy_staged_2 == 1 else M, stride1.dy_staged_2"
+                            " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
+                            " and N * stride2.w * bytes.w % 16 == 0 else 'aligned'"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    "fit(max(launch.height, 8), 128)",
+                    alternatives=(
+                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                        "fit(max(launch.height, 8), 256)",
+                        (
+                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) // 2 +"
+                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
+                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) > 64 else"
+                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.k",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (
+                        "max(next_power_of_2(min(128, 128 if tile.m > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                        " if not (tile.m == 128 or tile.m == 256)"
+                        " else min(128, 128 if tile.m > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(next_power_of_2(min(256, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(256, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(192, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(160, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(160, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(144, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(144, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.m == 128 or tile.m == 256) else 'no'"),
+                runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.k if launch.swap else tile.m) == 64 else 'no'"),
+                runtime.Knob(
+                    "tile.n",
+                    (64, 128, 256),
+                    (
+                        "(2 if 2 * (tile.m if launch.swap else tile.k) *"
+                        " ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
+                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
+                    ),
+                ),
+                runtime.Knob(
+                    "split.n",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    "1",
+                    alternatives=(
+                        (
+                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
+                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
+                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
+                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob("unroll", (1, 2), "1"),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * 2 <= hopper.room - 4 *"
+                        " launch.stage_bytes else 2 if 128 *"
+                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * 2 <= hopper.room"
+                        " - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4, 5, 6, 7, 8),
+                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+                ),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_flat_1 + estimate.part1_flat_1 +"
+                " estimate.part1_flat_1 + (0.0 + estimate.part2_flat_1 + estimate.part2_flat_1)) / rate.memory,"
+                " estimate.part15_flat_1, estimate.part21_flat_1,"
+                " (estimate.part22_flat_1 * (estimate.part23_flat_1 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part20_flat_1 *"
+                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part14_flat_1) +"
+                " max(estimate.part22_flat_1 * estimate.part23_flat_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part24_flat_1) + fitted.nest_not_overlapped *"
+                " (estimate.part15_flat_1 + estimate.part21_flat_1 + estimate.part24_flat_1))"
+                " if config.variant_1 == 'flat' else 0.0 +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tiled_1 + estimate.part1_tiled_1 +"
+                " estimate.part1_tiled_1 + (0.0 + estimate.part2_tiled_1 + estimate.part2_tiled_1)) / rate.memory,"
+                " estimate.part19_tiled_1, estimate.part26_tiled_1,"
+                " (estimate.part27_tiled_1 * (estimate.part28_tiled_1 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part25_tiled_1 *"
+                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_tiled_1) +"
+                " max(estimate.part27_tiled_1 * estimate.part28_tiled_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part29_tiled_1) + fitted.nest_not_overlapped *"
+                " (estimate.part19_tiled_1 + estimate.part26_tiled_1 + estimate.part29_tiled_1))) +"
+                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(2 * N * K) * 2.0"
+                " / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped((fitted.gemm_hopper_start_cycles +"
+                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.n) / float(gpu.sms))) * estimate.gemm.tile)"
+                " / rate.clock, fitted.gemm_hopper_memory *"
+                " (0.0 + estimate.part1 + 1.0 * float(min(K * N + K * N, 2 * N * K) * 2) + estimate.part1 + 1.0 *"
+                " float(M * K * 2)) / rate.memory)) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.n * launch.batches * launch.height * launch.width * 2) / rate.l2 if split.n > 1"
+                " else 0.0))"
+            ),
+            terms=(
+                ("aligned.dy_staged", "True"),
+                ("bytes.dy_staged", "2"),
+                ("stride2.dy_staged", "cdiv(N, 16) * 16 if M > 1 else 0"),
+                ("stride1.dy_staged", "1 if N > 1 else 0"),
+                ("span.dy_staged", "M * cdiv(N, 16) * 16"),
+                ("aligned.dy_staged_2", "True"),
+                ("bytes.dy_staged_2", "2"),
+                ("stride2.dy_staged_2", "cdiv(N, 16) * 16 if M > 1 else 0"),
+                ("stride1.dy_staged_2", "1 if N > 1 else 0"),
+                ("span.dy_staged_2", "M * cdiv(N, 16) * 16"),
+                ("launch.elements_flat_1", "tile.m_n_1"),
+                ("estimate.part0_flat_1", "float(M * N * 2)"),
+                ("estimate.part1_flat_1", "float(M * N * 4)"),
+                (
+                    "estimate.part2_flat_1",
+                    (
+                        "estimate.part0_flat_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
+                        " max(estimate.part0_flat_1, 1.0), 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part3_flat_1",
+                    (
+                        "8 if gcd(16, M * N) < 8 and tile.m_n_1 >= 512 and M * N > 0 and stride1.dy == 1"
+                        " and aligned.dy > 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
+                        " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride1.dy_staged == 1"
+                        " and aligned.dy_staged > 0 and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1"
+                    ),
+                ),
+                ("estimate.part4_flat_1", "tiles(M * N + (estimate.part3_flat_1 - 1), tile.m_n_1)"),
+                ("estimate.part5_flat_1", "float(max(M * N, 1)) / float(cdiv(max(M * N, 1), tile.m_n_1))"),
+                (
+                    "estimate.part6_flat_1",
+                    (
+                        "min(max(1 if estimate.part3_flat_1 > 1 else 0 if stride1.dy == 1"
+                        " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
+                        " and stride1.dy_staged_2 == 1 and M * N > 0 and M * N % 2 == 1 else gcd(16, M * N), 1)"
+                        " if gcd(16, M * N) < 16 else gcd(16, M * N), 16)"
+                    ),
+                ),
+                (
+                    "estimate.part7_flat_1",
+                    (
+                        "max(min(min(estimate.part6_flat_1, 8) if stride1.dy == 1 else 1, tile.m_n_1),"
+                        " min(estimate.part3_flat_1, 8))"
+                    ),
+                ),
+                (
+                    "estimate.part8_flat_1",
+                    "max(min(estimate.part7_flat_1, tile.m_n_1 // (config.warps_1 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part9_flat_1",
+                    "cdiv(tile.m_n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.m_n_1, estimate.part8_flat_1)))",
+                ),
+                (
+                    "estimate.part10_flat_1",
+                    (
+                        "max(min(min(estimate.part6_flat_1, 4) if stride1.saved_z_2 == 1 else 1, tile.m_n_1),"
+                        " min(estimate.part3_flat_1, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part11_flat_1",
+                    (
+                        "max(min(min(estimate.part6_flat_1, 4) if stride1.saved_z == 1 else 1, tile.m_n_1),"
+                        " min(estimate.part3_flat_1, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part12_flat_1",
+                    (
+                        "16.0 + (0.0 + (0.5 if estimate.part7_flat_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part9_flat_1) + (1.0 if estimate.part10_flat_1 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part9_flat_1) +"
+                        " (1.0 if estimate.part11_flat_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part9_flat_1) + 0.0 + fitted.nest_registers * float(estimate.part9_flat_1)) +"
+                        " 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part13_flat_1",
+                    "min(min(estimate.part12_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part14_flat_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part5_flat_1 * 2.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5_flat_1 if stride1.dy == 1 else 1.0) *"
+                        " 2.0)) * 1.0 / 1.0 + 1.0 * estimate.part5_flat_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5_flat_1 if stride1.saved_z_2 == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part5_flat_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5_flat_1 if stride1.saved_z == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part5_flat_1 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5_flat_1"
+                        " if stride1.dy_staged == 1 else 1.0) * 2.0)) + 1.0 * estimate.part5_flat_1 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5_flat_1"
+                        " if stride1.dy_staged_2 == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part12_flat_1 - estimate.part13_flat_1) * float(config.warps_1 * gpu.warp_size) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part15_flat_1",
+                    "float(cdiv(estimate.part4_flat_1, gpu.sms)) * estimate.part14_flat_1 / rate.clock",
+                ),
+                (
+                    "estimate.part16_flat_1",
+                    "fitted.nest_peeled * float(estimate.part9_flat_1) if estimate.part3_flat_1 > 1 else 0.0",
+                ),
+                (
+                    "estimate.part17_flat_1",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9_flat_1)",
+                ),
+                (
+                    "estimate.part18_flat_1",
+                    (
+                        "max(min(min(estimate.part6_flat_1, 8) if stride1.dy_staged == 1 else 1, tile.m_n_1),"
+                        " min(estimate.part3_flat_1, 8))"
+                    ),
+                ),
+                (
+                    "estimate.part19_flat_1",
+                    (
+                        "max(min(min(estimate.part6_flat_1, 8) if stride1.dy_staged_2 == 1 else 1, tile.m_n_1),"
+                        " min(estimate.part3_flat_1, 8))"
+                    ),
+                ),
+                (
+                    "estimate.part20_flat_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part9_flat_1 *"
+                        " (17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
+                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (32 if act != 'silu' and act != 'gelu' else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part7_flat_1)) +"
+                        " estimate.part16_flat_1) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part10_flat_1)) +"
+                        " estimate.part16_flat_1 + (0.0 if"
+                        " min(estimate.part10_flat_1, cdiv(tile.m_n_1, config.warps_1 * gpu.warp_size)) =="
+                        " estimate.part8_flat_1 else estimate.part17_flat_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part11_flat_1)) +"
+                        " estimate.part16_flat_1 + (0.0 if"
+                        " min(estimate.part11_flat_1, cdiv(tile.m_n_1, config.warps_1 * gpu.warp_size)) =="
+                        " estimate.part8_flat_1 else estimate.part17_flat_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part18_flat_1)) +"
+                        " estimate.part16_flat_1 + (0.0 if"
+                        " min(estimate.part18_flat_1, cdiv(tile.m_n_1, config.warps_1 * gpu.warp_size)) =="
+                        " estimate.part8_flat_1 else estimate.part17_flat_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part19_flat_1)) +"
+                        " estimate.part16_flat_1 + (0.0 if"
+                        " min(estimate.part19_flat_1, cdiv(tile.m_n_1, config.warps_1 * gpu.warp_size)) =="
+                        " estimate.part8_flat_1 else estimate.part17_flat_1)) / 1.0) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part21_flat_1",
+                    (
+                        "float(cdiv(estimate.part4_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
+                        " estimate.part20_flat_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part22_flat_1",
+                    (
+                        "max(float(cdiv(estimate.part4_flat_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part13_flat_1, rate.threads) /"
+                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part5_flat_1 * 2.0 + 1.0 * estimate.part5_flat_1 * 4.0 + 1.0"
+                        " * estimate.part5_flat_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part23_flat_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part24_flat_1", "float(estimate.part4_flat_1) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_peeled", "6.42"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("launch.elements_tiled_1", "tile.m_1 * tile.n_1"),
+                ("estimate.part0_tiled_1", "float(M * N * 2)"),
+                ("estimate.part1_tiled_1", "float(M * N * 4)"),
+                (
+                    "estimate.part2_tiled_1",
+                    (
+                        "estimate.part0_tiled_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
+                        " max(estimate.part0_tiled_1, 1.0), 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part3_tiled_1",
+                    (
+                        "8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512 and N > 0 and stride1.dy == 1"
+                        " and aligned.dy > 0 and folded2.dy >= 0 and stride1.saved_z_2 == 1"
+                        " and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
+                        " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
+                        " and aligned.saved_z > 0 and stride2.saved_z >= 0"
+                        " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
+                        " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
+                        " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
+                        " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+                        " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1"
+                    ),
+                ),
+                ("estimate.part4_tiled_1", "tiles(M, tile.m_1) * tiles(N + (estimate.part3_tiled_1 - 1), tile.n_1)"),
+                ("estimate.part5_tiled_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))"),
+                ("estimate.part6_tiled_1", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_1))"),
+                ("estimate.part7_tiled_1", "1.0 * estimate.part5_tiled_1 * estimate.part6_tiled_1 * 2.0"),
+                ("estimate.part8_tiled_1", "1.0 * estimate.part5_tiled_1 * estimate.part6_tiled_1 * 4.0"),
+                (
+                    "estimate.part9_tiled_1",
+                    (
+                        "gcd(16, N, folded2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
+                        " stride2.dy_staged_2)"
+                    ),
+                ),
+                (
+                    "estimate.part10_tiled_1",
+                    (
+                        "max(1 if estimate.part3_tiled_1 > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1"
+                        " and stride1.saved_z == 1 and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1"
+                        " and N > 0 and N % 2 == 1 else estimate.part9_tiled_1 if estimate.part9_tiled_1 < 16"
+                        " else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part11_tiled_1",
+                    (
+                        "max(min(min(estimate.part10_tiled_1 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 8) if folded2.dy == 1 else 1, tile.m_1),"
+                        " min(min(estimate.part10_tiled_1 if gcd(16, folded2.dy, N) < 16"
+                        " else gcd(16, folded2.dy, N), 16, 8) if stride1.dy == 1 else 1, tile.n_1),"
+                        " min(estimate.part3_tiled_1, 8))"
+                    ),
+                ),
+                (
+                    "estimate.part12_tiled_1",
+                    "max(min(estimate.part11_tiled_1, tile.m_1 * tile.n_1 // (config.warps_1 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part13_tiled_1",
+                    (
+                        "cdiv(tile.n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.n_1, estimate.part12_tiled_1)))"
+                        " * cdiv(tile.m_1, min(tile.m_1, cdiv(config.warps_1 * gpu.warp_size *"
+                        " estimate.part12_tiled_1, tile.n_1)))"
+                    ),
+                ),
+                (
+                    "estimate.part14_tiled_1",
+                    (
+                        "max(min(min(estimate.part10_tiled_1 if gcd(16, stride1.saved_z_2, M) < 16"
+                        " else gcd(16, stride1.saved_z_2, M), 16, 4) if stride2.saved_z_2 == 1 else 1, tile.m_1),"
+                        " min(min(estimate.part10_tiled_1 if gcd(16, stride2.saved_z_2, N) < 16"
+                        " else gcd(16, stride2.saved_z_2, N), 16, 4) if stride1.saved_z_2 == 1 else 1, tile.n_1),"
+                        " min(estimate.part3_tiled_1, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part15_tiled_1",
+                    (
+                        "max(min(min(estimate.part10_tiled_1 if gcd(16, stride1.saved_z, M) < 16"
+                        " else gcd(16, stride1.saved_z, M), 16, 4) if stride2.saved_z == 1 else 1, tile.m_1),"
+                        " min(min(estimate.part10_tiled_1 if gcd(16, stride2.saved_z, N) < 16"
+                        " else gcd(16, stride2.saved_z, N), 16, 4) if stride1.saved_z == 1 else 1, tile.n_1),"
+                        " min(estimate.part3_tiled_1, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part16_tiled_1",
+                    (
+                        "16.0 + (0.0 + (0.5 if estimate.part11_tiled_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13_tiled_1) +"
+                        " (1.0 if estimate.part14_tiled_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13_tiled_1) +"
+                        " (1.0 if estimate.part15_tiled_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13_tiled_1) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part13_tiled_1)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part17_tiled_1",
+                    "min(min(estimate.part16_tiled_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part18_tiled_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part7_tiled_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6_tiled_1 if folded2.dy == 1"
+                        " else 1.0), estimate.part5_tiled_1 *"
+                        " (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(folded2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part8_tiled_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6_tiled_1"
+                        " if stride2.saved_z_2 == 1 else 1.0), estimate.part5_tiled_1 *"
+                        " (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(stride2.saved_z_2) else 1.0)"
+                        " if stride1.saved_z_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8_tiled_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6_tiled_1"
+                        " if stride2.saved_z == 1 else 1.0), estimate.part5_tiled_1 *"
+                        " (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(stride2.saved_z) else 1.0)"
+                        " if stride1.saved_z == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part7_tiled_1 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6_tiled_1"
+                        " if stride2.dy_staged == 1 else 1.0), estimate.part5_tiled_1 *"
+                        " (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(stride2.dy_staged) else 1.0)"
+                        " if stride1.dy_staged == 1 else 1.0) * 2.0)) + estimate.part7_tiled_1 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6_tiled_1"
+                        " if stride2.dy_staged_2 == 1 else 1.0), estimate.part5_tiled_1 *"
+                        " (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(stride2.dy_staged_2) else 1.0)"
+                        " if stride1.dy_staged_2 == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part16_tiled_1 - estimate.part17_tiled_1) * float(config.warps_1 * gpu.warp_size)"
+                        " * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part19_tiled_1",
+                    "float(cdiv(estimate.part4_tiled_1, gpu.sms)) * estimate.part18_tiled_1 / rate.clock",
+                ),
+                (
+                    "estimate.part20_tiled_1",
+                    "fitted.nest_peeled * float(estimate.part13_tiled_1) if estimate.part3_tiled_1 > 1 else 0.0",
+                ),
+                ("estimate.part21_tiled_1", "cdiv(tile.n_1 * tile.m_1, config.warps_1 * gpu.warp_size)"),
+                (
+                    "estimate.part22_tiled_1",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_tiled_1)",
+                ),
+                (
+                    "estimate.part23_tiled_1",
+                    (
+                        "max(min(min(estimate.part10_tiled_1 if gcd(16, stride1.dy_staged, M) < 16"
+                        " else gcd(16, stride1.dy_staged, M), 16, 8) if stride2.dy_staged == 1 else 1, tile.m_1),"
+                        " min(min(estimate.part10_tiled_1 if gcd(16, stride2.dy_staged, N) < 16"
+                        " else gcd(16, stride2.dy_staged, N), 16, 8) if stride1.dy_staged == 1 else 1, tile.n_1),"
+                        " min(estimate.part3_tiled_1, 8))"
+                    ),
+                ),
+                (
+                    "estimate.part24_tiled_1",
+                    (
+                        "max(min(min(estimate.part10_tiled_1 if gcd(16, stride1.dy_staged_2, M) < 16"
+                        " else gcd(16, stride1.dy_staged_2, M), 16, 8) if stride2.dy_staged_2 == 1 else 1, tile.m_1),"
+                        " min(min(estimate.part10_tiled_1 if gcd(16, stride2.dy_staged_2, N) < 16"
+                        " else gcd(16, stride2.dy_staged_2, N), 16, 8) if stride1.dy_staged_2 == 1 else 1, tile.n_1),"
+                        " min(estimate.part3_tiled_1, 8))"
+                    ),
+                ),
+                (
+                    "estimate.part25_tiled_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part13_tiled_1 *"
+                        " (17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
+                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (32 if act != 'silu' and act != 'gelu' else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13_tiled_1, estimate.part11_tiled_1)) +"
+                        " estimate.part20_tiled_1) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13_tiled_1, estimate.part14_tiled_1)) +"
+                        " estimate.part20_tiled_1 + (0.0 if min(estimate.part14_tiled_1, estimate.part21_tiled_1) =="
+                        " estimate.part12_tiled_1 else estimate.part22_tiled_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13_tiled_1, estimate.part15_tiled_1)) +"
+                        " estimate.part20_tiled_1 + (0.0 if min(estimate.part15_tiled_1, estimate.part21_tiled_1) =="
+                        " estimate.part12_tiled_1 else estimate.part22_tiled_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13_tiled_1, estimate.part23_tiled_1)) +"
+                        " estimate.part20_tiled_1 + (0.0 if min(estimate.part23_tiled_1, estimate.part21_tiled_1) =="
+                        " estimate.part12_tiled_1 else estimate.part22_tiled_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13_tiled_1, estimate.part24_tiled_1)) +"
+                        " estimate.part20_tiled_1 + (0.0 if min(estimate.part24_tiled_1, estimate.part21_tiled_1) =="
+                        " estimate.part12_tiled_1 else estimate.part22_tiled_1)) / 1.0) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part26_tiled_1",
+                    (
+                        "float(cdiv(estimate.part4_tiled_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
+                        " estimate.part25_tiled_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part27_tiled_1",
+                    (
+                        "max(float(cdiv(estimate.part4_tiled_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part17_tiled_1, rate.threads) /"
+                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part7_tiled_1 + estimate.part8_tiled_1 + estimate.part8_tiled_1),"
+                        " 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part28_tiled_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part29_tiled_1", "float(estimate.part4_tiled_1) * fitted.nest_dispatch / rate.clock"),
+                ("aligned.w_aligned", "True"),
+                ("bytes.w_aligned", "2"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16 if 2 * N > 1 else 0"),
+                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w",
+                    (
+                        "2 * N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w",
+                    (
+                        "(cdiv(K, 16) * 16 if 2 * N > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
+                    ),
+                ),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "2 if config.grid == 'paired' else 1"),
+                ("launch.height", "M"),
+                ("launch.width", "K"),
+                ("launch.length", "N"),
+                ("launch.batches", "1"),
+                ("launch.bytes", "2"),
+                ("launch.tiles", "tiles(M, tile.m) * tiles(K, tile.k)"),
+                ("launch.steps", "cdiv(launch.length, tile.n)"),
+                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
+                ("hopper.main", "fit(tile.m if launch.swap else tile.k, tile.m if launch.swap else tile.k)"),
+                ("hopper.rest", "(tile.m if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.is_eager",
+                    (
+                        "2 * ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
+                        " (tile.m if launch.swap else tile.k) // 2 + config.unroll *"
+                        " (2 * ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64))"
+                        " * (tile.m if launch.swap else tile.k) // 2) <= 192"
+                    ),
+                ),
+                (
+                    "hopper.registers",
+                    (
+                        "2 * ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
+                        " (tile.m if launch.swap else tile.k) // 2"
+                    ),
+                ),
+                (
+                    "launch.stage_bytes",
+                    "tile.m * tile.n * 2 + tile.k * tile.n * 2 + tile.m * tile.n * 2 + tile.k * tile.n * 2",
+                ),
+                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
+                (
+                    "launch.result_bytes",
+                    (
+                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
+                        " min(hopper.rest, hopper.main // config.pieces)) * 2"
+                    ),
+                ),
+                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(K, tile.k))"),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
+                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
+                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "estimate.gemm.steps * float((tile.k if launch.swap else tile.m) *"
+                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (0.0 + float(tile.n * 2) / rate.mma + float(tile.n * 2) / rate.mma)"
+                    ),
+                ),
+                ("estimate.gemm.narrow", "0"),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+                        " float(max(tile.m - M, 0)) * float(tile.n) * float(launch.bytes) + fitted.gemm_hopper_load *"
+                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) *"
+                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.n) *"
+                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.k * tile.n) *"
+                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.n) *"
+                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.k * tile.n) *"
+                        " float(launch.bytes) * 0.0))"
+                    ),
+                ),
+                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(config.stages - 1))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
+                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
+                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
+                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0))))) /"
+                        " estimate.gemm.turns + max(2.0 *"
+                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
+                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
+                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0))))) -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
+                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
+                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
+                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0)))))"
+                    ),
+                ),
+                ("hopper.promotes", "False"),
+                (
+                    "estimate.part0",
+                    (
+                        "not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                        " and stride1.w * bytes.w % 16 == 0))"
+                    ),
+                ),
+                ("estimate.part1", "1.0 * float(M * N * 2)"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.25"),
+                ("fitted.gemm_launch_cycles", "2640.0"),
+                ("fitted.gemm_hopper_start_cycles", "2730.0"),
+                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_merge_cycles", "1520.0"),
+                ("fitted.gemm_partial_traffic", "1.79"),
+                ("fitted.gemm_hopper_word_row", "2.54"),
+                ("fitted.gemm_hopper_zero_fill", "0.0499"),
+                ("fitted.gemm_hopper_load", "0.282"),
+                ("fitted.gemm_hopper_gather", "0.00892"),
+                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
+                ("fitted.gemm_hopper_steps", "1.07"),
+                ("fitted.gemm_hopper_load_power", "0.0631"),
+                ("fitted.gemm_hopper_contention", "0.0934"),
+                ("fitted.gemm_hopper_step_cycles", "52.9"),
+                ("fitted.gemm_hopper_wait_cycles", "172.0"),
+                ("fitted.gemm_hopper_gather_cycles", "665.0"),
+                ("fitted.gemm_hopper_tile_cycles", "601.0"),
+                ("fitted.gemm_hopper_partials", "3.46"),
+                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_store", "0.0384"),
+                ("fitted.gemm_narrow_cycles", "0.0906"),
+                ("fitted.gemm_sector_cycles", "0.575"),
+                ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "K"),
+            ),
+            legal=(
+                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+                (
+                    "(tile.k if launch.swap else tile.m) == 128 or (tile.k if launch.swap else tile.m) == 256"
+                    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.m) == 64"
+                ),
+                "config.stages > config.unroll",
+                "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                "tile.n * launch.bytes >= 128",
+                "hopper.main >= 32 * (config.pieces - 1)",
+                (
+                    "(((tile.k if launch.swap else tile.m) if not launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride2.dy_staged == 1"
+                    " else tile.n) * 2 >= 32"
+                ),
+                (
+                    "(((tile.k if launch.swap else tile.m) if launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride1.w == 1"
+                    " else tile.n) * 2 >= 32"
+                ),
+                (
+                    "(((tile.k if launch.swap else tile.m) if not launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride2.dy_staged_2 == 1"
+                    " else tile.n) * 2 >= 32"
+                ),
+                (
+                    "(64 if launch.swap else min(hopper.rest if 1 + min(hopper.rest, 1) > 1"
+                    " else hopper.main, hopper.main // config.pieces)) * 2 >= 32"
+                ),
+                (
+                    "gpu.capability == 90 and gpu.tma and aligned.dy_staged"
+                    " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
+                    " and (M if stride2.dy_staged == 1 else N) > 0"
+                    " and describable(N if stride2.dy_staged == 1 else M, stride1.dy_staged"
+                    " if stride2.dy_staged == 1 else stride2.dy_staged, bytes.dy_staged) and operands.aligned.w"
+                    " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                    " and (K if operands.stride1.w == 1 else N) > 0"
+                    " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
+                    " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) and aligned.dy_staged_2"
+                    " and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2) == 1"
+                    " and (M if stride2.dy_staged_2 == 1 else N) > 0"
+                    " and describable(N if stride2.dy_staged_2 == 1 else M, stride1.dy_staged_2"
+                    " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
+                    " and N * operands.stride2.w * bytes.w % 16 == 0"
+                ),
+                (
+                    "config.variant_1 != 'flat' or (folded2.dy == stride1.dy * N or M == 1)"
+                    " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
+                    " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
+                    " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
+                    " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
+                ),
+                "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536",
+                "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024",
+                "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'tiled' or max(launch.elements_tiled_1, 1) <= 65536",
+                "config.variant_1 != 'tiled' or config.warps_1 * gpu.warp_size <= 1024",
+                "config.variant_1 != 'tiled' or gpu.pdl or config.overlap_1 == 'none'",
+            ),
+            sensible=(
+                "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
+                (
+                    "(tile.m if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
+                    " or launch.tiles <= 2 * gpu.sms"
+                ),
+                "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 4 * gpu.sms",
+                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                    " and stride1.w * bytes.w % 16 == 0))"
+                ),
+                "config.variant_1 != 'flat' or tile.m_n_1 <= next_power_of_2(M * N)",
+                "config.variant_1 != 'flat' or min(64, next_power_of_2(M * N)) <= launch.elements_flat_1",
+                (
+                    "config.variant_1 != 'flat' or config.warps_1 == 1"
+                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_flat_1"
+                ),
+                "config.variant_1 != 'flat' or launch.elements_flat_1 <= 128 * config.warps_1 * gpu.warp_size",
+                "config.variant_1 != 'flat' or tile.n_1 == 1",
+                "config.variant_1 != 'flat' or tile.m_1 == 1",
+                "config.variant_1 != 'tiled' or tile.n_1 <= next_power_of_2(N)",
+                "config.variant_1 != 'tiled' or tile.m_1 <= next_power_of_2(M)",
+                (
+                    "config.variant_1 != 'tiled' or min(64, next_power_of_2(N) * next_power_of_2(M)) <="
+                    " launch.elements_tiled_1"
+                ),
+                (
+                    "config.variant_1 != 'tiled' or config.warps_1 == 1"
+                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tiled_1"
+                ),
+                "config.variant_1 != 'tiled' or launch.elements_tiled_1 <= 128 * config.warps_1 * gpu.warp_size",
+                "config.variant_1 != 'tiled' or tile.m_n_1 == 1",
+            ),
+            scratch=(
+                runtime.Tensor("dy_staged", "T", ("M", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1")),
+                runtime.Tensor("dy_staged_2", "T", ("M", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1")),
+                runtime.Tensor(
+                    "w_aligned",
+                    "T",
+                    ("2 * N", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                        " and stride1.w * bytes.w % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
+                runtime.Tensor("partial", "f32", ("2", "split.n", "M", "K"), role="scratch", exists="split.n > 1"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "gated_linear_backward_dx_dy_staged_flat",
+                    programs=(
+                        "tiles(M * N + ((8 if gcd(16, M * N) < 8 and tile.m_n_1 >= 512 and M * N > 0"
+                        " and stride1.dy == 1 and aligned.dy > 0 and stride1.saved_z_2 == 1"
+                        " and aligned.saved_z_2 > 0 and stride1.saved_z == 1 and aligned.saved_z > 0"
+                        " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride1.dy_staged_2 == 1"
+                        " and aligned.dy_staged_2 > 0 else 1) - 1), tile.m_n_1) if config.variant_1 == 'flat' else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("dy", "saved_z", "saved_z_2", "dy_staged", "dy_staged_2"),
+                    scalars=(),
+                    values=(
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m_n_1",
+                        "config.overlap_1",
+                        "gpu.sms * (64 // config.warps_1)",
+                        "cdiv(tile.m_n_1, 16)",
+                        (
+                            "1 if (8 if gcd(16, M * N) < 8 and tile.m_n_1 >= 512 and M * N > 0 and stride1.dy == 1"
+                            " and aligned.dy > 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
+                            " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride1.dy_staged == 1"
+                            " and aligned.dy_staged > 0 and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0"
+                            " else 1) > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1"
+                            " and stride1.saved_z == 1 and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1"
+                            " and M * N > 0 and M * N % 2 == 1 else gcd(16, M * N)"
+                        ),
+                        "divides(tile.m_n_1, M * N)",
+                        (
+                            "8 if gcd(16, M * N) < 8 and tile.m_n_1 >= 512 and M * N > 0 and stride1.dy == 1"
+                            " and aligned.dy > 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
+                            " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride1.dy_staged == 1"
+                            " and aligned.dy_staged > 0 and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1"
+                        ),
+                        "'' if config.cache_1 == 'default' else 'evict_first'",
+                        "act",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_backward_dx_dy_staged_tiled",
+                    programs=(
+                        "tiles(M, tile.m_1) * tiles(N + ((8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512"
+                        " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                        " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
+                        " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
+                        " and aligned.saved_z > 0 and stride2.saved_z >= 0"
+                        " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
+                        " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
+                        " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
+                        " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+                        " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1) - 1), tile.n_1)"
+                        " if config.variant_1 == 'tiled' else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("dy", "saved_z", "saved_z_2", "dy_staged", "dy_staged_2"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(N + ((8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512 and N > 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
+                            " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
+                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
+                            " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
+                            " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
+                            " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
+                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+                            " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1) - 1), tile.n_1)"
+                        ),
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m_1",
+                        "config.overlap_1",
+                        "gpu.sms * (64 // config.warps_1)",
+                        (
+                            "1 if (8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512 and N > 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
+                            " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
+                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
+                            " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
+                            " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
+                            " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
+                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+                            " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1) > 1 else 0 if stride1.dy == 1"
+                            " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
+                            " and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
+                            " stride2.dy_staged_2) if gcd(16, N, folded2.dy, stride2.saved_z_2, stride2.saved_z,"
+                            " stride2.dy_staged, stride2.dy_staged_2) < 16 else 1"
+                        ),
+                        "tile.n_1",
+                        "cdiv(tile.n_1, 16)",
+                        (
+                            "(8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512 and N > 0 and stride1.dy == 1"
+                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.saved_z_2 == 1"
+                            " and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
+                            " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
+                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
+                            " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
+                            " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
+                            " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
+                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+                            " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1)"
+                            " if (8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512 and N > 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
+                            " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
+                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
+                            " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
+                            " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
+                            " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
+                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+                            " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1) > 1 else 1"
+                            " if (8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512 and N > 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
+                            " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
+                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
+                            " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
+                            " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
+                            " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
+                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+                            " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1) > 1 else 0 if stride1.dy == 1"
+                            " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
+                            " and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
+                            " stride2.dy_staged_2) if gcd(16, N, folded2.dy, stride2.saved_z_2, stride2.saved_z,"
+                            " stride2.dy_staged, stride2.dy_staged_2) < 16 else 1"
+                        ),
+                        "divides(tile.n_1, N)",
+                        (
+                            "8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512 and N > 0 and stride1.dy == 1"
+                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.saved_z_2 == 1"
+                            " and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
+                            " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
+                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
+                            " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
+                            " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
+                            " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
+                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+                            " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1"
+                        ),
+                        "'' if config.cache_1 == 'default' else 'evict_first'",
+                        "act",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_backward_dx_product_align",
+                    programs=(
+                        "tiles(2 * N, fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w", "w_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "N",
+                        "K",
+                        "dtype(call.int)",
+                        "fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_backward_dx_staged_operands_hopper",
+                    programs=(
+                        "min(split.n * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
+                        " if launch.resident else split.n * tiles(M, tile.m) * launch.column_tiles"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w_aligned", "dx", "partial", "dy_staged", "dy_staged_2"),
+                    scalars=(),
+                    values=(
+                        "K",
+                        "N",
+                        "split.n",
+                        "tiles(M, tile.m)",
+                        "tiles(K, tile.k)",
+                        "M",
+                        "dtype(T)",
+                        "config.stages",
+                        "launch.swap",
+                        "tile.m",
+                        "hopper.main",
+                        "hopper.rest",
+                        "1 + min(hopper.rest, 1)",
+                        "tile.n",
+                        "gpu.tma and stride2.dy_staged == 1",
+                        "tile.k",
+                        "gpu.tma and operands.stride1.w == 1",
+                        "gpu.tma and stride2.dy_staged_2 == 1",
+                        "config.pingpong == 'yes'",
+                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
+                        "104 if launch.resident > 1 else 232",
+                        "dtype(call.int)",
+                        "split.n > 1",
+                        "config.group",
+                        "gpu.tma and not (gpu.tma and stride2.dy_staged == 1 or gpu.tma and stride2.dy_staged_2 == 1)",
+                        (
+                            "gpu.tma and not (gpu.tma and stride2.dy_staged == 1 or gpu.tma"
+                            " and stride2.dy_staged_2 == 1) and K % 8 == 0"
+                        ),
+                        "min(hopper.main, hopper.main // config.pieces)",
+                        "min(hopper.rest, hopper.main // config.pieces)",
+                        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                        "config.unroll",
+                        "config.pieces",
+                        "divides(tile.k, K)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "dy_staged",
+                            when="((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
+                            shape=("N if stride2.dy_staged == 1 else M", "M if stride2.dy_staged == 1 else N"),
+                            strides=(
+                                "stride1.dy_staged if stride2.dy_staged == 1 else stride2.dy_staged",
+                                "stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged",
+                            ),
+                            block=(
+                                (
+                                    "tile.n if stride2.dy_staged == 1 else (tile.k if launch.swap else tile.m)"
+                                    " if not launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main)"
+                                    " if stride2.dy_staged == 1 else tile.n"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy_staged",
+                            when="(0 if not launch.swap else hopper.rest) > 0",
+                            shape=("N if stride2.dy_staged == 1 else M", "M if stride2.dy_staged == 1 else N"),
+                            strides=(
+                                "stride1.dy_staged if stride2.dy_staged == 1 else stride2.dy_staged",
+                                "stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged",
+                            ),
+                            block=(
+                                "tile.n if stride2.dy_staged == 1 else 0 if not launch.swap else hopper.rest",
+                                "(0 if not launch.swap else hopper.rest) if stride2.dy_staged == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="((tile.k if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
+                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
+                            strides=(
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                (
+                                    "tile.n if operands.stride1.w == 1 else (tile.k if launch.swap else tile.m)"
+                                    " if launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.m) if launch.swap else hopper.main)"
+                                    " if operands.stride1.w == 1 else tile.n"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest) > 0",
+                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
+                            strides=(
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest",
+                                "(0 if launch.swap else hopper.rest) if operands.stride1.w == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy_staged_2",
+                            when="((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
+                            shape=("N if stride2.dy_staged_2 == 1 else M", "M if stride2.dy_staged_2 == 1 else N"),
+                            strides=(
+                                "stride1.dy_staged_2 if stride2.dy_staged_2 == 1 else stride2.dy_staged_2",
+                                "stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2",
+                            ),
+                            block=(
+                                (
+                                    "tile.n if stride2.dy_staged_2 == 1 else (tile.k if launch.swap else tile.m)"
+                                    " if not launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main)"
+                                    " if stride2.dy_staged_2 == 1 else tile.n"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy_staged_2",
+                            when="(0 if not launch.swap else hopper.rest) > 0",
+                            shape=("N if stride2.dy_staged_2 == 1 else M", "M if stride2.dy_staged_2 == 1 else N"),
+                            strides=(
+                                "stride1.dy_staged_2 if stride2.dy_staged_2 == 1 else stride2.dy_staged_2",
+                                "stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2",
+                            ),
+                            block=(
+                                "tile.n if stride2.dy_staged_2 == 1 else 0 if not launch.swap else hopper.rest",
+                                "(0 if not launch.swap else hopper.rest) if stride2.dy_staged_2 == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="((tile.k if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
+                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
+                            strides=(
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                (
+                                    "tile.n if operands.stride1.w == 1 else (tile.k if launch.swap else tile.m)"
+                                    " if launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.m) if launch.swap else hopper.main)"
+                                    " if operands.stride1.w == 1 else tile.n"
+                                ),
+                            ),
+                            offset="N * operands.stride2.w",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest) > 0",
+                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
+                            strides=(
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest",
+                                "(0 if launch.swap else hopper.rest) if operands.stride1.w == 1 else tile.n",
+                            ),
+                            offset="N * operands.stride2.w",
+                        ),
+                        runtime.Descriptor(
+                            "dx",
+                            when=(
+                                "split.n == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+                                " and describable(M, folded2.dx, bytes.dx)"
+                            ),
+                            shape=("M", "K"),
+                            strides=("folded2.dx", "stride1.dx"),
+                            block=(
+                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dx",
+                            when=(
+                                "split.n == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+                                " and describable(M, folded2.dx, bytes.dx)"
+                            ),
+                            shape=("M", "K"),
+                            strides=("folded2.dx", "stride1.dx"),
+                            block=(
+                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "80 if launch.resident > 1 else 168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_backward_dx_staged_operands_hopper_merge",
+                    programs="tiles(M, 4) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dx", "partial"),
+                    scalars=(),
+                    values=(
+                        "K", "tiles(M, 4)", "tiles(K, fit(launch.width, 128))", "M", "split.n", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
+                    ),
+                ),
+            ),
+            is_portable=False,
         ),
     ),
 )

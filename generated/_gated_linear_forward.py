@@ -2,10 +2,13 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 from triton.language.extra import libdevice
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._gated_linear_forward_launches import DESCRIPTION
 
@@ -249,4 +252,400 @@ def gated_linear_forward_product_merge(
     tl.store(saved_z_2_ptr + m * saved_z_2_stride_0 + n * saved_z_2_stride_1, t4, m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(gated_linear_forward, DESCRIPTION, digest="c4bb88c72a4d")
+@gluon.jit(do_not_specialize=["splits", "m_tiles", "n_tiles", "M"])
+def gated_linear_forward_hopper(
+    x_ptr, w_ptr, y_ptr, saved_z_ptr, saved_z_2_ptr, partial_ptr,
+    x_stride_0, x_stride_1, w_stride_0, w_stride_1, y_stride_0, y_stride_1, saved_z_stride_0, saved_z_stride_1,
+    saved_z_2_stride_0, saved_z_2_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, K, splits, m_tiles, n_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr, BLOCK_N: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_N: tl.constexpr, act: tl.constexpr,
+    x_desc, x_rest_desc, w_desc, w_rest_desc, w_desc_2, w_rest_desc_2, y_desc, y_rest_desc, saved_z_desc,
+    saved_z_rest_desc, saved_z_2_desc, saved_z_2_rest_desc,
+):
+    """One warp group loads, and two multiply. Writes y, saved_z, saved_z_2."""
+    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_K, X_TRANSPOSED)
+    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_K, W_TRANSPOSED)
+    w_tiles_2 = hopper.allocate_parts(T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_K, W_TRANSPOSED)
+    ring = hopper.make_operand_ring(x_tiles + w_tiles + w_tiles_2, True, False, 1 if PINGPONG else 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                gated_linear_forward_hopper_producer,
+                (
+                    ring, N, K, splits, m_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N,
+                    BLOCK_K, SWAP, PARTS, MAIN, REST, X_TRANSPOSED, W_TRANSPOSED, x_desc, x_rest_desc, w_desc,
+                    w_rest_desc, w_desc_2, w_rest_desc_2
+                )
+            ),
+            (
+                gated_linear_forward_hopper_consumer,
+                (
+                    0, ring, w_tiles, x_tiles, w_tiles_2, y_ptr, saved_z_ptr, saved_z_2_ptr, partial_ptr, y_stride_0,
+                    y_stride_1, saved_z_stride_0, saved_z_stride_1, saved_z_2_stride_0, saved_z_2_stride_1,
+                    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, N, K, splits, m_tiles,
+                    n_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M,
+                    BACKS_LEFT, BLOCK_N, BLOCK_K, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED, X_TRANSPOSED, PIECES,
+                    EVEN_N, act, T, y_desc, y_rest_desc, saved_z_desc, saved_z_rest_desc, saved_z_2_desc,
+                    saved_z_2_rest_desc
+                )
+            ),
+            (
+                gated_linear_forward_hopper_consumer,
+                (
+                    1, ring, w_tiles, x_tiles, w_tiles_2, y_ptr, saved_z_ptr, saved_z_2_ptr, partial_ptr, y_stride_0,
+                    y_stride_1, saved_z_stride_0, saved_z_stride_1, saved_z_2_stride_0, saved_z_2_stride_1,
+                    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, N, K, splits, m_tiles,
+                    n_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M,
+                    BACKS_LEFT, BLOCK_N, BLOCK_K, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED, X_TRANSPOSED, PIECES,
+                    EVEN_N, act, T, y_desc, y_rest_desc, saved_z_desc, saved_z_rest_desc, saved_z_2_desc,
+                    saved_z_2_rest_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def gated_linear_forward_hopper_producer(
+    ring,
+    N, K, splits, m_tiles, n_tiles, M,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    x_desc, x_rest_desc, w_desc, w_rest_desc, w_desc_2, w_rest_desc_2,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * n_tiles, tl.num_programs(0)):
+        batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        split = batch % parts
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_LEFT else n_tile * BLOCK_N
+        k_first, k_end = kl.split_k_range(0, K, split, splits, BLOCK_K, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_K):
+            x_at = hopper.part_coordinates(
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+            )
+            w_at = hopper.part_coordinates(
+                (), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+            )
+            hopper.tma_load(
+                ring, step,
+                (x_desc, x_rest_desc)[:1 if not SWAP else PARTS] + (w_desc, w_rest_desc)[:1 if SWAP else PARTS]
+                + (w_desc_2, w_rest_desc_2)[:1 if SWAP else PARTS],
+                x_at + w_at + w_at
+            )
+            step += 1
+
+
+@gluon.jit
+def gated_linear_forward_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, w_tiles, x_tiles, w_tiles_2,
+    y_ptr, saved_z_ptr, saved_z_2_ptr, partial_ptr,
+    y_stride_0, y_stride_1, saved_z_stride_0, saved_z_stride_1, saved_z_2_stride_0, saved_z_2_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, K, splits, m_tiles, n_tiles, M,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_N: tl.constexpr, act: tl.constexpr, T: tl.constexpr,
+    y_desc, y_rest_desc, saved_z_desc, saved_z_rest_desc, saved_z_2_desc, saved_z_2_rest_desc,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    y_staging = hopper.allocate_staging((y_desc, y_rest_desc)[:PARTS]) if y_desc is not None else ()
+    if saved_z_desc is not None:
+        saved_z_staging = hopper.allocate_staging((saved_z_desc, saved_z_rest_desc)[:PARTS])
+    else:
+        saved_z_staging = ()
+    if saved_z_2_desc is not None:
+        saved_z_2_staging = hopper.allocate_staging((saved_z_2_desc, saved_z_2_rest_desc)[:PARTS])
+    else:
+        saved_z_2_staging = ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * n_tiles, tl.num_programs(0)):
+        batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        split = batch % parts
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_LEFT else n_tile * BLOCK_N
+        k_first, k_end = kl.split_k_range(0, K, split, splits, BLOCK_K, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # let t = sum(k: x[m, k] * w[n, k])
+            t_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+
+            # let t4 = sum(k: x[m, k] * w[N + n, k])
+            t4_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                for k_tile in range(first, end, COUNT * BLOCK_K):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
+                            t_acc = hopper.multiply_into(t_acc, stack, a, b, SWAP, stack * 2 + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, w_tiles_2, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, w_tiles_2, W_TRANSPOSED)
+                            t4_acc = hopper.multiply_into(t4_acc, stack, a, b, SWAP, stack * 2 + 2)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                t_acc = hopper.finished(t_acc, SWAP)
+                t4_acc = hopper.finished(t4_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            m_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        m_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        m_out_mask = m_out < M
+                        first_column = (
+                            n_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        n_out = first_column + n_out
+                        n_out_mask = (n_out < N) | EVEN_N
+                        partial_offset = m_out * partial_stride_2
+                        partial_offset_2 = n_out * partial_stride_3
+                        partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
+                        partial_mask = m_out_mask & n_out_mask
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                t_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            partial_mask
+                        )
+                        partial_ptrs = (
+                            partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset
+                            + partial_offset_2
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                t4_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            partial_mask
+                        )
+                    else:
+                        first_row = (
+                            m_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            n_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        t = hopper.piece_of(
+                            t_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+
+                        # let t2 = 0.5 * t
+                        t2 = 0.5 * t
+
+                        # let t3 = t2 * (1.0 + erf(t * 0.7071067811865476)) if act == gelu else t2 * (1.0 +
+                        # tanh(0.7978845608028654 * (t + 0.044715 * t ** 3)))
+                        if act == "gelu":
+                            t3 = t2 * (1.0 + tl.erf(t * 0.7071067811865476))
+                        else:
+                            t3 = t2 * (1.0 + libdevice.tanh(0.7978845608028654 * (t + 0.044715 * (t * t * t))))
+                        t4 = hopper.piece_of(
+                            t4_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        y = (t * kl.fast_sigmoid(t) if act == "silu" else t3) * t4
+                        m_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        n_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        n_moved = first_column + n_moved
+                        m_moved_mask = m_moved < M
+                        n_moved_mask = (n_moved < N) | EVEN_N
+                        m_moved_2 = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                            )
+                        )
+                        subtile_lanes = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1,
+                            hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                        )
+                        n_moved_2 = first_column + subtile_lanes
+                        m_moved_mask_2 = m_moved_2 < M
+                        n_moved_mask_2 = (n_moved_2 < N) | EVEN_N
+
+                        # y[m, n] = (t * sigmoid(t) if act == silu else t3) * t4
+                        if y_desc is not None:
+                            hopper.tma_store(
+                                (y_desc, y_rest_desc)[subtile % PARTS], (first_row, first_column), y.to(T),
+                                y_staging[subtile % PARTS]
+                            )
+                        else:
+                            y_ptrs = y_ptr + kl.unfold(m_moved, y_stride_0) + n_moved * y_stride_1
+                            y_mask = m_moved_mask & n_moved_mask
+                            tl.store(
+                                y_ptrs,
+                                gl.convert_layout(y.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                y_mask
+                            )
+
+                        # saved_z[m, n] = t
+                        if saved_z_desc is not None:
+                            hopper.tma_store(
+                                (saved_z_desc, saved_z_rest_desc)[subtile % PARTS], (first_row, first_column), t,
+                                saved_z_staging[subtile % PARTS]
+                            )
+                        else:
+                            saved_z_ptrs = saved_z_ptr + m_moved_2 * saved_z_stride_0 + n_moved_2 * saved_z_stride_1
+                            saved_z_mask = m_moved_mask_2 & n_moved_mask_2
+                            tl.store(
+                                saved_z_ptrs,
+                                gl.convert_layout(t, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)),
+                                saved_z_mask
+                            )
+
+                        # saved_z_2[m, n] = t4
+                        if saved_z_2_desc is not None:
+                            hopper.tma_store(
+                                (saved_z_2_desc, saved_z_2_rest_desc)[subtile % PARTS], (first_row, first_column), t4,
+                                saved_z_2_staging[subtile % PARTS]
+                            )
+                        else:
+                            saved_z_2_ptrs = (
+                                saved_z_2_ptr + m_moved_2 * saved_z_2_stride_0 + n_moved_2 * saved_z_2_stride_1
+                            )
+                            saved_z_2_mask = m_moved_mask_2 & n_moved_mask_2
+                            tl.store(
+                                saved_z_2_ptrs,
+                                gl.convert_layout(t4, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)),
+                                saved_z_2_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_K)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "splits"])
+def gated_linear_forward_hopper_merge(
+    y_ptr, saved_z_ptr, saved_z_2_ptr, partial_ptr,
+    y_stride_0, y_stride_1, saved_z_stride_0, saved_z_stride_1, saved_z_2_stride_0, saved_z_2_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, m_tiles, n_tiles, M, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, act: tl.constexpr,
+    T: tl.constexpr,
+):
+    """Merges the partial results. Writes y, saved_z, saved_z_2."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, n_tile = kl.grouped_order(pid, m_tiles, n_tiles, 1)
+    m_start = m_tile * BLOCK_M
+    n_start = n_tile * BLOCK_N
+    m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_mask = n < N
+    partial_offset = m * partial_stride_2
+    partial_offset_2 = n * partial_stride_3
+    partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+    t = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, splits, tl.float32)
+
+    # let t2 = 0.5 * t
+    t2 = 0.5 * t
+
+    # let t3 = t2 * (1.0 + erf(t * 0.7071067811865476)) if act == gelu else t2 * (1.0 + tanh(0.7978845608028654 * (t +
+    # 0.044715 * t ** 3)))
+    if act == "gelu":
+        t3 = t2 * (1.0 + tl.erf(t * 0.7071067811865476))
+    else:
+        t3 = t2 * (1.0 + libdevice.tanh(0.7978845608028654 * (t + 0.044715 * (t * t * t))))
+    partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
+    t4 = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, splits, tl.float32)
+    y = (t * kl.fast_sigmoid(t) if act == "silu" else t3) * t4
+
+    # y[m, n] = (t * sigmoid(t) if act == silu else t3) * t4
+    tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, y.to(T), m_mask & n_mask)
+
+    # saved_z[m, n] = t
+    tl.store(saved_z_ptr + m * saved_z_stride_0 + n * saved_z_stride_1, t, m_mask & n_mask)
+
+    # saved_z_2[m, n] = t4
+    tl.store(saved_z_2_ptr + m * saved_z_2_stride_0 + n * saved_z_2_stride_1, t4, m_mask & n_mask)
+
+
+KERNEL = runtime.Kernel(gated_linear_forward, DESCRIPTION, digest="3f31a0114c88")

@@ -108,9 +108,9 @@ def general_paged_attention_backward_delta_tokens_row(
     dgain_stride_0, dgain_stride_1, cu_q_stride_0, sink_stride_0, delta_stride_0, delta_stride_1,
     N, h_tiles, G, R, E, checkers, points, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr,
-    BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, USED_E: tl.constexpr, PEEL: tl.constexpr,
-    E_SECTORS: tl.constexpr, HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_DLSE: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
+    BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr,
+    PEEL: tl.constexpr, E_SECTORS: tl.constexpr, HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    HAS_DLSE: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers. Writes delta."""
     checker = tl.program_id(0).to(INT)
@@ -139,7 +139,7 @@ def general_paged_attention_backward_delta_tokens_row(
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
     h_mask = h < G * R
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-    mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E) & (e < USED_E)
+    mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     do_offset = t * do_stride_0 + h * do_stride_1
     e_shift = do_offset % PEEL
     e_mask, e_tile = kl.peel(mask, 0, e, e_shift, kl.multiple_of(E, ALIGN), PEEL)
@@ -196,7 +196,7 @@ def general_paged_attention_backward_delta_tokens_row(
     total = tl.sum(tl.where(e_mask, do * saved_attended, 0.0), 2, keep_dims=True)
 
     # let t2 = sigmoid(lse[h, t] - sink[h])
-    t2 = tl.sigmoid(lse - sink)
+    t2 = kl.fast_sigmoid(lse - sink)
 
     # delta[t, h] = sum(e: do[t, h, e] * (t2 ?? 1.0) * t3 * saved_attended[t, h, e]) - t4
     delta_ptrs = delta_ptr + t * delta_stride_0 + h * delta_stride_1
@@ -312,7 +312,7 @@ def general_paged_attention_backward_delta_tokens(
     total = tl.sum(total_acc, 2, keep_dims=True)
 
     # let t2 = sigmoid(lse[h, t] - sink[h])
-    t2 = tl.sigmoid(lse - sink)
+    t2 = kl.fast_sigmoid(lse - sink)
 
     # delta[t, h] = sum(e: do[t, h, e] * (t2 ?? 1.0) * t3 * saved_attended[t, h, e]) - t4
     delta_ptrs = delta_ptr + t * delta_stride_0 + h * delta_stride_1
@@ -334,9 +334,9 @@ def general_paged_attention_backward_delta_row(
     dgain_stride_0, dgain_stride_1, cu_q_stride_0, sink_stride_0, delta_stride_0, delta_stride_1,
     N, t_part_tiles, b_tiles, G, R, E, checkers, points, B, split_t,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr,
-    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, USED_E: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
-    EVICT_STORES: tl.constexpr, HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr, EVICT: tl.constexpr,
-    HAS_DLSE: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr, BLOCK_T: tl.constexpr,
+    STAGES: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    EVICT: tl.constexpr, HAS_DLSE: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes delta."""
     checker = tl.program_id(0).to(INT)
@@ -364,7 +364,7 @@ def general_paged_attention_backward_delta_row(
     b = pid // t_part_tiles % b_tiles
     t_part = pid % t_part_tiles
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E) & (e < USED_E)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     kl.pdl_wait(OVERLAP)
 
     # No point of this tile is in the domain.
@@ -423,7 +423,7 @@ def general_paged_attention_backward_delta_row(
         total = tl.sum(tl.where(e_mask, do * saved_attended, 0.0), 2, keep_dims=True)
 
         # let t2 = sigmoid(lse[h, t] - sink[h])
-        t2 = tl.sigmoid(lse - sink)
+        t2 = kl.fast_sigmoid(lse - sink)
 
         # delta[t, h] = sum(e: do[t, h, e] * (t2 ?? 1.0) * t3 * saved_attended[t, h, e]) - t4
         delta_ptrs = delta_ptr + t * delta_stride_0 + h * delta_stride_1
@@ -538,7 +538,7 @@ def general_paged_attention_backward_delta_looped(
         total = tl.sum(total_acc, 2, keep_dims=True)
 
         # let t2 = sigmoid(lse[h, t] - sink[h])
-        t2 = tl.sigmoid(lse - sink)
+        t2 = kl.fast_sigmoid(lse - sink)
 
         # delta[t, h] = sum(e: do[t, h, e] * (t2 ?? 1.0) * t3 * saved_attended[t, h, e]) - t4
         delta_ptrs = delta_ptr + t * delta_stride_0 + h * delta_stride_1
@@ -551,4 +551,4 @@ def general_paged_attention_backward_delta_looped(
         tl.store(delta_ptrs, delta, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention_backward_delta, DESCRIPTION, digest="cfcd6d99f791")
+KERNEL = runtime.Kernel(general_paged_attention_backward_delta, DESCRIPTION, digest="cab78a14f292")

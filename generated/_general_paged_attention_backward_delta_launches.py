@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention_backward_delta",
-    digest="cfcd6d99f791",
+    digest="cab78a14f292",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -64,7 +64,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tokens_row",
-            digest="976f8c5e903c",
+            digest="fe900ffeab83",
             preferred="next_power_of_2(E) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -114,9 +114,56 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h * next_power_of_2(E) >"
-                        " 16384 * gpu.sms and cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h *"
-                        " next_power_of_2(E) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
+                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                        " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
+                        " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
+                        " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
+                        " and stride2.saved_attended >= 0"
+                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
+                        " - 1 == 0 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 and"
+                        " (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
+                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                        " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
+                        " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
+                        " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
+                        " and stride2.saved_attended >= 0"
+                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
+                        " - 1 == 0 else next_power_of_2(E)) > 16384 * gpu.sms"
+                        " and cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
+                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                        " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
+                        " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
+                        " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
+                        " and stride2.saved_attended >= 0"
+                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
+                        " - 1 == 0 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 and"
+                        " (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
+                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                        " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
+                        " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
+                        " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
+                        " and stride2.saved_attended >= 0"
+                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
+                        " - 1 == 0 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -125,13 +172,13 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 + estimate.part1 +"
                 " estimate.part2 + (estimate.part3 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
                 " (estimate.part2 if given.dlse else 0.0) + estimate.part4 + (0.0 + estimate.part4)) / rate.memory,"
-                " estimate.part35, estimate.part43,"
-                " (estimate.part44 * (estimate.part45 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part18)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part42 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part34)"
-                " + max(estimate.part44 * estimate.part45 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part46) + fitted.nest_not_overlapped *"
-                " (estimate.part35 + estimate.part43 + estimate.part46))"
+                " estimate.part36, estimate.part44,"
+                " (estimate.part45 * (estimate.part46 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part43 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part35)"
+                " + max(estimate.part45 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part47) + fitted.nest_not_overlapped *"
+                " (estimate.part36 + estimate.part44 + estimate.part47))"
             ),
             terms=(
                 ("launch.elements", "tile.t * tile.h * next_power_of_2(E)"),
@@ -151,6 +198,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
                         " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                        " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
                         " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
                         " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
                         " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
@@ -187,104 +235,110 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part17",
                     (
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 and estimate.part11 - 1 == 0 else next_power_of_2(E)"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
                         "max(min(estimate.part16, tile.t * tile.h * next_power_of_2(E) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part18", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part17))"),
-                (
-                    "estimate.part19",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part17,"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
+                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
                 (
                     "estimate.part20",
                     (
-                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.h *"
+                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part18,"
                         " next_power_of_2(E))))"
                     ),
                 ),
                 (
                     "estimate.part21",
                     (
-                        "cdiv(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                        " if next_power_of_2(E) >= 1024 and divides(64, E) and estimate.part11 - 1 == 0"
-                        " else next_power_of_2(E), estimate.part18) * estimate.part19 * estimate.part20"
+                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.h *"
+                        " next_power_of_2(E))))"
                     ),
                 ),
-                ("estimate.part22", "gcd(16, stride3.saved_attended, stride1.saved_attended, G * R)"),
                 (
-                    "estimate.part23",
+                    "estimate.part22",
+                    (
+                        "cdiv(cdiv(max(E, 1), estimate.part17) * estimate.part17, estimate.part19) * estimate.part20 *"
+                        " estimate.part21"
+                    ),
+                ),
+                ("estimate.part23", "gcd(16, stride3.saved_attended, stride1.saved_attended, G * R)"),
+                (
+                    "estimate.part24",
                     (
                         "max(min(min(estimate.part13 if gcd(16, stride2.saved_attended, stride1.saved_attended, N) <"
                         " 16 else gcd(16, stride2.saved_attended, stride1.saved_attended, N), 16, 16 // bytes_of(T))"
                         " if stride3.saved_attended == 1 else 1, tile.t),"
-                        " min(min(estimate.part13 if estimate.part22 < 16 else estimate.part22, 16, 16 // bytes_of(T))"
+                        " min(min(estimate.part13 if estimate.part23 < 16 else estimate.part23, 16, 16 // bytes_of(T))"
                         " if stride2.saved_attended == 1 else 1, tile.h),"
                         " min(min(estimate.part13 if gcd(16, stride3.saved_attended, stride2.saved_attended, E) < 16"
                         " else gcd(16, stride3.saved_attended, stride2.saved_attended, E), 16, 16 // bytes_of(T))"
                         " if stride1.saved_attended == 1 else 1, next_power_of_2(E)), estimate.part15)"
                     ),
                 ),
-                ("estimate.part24", "gcd(16, stride1.lse, G * R)"),
+                ("estimate.part25", "gcd(16, stride1.lse, G * R)"),
                 (
-                    "estimate.part25",
+                    "estimate.part26",
                     (
-                        "max(min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride2.lse == 1"
+                        "max(min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4) if stride2.lse == 1"
                         " else 1, tile.h), min(min(1 if gcd(16, stride2.lse, N) < 16"
                         " else gcd(16, stride2.lse, N), 16, 4) if stride1.lse == 1 else 1, tile.t))"
                     ),
                 ),
                 (
-                    "estimate.part26",
+                    "estimate.part27",
                     "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
                 ),
-                ("estimate.part27", "gcd(16, stride1.dlse if given.dlse else 0, G * R)"),
-                ("estimate.part28", "gcd(16, stride2.dlse if given.dlse else 0, N)"),
+                ("estimate.part28", "gcd(16, stride1.dlse if given.dlse else 0, G * R)"),
+                ("estimate.part29", "gcd(16, stride2.dlse if given.dlse else 0, N)"),
                 (
-                    "estimate.part29",
+                    "estimate.part30",
                     (
-                        "max(min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4) if stride2.dlse == 1"
-                        " else 1, tile.h), min(min(1 if estimate.part28 < 16 else estimate.part28, 16, 4)"
+                        "max(min(min(1 if estimate.part28 < 16 else estimate.part28, 16, 4) if stride2.dlse == 1"
+                        " else 1, tile.h), min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4)"
                         " if stride1.dlse == 1 else 1, tile.t))"
                     ),
                 ),
-                ("estimate.part30", "gcd(16, stride2.dgain, G * R)"),
+                ("estimate.part31", "gcd(16, stride2.dgain, G * R)"),
                 (
-                    "estimate.part31",
+                    "estimate.part32",
                     (
                         "max(min(min(1 if gcd(16, stride1.dgain, N) < 16 else gcd(16, stride1.dgain, N), 16, 4)"
                         " if stride2.dgain == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part30 < 16 else estimate.part30, 16, 4) if stride1.dgain == 1"
+                        " min(min(1 if estimate.part31 < 16 else estimate.part31, 16, 4) if stride1.dgain == 1"
                         " else 1, tile.h))"
                     ),
                 ),
                 (
-                    "estimate.part32",
+                    "estimate.part33",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
                         " (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part21) + (float(bytes_of(T)) / 4.0 if estimate.part23 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part21) +"
-                        " (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part19 * estimate.part20) +"
-                        " ((1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) * float(estimate.part19)"
+                        " float(estimate.part22) + (float(bytes_of(T)) / 4.0 if estimate.part24 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part22) +"
+                        " (1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part20 * estimate.part21) +"
+                        " ((1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) * float(estimate.part20)"
                         " if given.sink else 0.0) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
-                        " ((1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part19 * estimate.part20) if given.dlse else 0.0) +"
-                        " (1.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part19 * estimate.part20) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part21, estimate.part19 * estimate.part20, estimate.part19))) + 1.0"
+                        " ((1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part20 * estimate.part21) if given.dlse else 0.0) +"
+                        " (1.0 if estimate.part32 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part20 * estimate.part21) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part22, estimate.part20 * estimate.part21, estimate.part20))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part33",
-                    "min(min(estimate.part32, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part34",
+                    "min(min(estimate.part33, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part35",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part6 *"
                         " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
@@ -318,80 +372,80 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8 if stride2.delta == 1 else 1.0),"
                         " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride2.delta) else 1.0)"
                         " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part32 - estimate.part33) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part33 - estimate.part34) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part35", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part34 / rate.clock"),
-                ("estimate.part36", "fitted.nest_peeled * float(estimate.part21) if estimate.part11 > 1 else 0.0"),
-                ("estimate.part37", "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part36", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part35 / rate.clock"),
+                ("estimate.part37", "fitted.nest_peeled * float(estimate.part22) if estimate.part11 > 1 else 0.0"),
+                ("estimate.part38", "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part38",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part19 * estimate.part20)",
+                    "estimate.part39",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20 * estimate.part21)",
                 ),
-                ("estimate.part39", "gcd(16, stride2.delta, G * R)"),
+                ("estimate.part40", "gcd(16, stride2.delta, G * R)"),
                 (
-                    "estimate.part40",
+                    "estimate.part41",
                     (
                         "max(min(min(1 if gcd(16, stride1.delta, N) < 16 else gcd(16, stride1.delta, N), 16, 4)"
                         " if stride2.delta == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4) if stride1.delta == 1"
+                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4) if stride1.delta == 1"
                         " else 1, tile.h))"
                     ),
                 ),
-                ("estimate.part41", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part17))"),
-                (
-                    "estimate.part42",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part19 + estimate.part20 + 2 + estimate.part19 *"
-                        " estimate.part20 * (10 + (2 if given.dlse or given.sink else 0) + (2 if E > 0 else 0) +"
-                        " (1 if E > 0 and given.v_scale else 0) + (1 if E > 0 and given.sink else 0) +"
-                        " (16 if given.sink else 0) + (4 if (given.dlse or given.sink) and given.sink else 0)) +"
-                        " estimate.part21 * 5) + (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part16)) + estimate.part36) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part21, estimate.part23)) + estimate.part36 +"
-                        " (0.0 if min(estimate.part23, cdiv(next_power_of_2(E) * tile.h * tile.t, config.warps *"
-                        " gpu.warp_size)) == estimate.part17"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part19 * estimate.part20, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, estimate.part37) == 0 else estimate.part38)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part19, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19))) / 1.0"
-                        " if given.sink else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part19 * estimate.part20, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, estimate.part37) == 0 else estimate.part38)) / 1.0"
-                        " if given.dlse else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part19 * estimate.part20, estimate.part31)) +"
-                        " (0.0 if min(estimate.part31, estimate.part37) == 0 else estimate.part38)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part19 * estimate.part20, estimate.part40)) +"
-                        " (0.0 if min(estimate.part40, estimate.part37) == 0 else estimate.part38)) / 1.0) +"
-                        " (0.0 + float(estimate.part19 * estimate.part20) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part41)) +"
-                        " (fitted.nest_across_warps if estimate.part18 > estimate.part41 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part42", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
                 (
                     "estimate.part43",
                     (
-                        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part42 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part20 + estimate.part21 + 2 + estimate.part20 *"
+                        " estimate.part21 * (10 + (2 if given.dlse or given.sink else 0) + (2 if E > 0 else 0) +"
+                        " (1 if E > 0 and given.v_scale else 0) + (1 if E > 0 and given.sink else 0) +"
+                        " (16 if given.sink else 0) + (4 if (given.dlse or given.sink) and given.sink else 0)) +"
+                        " estimate.part22 * 5) + (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part22, estimate.part16)) + estimate.part37) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part22, estimate.part24)) + estimate.part37 +"
+                        " (0.0 if min(estimate.part24, cdiv(next_power_of_2(E) * tile.h * tile.t, config.warps *"
+                        " gpu.warp_size)) == estimate.part18"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21, estimate.part26)) +"
+                        " (0.0 if min(estimate.part26, estimate.part38) == 0 else estimate.part39)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part20, estimate.part27)) +"
+                        " (0.0 if min(estimate.part27, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20))) / 1.0"
+                        " if given.sink else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21, estimate.part30)) +"
+                        " (0.0 if min(estimate.part30, estimate.part38) == 0 else estimate.part39)) / 1.0"
+                        " if given.dlse else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part20 * estimate.part21, estimate.part32)) +"
+                        " (0.0 if min(estimate.part32, estimate.part38) == 0 else estimate.part39)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21, estimate.part41)) +"
+                        " (0.0 if min(estimate.part41, estimate.part38) == 0 else estimate.part39)) / 1.0) +"
+                        " (0.0 + float(estimate.part20 * estimate.part21) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part42)) +"
+                        " (fitted.nest_across_warps if estimate.part19 > estimate.part42 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part44",
                     (
+                        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part43 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part45",
+                    (
                         "max(float(cdiv(estimate.part5, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part33, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part34, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (4.0 + estimate.part9 + estimate.part9 + estimate.part10 +"
                         " (1.0 * estimate.part7 * 4.0 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0) +"
                         " (estimate.part10 if given.dlse else 0.0) + estimate.part10), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part45", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part46", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part46", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part47", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -460,6 +514,7 @@ DESCRIPTION = runtime.Description(
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
                             " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
                             " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
                             " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
                             " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
@@ -472,34 +527,99 @@ DESCRIPTION = runtime.Description(
                             " stride2.saved_attended) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E)"
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
                             " and (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
                             " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
                             " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
                             " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
                             " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
                             " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
                             " and stride2.saved_attended >= 0"
                             " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) - 1 == 0 else next_power_of_2(E), E)"
+                            " else 1) - 1 == 0 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 and"
+                            " (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
+                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
+                            " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
+                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
+                            " and stride2.saved_attended >= 0"
+                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
+                            " else 1) - 1 == 0 else next_power_of_2(E)), E)"
                         ),
                         (
-                            "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E)"
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
                             " and (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
                             " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
                             " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
                             " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
                             " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
                             " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
                             " and stride2.saved_attended >= 0"
                             " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) - 1 == 0 else next_power_of_2(E)"
+                            " else 1) - 1 == 0 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 and"
+                            " (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
+                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
+                            " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
+                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
+                            " and stride2.saved_attended >= 0"
+                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
+                            " else 1) - 1 == 0 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 and"
+                            " (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
+                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
+                            " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
+                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
+                            " and stride2.saved_attended >= 0"
+                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
+                            " else 1) - 1 == 0 else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
+                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
+                            " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
+                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
+                            " and stride2.saved_attended >= 0"
+                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
+                            " else 1) - 1 == 0 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 and"
+                            " (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
+                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
+                            " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
+                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
+                            " and stride2.saved_attended >= 0"
+                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
+                            " else 1) - 1 == 0 else next_power_of_2(E))"
                         ),
                         (
                             "16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
                             " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
                             " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
                             " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
                             " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
@@ -515,6 +635,7 @@ DESCRIPTION = runtime.Description(
                         (
                             "(16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
                             " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
                             " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
                             " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
                             " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
@@ -524,6 +645,7 @@ DESCRIPTION = runtime.Description(
                             " else 1) if (16 // bytes_of(T)"
                             " if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
                             " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
                             " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
                             " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
                             " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
@@ -533,6 +655,7 @@ DESCRIPTION = runtime.Description(
                             " else 1) > 1 else 1 if (16 // bytes_of(T)"
                             " if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
                             " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
                             " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
                             " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
                             " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
@@ -556,7 +679,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="tokens",
-            digest="29dd0891ef7f",
+            digest="dd294d4dbe17",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -565,6 +688,11 @@ DESCRIPTION = runtime.Description(
                     "fit(E, 2 * gpu.tile)",
                     alternatives=(
                         "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -1044,7 +1172,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="7cee494f4791",
+            digest="898c862c1ebd",
             preferred="False",
             knobs=(
                 runtime.Knob(
@@ -1071,9 +1199,15 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.t), 2 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1))",
+                    (
+                        "fit(cdiv(N, tile.t), (1 if next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
+                        " max(cdiv(G * R, tile.h) * (B + 1), 1))"
+                    ),
                     alternatives=(
-                        "fit(cdiv(N, tile.t), 4 * (2 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1)))",
+                        (
+                            "fit(cdiv(N, tile.t), 4 * ((1 if next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
+                            " max(cdiv(G * R, tile.h) * (B + 1), 1)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -1093,10 +1227,18 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * next_power_of_2(E) >"
-                        " 16384 * gpu.sms or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t) > 2)"
-                        " and cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * next_power_of_2(E) <= 32768"
-                        " * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
+                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t) > 2)"
+                        " and cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -1104,15 +1246,15 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
                 " (estimate.part1 if given.dlse else 0.0) + estimate.part2 + (estimate.part3 if given.sink else 0.0) +"
-                " (float(4) if given.v_scale else 0.0) + (0.0 + estimate.part2)) / rate.memory, estimate.part33,"
-                " estimate.part41, (estimate.part42 *"
-                " (estimate.part43 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part5) * (0.0 + log2(float(estimate.part18)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part40 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part32) +"
-                " max(estimate.part42 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part44) + fitted.nest_not_overlapped *"
-                " (estimate.part33 + estimate.part41 + estimate.part44))"
+                " (float(4) if given.v_scale else 0.0) + (0.0 + estimate.part2)) / rate.memory, estimate.part34,"
+                " estimate.part42, (estimate.part43 *"
+                " (estimate.part44 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part5) * (0.0 + log2(float(estimate.part19)) * 1.0) + 0.0) *"
+                " fitted.nest_shuffle_latency + estimate.part41 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part33) +"
+                " max(estimate.part43 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part45) + fitted.nest_not_overlapped *"
+                " (estimate.part34 + estimate.part42 + estimate.part45))"
             ),
             terms=(
                 ("launch.elements", "tile.t * tile.h * next_power_of_2(E)"),
@@ -1169,90 +1311,96 @@ DESCRIPTION = runtime.Description(
                         " next_power_of_2(E))))"
                     ),
                 ),
-                ("estimate.part18", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
                 (
-                    "estimate.part19",
+                    "estimate.part18",
+                    (
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
+                    ),
+                ),
+                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
+                (
+                    "estimate.part20",
                     (
                         "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.h *"
                         " next_power_of_2(E))))"
                     ),
                 ),
                 (
-                    "estimate.part20",
+                    "estimate.part21",
                     (
-                        "cdiv(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                        " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), estimate.part18) *"
-                        " estimate.part17 * estimate.part19"
+                        "cdiv(cdiv(max(E, 1), estimate.part18) * estimate.part18, estimate.part19) * estimate.part17 *"
+                        " estimate.part20"
                     ),
                 ),
-                ("estimate.part21", "gcd(16, stride3.saved_attended, stride1.saved_attended, G * R)"),
+                ("estimate.part22", "gcd(16, stride3.saved_attended, stride1.saved_attended, G * R)"),
                 (
-                    "estimate.part22",
+                    "estimate.part23",
                     (
                         "max(min(min(estimate.part13 if gcd(16, stride2.saved_attended, stride1.saved_attended) < 16"
                         " else gcd(16, stride2.saved_attended, stride1.saved_attended), 16, 16 // bytes_of(T))"
                         " if stride3.saved_attended == 1 else 1, tile.t),"
-                        " min(min(estimate.part13 if estimate.part21 < 16 else estimate.part21, 16, 16 // bytes_of(T))"
+                        " min(min(estimate.part13 if estimate.part22 < 16 else estimate.part22, 16, 16 // bytes_of(T))"
                         " if stride2.saved_attended == 1 else 1, tile.h),"
                         " min(min(estimate.part13 if gcd(16, stride3.saved_attended, stride2.saved_attended, E) < 16"
                         " else gcd(16, stride3.saved_attended, stride2.saved_attended, E), 16, 16 // bytes_of(T))"
                         " if stride1.saved_attended == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
-                ("estimate.part23", "gcd(16, stride1.lse, G * R)"),
+                ("estimate.part24", "gcd(16, stride1.lse, G * R)"),
                 (
-                    "estimate.part24",
+                    "estimate.part25",
                     (
-                        "max(min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4) if stride2.lse == 1"
+                        "max(min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride2.lse == 1"
                         " else 1, tile.h), min(min(1 if gcd(16, stride2.lse) < 16 else gcd(16, stride2.lse), 16, 4)"
                         " if stride1.lse == 1 else 1, tile.t))"
                     ),
                 ),
-                ("estimate.part25", "gcd(16, stride1.dlse if given.dlse else 0, G * R)"),
-                ("estimate.part26", "gcd(16, stride2.dlse if given.dlse else 0)"),
+                ("estimate.part26", "gcd(16, stride1.dlse if given.dlse else 0, G * R)"),
+                ("estimate.part27", "gcd(16, stride2.dlse if given.dlse else 0)"),
                 (
-                    "estimate.part27",
+                    "estimate.part28",
                     (
-                        "max(min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4) if stride2.dlse == 1"
-                        " else 1, tile.h), min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4)"
+                        "max(min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4) if stride2.dlse == 1"
+                        " else 1, tile.h), min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4)"
                         " if stride1.dlse == 1 else 1, tile.t))"
                     ),
                 ),
-                ("estimate.part28", "gcd(16, stride2.dgain, G * R)"),
+                ("estimate.part29", "gcd(16, stride2.dgain, G * R)"),
                 (
-                    "estimate.part29",
+                    "estimate.part30",
                     (
                         "max(min(min(1 if gcd(16, stride1.dgain) < 16 else gcd(16, stride1.dgain), 16, 4)"
                         " if stride2.dgain == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part28 < 16 else estimate.part28, 16, 4) if stride1.dgain == 1"
+                        " min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4) if stride1.dgain == 1"
                         " else 1, tile.h))"
                     ),
                 ),
                 (
-                    "estimate.part30",
+                    "estimate.part31",
                     (
                         "16.0 + (0.0 + ((1.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part17) if given.sink else 0.0) +"
                         " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
                         " * float(max(estimate.part17, 1))) +"
                         " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20) + (float(bytes_of(T)) / 4.0 if estimate.part22 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part20) +"
-                        " (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part17 * estimate.part19) +"
-                        " ((1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part17 * estimate.part19) if given.dlse else 0.0) +"
-                        " (1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part17 * estimate.part19) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part20, estimate.part17 * estimate.part19)))"
+                        " float(estimate.part21) + (float(bytes_of(T)) / 4.0 if estimate.part23 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part21) +"
+                        " (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part17 * estimate.part20) +"
+                        " ((1.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part17 * estimate.part20) if given.dlse else 0.0) +"
+                        " (1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part17 * estimate.part20) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part21, estimate.part17 * estimate.part20)))"
                     ),
                 ),
                 (
-                    "estimate.part31",
-                    "min(min(estimate.part30, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part32",
+                    "min(min(estimate.part31, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part32",
+                    "estimate.part33",
                     (
                         "(0.0 + float(estimate.part5) * (0.0 + estimate.part9 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.do == 1 else 1.0),"
@@ -1286,55 +1434,55 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
                         " (4.0 * (1.0 + fitted.nest_load_run / 4.0) if given.v_scale else 0.0) *"
                         " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " fitted.nest_spill_bytes * ((estimate.part30 - estimate.part31) *"
+                        " fitted.nest_spill_bytes * ((estimate.part31 - estimate.part32) *"
                         " float(config.warps * gpu.warp_size) * float(max(estimate.part5, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part33", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part32 / rate.clock"),
-                ("estimate.part34", "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part34", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part33 / rate.clock"),
+                ("estimate.part35", "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part35",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part17 * estimate.part19)",
+                    "estimate.part36",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part17 * estimate.part20)",
                 ),
-                ("estimate.part36", "gcd(16, stride2.delta, G * R)"),
+                ("estimate.part37", "gcd(16, stride2.delta, G * R)"),
                 (
-                    "estimate.part37",
+                    "estimate.part38",
                     (
                         "max(min(min(1 if gcd(16, stride1.delta) < 16 else gcd(16, stride1.delta), 16, 4)"
                         " if stride2.delta == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4) if stride1.delta == 1"
+                        " min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4) if stride1.delta == 1"
                         " else 1, tile.h))"
                     ),
                 ),
-                ("estimate.part38", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
-                ("estimate.part39", "config.stages if estimate.part16 > 1 else 1"),
+                ("estimate.part39", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
+                ("estimate.part40", "config.stages if estimate.part16 > 1 else 1"),
                 (
-                    "estimate.part40",
+                    "estimate.part41",
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
-                        " (fitted.nest_issue * float(estimate.part17 * estimate.part19 *"
+                        " (fitted.nest_issue * float(estimate.part17 * estimate.part20 *"
                         " (10 + (2 if given.dlse or given.sink else 0) + (2 if E > 0 else 0) +"
                         " (1 if E > 0 and given.v_scale else 0) + (1 if E > 0 and given.sink else 0) +"
                         " (16 if given.sink else 0) + (4 if (given.dlse or given.sink) and given.sink else 0)) +"
-                        " estimate.part20 * 5) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part20, estimate.part15)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part22)) +"
-                        " (0.0 if min(estimate.part22, cdiv(next_power_of_2(E) * tile.h * tile.t, config.warps *"
+                        " estimate.part21 * 5) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part21, estimate.part15)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part23)) +"
+                        " (0.0 if min(estimate.part23, cdiv(next_power_of_2(E) * tile.h * tile.t, config.warps *"
                         " gpu.warp_size)) == estimate.part16"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part19, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, estimate.part34) == 0 else estimate.part35)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part17 * estimate.part19, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, estimate.part34) == 0 else estimate.part35)) / 1.0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part20, estimate.part25)) +"
+                        " (0.0 if min(estimate.part25, estimate.part35) == 0 else estimate.part36)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part17 * estimate.part20, estimate.part28)) +"
+                        " (0.0 if min(estimate.part28, estimate.part35) == 0 else estimate.part36)) / 1.0"
                         " if given.dlse else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part17 * estimate.part19, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, estimate.part34) == 0 else estimate.part35)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part19, estimate.part37)) +"
-                        " (0.0 if min(estimate.part37, estimate.part34) == 0 else estimate.part35)) / 1.0) +"
-                        " (0.0 + float(estimate.part17 * estimate.part19) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part38)) +"
-                        " (fitted.nest_across_warps if estimate.part18 > estimate.part38 else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 5.0 if estimate.part39 > 1 else 0.0))) + 1.0"
+                        " float(cdiv(estimate.part17 * estimate.part20, estimate.part30)) +"
+                        " (0.0 if min(estimate.part30, estimate.part35) == 0 else estimate.part36)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part20, estimate.part38)) +"
+                        " (0.0 if min(estimate.part38, estimate.part35) == 0 else estimate.part36)) / 1.0) +"
+                        " (0.0 + float(estimate.part17 * estimate.part20) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part39)) +"
+                        " (fitted.nest_across_warps if estimate.part19 > estimate.part39 else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 5.0 if estimate.part40 > 1 else 0.0))) + 1.0"
                         " * (fitted.nest_issue * float(2 + estimate.part17) +"
                         " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part17, estimate.part11)) +"
                         " (0.0 if min(estimate.part11, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
@@ -1344,19 +1492,19 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part41",
+                    "estimate.part42",
                     (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part40 /"
+                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part41 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part42",
+                    "estimate.part43",
                     (
                         "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part31, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part32, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part39 - 1) *"
+                        " max(max(float(estimate.part40 - 1) *"
                         " (0.0 + estimate.part9 + estimate.part9 + estimate.part10 +"
                         " (estimate.part10 if given.dlse else 0.0) + estimate.part10), 0.0 *"
                         " (0.0 + (1.0 * estimate.part6 * 4.0 if given.sink else 0.0) +"
@@ -1364,14 +1512,14 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part43",
+                    "estimate.part44",
                     (
                         "0.0 + float(estimate.part5) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part39 - 1)))) + 1.0 *"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part40 - 1)))) + 1.0 *"
                         " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                ("estimate.part44", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part45", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1447,12 +1595,24 @@ DESCRIPTION = runtime.Description(
                             " 16 else 1"
                         ),
                         (
-                            "divides(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), E)"
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
-                            "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E)"
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "tile.t",
                         "config.stages",
@@ -1471,7 +1631,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="029fe9d5b612",
+            digest="b3080d129fee",
             preferred="False",
             knobs=(
                 runtime.Knob(
@@ -1480,6 +1640,11 @@ DESCRIPTION = runtime.Description(
                     "fit(E, 2 * gpu.tile)",
                     alternatives=(
                         "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

@@ -2022,7 +2022,7 @@ def general_paged_attention_backward_dq_looped(
                 value = (t8 if HAS_V_SCALES else vc.to(tl.float32)).to(T).to(tl.float32)
 
                 # let t9 = do[t, h, e] * value * (sigmoid(lse[h, t] - sink[h]) ?? 1.0) * (v_scale ?? 1.0)
-                t9 = do * value * tl.sigmoid(lse - sink) if HAS_SINK else do * value
+                t9 = do * value * kl.fast_sigmoid(lse - sink) if HAS_SINK else do * value
                 if HAS_V_SCALE:
                     t9 *= v_scale
 
@@ -2091,4 +2091,4 @@ def general_paged_attention_backward_dq_looped(
         tl.store(dq_ptrs, dq_out, h_mask & t_mask & d_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention_backward_dq, DESCRIPTION, digest="e96d0c4c670c")
+KERNEL = runtime.Kernel(general_paged_attention_backward_dq, DESCRIPTION, digest="86673bf5cf9b")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention_backward_dq",
-    digest="e96d0c4c670c",
+    digest="86673bf5cf9b",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -71,7 +71,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="5d56a62acf8e",
+            digest="ab2f9d3921d5",
             applies="max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0",
             preferred="True",
             knobs=(
@@ -741,7 +741,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part40",
                     (
-                        "float((tile.t * ((stream.width + tile.j + tile.j // 2) *"
+                        "float((tile.t * ((stream.width + tile.j + tile.j // 2 + tile.j * 2) *"
                         " (estimate.part38 if estimate.part17 else 1) +"
                         " (0 if estimate.part17 else stream.query_bytes * estimate.part38 // 4)) + tile.j *"
                         " (2 * estimate.part39 + tile.t * (1 if given.bias else 0) + stream.key_bytes // 8)) //"
@@ -1322,7 +1322,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="42574ccc6cf8",
+            digest="1cea7f3c437b",
             applies="not (max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0)",
             preferred="True",
             knobs=(
@@ -1330,6 +1330,14 @@ DESCRIPTION = runtime.Description(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.j",
@@ -1344,7 +1352,13 @@ DESCRIPTION = runtime.Description(
                         (
                             "fit(D, min(2 * gpu.tile // tile.j, 64) if stride1.q > 1 or stride1.kc > 1"
                             " or stride1.do > 1 or stride1.vc > 1"
-                            " or 4 * D < 3 * fit(D, 2 * gpu.tile // tile.j) * cdiv(D, fit(D, 2 * gpu.tile // tile.j))"
+                            " or 5 * D < 4 * fit(D, 2 * gpu.tile // tile.j) * cdiv(D, fit(D, 2 * gpu.tile // tile.j))"
+                            " else 2 * gpu.tile // tile.j)"
+                        ),
+                        (
+                            "fit(D, min(2 * gpu.tile // tile.j, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.j) * cdiv(D, fit(D, 2 * gpu.tile // tile.j))"
                             " else 2 * gpu.tile // tile.j)"
                         ),
                     ),

@@ -1531,14 +1531,15 @@ def general_paged_attention_forward_stream_merge(
     row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
     row_max_finite_or_zero = kl.finite_or_zero(row_max)
     partial_max_exp = tl.exp(partial_max - row_max_finite_or_zero)
-    total = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0), 0, keep_dims=True)
+    partial_sum_term = tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0)
+    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 0, keep_dims=True))
     total_2 = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_acc, 0.0), 0, keep_dims=True)
 
     # let t6 = attend(j < lens[b] if seen: s, value)
     t6 = tl.where(total == 0.0, 0.0, total_2 / total)
 
     # let gain = (sigmoid(total - sink[h]) ?? 1.0) * (v_scale ?? 1.0)
-    gain = tl.sigmoid(row_max_finite_or_zero - sink + tl.log(total)) if HAS_SINK else 1.0
+    gain = kl.fast_sigmoid(row_max_finite_or_zero - sink + tl.log(total)) if HAS_SINK else 1.0
     if HAS_V_SCALE:
         gain *= v_scale
 
@@ -2066,7 +2067,7 @@ def general_paged_attention_forward_looped(
             t6 = tl.where(row_sum == 0.0, 0.0, weighted / row_sum)
 
             # let gain = (sigmoid(total - sink[h]) ?? 1.0) * (v_scale ?? 1.0)
-            gain = tl.sigmoid(kl.finite_or_zero(row_max) - sink + tl.log(row_sum)) if HAS_SINK else 1.0
+            gain = kl.fast_sigmoid(kl.finite_or_zero(row_max) - sink + tl.log(row_sum)) if HAS_SINK else 1.0
             if HAS_V_SCALE:
                 gain *= v_scale
 
@@ -2194,4 +2195,4 @@ def general_paged_attention_forward_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention_forward, DESCRIPTION, digest="7d1a6fbfca8d")
+KERNEL = runtime.Kernel(general_paged_attention_forward, DESCRIPTION, digest="bb80632b6ecd")

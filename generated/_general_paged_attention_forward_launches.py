@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention_forward",
-    digest="7d1a6fbfca8d",
+    digest="bb80632b6ecd",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -70,7 +70,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="73d43df013c0",
+            digest="cba41015d4b6",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -1530,7 +1530,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="e51a872bacd0",
+            digest="8577c7807ff8",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -1538,6 +1538,14 @@ DESCRIPTION = runtime.Description(
                     "tile.d",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(D, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, min(2 * gpu.tile, 64)) * cdiv(D, fit(D, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.j",
@@ -1550,6 +1558,12 @@ DESCRIPTION = runtime.Description(
                     "fit(E, 2 * gpu.tile // tile.j)",
                     alternatives=(
                         "fit(E, 8192 if E > 8192 else 2 * gpu.tile // tile.j)",
+                        (
+                            "fit(E, min(2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
+                            " else 2 * gpu.tile // tile.j)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

@@ -66,8 +66,8 @@ def general_varlen_attention_backward_delta_tokens_row(
     cu_q_stride_0, cu_k_stride_0, delta_stride_0, delta_stride_1,
     N, h_tiles, G, R, E, checkers, checks_end, points, L, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr,
-    BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, USED_E: tl.constexpr, PEEL: tl.constexpr,
-    E_SECTORS: tl.constexpr, HAS_DLSE: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
+    BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr,
+    PEEL: tl.constexpr, E_SECTORS: tl.constexpr, HAS_DLSE: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
     EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers. Writes delta."""
@@ -109,7 +109,7 @@ def general_varlen_attention_backward_delta_tokens_row(
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
     h_mask = h < G * R
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-    mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E) & (e < USED_E)
+    mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     do_offset = t * do_stride_0 + h * do_stride_1
     e_shift = do_offset % PEEL
     e_mask, e_tile = kl.peel(mask, 0, e, e_shift, kl.multiple_of(E, ALIGN), PEEL)
@@ -242,8 +242,8 @@ def general_varlen_attention_backward_delta_row(
     cu_q_stride_0, cu_k_stride_0, delta_stride_0, delta_stride_1,
     N, t_part_tiles, b_tiles, G, R, E, checkers, checks_end, points, L, B, split_t,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr,
-    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, USED_E: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
-    EVICT_STORES: tl.constexpr, EVICT: tl.constexpr, HAS_DLSE: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr, BLOCK_T: tl.constexpr,
+    STAGES: tl.constexpr, EVICT_STORES: tl.constexpr, EVICT: tl.constexpr, HAS_DLSE: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes delta."""
     checker = tl.program_id(0).to(INT)
@@ -283,7 +283,7 @@ def general_varlen_attention_backward_delta_row(
     b = pid // t_part_tiles % b_tiles
     t_part = pid % t_part_tiles
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E) & (e < USED_E)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     kl.pdl_wait(OVERLAP)
 
     # No point of this tile is in the domain.
@@ -426,4 +426,4 @@ def general_varlen_attention_backward_delta_looped(
         tl.store(delta_ptrs, delta, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_varlen_attention_backward_delta, DESCRIPTION, digest="d9db568321cd")
+KERNEL = runtime.Kernel(general_varlen_attention_backward_delta, DESCRIPTION, digest="e3ac7e968feb")

@@ -63,8 +63,8 @@ def glu_flat(
     y = 0.5 * gate * (1.0 + tl.erf(gate * 0.7071067811865476))
     gate_tanh = libdevice.tanh(0.7978845608028654 * (gate + 0.044715 * (gate * gate * gate)))
     y = y if act == "gelu" else 0.5 * gate * (1.0 + gate_tanh)
-    y_out = ((gate * tl.sigmoid(gate) if act == "silu" else y).to(T).to(tl.float32) * up).to(T)
-    kl.store_row(y_ptr + m_n * y_stride_1, y_out, True, m_n_tile, EVICT_STORES)
+    y = (gate * kl.fast_sigmoid(gate) if act == "silu" else y).to(T).to(tl.float32) * up
+    kl.store_row(y_ptr + m_n * y_stride_1, y.to(T), True, m_n_tile, EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -114,8 +114,8 @@ def glu_tiled(
     y = 0.5 * gate * (1.0 + tl.erf(gate * 0.7071067811865476))
     gate_tanh = libdevice.tanh(0.7978845608028654 * (gate + 0.044715 * (gate * gate * gate)))
     y = y if act == "gelu" else 0.5 * gate * (1.0 + gate_tanh)
-    y_out = ((gate * tl.sigmoid(gate) if act == "silu" else y).to(T).to(tl.float32) * up).to(T)
-    kl.store_row(y_ptrs, y_out, m_mask, n_tile, EVICT_STORES)
+    y = (gate * kl.fast_sigmoid(gate) if act == "silu" else y).to(T).to(tl.float32) * up
+    kl.store_row(y_ptrs, y.to(T), m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(glu, DESCRIPTION, digest="bcb1527796c9")
+KERNEL = runtime.Kernel(glu, DESCRIPTION, digest="cb1d58260e4b")

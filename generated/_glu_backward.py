@@ -72,7 +72,8 @@ def glu_backward_flat(
     dy = kl.load_row(dy_ptr + m_n * dy_stride_1, True, m_n_tile, EVICT).to(tl.float32)
     up = kl.load_row(up_ptr + m_n * up_stride_1, True, m_n_tile, EVICT).to(tl.float32)
     gate = kl.load_row(gate_ptr + m_n * gate_stride_1, True, m_n_tile, EVICT).to(tl.float32)
-    t = dy * up * tl.sigmoid(gate) * (1.0 + gate * (1.0 - tl.sigmoid(gate)))
+    t9 = kl.fast_sigmoid(gate)
+    t = dy * up * t9 * (1.0 + gate * (1.0 - t9))
 
     # let t2 = 1.0 + erf(gate[m, n] * 0.7071067811865476)
     t6 = gate * 0.7071067811865476
@@ -100,7 +101,7 @@ def glu_backward_flat(
 
     # let t9 = gate[m, n] * sigmoid(gate[m, n]) if act == silu else 0.5 * gate[m, n] * t2 if act == gelu else 0.5 *
     # gate[m, n] * t4
-    t9 = gate * tl.sigmoid(gate) if act == "silu" else 0.5 * gate * t2 if act == "gelu" else 0.5 * gate * t4
+    t9 = gate * t9 if act == "silu" else 0.5 * gate * t2 if act == "gelu" else 0.5 * gate * t4
     if HAS_DGATE:
         # dgate[m, n] = t if act == silu else t5 + (t7 if act == gelu else t8)
         dgate_ptrs = dgate_ptr + m_n * dgate_stride_1
@@ -160,7 +161,8 @@ def glu_backward_tiled(
         gate_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN) + pid_n * BLOCK_N * gate_stride_1) + n_lanes * gate_stride_1
     )
     gate = kl.load_row(gate_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
-    t = dy * up * tl.sigmoid(gate) * (1.0 + gate * (1.0 - tl.sigmoid(gate)))
+    t9 = kl.fast_sigmoid(gate)
+    t = dy * up * t9 * (1.0 + gate * (1.0 - t9))
 
     # let t2 = 1.0 + erf(gate[m, n] * 0.7071067811865476)
     t6 = gate * 0.7071067811865476
@@ -188,7 +190,7 @@ def glu_backward_tiled(
 
     # let t9 = gate[m, n] * sigmoid(gate[m, n]) if act == silu else 0.5 * gate[m, n] * t2 if act == gelu else 0.5 *
     # gate[m, n] * t4
-    t9 = gate * tl.sigmoid(gate) if act == "silu" else 0.5 * gate * t2 if act == "gelu" else 0.5 * gate * t4
+    t9 = gate * t9 if act == "silu" else 0.5 * gate * t2 if act == "gelu" else 0.5 * gate * t4
     if HAS_DGATE:
         # dgate[m, n] = t if act == silu else t5 + (t7 if act == gelu else t8)
         dgate_ptrs = (
@@ -207,4 +209,4 @@ def glu_backward_tiled(
         kl.store_row(dup_ptrs, dup_out, m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(glu_backward, DESCRIPTION, digest="f05a6e2ac052")
+KERNEL = runtime.Kernel(glu_backward, DESCRIPTION, digest="203fd614eb50")

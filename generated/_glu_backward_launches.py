@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="glu_backward",
-    digest="f05a6e2ac052",
+    digest="203fd614eb50",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="flat",
-            digest="6b71e56f969f",
+            digest="21f4486dcd66",
             applies=(
                 "(folded2.dy == stride1.dy * N or M == 1) and (folded2.up == stride1.up * N or M == 1)"
                 " and (folded2.gate == stride1.gate * N or M == 1)"
@@ -68,12 +68,12 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part0 +"
                 " (0.0 + (estimate.part0 if want_dgate else 0.0) + (estimate.part0 if want_dup else 0.0))) /"
-                " rate.memory, estimate.part16, estimate.part22,"
-                " (estimate.part23 * (estimate.part24 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part21 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part15) + max(estimate.part23 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part25) + fitted.nest_not_overlapped *"
-                " (estimate.part16 + estimate.part22 + estimate.part25) if want_dgate or want_dup else 0.0)"
+                " rate.memory, estimate.part15, estimate.part21,"
+                " (estimate.part22 * (estimate.part23 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part20 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part14) + max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part24) + fitted.nest_not_overlapped *"
+                " (estimate.part15 + estimate.part21 + estimate.part24) if want_dgate or want_dup else 0.0)"
             ),
             terms=(
                 ("launch.elements", "tile.m_n"),
@@ -91,43 +91,38 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part2", "tiles(M * N + (estimate.part1 - 1), tile.m_n)"),
                 ("estimate.part3", "float(max(M * N, 1)) / float(cdiv(max(M * N, 1), tile.m_n))"),
                 ("estimate.part4", "1.0 * estimate.part3 * float(bytes_of(T))"),
-                ("estimate.part5", "gcd(16, M * N) < 16"),
                 (
-                    "estimate.part6",
+                    "estimate.part5",
                     (
                         "min(max(1 if estimate.part1 > 1 else 0 if stride1.dy == 1 and stride1.up == 1"
                         " and stride1.gate == 1 and (not want_dgate or stride1.dgate == 1)"
                         " and (not want_dup or stride1.dup == 1) and M * N > 0 and M * N % 2 == 1"
-                        " else gcd(16, M * N) if estimate.part5 else 1, 1) if estimate.part5"
-                        " else gcd(16, M * N), 16, 16 // bytes_of(T))"
+                        " else gcd(16, M * N), 1) if gcd(16, M * N) < 16 else gcd(16, M * N), 16, 16 // bytes_of(T))"
                     ),
                 ),
-                ("estimate.part7", "min(estimate.part1, 16 // bytes_of(T))"),
-                ("estimate.part8", "max(min(estimate.part6 if stride1.dy == 1 else 1, tile.m_n), estimate.part7)"),
-                ("estimate.part9", "max(min(estimate.part8, tile.m_n // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part6", "min(estimate.part1, 16 // bytes_of(T))"),
+                ("estimate.part7", "max(min(estimate.part5 if stride1.dy == 1 else 1, tile.m_n), estimate.part6)"),
+                ("estimate.part8", "max(min(estimate.part7, tile.m_n // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part9", "cdiv(tile.m_n, min(config.warps * gpu.warp_size, cdiv(tile.m_n, estimate.part8)))"),
+                ("estimate.part10", "max(min(estimate.part5 if stride1.up == 1 else 1, tile.m_n), estimate.part6)"),
+                ("estimate.part11", "max(min(estimate.part5 if stride1.gate == 1 else 1, tile.m_n), estimate.part6)"),
                 (
-                    "estimate.part10",
-                    "cdiv(tile.m_n, min(config.warps * gpu.warp_size, cdiv(tile.m_n, estimate.part9)))",
+                    "estimate.part12",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part9) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part9) + (float(bytes_of(T)) / 4.0 if estimate.part11 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part9) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part9)) + 1.0"
+                    ),
                 ),
-                ("estimate.part11", "max(min(estimate.part6 if stride1.up == 1 else 1, tile.m_n), estimate.part7)"),
-                ("estimate.part12", "max(min(estimate.part6 if stride1.gate == 1 else 1, tile.m_n), estimate.part7)"),
                 (
                     "estimate.part13",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part10) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part10) + (float(bytes_of(T)) / 4.0 if estimate.part12 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part10) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part10)) + 1.0"
-                    ),
+                    "min(min(estimate.part12, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part14",
-                    "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part15",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3 if stride1.dy == 1 else 1.0) *"
@@ -141,20 +136,20 @@ DESCRIPTION = runtime.Description(
                         " if want_dgate else 0.0) + (estimate.part4 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part3 if stride1.dup == 1 else 1.0) *"
                         " float(bytes_of(T)))) if want_dup else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part12 - estimate.part13) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part16", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part15 / rate.clock"),
-                ("estimate.part17", "fitted.nest_peeled * float(estimate.part10) if estimate.part1 > 1 else 0.0"),
-                ("estimate.part18", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10)"),
-                ("estimate.part19", "max(min(estimate.part6 if stride1.dgate == 1 else 1, tile.m_n), estimate.part7)"),
-                ("estimate.part20", "max(min(estimate.part6 if stride1.dup == 1 else 1, tile.m_n), estimate.part7)"),
+                ("estimate.part15", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part14 / rate.clock"),
+                ("estimate.part16", "fitted.nest_peeled * float(estimate.part9) if estimate.part1 > 1 else 0.0"),
+                ("estimate.part17", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9)"),
+                ("estimate.part18", "max(min(estimate.part5 if stride1.dgate == 1 else 1, tile.m_n), estimate.part6)"),
+                ("estimate.part19", "max(min(estimate.part5 if stride1.dup == 1 else 1, tile.m_n), estimate.part6)"),
                 (
-                    "estimate.part21",
+                    "estimate.part20",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part10 *"
+                        " (fitted.nest_issue * float(estimate.part9 *"
                         " (14 + (1 if want_dgate else 0) + (5 if want_dgate and act == 'silu' else 0) +"
                         " (16 if act == 'silu' else 0) + (4 if want_dgate and act != 'silu' else 0) +"
                         " (11 if want_dgate and act != 'silu' and act == 'gelu' else 0) +"
@@ -164,39 +159,39 @@ DESCRIPTION = runtime.Description(
                         " (1 if want_dup and act == 'silu' else 0) + (1 if want_dup and act != 'silu' else 0) +"
                         " (1 if want_dup and act != 'silu' and act == 'gelu' else 0) +"
                         " (1 if want_dup and act != 'silu' and act != 'gelu' else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part10, estimate.part8)) + estimate.part17)"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part10, estimate.part11)) +"
-                        " estimate.part17 + (0.0 if min(estimate.part11, cdiv(tile.m_n, config.warps * gpu.warp_size))"
-                        " == estimate.part9 else estimate.part18)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part10, estimate.part12)) + estimate.part17 +"
-                        " (0.0 if min(estimate.part12, cdiv(tile.m_n, config.warps * gpu.warp_size)) == estimate.part9"
-                        " else estimate.part18)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part10, estimate.part19)) + estimate.part17 +"
-                        " (0.0 if min(estimate.part19, cdiv(tile.m_n, config.warps * gpu.warp_size)) == estimate.part9"
-                        " else estimate.part18)) / 1.0 if want_dgate else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part10, estimate.part20)) + estimate.part17 +"
-                        " (0.0 if min(estimate.part20, cdiv(tile.m_n, config.warps * gpu.warp_size)) == estimate.part9"
-                        " else estimate.part18)) / 1.0 if want_dup else 0.0)) + 0.0 + 0.0))"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9, estimate.part7)) + estimate.part16)"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part9, estimate.part10)) + estimate.part16"
+                        " + (0.0 if min(estimate.part10, cdiv(tile.m_n, config.warps * gpu.warp_size)) =="
+                        " estimate.part8 else estimate.part17)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part9, estimate.part11)) + estimate.part16 +"
+                        " (0.0 if min(estimate.part11, cdiv(tile.m_n, config.warps * gpu.warp_size)) == estimate.part8"
+                        " else estimate.part17)) / 1.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part9, estimate.part18)) + estimate.part16 +"
+                        " (0.0 if min(estimate.part18, cdiv(tile.m_n, config.warps * gpu.warp_size)) == estimate.part8"
+                        " else estimate.part17)) / 1.0 if want_dgate else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part19)) + estimate.part16 +"
+                        " (0.0 if min(estimate.part19, cdiv(tile.m_n, config.warps * gpu.warp_size)) == estimate.part8"
+                        " else estimate.part17)) / 1.0 if want_dup else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part21",
+                    (
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part20 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part22",
                     (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part21 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
                         "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part13, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part4 + estimate.part4 + estimate.part4), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part24", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part25", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part23", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part24", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -265,7 +260,7 @@ DESCRIPTION = runtime.Description(
                             " and (not want_dup or stride1.dup == 1 and aligned.dup > 0) else 1) > 1 else 0"
                             " if stride1.dy == 1 and stride1.up == 1 and stride1.gate == 1"
                             " and (not want_dgate or stride1.dgate == 1) and (not want_dup or stride1.dup == 1)"
-                            " and M * N > 0 and M * N % 2 == 1 else gcd(16, M * N) if gcd(16, M * N) < 16 else 1"
+                            " and M * N > 0 and M * N % 2 == 1 else gcd(16, M * N)"
                         ),
                         "divides(tile.m_n, M * N)",
                         (
@@ -287,7 +282,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="tiled",
-            digest="9d1b33859925",
+            digest="7818f9d1f279",
             preferred=(
                 "not ((folded2.dy == stride1.dy * N or M == 1) and (folded2.up == stride1.up * N or M == 1)"
                 " and (folded2.gate == stride1.gate * N or M == 1)"
@@ -304,7 +299,14 @@ DESCRIPTION = runtime.Description(
                         (
                             "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64) if stride1.dy > 1"
                             " or stride1.up > 1 or stride1.gate > 1"
-                            " or 4 * N < 3 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
+                            " or 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
+                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+                        ),
+                        (
+                            "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64"
+                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
                             " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
                         ),

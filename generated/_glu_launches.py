@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="glu",
-    digest="bcb1527796c9",
+    digest="cb1d58260e4b",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -29,13 +29,18 @@ DESCRIPTION = runtime.Description(
         upstream=(("y", "dy"),),
         results=(("gate", "dgate"), ("up", "dup")),
         steps=(
-            runtime.BackwardStep("glu_backward", (), (("dgate", "want_dgate"), ("dup", "want_dup"))),
+            runtime.BackwardStep(
+                "glu_backward",
+                (),
+                (("dgate", "want_dgate"), ("dup", "want_dup")),
+                read_for=(("up", ("dgate",)),),
+            ),
         ),
     ),
     variants=(
         runtime.Variant(
             name="flat",
-            digest="726f2cb4d348",
+            digest="7226e2e457c8",
             applies=(
                 "(folded2.gate == stride1.gate * N or M == 1) and (folded2.up == stride1.up * N or M == 1)"
                 " and (folded2.y == stride1.y * N or M == 1)"
@@ -70,12 +75,12 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + (0.0 + estimate.part0)) /"
-                " rate.memory, estimate.part15, estimate.part20,"
-                " (estimate.part21 * (estimate.part22 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part19 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part14) + max(estimate.part21 * estimate.part22 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part23) + fitted.nest_not_overlapped *"
-                " (estimate.part15 + estimate.part20 + estimate.part23))"
+                " rate.memory, estimate.part14, estimate.part19,"
+                " (estimate.part20 * (estimate.part21 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part18 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part13) + max(estimate.part20 * estimate.part21 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part22) + fitted.nest_not_overlapped *"
+                " (estimate.part14 + estimate.part19 + estimate.part22))"
             ),
             terms=(
                 ("launch.elements", "tile.m_n"),
@@ -91,38 +96,34 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part2", "tiles(M * N + (estimate.part1 - 1), tile.m_n)"),
                 ("estimate.part3", "float(max(M * N, 1)) / float(cdiv(max(M * N, 1), tile.m_n))"),
                 ("estimate.part4", "1.0 * estimate.part3 * float(bytes_of(T))"),
-                ("estimate.part5", "gcd(16, M * N) < 16"),
                 (
-                    "estimate.part6",
+                    "estimate.part5",
                     (
                         "min(max(1 if estimate.part1 > 1 else 0 if stride1.gate == 1 and stride1.up == 1"
-                        " and stride1.y == 1 and M * N > 0 and M * N % 2 == 1 else gcd(16, M * N)"
-                        " if estimate.part5 else 1, 1) if estimate.part5 else gcd(16, M * N), 16, 16 // bytes_of(T))"
+                        " and stride1.y == 1 and M * N > 0 and M * N % 2 == 1 else gcd(16, M * N), 1)"
+                        " if gcd(16, M * N) < 16 else gcd(16, M * N), 16, 16 // bytes_of(T))"
                     ),
                 ),
-                ("estimate.part7", "min(estimate.part1, 16 // bytes_of(T))"),
-                ("estimate.part8", "max(min(estimate.part6 if stride1.gate == 1 else 1, tile.m_n), estimate.part7)"),
-                ("estimate.part9", "max(min(estimate.part8, tile.m_n // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part6", "min(estimate.part1, 16 // bytes_of(T))"),
+                ("estimate.part7", "max(min(estimate.part5 if stride1.gate == 1 else 1, tile.m_n), estimate.part6)"),
+                ("estimate.part8", "max(min(estimate.part7, tile.m_n // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part9", "cdiv(tile.m_n, min(config.warps * gpu.warp_size, cdiv(tile.m_n, estimate.part8)))"),
+                ("estimate.part10", "max(min(estimate.part5 if stride1.up == 1 else 1, tile.m_n), estimate.part6)"),
                 (
-                    "estimate.part10",
-                    "cdiv(tile.m_n, min(config.warps * gpu.warp_size, cdiv(tile.m_n, estimate.part9)))",
+                    "estimate.part11",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part9) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part9) + 0.0 + fitted.nest_registers * float(estimate.part9)) + 1.0"
+                    ),
                 ),
-                ("estimate.part11", "max(min(estimate.part6 if stride1.up == 1 else 1, tile.m_n), estimate.part7)"),
                 (
                     "estimate.part12",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part10) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part10) + 0.0 + fitted.nest_registers * float(estimate.part10)) + 1.0"
-                    ),
+                    "min(min(estimate.part11, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part13",
-                    "min(min(estimate.part12, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part14",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3 if stride1.gate == 1 else 1.0) *"
@@ -131,49 +132,49 @@ DESCRIPTION = runtime.Description(
                         " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part4 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part3 if stride1.y == 1 else 1.0) *"
                         " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part12 - estimate.part13) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part11 - estimate.part12) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part15", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part14 / rate.clock"),
-                ("estimate.part16", "fitted.nest_peeled * float(estimate.part10) if estimate.part1 > 1 else 0.0"),
-                ("estimate.part17", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10)"),
-                ("estimate.part18", "max(min(estimate.part6 if stride1.y == 1 else 1, tile.m_n), estimate.part7)"),
+                ("estimate.part14", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part13 / rate.clock"),
+                ("estimate.part15", "fitted.nest_peeled * float(estimate.part9) if estimate.part1 > 1 else 0.0"),
+                ("estimate.part16", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9)"),
+                ("estimate.part17", "max(min(estimate.part5 if stride1.y == 1 else 1, tile.m_n), estimate.part6)"),
                 (
-                    "estimate.part19",
+                    "estimate.part18",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part10 *"
+                        " (fitted.nest_issue * float(estimate.part9 *"
                         " (7 + (17 if act == 'silu' else 0) + (1 if act != 'silu' else 0) +"
                         " (27 if act != 'silu' and act == 'gelu' else 0) +"
                         " (27 if act != 'silu' and act != 'gelu' else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part10, estimate.part8)) + estimate.part16)"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part10, estimate.part11)) +"
-                        " estimate.part16 + (0.0 if min(estimate.part11, cdiv(tile.m_n, config.warps * gpu.warp_size))"
-                        " == estimate.part9 else estimate.part17)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part10, estimate.part18)) + estimate.part16 +"
-                        " (0.0 if min(estimate.part18, cdiv(tile.m_n, config.warps * gpu.warp_size)) == estimate.part9"
-                        " else estimate.part17)) / 1.0) + 0.0 + 0.0))"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9, estimate.part7)) + estimate.part15)"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part9, estimate.part10)) + estimate.part15"
+                        " + (0.0 if min(estimate.part10, cdiv(tile.m_n, config.warps * gpu.warp_size)) =="
+                        " estimate.part8 else estimate.part16)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part9, estimate.part17)) + estimate.part15 +"
+                        " (0.0 if min(estimate.part17, cdiv(tile.m_n, config.warps * gpu.warp_size)) == estimate.part8"
+                        " else estimate.part16)) / 1.0) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part18 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part20",
                     (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part19 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
                         "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part13, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part12, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part4 + estimate.part4), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part22", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part23", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part21", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part22", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -237,7 +238,7 @@ DESCRIPTION = runtime.Description(
                             " and M * N > 0 and stride1.gate == 1 and aligned.gate > 0 and stride1.up == 1"
                             " and aligned.up > 0 and stride1.y == 1 and aligned.y > 0 else 1) > 1 else 0"
                             " if stride1.gate == 1 and stride1.up == 1 and stride1.y == 1 and M * N > 0"
-                            " and M * N % 2 == 1 else gcd(16, M * N) if gcd(16, M * N) < 16 else 1"
+                            " and M * N % 2 == 1 else gcd(16, M * N)"
                         ),
                         "divides(tile.m_n, M * N)",
                         (
@@ -255,7 +256,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="tiled",
-            digest="f85335926eab",
+            digest="dcb6f6a47fd5",
             preferred=(
                 "not ((folded2.gate == stride1.gate * N or M == 1) and (folded2.up == stride1.up * N or M == 1)"
                 " and (folded2.y == stride1.y * N or M == 1) and not divides(fit(64, max(16, 2 * N - 1)), N))"
@@ -268,8 +269,15 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64) if stride1.gate > 1"
-                            " or stride1.up > 1 or 4 * N < 3 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+                            " or stride1.up > 1 or 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
                             " * cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+                        ),
+                        (
+                            "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64"
+                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
+                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
                         ),
                     ),

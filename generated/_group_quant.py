@@ -165,8 +165,8 @@ def group_quant_row(
     x_stride_0, x_stride_1, y_stride_0, y_stride_1, scale_stride_0, scale_stride_1,
     g_tiles, N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, BLOCK_I: tl.constexpr,
-    EVEN_I: tl.constexpr, USED_I: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, I_SECTORS: tl.constexpr,
-    EVICT: tl.constexpr, Q: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_I: tl.constexpr, FULL_I: tl.constexpr, USED_I: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
+    I_SECTORS: tl.constexpr, EVICT: tl.constexpr, Q: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y, scale."""
     pid = tl.program_id(0).to(INT)
@@ -177,7 +177,7 @@ def group_quant_row(
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < N // group
     i = tl.arange(0, BLOCK_I).to(INT)[None, None, :]
-    i_mask = ((i < group) | EVEN_I) & (i < USED_I)
+    i_mask = ((i < group) | EVEN_I | (i < FULL_I)) & (i < USED_I)
     if OVERLAP == "prefetch":
         i_sector = tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
         x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + (g * group + i_sector) * x_stride_1
@@ -253,4 +253,4 @@ def group_quant_looped(
     tl.store(scale_ptr + m * scale_stride_0 + g * scale_stride_1, s, m_mask & g_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(group_quant, DESCRIPTION, digest="759e8c10860c")
+KERNEL = runtime.Kernel(group_quant, DESCRIPTION, digest="890b55a988ee")

@@ -215,8 +215,9 @@ def group_quant_backward_row(
     dy_stride_0, dy_stride_1, dscale_stride_0, dscale_stride_1, x_stride_0, x_stride_1, dx_stride_0, dx_stride_1,
     g_tiles, N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, BLOCK_I: tl.constexpr,
-    EVEN_I: tl.constexpr, USED_I: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, I_SECTORS: tl.constexpr,
-    HAS_DSCALE: tl.constexpr, EVICT: tl.constexpr, Q: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_I: tl.constexpr, FULL_I: tl.constexpr, USED_I: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
+    I_SECTORS: tl.constexpr, HAS_DSCALE: tl.constexpr, EVICT: tl.constexpr, Q: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dx."""
     pid = tl.program_id(0).to(INT)
@@ -227,7 +228,7 @@ def group_quant_backward_row(
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < N // group
     i = tl.arange(0, BLOCK_I).to(INT)[None, None, :]
-    i_mask = ((i < group) | EVEN_I) & (i < USED_I)
+    i_mask = ((i < group) | EVEN_I | (i < FULL_I)) & (i < USED_I)
     if OVERLAP == "prefetch":
         i_sector = tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
 
@@ -384,4 +385,4 @@ def group_quant_backward_looped(
         tl.store(dx_ptrs, dx_out, m_mask & g_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(group_quant_backward, DESCRIPTION, digest="16498536552f")
+KERNEL = runtime.Kernel(group_quant_backward, DESCRIPTION, digest="2b0af9a1ee4c")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="group_quant_backward",
-    digest="16498536552f",
+    digest="2b0af9a1ee4c",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -43,6 +43,12 @@ DESCRIPTION = runtime.Description(
                     "fit(group, 2 * gpu.tile)",
                     alternatives=(
                         "fit(group, 8192 if group > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(group, min(2 * gpu.tile, 64 if 8 * group >= 448 * cdiv(group, 64) else 32"
+                            " if 8 * group >= 224 * cdiv(group, 32) else 16)"
+                            " if 5 * group < 4 * fit(group, 2 * gpu.tile) * cdiv(group, fit(group, 2 * gpu.tile))"
+                            " else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -248,8 +254,8 @@ DESCRIPTION = runtime.Description(
                         "16.0 + (0.0 + fitted.nest_registers * float(estimate.part25 * estimate.part26)) +"
                         " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part28) + (0.25 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28) + float(estimate.part28 + estimate.part28) + fitted.nest_registers *"
-                        " float(estimate.part28))"
+                        " float(estimate.part28) + float(2 * estimate.part28 + estimate.part28) +"
+                        " fitted.nest_registers * float(estimate.part28))"
                     ),
                 ),
                 ("estimate.part33", "rate.registers / float(config.warps * gpu.warp_size)"),
@@ -727,7 +733,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="d3771f8749e8",
+            digest="5ec43f2fc848",
             preferred="next_power_of_2(group) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -776,9 +782,16 @@ DESCRIPTION = runtime.Description(
                     ("none", "late", "early", "prefetch"),
                     (
                         "('late' if cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g *"
-                        " next_power_of_2(group) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g * next_power_of_2(group) <="
-                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " cdiv(max(group, 1), cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
+                        " and divides(64, group) else 4) if next_power_of_2(group) >= 128 else next_power_of_2(group))"
+                        " * (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
+                        " and divides(64, group) else 4) if next_power_of_2(group) >= 128 else next_power_of_2(group))"
+                        " > 16384 * gpu.sms and cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g *"
+                        " cdiv(max(group, 1), cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
+                        " and divides(64, group) else 4) if next_power_of_2(group) >= 128 else next_power_of_2(group))"
+                        " * (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
+                        " and divides(64, group) else 4) if next_power_of_2(group) >= 128 else next_power_of_2(group))"
+                        " <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -786,14 +799,14 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0) + float(estimate.part0 * bytes_of(T)) +"
                 " (float(M * (N / group) * 4) if given.dscale else 0.0) + (0.0 + float(estimate.part0 * bytes_of(T))))"
-                " / rate.memory, estimate.part22, estimate.part30,"
-                " (estimate.part31 * (estimate.part32 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0 + log2(float(estimate.part11)) * 1.0 +"
-                " log2(float(estimate.part11)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part29 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
-                " max(estimate.part31 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part33) + fitted.nest_not_overlapped *"
-                " (estimate.part22 + estimate.part30 + estimate.part33))"
+                " / rate.memory, estimate.part23, estimate.part31,"
+                " (estimate.part32 * (estimate.part33 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0 + log2(float(estimate.part12)) * 1.0 +"
+                " log2(float(estimate.part12)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part30 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part22) +"
+                " max(estimate.part32 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part34) + fitted.nest_not_overlapped *"
+                " (estimate.part23 + estimate.part31 + estimate.part34))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.g * next_power_of_2(group)"),
@@ -828,35 +841,38 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part10",
                     (
+                        "cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024 and divides(64, group)"
+                        " else 4) if next_power_of_2(group) >= 128 else next_power_of_2(group)"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
                         "max(min(estimate.part9, tile.m * tile.g * next_power_of_2(group) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(group), estimate.part10))"),
-                (
-                    "estimate.part12",
-                    (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part10,"
-                        " next_power_of_2(group))))"
-                    ),
-                ),
+                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(group), estimate.part11))"),
                 (
                     "estimate.part13",
                     (
-                        "cdiv(cdiv(group, cdiv(next_power_of_2(group), 8)) * cdiv(next_power_of_2(group), 8)"
-                        " if next_power_of_2(group) >= 1024 and divides(64, group)"
-                        " else next_power_of_2(group), estimate.part11) * estimate.part12"
+                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part11,"
+                        " next_power_of_2(group))))"
                     ),
                 ),
                 (
                     "estimate.part14",
+                    "cdiv(cdiv(max(group, 1), estimate.part10) * estimate.part10, estimate.part12) * estimate.part13",
+                ),
+                (
+                    "estimate.part15",
                     (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.g *"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.g *"
                         " next_power_of_2(group))))"
                     ),
                 ),
                 (
-                    "estimate.part15",
+                    "estimate.part16",
                     (
                         "max(min(min(estimate.part8 if gcd(16, stride1.x, M) < 16"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
@@ -865,36 +881,36 @@ DESCRIPTION = runtime.Description(
                         " else 1, next_power_of_2(group)))"
                     ),
                 ),
-                ("estimate.part16", "gcd(16, stride1.dscale if given.dscale else 0, M)"),
-                ("estimate.part17", "gcd(16, stride2.dscale if given.dscale else 0, N / group)"),
+                ("estimate.part17", "gcd(16, stride1.dscale if given.dscale else 0, M)"),
+                ("estimate.part18", "gcd(16, stride2.dscale if given.dscale else 0, N / group)"),
                 (
-                    "estimate.part18",
+                    "estimate.part19",
                     (
-                        "max(min(min(1 if estimate.part16 < 16 else estimate.part16, 16, 4)"
+                        "max(min(min(1 if estimate.part17 < 16 else estimate.part17, 16, 4)"
                         " if stride2.dscale == 1 else 1, tile.m),"
-                        " min(min(1 if estimate.part17 < 16 else estimate.part17, 16, 4) if stride1.dscale == 1"
+                        " min(min(1 if estimate.part18 < 16 else estimate.part18, 16, 4) if stride1.dscale == 1"
                         " else 1, tile.g))"
                     ),
                 ),
                 (
-                    "estimate.part19",
+                    "estimate.part20",
                     (
                         "16.0 + (0.0 + (0.25 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13 * estimate.part14) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13 * estimate.part14) +"
-                        " ((1.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12 * estimate.part14) if given.dscale else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part13 * estimate.part14, estimate.part12 *"
-                        " estimate.part14))) + 1.0"
+                        " float(estimate.part14 * estimate.part15) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14 * estimate.part15) +"
+                        " ((1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13 * estimate.part15) if given.dscale else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part14 * estimate.part15, estimate.part13 *"
+                        " estimate.part15))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part20",
-                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part21",
+                    "min(min(estimate.part20, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part21",
+                    "estimate.part22",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 * 1.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride2.dy == 1 else 1.0),"
@@ -911,19 +927,19 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if stride2.dx == 1 else 1.0),"
                         " estimate.part5 * (estimate.part3 if estimate.part5 >= float(stride2.dx) else 1.0)"
                         " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part20 - estimate.part21) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part22", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part21 / rate.clock"),
-                ("estimate.part23", "(given.dscale or 0 < group) and 0 < group"),
-                ("estimate.part24", "cdiv(next_power_of_2(group) * tile.g * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part25",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13 * estimate.part14)",
-                ),
+                ("estimate.part23", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part22 / rate.clock"),
+                ("estimate.part24", "(given.dscale or 0 < group) and 0 < group"),
+                ("estimate.part25", "cdiv(next_power_of_2(group) * tile.g * tile.m, config.warps * gpu.warp_size)"),
                 (
                     "estimate.part26",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14 * estimate.part15)",
+                ),
+                (
+                    "estimate.part27",
                     (
                         "max(min(min(estimate.part8 if gcd(16, stride1.dx, M) < 16"
                         " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if stride2.dx == 1 else 1, tile.m),"
@@ -932,54 +948,54 @@ DESCRIPTION = runtime.Description(
                         " else 1, next_power_of_2(group)))"
                     ),
                 ),
-                ("estimate.part27", "min(gpu.warp_size, cdiv(next_power_of_2(group), estimate.part10))"),
-                (
-                    "estimate.part28",
-                    (
-                        "float(estimate.part12 * estimate.part14) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part27)) +"
-                        " (fitted.nest_across_warps if estimate.part11 > estimate.part27 else 0.0)) * 1.0"
-                    ),
-                ),
+                ("estimate.part28", "min(gpu.warp_size, cdiv(next_power_of_2(group), estimate.part11))"),
                 (
                     "estimate.part29",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 + estimate.part13 + estimate.part13 *"
-                        " estimate.part14 * (27 + (4 if given.dscale or 0 < group else 0)) + estimate.part12 *"
-                        " estimate.part14 * (14 + (2 if given.dscale or 0 < group else 0) +"
-                        " (4 if estimate.part23 else 0) + (16 if estimate.part23 and group > 0 else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part9)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part15))"
-                        " + (0.0 if min(estimate.part15, estimate.part24) == estimate.part10 else estimate.part25)) /"
-                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part12 * estimate.part14, estimate.part18))"
-                        " + (0.0 if min(estimate.part18, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part12 * estimate.part14))) / 1.0 if given.dscale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, estimate.part24) == estimate.part10 else estimate.part25)) /"
-                        " 1.0) + (0.0 + estimate.part28 + estimate.part28 + estimate.part28) + 0.0))"
+                        "float(estimate.part13 * estimate.part15) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part28)) +"
+                        " (fitted.nest_across_warps if estimate.part12 > estimate.part28 else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part30",
                     (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part29 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part13 + estimate.part14 + estimate.part14 *"
+                        " estimate.part15 * (27 + (4 if given.dscale or 0 < group else 0)) + estimate.part13 *"
+                        " estimate.part15 * (14 + (2 if given.dscale or 0 < group else 0) +"
+                        " (4 if estimate.part24 else 0) + (16 if estimate.part24 and group > 0 else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part9)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part16))"
+                        " + (0.0 if min(estimate.part16, estimate.part25) == estimate.part11 else estimate.part26)) /"
+                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part13 * estimate.part15, estimate.part19))"
+                        " + (0.0 if min(estimate.part19, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part13 * estimate.part15))) / 1.0 if given.dscale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part27)) +"
+                        " (0.0 if min(estimate.part27, estimate.part25) == estimate.part11 else estimate.part26)) /"
+                        " 1.0) + (0.0 + estimate.part29 + estimate.part29 + estimate.part29) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part31",
                     (
+                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part30 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part32",
+                    (
                         "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part21, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part4 * 1.0 + estimate.part4 * float(bytes_of(T)) +"
                         " (estimate.part6 if given.dscale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part32", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part33", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part33", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part34", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1037,13 +1053,31 @@ DESCRIPTION = runtime.Description(
                         "group",
                         "next_power_of_2(group)",
                         (
-                            "divides(cdiv(group, cdiv(next_power_of_2(group), 8)) * cdiv(next_power_of_2(group), 8)"
-                            " if next_power_of_2(group) >= 1024 and divides(64, group)"
-                            " else next_power_of_2(group), group)"
+                            "divides(cdiv(max(group, 1), cdiv(next_power_of_2(group), 8"
+                            " if next_power_of_2(group) >= 1024 and divides(64, group) else 4)"
+                            " if next_power_of_2(group) >= 128 else next_power_of_2(group)) *"
+                            " (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
+                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
+                            " else next_power_of_2(group)), group)"
                         ),
                         (
-                            "cdiv(group, cdiv(next_power_of_2(group), 8)) * cdiv(next_power_of_2(group), 8)"
-                            " if next_power_of_2(group) >= 1024 and divides(64, group) else next_power_of_2(group)"
+                            "cdiv(max(group, 1), cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
+                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
+                            " else next_power_of_2(group)) *"
+                            " (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
+                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
+                            " else next_power_of_2(group)) -"
+                            " (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
+                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
+                            " else next_power_of_2(group))"
+                        ),
+                        (
+                            "cdiv(max(group, 1), cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
+                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
+                            " else next_power_of_2(group)) *"
+                            " (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
+                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
+                            " else next_power_of_2(group))"
                         ),
                         "config.overlap",
                         (
@@ -1074,6 +1108,12 @@ DESCRIPTION = runtime.Description(
                         "fit(group, 8192 if group > 8192 else 2 * gpu.tile)",
                         "fit(group, 16384 if group > 8192 else 2 * gpu.tile)",
                         "fit(group, 32768 if group > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(group, min(2 * gpu.tile, 64 if 8 * group >= 448 * cdiv(group, 64) else 32"
+                            " if 8 * group >= 224 * cdiv(group, 32) else 16)"
+                            " if 5 * group < 4 * fit(group, 2 * gpu.tile) * cdiv(group, fit(group, 2 * gpu.tile))"
+                            " else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -1221,7 +1261,7 @@ DESCRIPTION = runtime.Description(
                         "16.0 + (0.0 + ((1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part9 * estimate.part10) if given.dscale else 0.0) + 0.0 +"
                         " fitted.nest_registers * float(estimate.part9 * estimate.part10)) +"
-                        " max(0.0 + estimate.part14 + estimate.part15 + float(estimate.part13 + estimate.part13) +"
+                        " max(0.0 + estimate.part14 + estimate.part15 + float(2 * estimate.part13 + estimate.part13) +"
                         " fitted.nest_registers * float(estimate.part13), 0.0 + estimate.part15 + estimate.part14 +"
                         " 0.0 + fitted.nest_registers * float(estimate.part13))"
                     ),

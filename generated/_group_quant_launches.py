@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="group_quant",
-    digest="759e8c10860c",
+    digest="890b55a988ee",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -54,6 +54,12 @@ DESCRIPTION = runtime.Description(
                     "fit(group, 2 * gpu.tile)",
                     alternatives=(
                         "fit(group, 8192 if group > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(group, min(2 * gpu.tile, 64 if 8 * group >= 448 * cdiv(group, 64) else 32"
+                            " if 8 * group >= 224 * cdiv(group, 32) else 16)"
+                            " if 5 * group < 4 * fit(group, 2 * gpu.tile) * cdiv(group, fit(group, 2 * gpu.tile))"
+                            " else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -691,7 +697,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="58207dbe7d04",
+            digest="5a8925106c9e",
             preferred="next_power_of_2(group) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -740,23 +746,30 @@ DESCRIPTION = runtime.Description(
                     ("none", "late", "early", "prefetch"),
                     (
                         "('late' if cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g *"
-                        " next_power_of_2(group) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g * next_power_of_2(group) <="
-                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " cdiv(max(group, 1), cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
+                        " and divides(64, group) else 4) if next_power_of_2(group) >= 128 else next_power_of_2(group))"
+                        " * (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
+                        " and divides(64, group) else 4) if next_power_of_2(group) >= 128 else next_power_of_2(group))"
+                        " > 16384 * gpu.sms and cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g *"
+                        " cdiv(max(group, 1), cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
+                        " and divides(64, group) else 4) if next_power_of_2(group) >= 128 else next_power_of_2(group))"
+                        " * (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
+                        " and divides(64, group) else 4) if next_power_of_2(group) >= 128 else next_power_of_2(group))"
+                        " <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0 * bytes_of(T)) +"
-                " (0.0 + float(estimate.part0) + float(M * (N / group) * 4))) / rate.memory, estimate.part16,"
-                " estimate.part22, (estimate.part23 *"
-                " (estimate.part24 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part21 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part15)"
-                " + max(estimate.part23 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part25) + fitted.nest_not_overlapped *"
-                " (estimate.part16 + estimate.part22 + estimate.part25))"
+                " (0.0 + float(estimate.part0) + float(M * (N / group) * 4))) / rate.memory, estimate.part17,"
+                " estimate.part23, (estimate.part24 *"
+                " (estimate.part25 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part22 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part16)"
+                " + max(estimate.part24 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part26) + fitted.nest_not_overlapped *"
+                " (estimate.part17 + estimate.part23 + estimate.part26))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.g * next_power_of_2(group)"),
@@ -790,48 +803,51 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part8",
                     (
+                        "cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024 and divides(64, group)"
+                        " else 4) if next_power_of_2(group) >= 128 else next_power_of_2(group)"
+                    ),
+                ),
+                (
+                    "estimate.part9",
+                    (
                         "max(min(estimate.part7, tile.m * tile.g * next_power_of_2(group) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(group), estimate.part8))"),
-                (
-                    "estimate.part10",
-                    (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part8,"
-                        " next_power_of_2(group))))"
-                    ),
-                ),
+                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(group), estimate.part9))"),
                 (
                     "estimate.part11",
                     (
-                        "cdiv(cdiv(group, cdiv(next_power_of_2(group), 8)) * cdiv(next_power_of_2(group), 8)"
-                        " if next_power_of_2(group) >= 1024 and divides(64, group)"
-                        " else next_power_of_2(group), estimate.part9) * estimate.part10"
+                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part9,"
+                        " next_power_of_2(group))))"
                     ),
                 ),
                 (
                     "estimate.part12",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.g *"
-                        " next_power_of_2(group))))"
-                    ),
+                    "cdiv(cdiv(max(group, 1), estimate.part8) * estimate.part8, estimate.part10) * estimate.part11",
                 ),
                 (
                     "estimate.part13",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part11 * estimate.part12) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part11 * estimate.part12, estimate.part10 *"
-                        " estimate.part12))) + 1.0"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.g *"
+                        " next_power_of_2(group))))"
                     ),
                 ),
                 (
                     "estimate.part14",
-                    "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part12 * estimate.part13) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part12 * estimate.part13, estimate.part11 *"
+                        " estimate.part13))) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part15",
+                    "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part16",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride2.x == 1 else 1.0),"
@@ -843,13 +859,13 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if stride2.scale == 1 else 1.0),"
                         " estimate.part2 * (estimate.part3 if estimate.part2 >= float(stride2.scale) else 1.0)"
                         " if stride1.scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part16", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part15 / rate.clock"),
+                ("estimate.part17", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part16 / rate.clock"),
                 (
-                    "estimate.part17",
+                    "estimate.part18",
                     (
                         "max(min(min(estimate.part6 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16)"
                         " if stride2.y == 1 else 1, tile.m),"
@@ -858,56 +874,56 @@ DESCRIPTION = runtime.Description(
                         " else 1, next_power_of_2(group)))"
                     ),
                 ),
-                ("estimate.part18", "gcd(16, stride2.scale, N / group)"),
+                ("estimate.part19", "gcd(16, stride2.scale, N / group)"),
                 (
-                    "estimate.part19",
+                    "estimate.part20",
                     (
                         "max(min(min(1 if gcd(16, stride1.scale, M) < 16 else gcd(16, stride1.scale, M), 16, 4)"
                         " if stride2.scale == 1 else 1, tile.m),"
-                        " min(min(1 if estimate.part18 < 16 else estimate.part18, 16, 4) if stride1.scale == 1"
+                        " min(min(1 if estimate.part19 < 16 else estimate.part19, 16, 4) if stride1.scale == 1"
                         " else 1, tile.g))"
                     ),
                 ),
-                ("estimate.part20", "min(gpu.warp_size, cdiv(next_power_of_2(group), estimate.part8))"),
-                (
-                    "estimate.part21",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part10 + estimate.part11 + estimate.part11 *"
-                        " estimate.part12 * 16 + estimate.part10 * estimate.part12 * 9) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part7)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part17))"
-                        " + (0.0 if min(estimate.part17, cdiv(next_power_of_2(group) * tile.g * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part8"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part11 * estimate.part12))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part10 * estimate.part12, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part10 * estimate.part12))) / 1.0) +"
-                        " (0.0 + float(estimate.part10 * estimate.part12) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part20)) +"
-                        " (fitted.nest_across_warps if estimate.part9 > estimate.part20 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part21", "min(gpu.warp_size, cdiv(next_power_of_2(group), estimate.part9))"),
                 (
                     "estimate.part22",
                     (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part21 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part11 + estimate.part12 + estimate.part12 *"
+                        " estimate.part13 * 16 + estimate.part11 * estimate.part13 * 9) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part7)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part18))"
+                        " + (0.0 if min(estimate.part18, cdiv(next_power_of_2(group) * tile.g * tile.m, config.warps *"
+                        " gpu.warp_size)) == estimate.part9"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part12 * estimate.part13))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part11 * estimate.part13, estimate.part20)) +"
+                        " (0.0 if min(estimate.part20, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part11 * estimate.part13))) / 1.0) +"
+                        " (0.0 + float(estimate.part11 * estimate.part13) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part21)) +"
+                        " (fitted.nest_across_warps if estimate.part10 > estimate.part21 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part23",
                     (
+                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part22 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    (
                         "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part15, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part4 * float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part24", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part25", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part25", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part26", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -965,13 +981,31 @@ DESCRIPTION = runtime.Description(
                         "group",
                         "next_power_of_2(group)",
                         (
-                            "divides(cdiv(group, cdiv(next_power_of_2(group), 8)) * cdiv(next_power_of_2(group), 8)"
-                            " if next_power_of_2(group) >= 1024 and divides(64, group)"
-                            " else next_power_of_2(group), group)"
+                            "divides(cdiv(max(group, 1), cdiv(next_power_of_2(group), 8"
+                            " if next_power_of_2(group) >= 1024 and divides(64, group) else 4)"
+                            " if next_power_of_2(group) >= 128 else next_power_of_2(group)) *"
+                            " (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
+                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
+                            " else next_power_of_2(group)), group)"
                         ),
                         (
-                            "cdiv(group, cdiv(next_power_of_2(group), 8)) * cdiv(next_power_of_2(group), 8)"
-                            " if next_power_of_2(group) >= 1024 and divides(64, group) else next_power_of_2(group)"
+                            "cdiv(max(group, 1), cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
+                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
+                            " else next_power_of_2(group)) *"
+                            " (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
+                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
+                            " else next_power_of_2(group)) -"
+                            " (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
+                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
+                            " else next_power_of_2(group))"
+                        ),
+                        (
+                            "cdiv(max(group, 1), cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
+                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
+                            " else next_power_of_2(group)) *"
+                            " (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
+                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
+                            " else next_power_of_2(group))"
                         ),
                         "config.overlap",
                         (
@@ -1000,6 +1034,12 @@ DESCRIPTION = runtime.Description(
                         "fit(group, 8192 if group > 8192 else 2 * gpu.tile)",
                         "fit(group, 16384 if group > 8192 else 2 * gpu.tile)",
                         "fit(group, 32768 if group > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(group, min(2 * gpu.tile, 64 if 8 * group >= 448 * cdiv(group, 64) else 32"
+                            " if 8 * group >= 224 * cdiv(group, 32) else 16)"
+                            " if 5 * group < 4 * fit(group, 2 * gpu.tile) * cdiv(group, fit(group, 2 * gpu.tile))"
+                            " else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

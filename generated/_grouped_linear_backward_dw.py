@@ -2,9 +2,12 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._grouped_linear_backward_dw_launches import DESCRIPTION
 
@@ -216,4 +219,319 @@ def grouped_linear_backward_dw_product_merge(
     tl.store(dw_ptrs, total.to(T), n_mask & k_mask)
 
 
-KERNEL = runtime.Kernel(grouped_linear_backward_dw, DESCRIPTION, digest="da4c2017c2f5")
+@gluon.jit(do_not_specialize=["batches", "splits", "n_tiles", "k_tiles", "P"])
+def grouped_linear_backward_dw_hopper(
+    dy_ptr, x_ptr, starts_ptr, dw_ptr, partial_ptr,
+    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, starts_stride_0,
+    dw_stride_0, dw_stride_1, dw_stride_2,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
+    N, K, batches, splits, n_tiles, k_tiles, P,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_N: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_K: tl.constexpr, PINGPONG: tl.constexpr,
+    OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    ALIGN: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    UNROLL: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    dw_desc, dw_rest_desc,
+):
+    """One warp group loads, and two multiply. Writes dw."""
+    dy_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_N,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_P, True)
+    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_P, True)
+    ring = hopper.make_operand_ring(dy_tiles + x_tiles, False, True, 1 if PINGPONG else 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                grouped_linear_backward_dw_hopper_producer,
+                (
+                    ring, dy_tiles, x_tiles, dy_ptr, x_ptr, starts_ptr, dy_stride_0, dy_stride_1, x_stride_0,
+                    x_stride_1, starts_stride_0, N, K, batches, splits, n_tiles, k_tiles, P, INT, SPLIT, GROUP, BLOCK_N,
+                    BLOCK_K, BLOCK_P, T, ALIGN
+                )
+            ),
+            (
+                grouped_linear_backward_dw_hopper_consumer,
+                (
+                    0, ring, x_tiles, dy_tiles, starts_ptr, dw_ptr, partial_ptr, starts_stride_0, dw_stride_0,
+                    dw_stride_1, dw_stride_2, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4, N,
+                    K, batches, splits, n_tiles, k_tiles, P, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT,
+                    GROUP, BLOCK_N, BLOCK_K, BLOCK_P, STACKED, MAIN, REST, UNROLL, PIECES, ALIGN, EVEN_K, T, dw_desc,
+                    dw_rest_desc
+                )
+            ),
+            (
+                grouped_linear_backward_dw_hopper_consumer,
+                (
+                    1, ring, x_tiles, dy_tiles, starts_ptr, dw_ptr, partial_ptr, starts_stride_0, dw_stride_0,
+                    dw_stride_1, dw_stride_2, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4, N,
+                    K, batches, splits, n_tiles, k_tiles, P, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT,
+                    GROUP, BLOCK_N, BLOCK_K, BLOCK_P, STACKED, MAIN, REST, UNROLL, PIECES, ALIGN, EVEN_K, T, dw_desc,
+                    dw_rest_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def grouped_linear_backward_dw_hopper_producer(
+    ring, dy_tiles, x_tiles,
+    dy_ptr, x_ptr, starts_ptr,
+    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, starts_stride_0,
+    N, K, batches, splits, n_tiles, k_tiles, P,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_P: tl.constexpr, T: tl.constexpr, ALIGN: tl.constexpr,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    parts_term = batches * parts * n_tiles * k_tiles
+    for tile in range(tl.program_id(0).to(INT), parts_term, tl.num_programs(0)):
+        batch, n_tile, k_tile = kl.grouped_order(tile, n_tiles, k_tiles, GROUP)
+        split = batch % parts
+        e = batch // parts
+        n_start = n_tile * BLOCK_N
+        k_start = k_tile * BLOCK_K
+
+        # dw[e, n, k] = sum(p in starts[e]..starts[e + 1]: dy[p, n] * x[p, k])
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        starts_next = kl.clamp_offset(tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT), P)
+        k_first, k_end = kl.split_k_range(starts, starts_next, split, splits, BLOCK_P, SPLIT)
+        n = n_start + hopper.lanes(BLOCK_N, 1, hopper.vector_layout(BLOCK_N, T), INT)
+        n_mask = n < kl.multiple_of(N, ALIGN)
+        k_across = k_start + hopper.lanes(BLOCK_K, 1, hopper.vector_layout(BLOCK_K, T), INT)
+        k_across_mask = k_across < kl.multiple_of(K, ALIGN)
+        for k_tile in range(k_first, k_end, BLOCK_P):
+            hopper.wait_free(ring, step)
+            p = k_tile + hopper.lanes(BLOCK_P, 0, hopper.vector_layout(BLOCK_N, T), INT)
+            p_mask = p < starts_next
+            dy_ptrs = dy_ptr + kl.multiple_of(p * dy_stride_0, ALIGN) + n * dy_stride_1
+            hopper.gather(hopper.in_slot(ring, step, dy_tiles), dy_ptrs, n_mask & p_mask)
+            p_across = k_tile + hopper.lanes(BLOCK_P, 0, hopper.vector_layout(BLOCK_K, T), INT)
+            p_across_mask = p_across < starts_next
+            x_ptrs = x_ptr + kl.multiple_of(p_across * x_stride_0, ALIGN) + k_across * x_stride_1
+            x_mask = k_across_mask & p_across_mask
+            hopper.gather(hopper.in_slot(ring, step, x_tiles), x_ptrs, x_mask)
+            hopper.commit_gathers(ring, step)
+            step += 1
+
+
+@gluon.jit
+def grouped_linear_backward_dw_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, x_tiles, dy_tiles,
+    starts_ptr, dw_ptr, partial_ptr,
+    starts_stride_0, dw_stride_0, dw_stride_1, dw_stride_2, partial_stride_1, partial_stride_2, partial_stride_3,
+    partial_stride_4,
+    N, K, batches, splits, n_tiles, k_tiles, P,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_P: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr,
+    PIECES: tl.constexpr, ALIGN: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr,
+    dw_desc, dw_rest_desc,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    dw_staging = hopper.allocate_staging((dw_desc, dw_rest_desc)[:PARTS]) if dw_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    parts_term = batches * parts * n_tiles * k_tiles
+    for tile in range(tl.program_id(0).to(INT), parts_term, tl.num_programs(0)):
+        batch, n_tile, k_tile = kl.grouped_order(tile, n_tiles, k_tiles, GROUP)
+        split = batch % parts
+        e = batch // parts
+        n_start = n_tile * BLOCK_N
+        k_start = k_tile * BLOCK_K
+
+        # dw[e, n, k] = sum(p in starts[e]..starts[e + 1]: dy[p, n] * x[p, k])
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        starts_next = kl.clamp_offset(tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT), P)
+        k_first, k_end = kl.split_k_range(starts, starts_next, split, splits, BLOCK_P, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # dw[e, n, k] = sum(p in starts[e]..starts[e + 1]: dy[p, n] * x[p, k])
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_P, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_P):
+                    hopper.wait_full(ring, step, False)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, False)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(ring, number, x_tiles, (HALF * STACKED + stack) * 64, True)
+                            else:
+                                a = hopper.first_operand(ring, number, dy_tiles, (HALF * STACKED + stack) * 64, True)
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, dy_tiles, True)
+                            else:
+                                b = hopper.second_operands(ring, number, x_tiles, True)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            n_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        n_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        n_out_mask = n_out < kl.multiple_of(N, ALIGN)
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = (k_out < kl.multiple_of(K, ALIGN)) | EVEN_K
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + e * partial_stride_2 + n_out * partial_stride_3
+                            + k_out * partial_stride_4
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            n_out_mask & k_out_mask
+                        )
+                    else:
+                        first_row = (
+                            n_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        n_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        k_moved = first_column + k_moved
+                        n_moved_mask = n_moved < kl.multiple_of(N, ALIGN)
+                        k_moved_mask = (k_moved < kl.multiple_of(K, ALIGN)) | EVEN_K
+
+                        # dw[e, n, k] = sum(p in starts[e]..starts[e + 1]: dy[p, n] * x[p, k])
+                        if dw_desc is not None:
+                            hopper.tma_store(
+                                (dw_desc, dw_rest_desc)[subtile % PARTS], (e, first_row, first_column), total.to(T),
+                                dw_staging[subtile % PARTS]
+                            )
+                        else:
+                            dw_ptrs = dw_ptr + e * dw_stride_0 + n_moved * dw_stride_1 + k_moved * dw_stride_2
+                            dw_mask = n_moved_mask & k_moved_mask
+                            tl.store(
+                                dw_ptrs,
+                                gl.convert_layout(total.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                dw_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_P)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["n_tiles", "k_tiles", "splits"])
+def grouped_linear_backward_dw_hopper_merge(
+    dw_ptr, partial_ptr,
+    dw_stride_0, dw_stride_1, dw_stride_2,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
+    N, K, n_tiles, k_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes dw."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    batch, n_tile, k_tile = kl.grouped_order(pid, n_tiles, k_tiles, 1)
+    n_start = n_tile * BLOCK_N
+    k_start = k_tile * BLOCK_K
+    n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+    n_mask = n < N
+    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = k < K
+    partial_ptrs = partial_ptr + batch * partial_stride_2 + n * partial_stride_3 + k * partial_stride_4
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, n_mask & k_mask, splits, tl.float32)
+
+    # dw[e, n, k] = sum(p in starts[e]..starts[e + 1]: dy[p, n] * x[p, k])
+    dw_ptrs = dw_ptr + batch * dw_stride_0 + n * dw_stride_1 + k * dw_stride_2
+    tl.store(dw_ptrs, total.to(T), n_mask & k_mask)
+
+
+@triton.jit(do_not_specialize=["E", "P"])
+def grouped_linear_backward_dw_check(
+    starts_ptr,
+    starts_stride_0,
+    E, P,
+    INT: tl.constexpr, BLOCK_OFFSET: tl.constexpr, ALIGN: tl.constexpr, EVEN_OFFSET: tl.constexpr,
+    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, OFFSET_SECTORS: tl.constexpr,
+):
+    """Asserts that the subscripts are in range."""
+    pid_offset = tl.program_id(0).to(INT)
+    offset = pid_offset * BLOCK_OFFSET + tl.arange(0, BLOCK_OFFSET).to(INT)
+    offset_mask = (offset < kl.multiple_of(E + 1, ALIGN)) | EVEN_OFFSET
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            offset_sector = pid_offset * BLOCK_OFFSET + tl.arange(0, OFFSET_SECTORS).to(INT) * 16
+            starts_ptrs = starts_ptr + offset_sector * starts_stride_0
+            kl.prefetch(starts_ptrs, offset_sector < kl.multiple_of(E + 1, ALIGN))
+            starts_previous_index = offset_sector - 1
+            starts_previous_ptrs = starts_ptr + starts_previous_index * starts_stride_0
+            starts_previous_mask = (offset_sector < kl.multiple_of(E + 1, ALIGN)) & (starts_previous_index >= 0)
+            kl.prefetch(starts_previous_ptrs, starts_previous_mask)
+    kl.pdl_wait(OVERLAP)
+    starts = tl.load(starts_ptr + offset * starts_stride_0, offset_mask, other=0).to(INT)
+    starts_previous_index = offset - 1
+    starts_previous_ptrs = starts_ptr + starts_previous_index * starts_stride_0
+    starts_previous_mask = offset_mask & (starts_previous_index >= 0)
+    starts_previous = tl.load(starts_previous_ptrs, starts_previous_mask, other=0).to(INT)
+    in_range = ~(offset_mask & ((starts < starts_previous) | (starts > tl.where(offset == 0, 0, P))))
+    tl.device_assert(
+        in_range, "grouped_linear_backward_dw: 'starts' must start at 0, never decrease and end at or below P"
+    )
+
+
+KERNEL = runtime.Kernel(grouped_linear_backward_dw, DESCRIPTION, digest="d76539a4b348")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="grouped_linear_backward_dw",
-    digest="da4c2017c2f5",
+    digest="d76539a4b348",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -448,8 +448,8 @@ DESCRIPTION = runtime.Description(
                         "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float(cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p) * cdiv(tile.p, 128)"
-                        " if launch.accumulators > 1 else 0) + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " if launch.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls"
+                        " * (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
                         " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
                         " estimate.gemm.occupancy + float(tile.n * tile.k) *"
                         " (4.0 * fitted.gemm_store * 1.0 if split.p > 1"
@@ -479,6 +479,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_staging", "0.141"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
                 ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
                 ("fitted.gemm_stalls", "0.994"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
                 ("fitted.gemm_store", "0.0384"),
@@ -687,6 +688,688 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
             ),
+        ),
+        runtime.Variant(
+            name="hopper",
+            digest="0cbc8e12d7e8",
+            applies=(
+                "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2) and bytes_of(T) == 2"
+                " and (1 if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
+                " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else aligned.dy)"
+                " and ((1 if cdiv(N, 16) * 16 > 1 else 0)"
+                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy) == 1 and 0 % (16 // bytes_of(T)) == 0"
+                " and N % (16 // bytes_of(T)) == 0 and"
+                " ((cdiv(N, 16) * 16 if P > 1 else 0)"
+                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) % (16 // bytes_of(T)) == 0"
+                " and (1 if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else aligned.x)"
+                " and ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1 and K % (16 // bytes_of(T)) == 0"
+                " and ((cdiv(K, 16) * 16 if P > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride2.x) % (16 // bytes_of(T)) == 0"
+            ),
+            preferred="N > 64",
+            knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                        " and bytes_of(T) == 2 and aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy % (16 // bytes_of(T)) == 0 and aligned.x"
+                        " and stride1.x == 1 and K % (16 // bytes_of(T)) == 0"
+                        " and stride2.x % (16 // bytes_of(T)) == 0 else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.dy and"
+                            " (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                            " and stride1.dy * bytes.dy % 16 == 0))"
+                            " or not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
+                            " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 'given'"
+                            " if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                            " and bytes_of(T) == 2 and aligned.dy and stride1.dy == 1"
+                            " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+                            " and stride2.dy % (16 // bytes_of(T)) == 0 and aligned.x and stride1.x == 1"
+                            " and K % (16 // bytes_of(T)) == 0 and stride2.x % (16 // bytes_of(T)) == 0 else 'aligned'"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.n",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    "fit(max(launch.height, 8), 128)",
+                    alternatives=(
+                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                        "fit(max(launch.height, 8), 256)",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.k",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (
+                        "max(next_power_of_2(min(128, 128 if tile.n > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                        " if not (tile.n == 128 or tile.n == 256)"
+                        " else min(128, 128 if tile.n > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(next_power_of_2(min(256, 128 if tile.n > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.n == 128 or tile.n == 256)"
+                            " else min(256, 128 if tile.n > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.n > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.n == 128 or tile.n == 256)"
+                            " else min(192, 128 if tile.n > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(160, 128 if tile.n > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.n == 128 or tile.n == 256)"
+                            " else min(160, 128 if tile.n > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(144, 128 if tile.n > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.n == 128 or tile.n == 256)"
+                            " else min(144, 128 if tile.n > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.n == 128 or tile.n == 256) else 'no'"),
+                runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.k if launch.swap else tile.n) == 64 else 'no'"),
+                runtime.Knob(
+                    "tile.p",
+                    (64, 128, 256),
+                    (
+                        "(2 if (tile.n if launch.swap else tile.k) *"
+                        " ((tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
+                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
+                    ),
+                ),
+                runtime.Knob(
+                    "split.p",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    "1",
+                    alternatives=(
+                        (
+                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
+                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
+                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
+                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob("unroll", (1, 2), "1"),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T) <= hopper.room - 4"
+                        " * launch.stage_bytes else 2 if 128 *"
+                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * bytes_of(T) <="
+                        " hopper.room - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4, 5, 6, 7, 8),
+                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+                ),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(P * N) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                " and stride1.dy * bytes.dy % 16 == 0)) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(P * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped((fitted.gemm_hopper_start_cycles +"
+                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.p) / float(gpu.sms))) * estimate.gemm.tile)"
+                " / rate.clock, fitted.gemm_hopper_memory *"
+                " (0.0 + 1.0 * float(min(N * P, P * N) * bytes_of(T)) + 1.0 * float(min(K * P, P * K) * bytes_of(T)) +"
+                " 1.0 * float(E * N * K * bytes_of(T))) / rate.memory)) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.p * launch.batches * launch.height * launch.width) / rate.l2 if split.p > 1 else 0.0)"
+            ),
+            terms=(
+                ("aligned.dy_aligned", "True"),
+                ("bytes.dy_aligned", "bytes_of(T)"),
+                ("stride2.dy_aligned", "cdiv(N, 16) * 16 if P > 1 else 0"),
+                ("stride1.dy_aligned", "1 if cdiv(N, 16) * 16 > 1 else 0"),
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "bytes_of(T)"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if P > 1 else 0"),
+                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.dy",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
+                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else aligned.dy"
+                    ),
+                ),
+                (
+                    "operands.span.dy",
+                    (
+                        "P * cdiv(N, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
+                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else span.dy"
+                    ),
+                ),
+                (
+                    "operands.stride2.dy",
+                    (
+                        "(cdiv(N, 16) * 16 if P > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
+                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy"
+                    ),
+                ),
+                (
+                    "operands.stride1.dy",
+                    (
+                        "(1 if cdiv(N, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
+                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy"
+                    ),
+                ),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
+                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "P * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
+                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
+                    ),
+                ),
+                (
+                    "operands.stride2.x",
+                    (
+                        "(cdiv(K, 16) * 16 if P > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
+                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
+                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
+                    ),
+                ),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "2 if config.grid == 'paired' else 1"),
+                ("launch.height", "N"),
+                ("launch.width", "K"),
+                ("launch.length", "cdiv(P, max(E, 1))"),
+                ("launch.batches", "E"),
+                ("launch.bytes", "bytes_of(T)"),
+                ("launch.tiles", "E * tiles(N, tile.n) * tiles(K, tile.k)"),
+                ("launch.steps", "cdiv(launch.length, tile.p)"),
+                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
+                ("hopper.main", "fit(tile.n if launch.swap else tile.k, tile.n if launch.swap else tile.k)"),
+                ("hopper.rest", "(tile.n if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.is_eager",
+                    (
+                        "(tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.n if launch.swap else tile.k) // 2 + config.unroll *"
+                        " ((tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.n if launch.swap else tile.k) // 2) <= 192"
+                    ),
+                ),
+                (
+                    "hopper.registers",
+                    (
+                        "(tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.n if launch.swap else tile.k) // 2"
+                    ),
+                ),
+                ("launch.stage_bytes", "tile.n * tile.p * bytes_of(T) + tile.k * tile.p * bytes_of(T)"),
+                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
+                (
+                    "launch.result_bytes",
+                    (
+                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
+                        " min(hopper.rest, hopper.main // config.pieces)) * bytes_of(T)"
+                    ),
+                ),
+                ("estimate.gemm.tiles", "float(E * tiles(N, tile.n) * tiles(K, tile.k))"),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.p) / float(gpu.sms))"),
+                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
+                ("estimate.gemm.steps", "cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "estimate.gemm.steps * float((tile.k if launch.swap else tile.n) *"
+                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (0.0 + float(tile.p * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
+                    ),
+                ),
+                ("estimate.gemm.narrow", "0"),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+                        " float(max(tile.n - N, 0)) * float(tile.p) * float(launch.bytes) + fitted.gemm_hopper_load *"
+                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.p), float(gpu.sms)) *"
+                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.n * tile.p) *"
+                        " float(launch.bytes) * 1.0 + fitted.gemm_hopper_gather * float(tile.k * tile.p) *"
+                        " float(launch.bytes) * 1.0))"
+                    ),
+                ),
+                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(config.stages - 1))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching) +"
+                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.p > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.p > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
+                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
+                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))) /"
+                        " estimate.gemm.turns + max(2.0 *"
+                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.p > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.p > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
+                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
+                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))) -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching), 0.0)"
+                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.p > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.p > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
+                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
+                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))))"
+                    ),
+                ),
+                ("hopper.promotes", "False"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.25"),
+                ("fitted.gemm_launch_cycles", "2640.0"),
+                ("fitted.gemm_hopper_start_cycles", "2730.0"),
+                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_merge_cycles", "1520.0"),
+                ("fitted.gemm_partial_traffic", "1.79"),
+                ("fitted.gemm_hopper_word_row", "2.54"),
+                ("fitted.gemm_hopper_zero_fill", "0.0499"),
+                ("fitted.gemm_hopper_load", "0.282"),
+                ("fitted.gemm_hopper_gather", "0.00892"),
+                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
+                ("fitted.gemm_hopper_steps", "1.07"),
+                ("fitted.gemm_hopper_load_power", "0.0631"),
+                ("fitted.gemm_hopper_contention", "0.0934"),
+                ("fitted.gemm_hopper_step_cycles", "52.9"),
+                ("fitted.gemm_hopper_wait_cycles", "172.0"),
+                ("fitted.gemm_hopper_gather_cycles", "665.0"),
+                ("fitted.gemm_hopper_tile_cycles", "601.0"),
+                ("fitted.gemm_hopper_partials", "3.46"),
+                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_store", "0.0384"),
+                ("fitted.gemm_narrow_cycles", "0.0906"),
+                ("fitted.gemm_sector_cycles", "0.575"),
+                ("invariance.batch", "P + E"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "N + K"),
+            ),
+            legal=(
+                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+                (
+                    "(tile.k if launch.swap else tile.n) == 128 or (tile.k if launch.swap else tile.n) == 256"
+                    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.n) == 64"
+                ),
+                "config.stages > config.unroll",
+                "hopper.registers <= (80 if launch.resident > 1 else 192)",
+                "tile.p * launch.bytes >= 128",
+                "hopper.main >= 32 * (config.pieces - 1)",
+                (
+                    "((tile.k if launch.swap else tile.n) if not launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) * bytes_of(T) >= 32"
+                ),
+                (
+                    "((tile.k if launch.swap else tile.n) if launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) * bytes_of(T) >= 32"
+                ),
+                (
+                    "(64 if launch.swap else min(hopper.rest if 1 + min(hopper.rest, 1) > 1"
+                    " else hopper.main, hopper.main // config.pieces)) * bytes_of(T) >= 32"
+                ),
+                "(0 if not launch.swap else hopper.rest) == 0",
+                "(0 if launch.swap else hopper.rest) == 0",
+                (
+                    "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2) and bytes_of(T) == 2"
+                    " and operands.aligned.dy and operands.stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
+                    " and N % (16 // bytes_of(T)) == 0 and operands.stride2.dy % (16 // bytes_of(T)) == 0"
+                    " and operands.aligned.x and operands.stride1.x == 1 and K % (16 // bytes_of(T)) == 0"
+                    " and operands.stride2.x % (16 // bytes_of(T)) == 0"
+                ),
+            ),
+            sensible=(
+                "tile.n < 2 * max(launch.height, 8 if launch.swap else 128)",
+                (
+                    "(tile.n if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
+                    " or launch.tiles <= 2 * gpu.sms"
+                ),
+                "split.p == 1 or split.p <= launch.steps // 2 and split.p * launch.tiles <= 4 * gpu.sms",
+                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                    " and stride1.dy * bytes.dy % 16 == 0))"
+                    " or not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
+                    " and stride1.x * bytes.x % 16 == 0))"
+                ),
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "dy_aligned",
+                    "T",
+                    ("P", "cdiv(N, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+                        " and stride1.dy * bytes.dy % 16 == 0))"
+                    ),
+                    strides=("cdiv(N, 16) * 16", "1"),
+                    otherwise="dy",
+                ),
+                runtime.Tensor(
+                    "x_aligned",
+                    "T",
+                    ("P", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
+                        " and stride1.x * bytes.x % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor("partial", "f32", ("1", "split.p", "E", "N", "K"), role="scratch", exists="split.p > 1"),
+            ),
+            checks=(
+                runtime.Launch(
+                    "grouped_linear_backward_dw_check",
+                    programs="tiles(E + 1, fit(E + 1, 4096))",
+                    warps="fit(8, fit(E + 1, 4096) // 512)",
+                    pdl="False",
+                    tensors=("starts",),
+                    scalars=(),
+                    values=(
+                        "E",
+                        "P",
+                        "dtype(call.int)",
+                        "fit(E + 1, 4096)",
+                        (
+                            "0 if stride1.starts == 1 and E + 1 > 0 and (E + 1) % 2 == 1 else gcd(16, E + 1)"
+                            " if gcd(16, E + 1) < 16 else 1"
+                        ),
+                        "divides(fit(E + 1, 4096), E + 1)",
+                        "'none'",
+                        "gpu.sms * (64 // fit(8, fit(E + 1, 4096) // 512))",
+                        "cdiv(fit(E + 1, 4096), 16)",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+            ),
+            launches=(
+                runtime.Launch(
+                    "grouped_linear_backward_dw_product_align",
+                    programs=(
+                        "tiles(P, fit(P, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))) *"
+                        " tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
+                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dy", "dy_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
+                        "N",
+                        "P",
+                        "dtype(call.int)",
+                        "fit(P, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
+                        "fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64)",
+                        (
+                            "0 if stride1.dy == 1 and stride1.dy_aligned == 1 and cdiv(N, 16) * 16 > 0"
+                            " and cdiv(N, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned)"
+                            " if gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), cdiv(N, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_linear_backward_dw_product_align_2",
+                    programs=(
+                        "tiles(P, fit(P, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
+                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "P",
+                        "dtype(call.int)",
+                        "fit(P, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_linear_backward_dw_hopper",
+                    programs=(
+                        "min(split.p * E * tiles(N, tile.n) * launch.column_tiles, launch.resident * gpu.sms)"
+                        " if launch.resident else split.p * E * tiles(N, tile.n) * launch.column_tiles"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dy_aligned", "x_aligned", "starts", "dw", "partial"),
+                    scalars=(),
+                    values=(
+                        "N",
+                        "K",
+                        "E",
+                        "split.p",
+                        "tiles(N, tile.n)",
+                        "tiles(K, tile.k)",
+                        "P",
+                        "dtype(T)",
+                        "config.stages",
+                        "launch.swap",
+                        "tile.n",
+                        "hopper.main",
+                        "hopper.rest",
+                        "1 + min(hopper.rest, 1)",
+                        "tile.p",
+                        "tile.k",
+                        "config.pingpong == 'yes'",
+                        "'early' if config.overlap == 'late' and split.p > 1 else config.overlap",
+                        "96 if launch.resident > 1 else 216",
+                        "dtype(call.int)",
+                        "split.p > 1",
+                        "config.group",
+                        (
+                            "gcd(16, N, K, operands.stride2.dy, operands.stride2.x)"
+                            " if gcd(16, N, K, operands.stride2.dy, operands.stride2.x) < 16 else 1"
+                        ),
+                        "min(hopper.main, hopper.main // config.pieces)",
+                        "min(hopper.rest, hopper.main // config.pieces)",
+                        "(tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                        "config.unroll",
+                        "config.pieces",
+                        "divides(tile.k, K)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.p == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("E", "N", "K"),
+                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+                            block=(
+                                "1",
+                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.p == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("E", "N", "K"),
+                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+                            block=(
+                                "1",
+                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "80 if launch.resident > 1 else 168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_linear_backward_dw_hopper_merge",
+                    programs="E * tiles(N, 4) * tiles(K, fit(launch.width, 128)) if split.p > 1 else 0",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dw", "partial"),
+                    scalars=(),
+                    values=(
+                        "N", "K", "tiles(N, 4)", "tiles(K, fit(launch.width, 128))", "split.p", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
+                    ),
+                ),
+            ),
+            is_portable=False,
         ),
     ),
 )

@@ -49,12 +49,13 @@ def grouped_routing_row(
     logits_stride_0, logits_stride_1, bias_stride_0, ids_stride_0, ids_stride_1, gates_stride_0, gates_stride_1,
     M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
-    USED_R: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, USED_E: tl.constexpr,
-    BLOCK_Q: tl.constexpr, kept: tl.constexpr, EVEN_Q: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr,
-    EVEN_G: tl.constexpr, BLOCK_Q_2: tl.constexpr, EVEN_Q_2: tl.constexpr, BLOCK_I: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I: tl.constexpr, USED_I: tl.constexpr, OVERLAP: tl.constexpr, I_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr,
-    E_SECTORS: tl.constexpr, EVICT: tl.constexpr, RANKS: tl.constexpr, RANKS_2: tl.constexpr, RANKS_3: tl.constexpr,
-    BEST: tl.constexpr, ALL_RANKS: tl.constexpr, BEST_2: tl.constexpr, ALL_RANKS_2: tl.constexpr, BEST_3: tl.constexpr,
+    FULL_R: tl.constexpr, USED_R: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, BLOCK_Q: tl.constexpr, kept: tl.constexpr, EVEN_Q: tl.constexpr,
+    BLOCK_G: tl.constexpr, groups: tl.constexpr, EVEN_G: tl.constexpr, BLOCK_Q_2: tl.constexpr, EVEN_Q_2: tl.constexpr,
+    BLOCK_I: tl.constexpr, ALIGN: tl.constexpr, EVEN_I: tl.constexpr, FULL_I: tl.constexpr, USED_I: tl.constexpr,
+    OVERLAP: tl.constexpr, I_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr, E_SECTORS: tl.constexpr,
+    EVICT: tl.constexpr, RANKS: tl.constexpr, RANKS_2: tl.constexpr, RANKS_3: tl.constexpr, BEST: tl.constexpr,
+    ALL_RANKS: tl.constexpr, BEST_2: tl.constexpr, ALL_RANKS_2: tl.constexpr, BEST_3: tl.constexpr,
     ALL_RANKS_3: tl.constexpr, EVICT_STORES: tl.constexpr, normalise: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes ids, gates."""
@@ -62,9 +63,9 @@ def grouped_routing_row(
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
     m_mask = m < M
     r = tl.arange(0, BLOCK_R).to(INT)[None, None, :]
-    r_mask = ((r < K) | EVEN_R) & (r < USED_R)
+    r_mask = ((r < K) | EVEN_R | (r < FULL_R)) & (r < USED_R)
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-    e_mask = ((e < E) | EVEN_E) & (e < USED_E)
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     q = tl.arange(0, BLOCK_Q).to(INT)[None, :, None]
     q_mask = (q < kept) | EVEN_Q
     g = tl.arange(0, BLOCK_G).to(INT)[None, :, None]
@@ -73,7 +74,7 @@ def grouped_routing_row(
     q_mask_2 = (q_2 < 2) | EVEN_Q_2
     i = tl.arange(0, BLOCK_I).to(INT)[None, None, :]
     i_mask = i < kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)
-    i_mask = (i_mask | EVEN_I) & (i < USED_I)
+    i_mask = (i_mask | EVEN_I | (i < FULL_I)) & (i < USED_I)
     if OVERLAP == "prefetch":
         logits_offset = m * logits_stride_0
         g_term = g * kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)
@@ -100,7 +101,9 @@ def grouped_routing_row(
     logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
     logits_2 = tl.load(logits_ptrs, m_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
     bias_2 = tl.load(bias_ptr + e * bias_stride_0, e_mask) if HAS_BIAS else 0.0
-    score = tl.sigmoid(logits) + bias if HAS_BIAS else tl.sigmoid(logits)
+    score = kl.fast_sigmoid(logits)
+    if HAS_BIAS:
+        score += bias
     keys = (score.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
     keys = tl.cast(2147483647 - i, tl.int64) << 1 | keys
     keys = tl.cast(tl.cast(kl.order_key(score), tl.int64) << 32 | keys, tl.int64)
@@ -133,7 +136,9 @@ def grouped_routing_row(
     is_open = row_max > 0
 
     # let score[e] = sigmoid(logits[m, e]) + (bias[e] ?? 0)
-    score = tl.sigmoid(logits_2) + bias_2 if HAS_BIAS else tl.sigmoid(logits_2)
+    score = kl.fast_sigmoid(logits_2)
+    if HAS_BIAS:
+        score += bias_2
     keys = tl.where(is_open, score, float("-inf"))
     score_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
     e_term = tl.cast(2147483647 - e, tl.int64) << 1 | score_int
@@ -153,7 +158,7 @@ def grouped_routing_row(
     logits_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
     logits_mask = m_mask & r_mask & (expert >= 0) & (expert < E)
     logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
-    gate = tl.sigmoid(logits)
+    gate = kl.fast_sigmoid(logits)
 
     # gates[m, r] = scale * (gate / (sum(r: gate) + 1e-20) if normalise else gate)
     total = kl.as_scalar_if_one(tl.sum(tl.where(r_mask, gate, 0.0), 2, keep_dims=True))
@@ -168,4 +173,4 @@ def grouped_routing_row(
     tl.store(gates_ptrs, gates, m_mask & r_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(grouped_routing, DESCRIPTION, digest="7e6985c0e388")
+KERNEL = runtime.Kernel(grouped_routing, DESCRIPTION, digest="b724c1601e89")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="grouped_routing_backward",
-    digest="b328ae0290c4",
+    digest="f5beaac06ac6",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -48,7 +48,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="row",
-            digest="72b99325de75",
+            digest="7727c3c6d694",
             applies=(
                 "next_power_of_2(max(min(2, E // groups), 1)) <= 4096"
                 " and next_power_of_2(max(min(kept, groups), 1)) <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
@@ -102,13 +102,39 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m) * max(tile.m * next_power_of_2(K), tile.m *"
-                        " next_power_of_2(groups) * next_power_of_2(E // groups), next_power_of_2(2) * tile.m *"
-                        " next_power_of_2(groups), next_power_of_2(kept) * tile.m * next_power_of_2(E)) > 16384 *"
-                        " gpu.sms and cdiv(M, tile.m) * max(tile.m * next_power_of_2(K), tile.m *"
-                        " next_power_of_2(groups) * next_power_of_2(E // groups), next_power_of_2(2) * tile.m *"
-                        " next_power_of_2(groups), next_power_of_2(kept) * tile.m * next_power_of_2(E)) <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if cdiv(M, tile.m) * max(tile.m *"
+                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m * next_power_of_2(groups) *"
+                        " cdiv(max(E // groups, 1), cdiv(next_power_of_2(E // groups), 8"
+                        " if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups) else 4)"
+                        " if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups)) *"
+                        " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
+                        " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
+                        " else next_power_of_2(E // groups)), next_power_of_2(2) * tile.m * next_power_of_2(groups),"
+                        " next_power_of_2(kept) * tile.m *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * max(tile.m *"
+                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m * next_power_of_2(groups) *"
+                        " cdiv(max(E // groups, 1), cdiv(next_power_of_2(E // groups), 8"
+                        " if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups) else 4)"
+                        " if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups)) *"
+                        " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
+                        " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
+                        " else next_power_of_2(E // groups)), next_power_of_2(2) * tile.m * next_power_of_2(groups),"
+                        " next_power_of_2(kept) * tile.m *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -118,16 +144,16 @@ DESCRIPTION = runtime.Description(
                 " float(min(M * groups * (E // groups) + M * E + M * K, M * E) * bytes_of(T)) +"
                 " (float(min(groups * (E // groups) + E, E) * 4) if given.bias else 0.0) + estimate.part0 +"
                 " estimate.part0 + (0.0 + float(min(M * K, M * E) * bytes_of(T)))) / rate.memory, estimate.part1 *"
-                " estimate.part36 / rate.clock, estimate.part61,"
-                " (estimate.part62 * (estimate.part63 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part26)) * estimate.part53 + log2(float(estimate.part41)) *"
-                " 1.0 + log2(float(estimate.part21)) * estimate.part56 + log2(float(estimate.part47)) * 1.0 +"
-                " log2(float(min(config.warps * gpu.warp_size, estimate.part19))) * 4.0 + log2(float(estimate.part30))"
-                " * 1.0 + log2(float(estimate.part30)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part60 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part36) +"
-                " max(estimate.part62 * estimate.part63 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part64) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part36 / rate.clock + estimate.part61 + estimate.part64))"
+                " estimate.part38 / rate.clock, estimate.part63,"
+                " (estimate.part64 * (estimate.part65 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part27)) * estimate.part55 + log2(float(estimate.part43)) *"
+                " 1.0 + log2(float(estimate.part21)) * estimate.part58 + log2(float(estimate.part49)) * 1.0 +"
+                " log2(float(min(config.warps * gpu.warp_size, estimate.part19))) * 4.0 + log2(float(estimate.part32))"
+                " * 1.0 + log2(float(estimate.part32)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part62 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part38) +"
+                " max(estimate.part64 * estimate.part65 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part66) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part38 / rate.clock + estimate.part63 + estimate.part66))"
             ),
             terms=(
                 (
@@ -172,7 +198,14 @@ DESCRIPTION = runtime.Description(
                         " else 1, next_power_of_2(E // groups)))"
                     ),
                 ),
-                ("estimate.part17", "cdiv(next_power_of_2(E // groups), 8)"),
+                (
+                    "estimate.part17",
+                    (
+                        "cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
+                        " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
+                        " else next_power_of_2(E // groups)"
+                    ),
+                ),
                 (
                     "estimate.part18",
                     (
@@ -186,9 +219,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part20",
                     (
-                        "cdiv(cdiv(E // groups, estimate.part17) * estimate.part17"
-                        " if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups)"
-                        " else next_power_of_2(E // groups), min(config.warps * gpu.warp_size, estimate.part19))"
+                        "cdiv(cdiv(max(E // groups, 1), estimate.part17) * estimate.part17,"
+                        " min(config.warps * gpu.warp_size, estimate.part19))"
                     ),
                 ),
                 (
@@ -222,23 +254,24 @@ DESCRIPTION = runtime.Description(
                         " else 1, next_power_of_2(E)))"
                     ),
                 ),
-                ("estimate.part26", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
                 (
-                    "estimate.part27",
+                    "estimate.part26",
                     (
-                        "cdiv(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                        " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), estimate.part26)"
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
                     ),
                 ),
+                ("estimate.part27", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
+                ("estimate.part28", "cdiv(cdiv(max(E, 1), estimate.part26) * estimate.part26, estimate.part27)"),
                 (
-                    "estimate.part28",
+                    "estimate.part29",
                     (
                         "min(min(estimate.part13 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
                         " else 1, next_power_of_2(E))"
                     ),
                 ),
                 (
-                    "estimate.part29",
+                    "estimate.part30",
                     (
                         "max(min(min(estimate.part13 if gcd(16, stride1.dgates, M) < 16"
                         " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
@@ -246,24 +279,27 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, next_power_of_2(K)))"
                     ),
                 ),
-                ("estimate.part30", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part18))"),
                 (
                     "estimate.part31",
                     (
-                        "cdiv(cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                        " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K), estimate.part30) *"
-                        " estimate.part23"
+                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
                     ),
                 ),
+                ("estimate.part32", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part18))"),
                 (
-                    "estimate.part32",
+                    "estimate.part33",
+                    "cdiv(cdiv(max(K, 1), estimate.part31) * estimate.part31, estimate.part32) * estimate.part23",
+                ),
+                (
+                    "estimate.part34",
                     (
                         "min(min(1 if estimate.part11 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
                         " if stride2.logits == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part33",
+                    "estimate.part35",
                     (
                         "max(min(min(estimate.part13 if gcd(16, stride1.saved_expert, M) < 16"
                         " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
@@ -273,28 +309,28 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part36",
                     (
                         "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1"
                         " else fitted.nest_scalar_registers) * float(estimate.part22 * estimate.part23) +"
                         " ((1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) * float(estimate.part22)"
                         " if given.bias else 0.0) + (float(bytes_of(T)) / 4.0 if estimate.part25 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part27 * estimate.part23) +"
-                        " ((1.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) * float(estimate.part27)"
-                        " if given.bias else 0.0) + (1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part31) + (float(bytes_of(T)) / 4.0 if estimate.part32 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part31) +"
-                        " (1.0 if estimate.part33 > 1 else fitted.nest_scalar_registers) * float(estimate.part31) +"
+                        " else fitted.nest_scalar_registers) * float(estimate.part28 * estimate.part23) +"
+                        " ((1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) * float(estimate.part28)"
+                        " if given.bias else 0.0) + (1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part33) + (float(bytes_of(T)) / 4.0 if estimate.part34 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part33) +"
+                        " (1.0 if estimate.part35 > 1 else fitted.nest_scalar_registers) * float(estimate.part33) +"
                         " 0.0 + fitted.nest_registers * float(max(estimate.part22 * estimate.part23, estimate.part22,"
-                        " estimate.part27 * estimate.part23, estimate.part27, estimate.part31))) + 1.0"
+                        " estimate.part28 * estimate.part23, estimate.part28, estimate.part33))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part35",
-                    "min(min(estimate.part34, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part37",
+                    "min(min(estimate.part36, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part36",
+                    "estimate.part38",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part5 *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part6, estimate.part7 *"
@@ -321,171 +357,176 @@ DESCRIPTION = runtime.Description(
                         " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10 *"
                         " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
                         " (max(1.0, estimate.part4 if stride2.dlogits == 1 else 1.0) * float(bytes_of(T))))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part34 - estimate.part35) *"
+                        " fitted.nest_spill_bytes * ((estimate.part36 - estimate.part37) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part37", "normalise and 0 < K and K > 0"),
-                ("estimate.part38", "max(K, 1) if K <= 16 else 0"),
-                ("estimate.part39", "next_power_of_2(max(min(K, E), 1))"),
+                ("estimate.part39", "normalise and 0 < K and K > 0"),
+                ("estimate.part40", "max(K, 1) if K <= 16 else 0"),
+                ("estimate.part41", "next_power_of_2(max(min(K, E), 1))"),
                 (
-                    "estimate.part40",
+                    "estimate.part42",
                     (
-                        "(log2(float(estimate.part39)) * (log2(float(estimate.part39)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part39)) + 1.0 if next_power_of_2(E) > estimate.part39 else 0.0)) *"
-                        " max(float(estimate.part39) / float(next_power_of_2(E)), 1.0)"
+                        "(log2(float(estimate.part41)) * (log2(float(estimate.part41)) + 1.0) / 2.0 +"
+                        " (log2(float(estimate.part41)) + 1.0 if next_power_of_2(E) > estimate.part41 else 0.0)) *"
+                        " max(float(estimate.part41) / float(next_power_of_2(E)), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part41",
+                    "estimate.part43",
                     (
                         "min(next_power_of_2(kept), cdiv(config.warps * gpu.warp_size * estimate.part18, tile.m *"
                         " next_power_of_2(E)))"
                     ),
                 ),
-                ("estimate.part42", "estimate.part23 * cdiv(next_power_of_2(kept), estimate.part41)"),
-                ("estimate.part43", "cdiv(next_power_of_2(groups), estimate.part21) * estimate.part23"),
-                ("estimate.part44", "max(kept, 1) if kept <= 16 else 0"),
-                ("estimate.part45", "next_power_of_2(max(min(kept, groups), 1))"),
+                ("estimate.part44", "estimate.part23 * cdiv(next_power_of_2(kept), estimate.part43)"),
+                ("estimate.part45", "cdiv(next_power_of_2(groups), estimate.part21) * estimate.part23"),
+                ("estimate.part46", "max(kept, 1) if kept <= 16 else 0"),
+                ("estimate.part47", "next_power_of_2(max(min(kept, groups), 1))"),
                 (
-                    "estimate.part46",
+                    "estimate.part48",
                     (
-                        "(log2(float(estimate.part45)) * (log2(float(estimate.part45)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part45)) + 1.0 if next_power_of_2(groups) > estimate.part45 else 0.0))"
-                        " * max(float(estimate.part45) / float(next_power_of_2(groups)), 1.0)"
+                        "(log2(float(estimate.part47)) * (log2(float(estimate.part47)) + 1.0) / 2.0 +"
+                        " (log2(float(estimate.part47)) + 1.0 if next_power_of_2(groups) > estimate.part47 else 0.0))"
+                        " * max(float(estimate.part47) / float(next_power_of_2(groups)), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part47",
+                    "estimate.part49",
                     (
                         "min(next_power_of_2(2), cdiv(config.warps * gpu.warp_size * estimate.part18, tile.m *"
                         " next_power_of_2(groups)))"
                     ),
                 ),
-                ("estimate.part48", "estimate.part43 * cdiv(next_power_of_2(2), estimate.part47)"),
-                ("estimate.part49", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part50", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part31)"),
+                ("estimate.part50", "estimate.part45 * cdiv(next_power_of_2(2), estimate.part49)"),
+                ("estimate.part51", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part52", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part33)"),
                 (
-                    "estimate.part51",
+                    "estimate.part53",
                     (
                         "min(min(1 if gcd(16, stride1.dlogits, M) < 16"
                         " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
                         " else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part52", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
-                (
-                    "estimate.part53",
-                    (
-                        "float(estimate.part38 * 2) if estimate.part38 > 0"
-                        " else estimate.part40 / log2(float(max(next_power_of_2(E), 2)))"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    "min(next_power_of_2(kept), cdiv(gpu.warp_size * estimate.part18, tile.m * next_power_of_2(E)))",
-                ),
+                ("estimate.part54", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
                 (
                     "estimate.part55",
-                    "min(next_power_of_2(groups), cdiv(gpu.warp_size * estimate.part18, next_power_of_2(E // groups)))",
+                    (
+                        "float(estimate.part40 * 2) if estimate.part40 > 0"
+                        " else fitted.select_exchange_crossings * estimate.part42 /"
+                        " log2(float(max(next_power_of_2(E), 2)))"
+                    ),
                 ),
                 (
                     "estimate.part56",
-                    (
-                        "float(estimate.part44 * 2) if estimate.part44 > 0"
-                        " else estimate.part46 / log2(float(max(next_power_of_2(groups), 2)))"
-                    ),
+                    "min(next_power_of_2(kept), cdiv(gpu.warp_size * estimate.part18, tile.m * next_power_of_2(E)))",
                 ),
                 (
                     "estimate.part57",
-                    "min(next_power_of_2(2), cdiv(gpu.warp_size * estimate.part18, tile.m * next_power_of_2(groups)))",
+                    "min(next_power_of_2(groups), cdiv(gpu.warp_size * estimate.part18, next_power_of_2(E // groups)))",
                 ),
-                ("estimate.part58", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part18))"),
+                (
+                    "estimate.part58",
+                    (
+                        "float(estimate.part46 * 2) if estimate.part46 > 0"
+                        " else fitted.select_exchange_crossings * estimate.part48 /"
+                        " log2(float(max(next_power_of_2(groups), 2)))"
+                    ),
+                ),
                 (
                     "estimate.part59",
-                    (
-                        "float(estimate.part23) * (fitted.nest_shuffle * log2(float(estimate.part58)) +"
-                        " (fitted.nest_across_warps if estimate.part30 > estimate.part58 else 0.0)) * 1.0"
-                    ),
+                    "min(next_power_of_2(2), cdiv(gpu.warp_size * estimate.part18, tile.m * next_power_of_2(groups)))",
                 ),
-                (
-                    "estimate.part60",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part23 *"
-                        " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (17 if estimate.part37 else 0)) + estimate.part31 *"
-                        " (30 + (11 if normalise else 0) + (3 if estimate.part37 else 0))) +"
-                        " float(estimate.part27 * estimate.part23) *"
-                        " (0.0 + (0.0 + (float(3 * estimate.part38) if estimate.part38 > 0 else 6.0 * estimate.part40)"
-                        " * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 16.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
-                        " 0.0) + (1.0 if given.bias else 0.0)) + float(estimate.part27 * 24) +"
-                        " float(estimate.part27 * estimate.part23 * cdiv(next_power_of_2(kept), estimate.part41) * 4)"
-                        " + 0.0 + float(estimate.part42 * 6) + float(estimate.part43) *"
-                        " (0.0 + (0.0 + (float(3 * estimate.part44) if estimate.part44 > 0 else 6.0 * estimate.part46)"
-                        " * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 + 1.0 + 0.0)) +"
-                        " float(cdiv(next_power_of_2(groups), estimate.part21) * 4) + float(estimate.part48 * 11) +"
-                        " 0.0 + float(estimate.part22 * estimate.part23) * (41.0 + (1.0 if given.bias else 0.0)) +"
-                        " float(estimate.part20 * 3) + float(estimate.part22 * 2)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part22 * estimate.part23, estimate.part16))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part22, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(next_power_of_2(E // groups) * next_power_of_2(groups),"
-                        " config.warps * gpu.warp_size)) == estimate.part18"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22))) / 1.0"
-                        " if given.bias else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part27 * estimate.part23, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(next_power_of_2(E) * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part18"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part27 * estimate.part23))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part27, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, cdiv(next_power_of_2(E), config.warps * gpu.warp_size)) =="
-                        " estimate.part18 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part27))) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part31, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, estimate.part49) == estimate.part18 else estimate.part50)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part31, estimate.part32)) +"
-                        " (0.0 if min(estimate.part32, estimate.part49) == 0 else estimate.part50)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part31, estimate.part33)) +"
-                        " (0.0 if min(estimate.part33, estimate.part49) == estimate.part18 else estimate.part50)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part31, estimate.part51)) +"
-                        " (0.0 if min(estimate.part51, estimate.part49) == 0 else estimate.part50)) / 1.0) +"
-                        " (0.0 + float(estimate.part31) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part52)) +"
-                        " (fitted.nest_across_warps if estimate.part26 > estimate.part52 else 0.0)) * estimate.part53"
-                        " + float(estimate.part27 * estimate.part23) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part54)) +"
-                        " (fitted.nest_across_warps if estimate.part41 > estimate.part54 else 0.0)) * 1.0 +"
-                        " float(estimate.part42) * (fitted.nest_shuffle * log2(float(estimate.part55)) +"
-                        " (fitted.nest_across_warps if estimate.part21 > estimate.part55 else 0.0)) * estimate.part56"
-                        " + float(estimate.part43) * (fitted.nest_shuffle * log2(float(estimate.part57)) +"
-                        " (fitted.nest_across_warps if estimate.part47 > estimate.part57 else 0.0)) * 1.0 +"
-                        " float(estimate.part48) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, estimate.part19))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part19) >"
-                        " min(gpu.warp_size, estimate.part19) else 0.0)) * 4.0 + estimate.part59 + estimate.part59) +"
-                        " 0.0))"
-                    ),
-                ),
+                ("estimate.part60", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part18))"),
                 (
                     "estimate.part61",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part60 /"
-                        " rate.lanes / rate.clock"
+                        "float(estimate.part23) * (fitted.nest_shuffle * log2(float(estimate.part60)) +"
+                        " (fitted.nest_across_warps if estimate.part32 > estimate.part60 else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part62",
                     (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part35, rate.threads) /"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * (float(estimate.part23 *"
+                        " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
+                        " (17 if estimate.part39 else 0)) + estimate.part33 *"
+                        " (30 + (11 if normalise else 0) + (3 if estimate.part39 else 0))) +"
+                        " float(estimate.part28 * estimate.part23) *"
+                        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part40) if estimate.part40 > 0"
+                        " else fitted.select_exchange * estimate.part42) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 +"
+                        " 1.0 + 1.0 + 1.0 + 16.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0) + (1.0 if given.bias else 0.0)) +"
+                        " float(estimate.part28 * 24) + float(estimate.part28 * estimate.part23 *"
+                        " cdiv(next_power_of_2(kept), estimate.part43) * 4) + 0.0 + float(estimate.part44 * 6) +"
+                        " float(estimate.part45) * (0.0 +"
+                        " (0.0 + (fitted.select_extract * float(estimate.part46) if estimate.part46 > 0"
+                        " else fitted.select_exchange * estimate.part48) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 +"
+                        " 1.0 + 0.0)) + float(cdiv(next_power_of_2(groups), estimate.part21) * 4) +"
+                        " float(estimate.part50 * 11) + 0.0 + float(estimate.part22 * estimate.part23) *"
+                        " (0.0 + (0.0 + fitted.select_extract * 2.0 * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 16.0 + 1.0 +"
+                        " 1.0 + 1.0 + 1.0 + 0.0) + (1.0 if given.bias else 0.0)) + float(estimate.part20 * 3) +"
+                        " float(estimate.part22 * 2)) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part22 * estimate.part23, estimate.part16)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part22, estimate.part24)) +"
+                        " (0.0 if min(estimate.part24, cdiv(next_power_of_2(E // groups) * next_power_of_2(groups),"
+                        " config.warps * gpu.warp_size)) == estimate.part18"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22))) / 1.0"
+                        " if given.bias else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part28 * estimate.part23, estimate.part25)) +"
+                        " (0.0 if min(estimate.part25, cdiv(next_power_of_2(E) * tile.m, config.warps *"
+                        " gpu.warp_size)) == estimate.part18"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part28 * estimate.part23))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part28, estimate.part29)) +"
+                        " (0.0 if min(estimate.part29, cdiv(next_power_of_2(E), config.warps * gpu.warp_size)) =="
+                        " estimate.part18 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part28))) / 1.0 if given.bias else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part30)) +"
+                        " (0.0 if min(estimate.part30, estimate.part51) == estimate.part18 else estimate.part52)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part33, estimate.part34)) +"
+                        " (0.0 if min(estimate.part34, estimate.part51) == 0 else estimate.part52)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part35)) +"
+                        " (0.0 if min(estimate.part35, estimate.part51) == estimate.part18 else estimate.part52)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part33, estimate.part53)) +"
+                        " (0.0 if min(estimate.part53, estimate.part51) == 0 else estimate.part52)) / 1.0) +"
+                        " (0.0 + float(estimate.part33) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part54)) +"
+                        " (fitted.nest_across_warps if estimate.part27 > estimate.part54 else 0.0)) * estimate.part55"
+                        " + float(estimate.part28 * estimate.part23) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part56)) +"
+                        " (fitted.nest_across_warps if estimate.part43 > estimate.part56 else 0.0)) * 1.0 +"
+                        " float(estimate.part44) * (fitted.nest_shuffle * log2(float(estimate.part57)) +"
+                        " (fitted.nest_across_warps if estimate.part21 > estimate.part57 else 0.0)) * estimate.part58"
+                        " + float(estimate.part45) * (fitted.nest_shuffle * log2(float(estimate.part59)) +"
+                        " (fitted.nest_across_warps if estimate.part49 > estimate.part59 else 0.0)) * 1.0 +"
+                        " float(estimate.part50) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, estimate.part19))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part19) >"
+                        " min(gpu.warp_size, estimate.part19) else 0.0)) * 4.0 + estimate.part61 + estimate.part61) +"
+                        " 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part63",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part62 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part64",
+                    (
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part37, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part5 + (estimate.part3 * 4.0 if given.bias else 0.0) +"
                         " estimate.part9 + (estimate.part8 * 4.0 if given.bias else 0.0) + estimate.part10 * 4.0 +"
                         " estimate.part10 * float(bytes_of(T)) + estimate.part10 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part63", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part64", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part65", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part66", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -503,10 +544,13 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
+                ("fitted.select_exchange_crossings", "3.0"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
+                ("fitted.select_extract", "11.0"),
+                ("fitted.select_exchange", "13.0"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
@@ -539,22 +583,46 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(K)",
                         "K",
                         (
-                            "divides(cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                            " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K), K)"
+                            "divides(cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)), K)"
                         ),
                         (
-                            "cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                            " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K)"
+                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)) -"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+                        ),
+                        (
+                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
                         ),
                         "next_power_of_2(E)",
                         "E",
                         (
-                            "divides(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), E)"
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
-                            "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E)"
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "next_power_of_2(kept)",
                         "kept",
@@ -571,14 +639,32 @@ DESCRIPTION = runtime.Description(
                             " else 1"
                         ),
                         (
-                            "divides(cdiv(E // groups, cdiv(next_power_of_2(E // groups), 8)) *"
-                            " cdiv(next_power_of_2(E // groups), 8) if next_power_of_2(E // groups) >= 1024"
-                            " and divides(64, E // groups) else next_power_of_2(E // groups), E // groups)"
+                            "divides(cdiv(max(E // groups, 1),"
+                            " cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
+                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
+                            " else next_power_of_2(E // groups)) *"
+                            " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
+                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
+                            " else next_power_of_2(E // groups)), E // groups)"
                         ),
                         (
-                            "cdiv(E // groups, cdiv(next_power_of_2(E // groups), 8)) *"
-                            " cdiv(next_power_of_2(E // groups), 8) if next_power_of_2(E // groups) >= 1024"
-                            " and divides(64, E // groups) else next_power_of_2(E // groups)"
+                            "cdiv(max(E // groups, 1), cdiv(next_power_of_2(E // groups), 8"
+                            " if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups) else 4)"
+                            " if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups)) *"
+                            " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
+                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
+                            " else next_power_of_2(E // groups)) -"
+                            " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
+                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
+                            " else next_power_of_2(E // groups))"
+                        ),
+                        (
+                            "cdiv(max(E // groups, 1), cdiv(next_power_of_2(E // groups), 8"
+                            " if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups) else 4)"
+                            " if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups)) *"
+                            " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
+                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
+                            " else next_power_of_2(E // groups))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(E // groups), 16)",
@@ -608,7 +694,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="groups",
-            digest="2b920311134f",
+            digest="6c380cf37135",
             applies=(
                 "max(cdiv(max(E // groups, 0), 256), 32) <= 4096"
                 " and M * max(groups, 0) * cdiv(max(E // groups, 0), 256) + M * max(groups, 0) *"
@@ -623,19 +709,19 @@ DESCRIPTION = runtime.Description(
                     (
                         "fit(cdiv(max(E // groups, 0), 256),"
                         " min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16 //"
-                        " (2 * gpu.sms))) // 2 // (next_power_of_2(16) * next_power_of_2(16)))"
+                        " (2 * gpu.sms))) // (next_power_of_2(16) * next_power_of_2(16)))"
                     ),
                     alternatives=(
                         (
                             "fit(cdiv(max(E // groups, 0), 256),"
                             " min(min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16 //"
-                            " (2 * gpu.sms))) // 2 // (next_power_of_2(16) * next_power_of_2(16)), gpu.tile // 2 //"
+                            " (2 * gpu.sms))) // (next_power_of_2(16) * next_power_of_2(16)), gpu.tile // 2 //"
                             " (next_power_of_2(16) * next_power_of_2(16))))"
                         ),
                         (
                             "fit(cdiv(max(E // groups, 0), 256),"
                             " min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16 //"
-                            " (2 * gpu.sms))) // 2 // (next_power_of_2(16) * next_power_of_2(16)) // 16)"
+                            " (2 * gpu.sms))) // (next_power_of_2(16) * next_power_of_2(16)) // 16)"
                         ),
                     ),
                 ),
@@ -644,19 +730,17 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "fit(groups, min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16 //"
-                        " (2 * gpu.sms))) // 2 // (next_power_of_2(16) * tile.i_block * next_power_of_2(16)))"
+                        " (2 * gpu.sms))) // (tile.i_block * next_power_of_2(16) * next_power_of_2(16)))"
                     ),
                     alternatives=(
                         (
                             "fit(groups, min(min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 *"
-                            " 16 // (2 * gpu.sms))) // 2 //"
-                            " (next_power_of_2(16) * tile.i_block * next_power_of_2(16)), gpu.tile // 2 //"
-                            " (next_power_of_2(16) * tile.i_block * next_power_of_2(16))))"
+                            " 16 // (2 * gpu.sms))) // (tile.i_block * next_power_of_2(16) * next_power_of_2(16)),"
+                            " gpu.tile // 2 // (tile.i_block * next_power_of_2(16) * next_power_of_2(16))))"
                         ),
                         (
                             "fit(groups, min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16"
-                            " // (2 * gpu.sms))) // 2 // (next_power_of_2(16) * tile.i_block * next_power_of_2(16)) //"
-                            " 16)"
+                            " // (2 * gpu.sms))) // (tile.i_block * next_power_of_2(16) * next_power_of_2(16)) // 16)"
                         ),
                     ),
                 ),
@@ -665,18 +749,18 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "fit(M, min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16 //"
-                        " (2 * gpu.sms))) // 2 // (next_power_of_2(16) * tile.g * tile.i_block * next_power_of_2(16)))"
+                        " (2 * gpu.sms))) // (tile.g * tile.i_block * next_power_of_2(16) * next_power_of_2(16)))"
                     ),
                     alternatives=(
                         (
                             "fit(M, min(min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16"
-                            " // (2 * gpu.sms))) // 2 // (next_power_of_2(16) * tile.g * tile.i_block *"
+                            " // (2 * gpu.sms))) // (tile.g * tile.i_block * next_power_of_2(16) *"
                             " next_power_of_2(16)), gpu.tile // 2 //"
-                            " (next_power_of_2(16) * tile.g * tile.i_block * next_power_of_2(16))))"
+                            " (tile.g * tile.i_block * next_power_of_2(16) * next_power_of_2(16))))"
                         ),
                         (
                             "fit(M, 4 * (min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16"
-                            " // (2 * gpu.sms))) // 2 // (next_power_of_2(16) * tile.g * tile.i_block *"
+                            " // (2 * gpu.sms))) // (tile.g * tile.i_block * next_power_of_2(16) *"
                             " next_power_of_2(16))))"
                         ),
                     ),
@@ -690,6 +774,14 @@ DESCRIPTION = runtime.Description(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E, min(2 * gpu.tile // tile.m, 64))",
+                    alternatives=(
+                        (
+                            "fit(E, min(2 * gpu.tile // tile.m, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile // tile.m, 64)) *"
+                            " cdiv(E, fit(E, min(2 * gpu.tile // tile.m, 64))) else min(2 * gpu.tile // tile.m, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.r",
@@ -716,75 +808,79 @@ DESCRIPTION = runtime.Description(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        (
-                            "max(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4))),"
-                            " fit(16, launch.elements // 256))"
-                        ),
-                    ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 1638 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "within", "late", "early", "prefetch"),
                     (
                         "('late' if cdiv(M, tile.m) * cdiv(groups, tile.g) *"
-                        " cdiv(cdiv(max(E // groups, 0), 256), tile.i_block) * tile.m * next_power_of_2(16) * tile.g *"
-                        " tile.i_block * next_power_of_2(16) > 16384 * gpu.sms"
+                        " cdiv(cdiv(max(E // groups, 0), 256), tile.i_block) * tile.m * tile.g * tile.i_block *"
+                        " next_power_of_2(16) * cdiv(16, cdiv(next_power_of_2(16), 8"
+                        " if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
+                        " if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
+                        " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
+                        " if next_power_of_2(16) >= 128 else next_power_of_2(16)) > 16384 * gpu.sms"
                         " and cdiv(M, tile.m) * cdiv(groups, tile.g) *"
-                        " cdiv(cdiv(max(E // groups, 0), 256), tile.i_block) * tile.m * next_power_of_2(16) * tile.g *"
-                        " tile.i_block * next_power_of_2(16) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " cdiv(cdiv(max(E // groups, 0), 256), tile.i_block) * tile.m * tile.g * tile.i_block *"
+                        " next_power_of_2(16) * cdiv(16, cdiv(next_power_of_2(16), 8"
+                        " if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
+                        " if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
+                        " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
+                        " if next_power_of_2(16) >= 128 else next_power_of_2(16)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + float(min(estimate.part2 * 16, M * E) * bytes_of(T)) +"
-                " (float(min(groups * estimate.part1 * 16 * 16, E) * 4) if given.bias else 0.0) +"
-                " (0.0 + estimate.part3 * max(1.0 - estimate.part4 / max(estimate.part3, 1.0), 0.0) + estimate.part6 *"
-                " max(1.0 - estimate.part4 / max(estimate.part6, 1.0), 0.0))) / rate.memory, estimate.part32,"
-                " estimate.part44, (estimate.part45 *"
-                " (estimate.part47 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part24)) * 1.0 + log2(float(estimate.part19)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part43 * estimate.part48 + estimate.part31) +"
-                " max(estimate.part45 * estimate.part47 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part49) + fitted.nest_not_overlapped *"
-                " (estimate.part32 + estimate.part44 + estimate.part49)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part51) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part3 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part3, 1.0), 0.0) + estimate.part52 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part52, 1.0), 0.0) +"
+                " (estimate.part3 if given.bias else 0.0) +"
+                " (0.0 + estimate.part4 * max(1.0 - estimate.part5 / max(estimate.part4, 1.0), 0.0) + estimate.part7 *"
+                " max(1.0 - estimate.part5 / max(estimate.part7, 1.0), 0.0))) / rate.memory, estimate.part32,"
+                " estimate.part45, (estimate.part46 *"
+                " (estimate.part48 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0 + log2(float(estimate.part21)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part44 * estimate.part49 + estimate.part31) +"
+                " max(estimate.part46 * estimate.part48 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part50) + fitted.nest_not_overlapped *"
+                " (estimate.part32 + estimate.part45 + estimate.part50)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part52) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part4 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part4, 1.0), 0.0) + estimate.part53 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part53, 1.0), 0.0) +"
                 " float(min(M * groups * 32, M * E) * bytes_of(T)) +"
                 " (float(min(M * groups * 32, E) * 4) if given.bias else 0.0) +"
-                " (0.0 + estimate.part53 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part53, 1.0),"
-                " 0.0))) / rate.memory, estimate.part75, estimate.part85,"
-                " (estimate.part86 * (estimate.part87 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part68)) * 4.0 + log2(float(estimate.part68)) * 4.0 +"
-                " log2(float(estimate.part64)) * 4.0)) * fitted.nest_shuffle_latency + estimate.part84 *"
-                " max(estimate.part51 / 4.0, fitted.nest_instruction_latency) + estimate.part74) +"
-                " max(estimate.part86 * estimate.part87 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part88) + fitted.nest_not_overlapped *"
-                " (estimate.part75 + estimate.part85 + estimate.part88)) +"
+                " (0.0 + estimate.part54 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part54, 1.0),"
+                " 0.0))) / rate.memory, estimate.part78, estimate.part89,"
+                " (estimate.part90 * (estimate.part91 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part70)) * 4.0 + log2(float(estimate.part70)) * 4.0 +"
+                " log2(float(estimate.part66)) * 4.0)) * fitted.nest_shuffle_latency + estimate.part88 *"
+                " max(estimate.part52 / 4.0, fitted.nest_instruction_latency) + estimate.part77) +"
+                " max(estimate.part90 * estimate.part91 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part92) + fitted.nest_not_overlapped *"
+                " (estimate.part78 + estimate.part89 + estimate.part92)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part121 + (estimate.part122 *"
-                " max(1.0 - estimate.part4 / max(estimate.part122, 1.0), 0.0) + 1.0 * estimate.part122 *"
-                " max(1.0 - estimate.part4 / max(estimate.part122 * min(estimate.part119 / estimate.part120, 1.0),"
-                " 1.0), 0.0)) + estimate.part121 + estimate.part53 *"
-                " max(1.0 - estimate.part4 / max(estimate.part53, 1.0), 0.0) +"
-                " (float(E * 4) * max(1.0 - estimate.part4 / max(float(E * 4), 1.0), 0.0) if given.bias else 0.0) +"
-                " (0.0 + float(min(M * K, M * E) * bytes_of(T)))) / rate.memory, estimate.part120 * estimate.part128 /"
-                " rate.clock, estimate.part138, (max(estimate.part120 / estimate.part119, 1.0) *"
-                " (estimate.part140 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part125 * 576) * (0.0 + log2(float(estimate.part100)) * 1.0) +"
-                " float(estimate.part127) * (0.0 + log2(float(estimate.part101)) * 72.0) +"
-                " float(estimate.part124 * 24) * (0.0 + log2(float(estimate.part103)) * 1.0) + float(cdiv(K, tile.r))"
-                " * (0.0 + log2(float(estimate.part106)) * 72.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part95)) * 1.0 + log2(float(estimate.part95)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part137 * estimate.part48 + estimate.part128) +"
-                " max(max(estimate.part120 / estimate.part119, 1.0) * estimate.part140 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part141) + fitted.nest_not_overlapped *"
-                " (estimate.part120 * estimate.part128 / rate.clock + estimate.part138 + estimate.part141))"
+                " (0.0 + estimate.part125 + (estimate.part126 *"
+                " max(1.0 - estimate.part5 / max(estimate.part126, 1.0), 0.0) + 1.0 * estimate.part126 *"
+                " max(1.0 - estimate.part5 / max(estimate.part126 * min(estimate.part123 / estimate.part124, 1.0),"
+                " 1.0), 0.0)) + estimate.part125 + estimate.part54 *"
+                " max(1.0 - estimate.part5 / max(estimate.part54, 1.0), 0.0) +"
+                " (float(E * 4) * max(1.0 - estimate.part5 / max(float(E * 4), 1.0), 0.0) if given.bias else 0.0) +"
+                " (0.0 + float(min(M * K, M * E) * bytes_of(T)))) / rate.memory, estimate.part124 * estimate.part132 /"
+                " rate.clock, estimate.part143, (max(estimate.part124 / estimate.part123, 1.0) *"
+                " (estimate.part145 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part129 * 144) * (0.0 + log2(float(estimate.part104)) * 1.0) +"
+                " float(estimate.part131) * (0.0 + log2(float(estimate.part105)) *"
+                " (fitted.select_pass_crossings * 12.0)) + float(estimate.part128 * 12) *"
+                " (0.0 + log2(float(estimate.part107)) * 1.0) + float(cdiv(K, tile.r)) *"
+                " (0.0 + log2(float(estimate.part110)) * (fitted.select_pass_crossings * 12.0)) + 1.0 *"
+                " (0.0 + log2(float(estimate.part99)) * 1.0 + log2(float(estimate.part99)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part142 * estimate.part49 + estimate.part132) +"
+                " max(max(estimate.part124 / estimate.part123, 1.0) * estimate.part145 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part146) + fitted.nest_not_overlapped *"
+                " (estimate.part124 * estimate.part132 / rate.clock + estimate.part143 + estimate.part146))"
             ),
             terms=(
                 ("stride3.block_maxima", "max(groups, 0) * cdiv(max(E // groups, 0), 256) if M > 1 else 0"),
@@ -796,10 +892,16 @@ DESCRIPTION = runtime.Description(
                 ("stride3.best", "max(groups, 0) * 2 if M > 1 else 0"),
                 ("stride2.best", "2 if max(groups, 0) > 1 else 0"),
                 ("stride1.best", "1"),
+                ("aligned.block_maxima", "True"),
+                ("bytes.block_maxima", "8"),
+                ("aligned.group_maxima", "True"),
+                ("bytes.group_maxima", "8"),
+                ("aligned.best", "True"),
+                ("bytes.best", "8"),
                 (
                     "launch.elements",
                     (
-                        "max(tile.m * next_power_of_2(16) * tile.g * tile.i_block * next_power_of_2(16), tile.g *"
+                        "max(tile.m * tile.g * tile.i_block * next_power_of_2(16) * next_power_of_2(16), tile.g *"
                         " tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q * tile.m * tile.e, tile.m * tile.r *"
                         " tile.e)"
                     ),
@@ -807,99 +909,107 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "cdiv(max(E // groups, 0), 256)"),
                 ("estimate.part2", "M * groups * estimate.part1 * 16"),
-                ("estimate.part3", "float(min(M * groups * estimate.part1, M * max(groups, 0) * estimate.part1) * 8)"),
+                ("estimate.part3", "float(min(groups * estimate.part1 * 16 * 16, E) * 4)"),
+                ("estimate.part4", "float(min(M * groups * estimate.part1, M * max(groups, 0) * estimate.part1) * 8)"),
                 (
-                    "estimate.part4",
+                    "estimate.part5",
                     (
                         "fitted.nest_l2_share * rate.l2_bytes *"
                         " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part5", "M * max(groups, 0) * estimate.part1 * 16"),
-                ("estimate.part6", "float(min(estimate.part2, estimate.part5) * 8)"),
-                ("estimate.part7", "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(estimate.part1, tile.i_block)"),
-                ("estimate.part8", "float(max(estimate.part1, 1)) / float(cdiv(max(estimate.part1, 1), tile.i_block))"),
-                ("estimate.part9", "float(max(groups, 1)) / float(cdiv(max(groups, 1), tile.g))"),
-                ("estimate.part10", "16.0 * estimate.part8 * estimate.part9 * 16.0"),
+                ("estimate.part6", "M * max(groups, 0) * estimate.part1 * 16"),
+                ("estimate.part7", "float(min(estimate.part2, estimate.part6) * 8)"),
+                ("estimate.part8", "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(estimate.part1, tile.i_block)"),
+                ("estimate.part9", "float(max(estimate.part1, 1)) / float(cdiv(max(estimate.part1, 1), tile.i_block))"),
+                ("estimate.part10", "float(max(groups, 1)) / float(cdiv(max(groups, 1), tile.g))"),
                 ("estimate.part11", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part12", "estimate.part10 * estimate.part11 * float(bytes_of(T))"),
+                ("estimate.part12", "256.0 * estimate.part9 * estimate.part10 * estimate.part11 * float(bytes_of(T))"),
                 ("estimate.part13", "max(1.0, estimate.part11 if stride2.logits == 1 else 1.0)"),
-                ("estimate.part14", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part15", "max(gcd(16, 16, stride2.logits) if gcd(16, 16, stride2.logits) < 16 else 1, 1)"),
-                ("estimate.part16", "gcd(16, E // groups, 256, 16)"),
+                ("estimate.part14", "256.0 * estimate.part9 * estimate.part10 * 4.0"),
+                ("estimate.part15", "gcd(16, stride1.logits, M) < 16"),
+                ("estimate.part16", "max(gcd(16, 16, stride2.logits) if gcd(16, 16, stride2.logits) < 16 else 1, 1)"),
+                ("estimate.part17", "gcd(16, E // groups, 256, 16)"),
                 (
-                    "estimate.part17",
+                    "estimate.part18",
                     (
-                        "max(min(min(estimate.part15 if estimate.part14"
+                        "max(min(min(estimate.part16 if estimate.part15"
                         " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part15 if gcd(16, stride2.logits, 16) < 16"
-                        " else gcd(16, stride2.logits, 16), estimate.part16, 16 // bytes_of(T))"
+                        " else 1, tile.m), min(min(estimate.part16 if gcd(16, stride2.logits, 16) < 16"
+                        " else gcd(16, stride2.logits, 16), estimate.part17, 16 // bytes_of(T))"
                         " if stride1.logits == 1 else 1, next_power_of_2(16)))"
                     ),
                 ),
                 (
-                    "estimate.part18",
+                    "estimate.part19",
                     (
-                        "max(min(estimate.part17, tile.m * next_power_of_2(16) * tile.g * tile.i_block *"
-                        " next_power_of_2(16) // (config.warps * gpu.warp_size)), 1)"
+                        "cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
+                        " if next_power_of_2(16) >= 128 else next_power_of_2(16)"
                     ),
                 ),
-                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(16), estimate.part18))"),
                 (
                     "estimate.part20",
                     (
-                        "cdiv(tile.i_block, min(tile.i_block,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part18, next_power_of_2(16))))"
+                        "max(min(estimate.part18, tile.m * tile.g * tile.i_block * next_power_of_2(16) *"
+                        " next_power_of_2(16) // (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                (
-                    "estimate.part21",
-                    (
-                        "cdiv(cdiv(16, cdiv(next_power_of_2(16), 8)) * cdiv(next_power_of_2(16), 8)"
-                        " if next_power_of_2(16) >= 1024 and divides(64, 16)"
-                        " else next_power_of_2(16), estimate.part19) * estimate.part20"
-                    ),
-                ),
+                ("estimate.part21", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(16), estimate.part20))"),
                 (
                     "estimate.part22",
                     (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.i_block *"
+                        "min(next_power_of_2(16), cdiv(config.warps * gpu.warp_size * estimate.part20,"
+                        " next_power_of_2(16)))"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "cdiv(tile.i_block, min(tile.i_block,"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part20, next_power_of_2(16) *"
                         " next_power_of_2(16))))"
                     ),
                 ),
-                ("estimate.part23", "tile.g * tile.i_block * next_power_of_2(16)"),
                 (
                     "estimate.part24",
-                    "min(next_power_of_2(16), cdiv(config.warps * gpu.warp_size * estimate.part18, estimate.part23))",
+                    (
+                        "cdiv(cdiv(16, estimate.part19) * estimate.part19, estimate.part21) *"
+                        " cdiv(next_power_of_2(16), estimate.part22) * estimate.part23"
+                    ),
                 ),
-                ("estimate.part25", "estimate.part21 * estimate.part22 * cdiv(next_power_of_2(16), estimate.part24)"),
+                (
+                    "estimate.part25",
+                    (
+                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.i_block *"
+                        " next_power_of_2(16) * next_power_of_2(16))))"
+                    ),
+                ),
                 (
                     "estimate.part26",
                     (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part18,"
-                        " next_power_of_2(16) * tile.g * tile.i_block * next_power_of_2(16))))"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.g *"
+                        " tile.i_block * next_power_of_2(16) * next_power_of_2(16))))"
                     ),
                 ),
                 (
                     "estimate.part27",
                     (
-                        "min(min(estimate.part15 if gcd(16, 16) < 16 else gcd(16, 16), estimate.part16, 4)"
+                        "min(min(estimate.part16 if gcd(16, 16) < 16 else gcd(16, 16), estimate.part17, 4)"
                         " if stride1.bias == 1 else 1, next_power_of_2(16))"
                     ),
                 ),
-                (
-                    "estimate.part28",
-                    "estimate.part20 * estimate.part22 * cdiv(next_power_of_2(16), estimate.part24) * estimate.part26",
-                ),
+                ("estimate.part28", "cdiv(next_power_of_2(16), estimate.part22) * estimate.part23"),
                 (
                     "estimate.part29",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part25 * estimate.part26) +"
-                        " ((1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) * float(estimate.part25)"
-                        " if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part25 * estimate.part26, estimate.part25, estimate.part20 *"
-                        " estimate.part22 * estimate.part26, estimate.part28))) + 1.0"
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part18 > 1"
+                        " else fitted.nest_scalar_registers) *"
+                        " float(estimate.part24 * estimate.part25 * estimate.part26) +"
+                        " ((1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part24 * estimate.part25) if given.bias else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part24 * estimate.part25 * estimate.part26,"
+                        " estimate.part24 * estimate.part25, estimate.part23 * estimate.part25 * estimate.part26,"
+                        " estimate.part28 * estimate.part25 * estimate.part26))) + 1.0"
                     ),
                 ),
                 ("estimate.part30", "rate.registers / float(config.warps * gpu.warp_size)"),
@@ -909,27 +1019,28 @@ DESCRIPTION = runtime.Description(
                         "(0.0 + 1.0 * (0.0 + estimate.part12 *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part13, 256.0 *"
                         " (estimate.part11 if 256.0 >= float(stride2.logits) else 1.0) if stride1.logits == 1"
-                        " else 1.0) * float(bytes_of(T)))) * fitted.nest_l1_hit / 1.0 +"
-                        " (estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " (estimate.part14 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, 256.0 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " fitted.nest_l1_hit / 1.0 + 1.0 * estimate.part8 * estimate.part9 * estimate.part11 * 8.0 *"
+                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
+                        " * estimate.part9 * estimate.part10 * estimate.part11 * 8.0 *"
                         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part11"
-                        " if stride3.block_maxima == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part11 if estimate.part9 >= float(stride3.block_maxima) else 1.0)"
-                        " if stride2.block_maxima == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.block_maxima) else 1.0)"
-                        " if stride1.block_maxima == 1 else 1.0) * 8.0)) + 1.0 * estimate.part8 * estimate.part9 *"
-                        " 16.0 * estimate.part11 * 8.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part11 if stride3.group_maxima == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part11 if estimate.part9 >= float(stride3.group_maxima) else 1.0)"
-                        " if stride2.group_maxima == 1 else 1.0), 16.0 * estimate.part8 *"
-                        " (estimate.part9 if 16.0 * estimate.part8 >= float(stride2.group_maxima) else 1.0)"
+                        " if stride3.block_maxima == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part11 if estimate.part10 >= float(stride3.block_maxima) else 1.0)"
+                        " if stride2.block_maxima == 1 else 1.0), estimate.part9 *"
+                        " (estimate.part10 if estimate.part9 >= float(stride2.block_maxima) else 1.0)"
+                        " if stride1.block_maxima == 1 else 1.0) * 8.0)) + 16.0 * estimate.part9 * estimate.part10 *"
+                        " estimate.part11 * 8.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part11 if stride3.group_maxima == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part11 if estimate.part10 >= float(stride3.group_maxima) else 1.0)"
+                        " if stride2.group_maxima == 1 else 1.0), 16.0 * estimate.part9 *"
+                        " (estimate.part10 if 16.0 * estimate.part9 >= float(stride2.group_maxima) else 1.0)"
                         " if stride1.group_maxima == 1 else 1.0) * 8.0))) + fitted.nest_spill_bytes *"
                         " ((estimate.part29 - min(min(estimate.part29, 255.0), estimate.part30)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part32", "float(cdiv(estimate.part7, gpu.sms)) * estimate.part31 / rate.clock"),
+                ("estimate.part32", "float(cdiv(estimate.part8, gpu.sms)) * estimate.part31 / rate.clock"),
                 (
                     "estimate.part33",
                     (
@@ -961,7 +1072,7 @@ DESCRIPTION = runtime.Description(
                         " min(estimate.part35, tile.i_block))"
                     ),
                 ),
-                ("estimate.part37", "float(estimate.part20 * estimate.part22 * estimate.part26)"),
+                ("estimate.part37", "float(estimate.part23 * estimate.part25 * estimate.part26)"),
                 (
                     "estimate.part38",
                     (
@@ -987,513 +1098,536 @@ DESCRIPTION = runtime.Description(
                         " if stride1.group_maxima == 1 else 1, next_power_of_2(16)))"
                     ),
                 ),
-                ("estimate.part41", "min(next_power_of_2(16), cdiv(gpu.warp_size * estimate.part18, estimate.part23))"),
-                ("estimate.part42", "min(gpu.warp_size, cdiv(next_power_of_2(16), estimate.part18))"),
+                ("estimate.part41", "float(estimate.part28 * estimate.part25 * estimate.part26)"),
                 (
-                    "estimate.part43",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part22 + estimate.part20 + estimate.part28 * 2 +"
-                        " estimate.part25 * estimate.part26 * (31 + (1 if given.bias else 0)) + estimate.part21 *"
-                        " cdiv(next_power_of_2(16), estimate.part24) * 5 + estimate.part20 *"
-                        " cdiv(next_power_of_2(16), estimate.part24) * 2 + estimate.part25 * 2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part25 * estimate.part26, estimate.part17))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part25, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, cdiv(next_power_of_2(16) * tile.i_block * tile.g *"
-                        " next_power_of_2(16), config.warps * gpu.warp_size)) == estimate.part18"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25))) / 1.0"
-                        " if given.bias else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part20 * estimate.part22 * estimate.part26, estimate.part36)) +"
-                        " (0.0 if min(estimate.part36, cdiv(tile.i_block * tile.g * tile.m, config.warps *"
-                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted * estimate.part37))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part28, estimate.part40)) +"
-                        " (0.0 if min(estimate.part40, cdiv(tile.i_block * tile.g * next_power_of_2(16) * tile.m,"
-                        " config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28))) / 1.0) +"
-                        " (0.0 + estimate.part37 * (fitted.nest_shuffle * log2(float(estimate.part41)) +"
-                        " (fitted.nest_across_warps if estimate.part24 > estimate.part41 else 0.0)) * 1.0 +"
-                        " float(estimate.part28) * (fitted.nest_shuffle * log2(float(estimate.part42)) +"
-                        " (fitted.nest_across_warps if estimate.part19 > estimate.part42 else 0.0)) * 1.0) + 0.0))"
-                    ),
+                    "estimate.part42",
+                    "min(next_power_of_2(16), cdiv(gpu.warp_size * estimate.part20, next_power_of_2(16)))",
                 ),
+                ("estimate.part43", "min(gpu.warp_size, cdiv(next_power_of_2(16), estimate.part20))"),
                 (
                     "estimate.part44",
                     (
-                        "float(cdiv(estimate.part7, gpu.sms) * config.warps * gpu.warp_size) * estimate.part43 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part25 + estimate.part23 + estimate.part28 *"
+                        " estimate.part25 * estimate.part26 * 2 + estimate.part24 * estimate.part25 * estimate.part26"
+                        " * (31 + (1 if given.bias else 0)) + estimate.part24 * 5 + estimate.part28 * 2 +"
+                        " estimate.part24 * estimate.part25 * 2) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25 * estimate.part26,"
+                        " estimate.part18)) / 1.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part24 * estimate.part25, estimate.part27)) +"
+                        " (0.0 if min(estimate.part27, cdiv(next_power_of_2(16) * next_power_of_2(16) * tile.i_block *"
+                        " tile.g, config.warps * gpu.warp_size)) == estimate.part20"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part24 * estimate.part25))) / 1.0 if given.bias else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part23 * estimate.part25 * estimate.part26,"
+                        " estimate.part36)) + (0.0 if min(estimate.part36,"
+                        " cdiv(tile.i_block * tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part37)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part28 * estimate.part25 * estimate.part26,"
+                        " estimate.part40)) + (0.0 if min(estimate.part40,"
+                        " cdiv(next_power_of_2(16) * tile.i_block * tile.g * tile.m, config.warps * gpu.warp_size)) =="
+                        " 0 else fitted.nest_conversion + fitted.nest_converted * estimate.part41)) / 1.0) +"
+                        " (0.0 + estimate.part37 * (fitted.nest_shuffle * log2(float(estimate.part42)) +"
+                        " (fitted.nest_across_warps if estimate.part22 > estimate.part42 else 0.0)) * 1.0 +"
+                        " estimate.part41 * (fitted.nest_shuffle * log2(float(estimate.part43)) +"
+                        " (fitted.nest_across_warps if estimate.part21 > estimate.part43 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part45",
                     (
-                        "max(float(cdiv(estimate.part7, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part29, 255.0), estimate.part30),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part12 + (estimate.part10 * 4.0 if given.bias else 0.0)), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
+                        "float(cdiv(estimate.part8, gpu.sms) * config.warps * gpu.warp_size) * estimate.part44 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part46", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part47", "0.0 + 1.0 * (1.0 / estimate.part46)"),
-                ("estimate.part48", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part49", "float(estimate.part7) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part50", "max(next_power_of_2(2), next_power_of_2(estimate.part1), next_power_of_2(32))"),
-                ("estimate.part51", "float(fit(8, estimate.part50 // 128))"),
-                ("estimate.part52", "float(min(M * groups * 32, estimate.part5) * 8)"),
-                ("estimate.part53", "float(min(M * groups * 2, M * max(groups, 0) * 2) * 8)"),
-                ("estimate.part54", "tiles(M, 1) * tiles(groups, 1)"),
-                ("estimate.part55", "float(max(groups, 1)) / float(max(groups, 1))"),
-                ("estimate.part56", "float(max(M, 1)) / float(max(M, 1))"),
-                ("estimate.part57", "1.0 * float(max(estimate.part1, 1)) * estimate.part55 * estimate.part56 * 8.0"),
-                ("estimate.part58", "32.0 * estimate.part55 * estimate.part56 * 8.0"),
-                ("estimate.part59", "32.0 * estimate.part55 * estimate.part56 * float(bytes_of(T))"),
-                ("estimate.part60", "32.0 * estimate.part55 * estimate.part56 * 4.0"),
                 (
-                    "estimate.part61",
+                    "estimate.part46",
+                    (
+                        "max(float(cdiv(estimate.part8, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part29, 255.0), estimate.part30),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part12 + (estimate.part14 if given.bias else 0.0)), 1.0)), 32.0),"
+                        " 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part47", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part48", "0.0 + 1.0 * (1.0 / estimate.part47)"),
+                ("estimate.part49", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part50", "float(estimate.part8) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part51", "max(next_power_of_2(2), next_power_of_2(estimate.part1), next_power_of_2(32))"),
+                ("estimate.part52", "float(fit(32, estimate.part51 // gpu.warp_size))"),
+                ("estimate.part53", "float(min(M * groups * 32, estimate.part6) * 8)"),
+                ("estimate.part54", "float(min(M * groups * 2, M * max(groups, 0) * 2) * 8)"),
+                ("estimate.part55", "tiles(M, 1) * tiles(groups, 1)"),
+                ("estimate.part56", "float(max(groups, 1)) / float(max(groups, 1))"),
+                ("estimate.part57", "float(max(M, 1)) / float(max(M, 1))"),
+                ("estimate.part58", "1.0 * float(max(estimate.part1, 1)) * estimate.part56 * estimate.part57 * 8.0"),
+                ("estimate.part59", "32.0 * estimate.part56 * estimate.part57 * 8.0"),
+                ("estimate.part60", "32.0 * estimate.part56 * estimate.part57 * float(bytes_of(T))"),
+                ("estimate.part61", "32.0 * estimate.part56 * estimate.part57 * 4.0"),
+                (
+                    "estimate.part62",
                     (
                         "max(min(estimate.part33, 1), min(estimate.part34, 1),"
                         " min(estimate.part35, next_power_of_2(estimate.part1)))"
                     ),
                 ),
-                ("estimate.part62", "fit(8, estimate.part50 // 128) * gpu.warp_size"),
-                ("estimate.part63", "max(min(estimate.part61, estimate.part50 // estimate.part62), 1)"),
-                ("estimate.part64", "min(estimate.part62, cdiv(next_power_of_2(estimate.part1), estimate.part63))"),
-                ("estimate.part65", "cdiv(1, min(1, cdiv(estimate.part62 * estimate.part63, next_power_of_2(2))))"),
                 (
-                    "estimate.part66",
+                    "estimate.part63",
                     (
-                        "cdiv(cdiv(estimate.part1, cdiv(next_power_of_2(estimate.part1), 8)) *"
-                        " cdiv(next_power_of_2(estimate.part1), 8) if next_power_of_2(estimate.part1) >= 1024"
-                        " and divides(64, estimate.part1) else next_power_of_2(estimate.part1), estimate.part64) *"
-                        " estimate.part65 * estimate.part65"
+                        "cdiv(next_power_of_2(estimate.part1), 8 if next_power_of_2(estimate.part1) >= 1024"
+                        " and divides(64, estimate.part1) else 4) if next_power_of_2(estimate.part1) >= 128"
+                        " else next_power_of_2(estimate.part1)"
                     ),
                 ),
-                ("estimate.part67", "max(min(estimate.part38, 1), min(estimate.part39, 1))"),
-                ("estimate.part68", "min(estimate.part62, cdiv(next_power_of_2(32), estimate.part63))"),
-                ("estimate.part69", "cdiv(next_power_of_2(32), estimate.part68) * estimate.part65 * estimate.part65"),
+                ("estimate.part64", "fit(32, estimate.part51 // gpu.warp_size) * gpu.warp_size"),
+                ("estimate.part65", "max(min(estimate.part62, estimate.part51 // estimate.part64), 1)"),
+                ("estimate.part66", "min(estimate.part64, cdiv(next_power_of_2(estimate.part1), estimate.part65))"),
+                ("estimate.part67", "cdiv(1, min(1, cdiv(estimate.part64 * estimate.part65, next_power_of_2(2))))"),
                 (
-                    "estimate.part70",
+                    "estimate.part68",
                     (
-                        "min(1 if estimate.part14 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+                        "cdiv(cdiv(max(estimate.part1, 1), estimate.part63) * estimate.part63, estimate.part66) *"
+                        " estimate.part67 * estimate.part67"
+                    ),
+                ),
+                ("estimate.part69", "max(min(estimate.part38, 1), min(estimate.part39, 1))"),
+                ("estimate.part70", "min(estimate.part64, cdiv(next_power_of_2(32), estimate.part65))"),
+                ("estimate.part71", "cdiv(next_power_of_2(32), estimate.part70) * estimate.part67 * estimate.part67"),
+                (
+                    "estimate.part72",
+                    (
+                        "min(1 if estimate.part15 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
                         " if stride2.logits == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part71",
+                    "estimate.part73",
                     (
-                        "cdiv(cdiv(2, cdiv(next_power_of_2(2), 8)) * cdiv(next_power_of_2(2), 8)"
-                        " if next_power_of_2(2) >= 1024 and divides(64, 2)"
-                        " else next_power_of_2(2), min(estimate.part62, cdiv(next_power_of_2(2), estimate.part63))) *"
-                        " estimate.part65 * estimate.part65"
+                        "cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2) else 4)"
+                        " if next_power_of_2(2) >= 128 else next_power_of_2(2)"
                     ),
                 ),
-                (
-                    "estimate.part72",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part66) + (2.0 if estimate.part67 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part69) + (float(bytes_of(T)) / 4.0 if min(estimate.part70, 1) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part69) +"
-                        " (fitted.nest_scalar_registers * float(estimate.part69) if given.bias else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part66, estimate.part69, estimate.part71))) + 1.0"
-                    ),
-                ),
-                ("estimate.part73", "min(min(estimate.part72, 255.0), rate.registers / float(estimate.part62))"),
                 (
                     "estimate.part74",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part57 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part56"
-                        " if stride3.block_maxima == 1 else 1.0), estimate.part55 *"
-                        " (estimate.part56 if estimate.part55 >= float(stride3.block_maxima) else 1.0)"
+                        "cdiv(cdiv(2, estimate.part73) * estimate.part73,"
+                        " min(estimate.part64, cdiv(next_power_of_2(2), estimate.part65))) * estimate.part67 *"
+                        " estimate.part67"
+                    ),
+                ),
+                (
+                    "estimate.part75",
+                    (
+                        "16.0 + (0.0 + (2.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part68) + (2.0 if estimate.part69 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part71) + (float(bytes_of(T)) / 4.0 if min(estimate.part72, 1) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part71) +"
+                        " (fitted.nest_scalar_registers * float(estimate.part71) if given.bias else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part68, estimate.part71, estimate.part74))) + 1.0"
+                    ),
+                ),
+                ("estimate.part76", "min(min(estimate.part75, 255.0), rate.registers / float(estimate.part64))"),
+                (
+                    "estimate.part77",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part58 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part57"
+                        " if stride3.block_maxima == 1 else 1.0), estimate.part56 *"
+                        " (estimate.part57 if estimate.part56 >= float(stride3.block_maxima) else 1.0)"
                         " if stride2.block_maxima == 1 else 1.0), float(max(estimate.part1, 1)) *"
-                        " (estimate.part55 if float(max(estimate.part1, 1)) >= float(stride2.block_maxima) else 1.0)"
-                        " if stride1.block_maxima == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part58 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part56"
-                        " if stride3.group_maxima == 1 else 1.0), estimate.part55 *"
-                        " (estimate.part56 if estimate.part55 >= float(stride3.group_maxima) else 1.0)"
-                        " if stride2.group_maxima == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part59 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part56 if stride2.logits == 1 else 1.0) *"
+                        " (estimate.part56 if float(max(estimate.part1, 1)) >= float(stride2.block_maxima) else 1.0)"
+                        " if stride1.block_maxima == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part59 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part57"
+                        " if stride3.group_maxima == 1 else 1.0), estimate.part56 *"
+                        " (estimate.part57 if estimate.part56 >= float(stride3.group_maxima) else 1.0)"
+                        " if stride2.group_maxima == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part60 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part57 if stride2.logits == 1 else 1.0) *"
                         " float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part60 * (1.0 + fitted.nest_load_run / 4.0) if given.bias else 0.0) * 1.0 / 1.0 +"
-                        " 2.0 * estimate.part55 * estimate.part56 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part56 if stride3.best == 1"
-                        " else 1.0), estimate.part55 * (estimate.part56 if estimate.part55 >= float(stride3.best)"
+                        " (estimate.part61 * (1.0 + fitted.nest_load_run / 4.0) if given.bias else 0.0) * 1.0 / 1.0 +"
+                        " 2.0 * estimate.part56 * estimate.part57 * 8.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part57 if stride3.best == 1"
+                        " else 1.0), estimate.part56 * (estimate.part57 if estimate.part56 >= float(stride3.best)"
                         " else 1.0) if stride2.best == 1 else 1.0), 2.0 *"
-                        " (estimate.part55 if 2.0 >= float(stride2.best) else 1.0) if stride1.best == 1 else 1.0) *"
+                        " (estimate.part56 if 2.0 >= float(stride2.best) else 1.0) if stride1.best == 1 else 1.0) *"
                         " 8.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part72 - estimate.part73) * float(estimate.part62) * 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part75 - estimate.part76) * float(estimate.part64) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part75", "float(cdiv(estimate.part54, gpu.sms)) * estimate.part74 / rate.clock"),
-                ("estimate.part76", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part69)"),
-                ("estimate.part77", "gcd(16, stride2.best, stride1.best, M) < 16"),
-                ("estimate.part78", "gcd(16, stride3.best, stride1.best, groups) < 16"),
-                ("estimate.part79", "gcd(16, stride3.best, stride2.best, 2) < 16"),
-                (
-                    "estimate.part80",
-                    (
-                        "max(min(min(1 if estimate.part77 else gcd(16, stride2.best, stride1.best, M), 16, 2)"
-                        " if stride3.best == 1 else 1, 1),"
-                        " min(min(1 if estimate.part78 else gcd(16, stride3.best, stride1.best, groups), 16, 2)"
-                        " if stride2.best == 1 else 1, 1),"
-                        " min(min(1 if estimate.part79 else gcd(16, stride3.best, stride2.best, 2), 16, 2)"
-                        " if stride1.best == 1 else 1, next_power_of_2(2)))"
-                    ),
-                ),
-                ("estimate.part81", "min(gpu.warp_size, cdiv(next_power_of_2(32), estimate.part63))"),
-                (
-                    "estimate.part82",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part81)) +"
-                        " (fitted.nest_across_warps if estimate.part68 > estimate.part81 else 0.0)"
-                    ),
-                ),
-                ("estimate.part83", "min(gpu.warp_size, cdiv(next_power_of_2(estimate.part1), estimate.part63))"),
+                ("estimate.part78", "float(cdiv(estimate.part55, gpu.sms)) * estimate.part77 / rate.clock"),
+                ("estimate.part79", "0.0 + fitted.select_extract * 2.0 * 2.0 + 1.0"),
+                ("estimate.part80", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part71)"),
+                ("estimate.part81", "gcd(16, stride2.best, stride1.best, M) < 16"),
+                ("estimate.part82", "gcd(16, stride3.best, stride1.best, groups) < 16"),
+                ("estimate.part83", "gcd(16, stride3.best, stride2.best, 2) < 16"),
                 (
                     "estimate.part84",
                     (
+                        "max(min(min(1 if estimate.part81 else gcd(16, stride2.best, stride1.best, M), 16, 2)"
+                        " if stride3.best == 1 else 1, 1),"
+                        " min(min(1 if estimate.part82 else gcd(16, stride3.best, stride1.best, groups), 16, 2)"
+                        " if stride2.best == 1 else 1, 1),"
+                        " min(min(1 if estimate.part83 else gcd(16, stride3.best, stride2.best, 2), 16, 2)"
+                        " if stride1.best == 1 else 1, next_power_of_2(2)))"
+                    ),
+                ),
+                ("estimate.part85", "min(gpu.warp_size, cdiv(next_power_of_2(32), estimate.part65))"),
+                (
+                    "estimate.part86",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part85)) +"
+                        " (fitted.nest_across_warps if estimate.part70 > estimate.part85 else 0.0)"
+                    ),
+                ),
+                ("estimate.part87", "min(gpu.warp_size, cdiv(next_power_of_2(estimate.part1), estimate.part65))"),
+                (
+                    "estimate.part88",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part65) + float(estimate.part69) *"
-                        " (76.0 + (2.0 if given.bias else 0.0)) +"
-                        " float(cdiv(next_power_of_2(32), estimate.part68) * 8) + float(estimate.part66) * 13.0 + 0.0)"
-                        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part66, estimate.part61)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part69, estimate.part67)) +"
-                        " (0.0 if min(estimate.part67, cdiv(next_power_of_2(32), estimate.part62)) == 0"
-                        " else estimate.part76)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part69, min(estimate.part70, 1))) +"
-                        " (0.0 if min(estimate.part70, 1, cdiv(next_power_of_2(32), estimate.part62)) == 0"
-                        " else estimate.part76)) / 1.0 + ((fitted.nest_access * float(estimate.part69) +"
-                        " (0.0 if min(1, cdiv(next_power_of_2(32), estimate.part62)) == 0 else estimate.part76)) / 1.0"
+                        " (fitted.nest_issue * (float(estimate.part67) + float(estimate.part71) *"
+                        " (0.0 + (estimate.part79 + 1.0 + fitted.select_extract * 2.0 * 2.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
+                        " 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
+                        " 1.0 + 5.0 + 1.0 + 16.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0) +"
+                        " (2.0 if given.bias else 0.0)) + float(cdiv(next_power_of_2(32), estimate.part70) * 8) +"
+                        " float(estimate.part68) * (0.0 + estimate.part79) + 0.0) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part68, estimate.part62)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part71, estimate.part69)) +"
+                        " (0.0 if min(estimate.part69, cdiv(next_power_of_2(32), estimate.part64)) == 0"
+                        " else estimate.part80)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part71, min(estimate.part72, 1))) +"
+                        " (0.0 if min(estimate.part72, 1, cdiv(next_power_of_2(32), estimate.part64)) == 0"
+                        " else estimate.part80)) / 1.0 + ((fitted.nest_access * float(estimate.part71) +"
+                        " (0.0 if min(1, cdiv(next_power_of_2(32), estimate.part64)) == 0 else estimate.part80)) / 1.0"
                         " if given.bias else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part71, estimate.part80)) +"
-                        " (0.0 if min(estimate.part80, cdiv(next_power_of_2(2), estimate.part62)) == estimate.part63"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part71))) / 1.0) +"
-                        " (0.0 + float(estimate.part71) * estimate.part82 * 4.0 + float(estimate.part69) *"
-                        " estimate.part82 * 4.0 + float(estimate.part69) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part83)) +"
-                        " (fitted.nest_across_warps if estimate.part64 > estimate.part83 else 0.0)) * 4.0) + 0.0))"
+                        " float(cdiv(estimate.part74, estimate.part84)) +"
+                        " (0.0 if min(estimate.part84, cdiv(next_power_of_2(2), estimate.part64)) == estimate.part65"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part74))) / 1.0) +"
+                        " (0.0 + float(estimate.part74) * estimate.part86 * 4.0 + float(estimate.part71) *"
+                        " estimate.part86 * 4.0 + float(estimate.part71) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part87)) +"
+                        " (fitted.nest_across_warps if estimate.part66 > estimate.part87 else 0.0)) * 4.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part85",
+                    "estimate.part89",
                     (
-                        "float(cdiv(estimate.part54, gpu.sms) * estimate.part62) * estimate.part84 / rate.lanes /"
+                        "float(cdiv(estimate.part55, gpu.sms) * estimate.part64) * estimate.part88 / rate.lanes /"
                         " rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part86",
+                    "estimate.part90",
                     (
-                        "max(float(cdiv(estimate.part54, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part73, rate.threads) / float(estimate.part62),"
+                        "max(float(cdiv(estimate.part55, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part76, rate.threads) / float(estimate.part64),"
                         " float(gpu.shared_bytes) / max(0.0 *"
-                        " (0.0 + estimate.part57 + estimate.part58 + estimate.part59 +"
-                        " (estimate.part60 if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+                        " (0.0 + estimate.part58 + estimate.part59 + estimate.part60 +"
+                        " (estimate.part61 if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part87", "0.0 + 1.0 * (3.0 / estimate.part46)"),
-                ("estimate.part88", "float(estimate.part54) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part89", "float(M * K * 4)"),
+                ("estimate.part91", "0.0 + 1.0 * (3.0 / estimate.part47)"),
+                ("estimate.part92", "float(estimate.part55) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part93", "float(M * K * 4)"),
                 (
-                    "estimate.part90",
+                    "estimate.part94",
                     (
                         "gcd(16, 2, E, K, stride3.best, stride2.best, stride2.logits, stride2.dgates,"
                         " stride2.saved_expert)"
                     ),
                 ),
-                ("estimate.part91", "max(estimate.part90 if estimate.part90 < 16 else 1, 1)"),
+                ("estimate.part95", "max(estimate.part94 if estimate.part94 < 16 else 1, 1)"),
                 (
-                    "estimate.part92",
+                    "estimate.part96",
                     (
-                        "max(min(min(estimate.part91 if gcd(16, stride1.dgates, M) < 16"
+                        "max(min(min(estimate.part95 if gcd(16, stride1.dgates, M) < 16"
                         " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part91 if gcd(16, stride2.dgates, K) < 16"
+                        " min(min(estimate.part95 if gcd(16, stride2.dgates, K) < 16"
                         " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, tile.r))"
                     ),
                 ),
                 (
-                    "estimate.part93",
+                    "estimate.part97",
                     (
-                        "max(min(min(estimate.part91 if estimate.part77"
+                        "max(min(min(estimate.part95 if estimate.part81"
                         " else gcd(16, stride2.best, stride1.best, M), 16, 2) if stride3.best == 1 else 1, tile.m),"
-                        " min(min(estimate.part91 if estimate.part78"
+                        " min(min(estimate.part95 if estimate.part82"
                         " else gcd(16, stride3.best, stride1.best, groups), 16, 2) if stride2.best == 1"
-                        " else 1, tile.g), min(min(estimate.part91 if estimate.part79"
+                        " else 1, tile.g), min(min(estimate.part95 if estimate.part83"
                         " else gcd(16, stride3.best, stride2.best, 2), 16, 2) if stride1.best == 1 else 1, tile.q2))"
                     ),
                 ),
                 (
-                    "estimate.part94",
+                    "estimate.part98",
                     (
-                        "max(min(estimate.part93, min(max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q"
+                        "max(min(estimate.part97, min(max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q"
                         " * tile.m * tile.e, tile.m * tile.r * tile.e), tile.e) // (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part95", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part94, tile.e))"),
+                ("estimate.part99", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part98, tile.e))"),
                 (
-                    "estimate.part96",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part94, tile.q2)))",
+                    "estimate.part100",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part98, tile.q2)))",
                 ),
-                ("estimate.part97", "float(cdiv(tile.r, estimate.part95) * estimate.part96)"),
+                ("estimate.part101", "float(cdiv(tile.r, estimate.part99) * estimate.part100)"),
                 (
-                    "estimate.part98",
+                    "estimate.part102",
                     (
-                        "max(min(min(estimate.part91 if gcd(16, stride1.saved_expert, M) < 16"
+                        "max(min(min(estimate.part95 if gcd(16, stride1.saved_expert, M) < 16"
                         " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part91 if gcd(16, stride2.saved_expert, K) < 16"
+                        " min(min(estimate.part95 if gcd(16, stride2.saved_expert, K) < 16"
                         " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
                     ),
                 ),
                 (
-                    "estimate.part99",
+                    "estimate.part103",
                     (
-                        "0.0 + (1.0 if estimate.part92 > 1 else fitted.nest_scalar_registers) * estimate.part97 +"
-                        " (float(bytes_of(T)) / 4.0 if min(estimate.part70, tile.m) > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part97 +"
-                        " (1.0 if estimate.part98 > 1 else fitted.nest_scalar_registers) * estimate.part97"
+                        "0.0 + (1.0 if estimate.part96 > 1 else fitted.nest_scalar_registers) * estimate.part101 +"
+                        " (float(bytes_of(T)) / 4.0 if min(estimate.part72, tile.m) > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part101 +"
+                        " (1.0 if estimate.part102 > 1 else fitted.nest_scalar_registers) * estimate.part101"
                     ),
                 ),
-                ("estimate.part100", "min(config.warps * gpu.warp_size, cdiv(tile.q2, estimate.part94))"),
-                (
-                    "estimate.part101",
-                    "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part94, tile.m * tile.q2))",
-                ),
-                (
-                    "estimate.part102",
-                    "cdiv(tile.q2, estimate.part100) * estimate.part96 * cdiv(tile.g, estimate.part101)",
-                ),
-                (
-                    "estimate.part103",
-                    "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part94, tile.g * tile.m))",
-                ),
-                (
-                    "estimate.part104",
-                    "estimate.part96 * cdiv(tile.g, estimate.part101) * cdiv(tile.q, estimate.part103)",
-                ),
+                ("estimate.part104", "min(config.warps * gpu.warp_size, cdiv(tile.q2, estimate.part98))"),
                 (
                     "estimate.part105",
+                    "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part98, tile.m * tile.q2))",
+                ),
+                (
+                    "estimate.part106",
+                    "cdiv(tile.q2, estimate.part104) * estimate.part100 * cdiv(tile.g, estimate.part105)",
+                ),
+                (
+                    "estimate.part107",
+                    "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part98, tile.g * tile.m))",
+                ),
+                (
+                    "estimate.part108",
+                    "float(estimate.part100 * cdiv(tile.g, estimate.part105) * cdiv(tile.q, estimate.part107))",
+                ),
+                (
+                    "estimate.part109",
                     (
-                        "max(min(min(estimate.part91 if estimate.part14"
+                        "max(min(min(estimate.part95 if estimate.part15"
                         " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part91 if gcd(16, stride2.logits, E) < 16"
+                        " else 1, tile.m), min(min(estimate.part95 if gcd(16, stride2.logits, E) < 16"
                         " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
                         " else 1, tile.e))"
                     ),
                 ),
-                ("estimate.part106", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part94))"),
-                ("estimate.part107", "float(cdiv(tile.e, estimate.part106) * estimate.part96)"),
+                ("estimate.part110", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part98))"),
+                ("estimate.part111", "float(cdiv(tile.e, estimate.part110) * estimate.part100)"),
                 (
-                    "estimate.part108",
+                    "estimate.part112",
                     (
-                        "min(min(estimate.part91 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
+                        "min(min(estimate.part95 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
                         " else 1, tile.e)"
                     ),
                 ),
                 (
-                    "estimate.part109",
-                    "cdiv(tile.e, estimate.part106) * cdiv(tile.r, estimate.part95) * estimate.part96",
+                    "estimate.part113",
+                    "float(cdiv(tile.e, estimate.part110) * cdiv(tile.r, estimate.part99) * estimate.part100)",
                 ),
                 (
-                    "estimate.part110",
+                    "estimate.part114",
                     (
                         "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(max(max(max(estimate.part99 +"
-                        " float(cdiv(tile.r, estimate.part95) * estimate.part96 + cdiv(tile.r, estimate.part95) *"
-                        " estimate.part96) + fitted.nest_registers * estimate.part97, 0.0 +"
-                        " (2.0 if estimate.part93 > 1 else fitted.nest_scalar_registers) * float(estimate.part102) +"
-                        " float(estimate.part102) + fitted.nest_registers * float(estimate.part102)),"
-                        " float(estimate.part104) + fitted.nest_registers * 1.0), 0.0 + fitted.nest_registers * 1.0),"
-                        " 0.0 + (float(bytes_of(T)) / 4.0 if estimate.part105 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part107 + ((1.0 if estimate.part108 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part106)) if given.bias else 0.0) + float(estimate.part109) +"
-                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part106) * estimate.part96,"
-                        " cdiv(tile.e, estimate.part106)))), estimate.part99 + 0.0 + fitted.nest_registers *"
-                        " estimate.part97)"
+                        " max(max(max(max(max(estimate.part103 +"
+                        " float(cdiv(tile.r, estimate.part99) * estimate.part100 + cdiv(tile.r, estimate.part99) *"
+                        " estimate.part100) + fitted.nest_registers * estimate.part101, 0.0 +"
+                        " (2.0 if estimate.part97 > 1 else fitted.nest_scalar_registers) * float(estimate.part106) +"
+                        " float(estimate.part106) + fitted.nest_registers * float(estimate.part106)), estimate.part108"
+                        " + fitted.nest_registers * 1.0), 0.0 + fitted.nest_registers * 1.0), 0.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part109 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part111 + ((1.0 if estimate.part112 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.e, estimate.part110)) if given.bias else 0.0) + estimate.part113 +"
+                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part110) * estimate.part100,"
+                        " cdiv(tile.e, estimate.part110)))), estimate.part103 + 0.0 + fitted.nest_registers *"
+                        " estimate.part101)"
                     ),
                 ),
-                ("estimate.part111", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part112", "1.0 * estimate.part111 * estimate.part11 * 4.0"),
-                ("estimate.part113", "1.0 * estimate.part111 * estimate.part11 * float(bytes_of(T))"),
-                ("estimate.part114", "config.stages if estimate.part94 > 1 else 1"),
-                ("estimate.part115", "2.0 / float(cdiv(2, tile.q2))"),
-                ("estimate.part116", "1.0 * estimate.part115 * estimate.part11 * estimate.part9 * 8.0"),
-                ("estimate.part117", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part118", "1.0 * estimate.part117 * estimate.part11 * float(bytes_of(T))"),
-                (
-                    "estimate.part119",
-                    (
-                        "max(min(min(min(rate.registers / min(min(estimate.part110, 255.0), estimate.part30),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(0.0 * (0.0 + estimate.part112 + estimate.part113 + estimate.part112),"
-                        " float(estimate.part114 - 1) * (0.0 + estimate.part116)), 0.0), 0.0 *"
-                        " (0.0 + estimate.part118 + (1.0 * estimate.part117 * 4.0 if given.bias else 0.0))), 1.0)),"
-                        " 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part120", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                (
-                    "estimate.part121",
-                    (
-                        "estimate.part89 + 1.0 * estimate.part89 *"
-                        " max(1.0 - estimate.part4 / max(estimate.part89 *"
-                        " min(estimate.part119 / estimate.part120, 1.0), 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part122", "float(min(M * K + M * E, M * E) * bytes_of(T))"),
+                ("estimate.part115", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
+                ("estimate.part116", "1.0 * estimate.part115 * estimate.part11 * 4.0"),
+                ("estimate.part117", "1.0 * estimate.part115 * estimate.part11 * float(bytes_of(T))"),
+                ("estimate.part118", "config.stages if estimate.part98 > 1 else 1"),
+                ("estimate.part119", "2.0 / float(cdiv(2, tile.q2))"),
+                ("estimate.part120", "1.0 * estimate.part119 * estimate.part11 * estimate.part10 * 8.0"),
+                ("estimate.part121", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part122", "1.0 * estimate.part121 * estimate.part11 * float(bytes_of(T))"),
                 (
                     "estimate.part123",
                     (
-                        "0.0 + estimate.part112 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part11 if stride2.dgates == 1 else 1.0), estimate.part111 *"
-                        " (estimate.part11 if estimate.part111 >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part113 *"
+                        "max(min(min(min(rate.registers / min(min(estimate.part114, 255.0), estimate.part30),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(0.0 * (0.0 + estimate.part116 + estimate.part117 + estimate.part116),"
+                        " float(estimate.part118 - 1) * (0.0 + estimate.part120)), 0.0), 0.0 *"
+                        " (0.0 + estimate.part122 + (1.0 * estimate.part121 * 4.0 if given.bias else 0.0))), 1.0)),"
+                        " 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part124", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                (
+                    "estimate.part125",
+                    (
+                        "estimate.part93 + 1.0 * estimate.part93 *"
+                        " max(1.0 - estimate.part5 / max(estimate.part93 *"
+                        " min(estimate.part123 / estimate.part124, 1.0), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part126", "float(min(M * K + M * E, M * E) * bytes_of(T))"),
+                (
+                    "estimate.part127",
+                    (
+                        "0.0 + estimate.part116 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part11 if stride2.dgates == 1 else 1.0), estimate.part115 *"
+                        " (estimate.part11 if estimate.part115 >= float(stride2.dgates) else 1.0)"
+                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part117 *"
                         " (1.0 + fitted.nest_load_run / (estimate.part13 * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part112 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part11 if stride2.saved_expert == 1 else 1.0), estimate.part111 *"
-                        " (estimate.part11 if estimate.part111 >= float(stride2.saved_expert) else 1.0)"
+                        " estimate.part116 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part11 if stride2.saved_expert == 1 else 1.0), estimate.part115 *"
+                        " (estimate.part11 if estimate.part115 >= float(stride2.saved_expert) else 1.0)"
                         " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part124", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
-                ("estimate.part125", "estimate.part124 * cdiv(kept, tile.q) * cdiv(groups, tile.g)"),
-                ("estimate.part126", "estimate.part125 * cdiv(2, tile.q2) * 576"),
-                ("estimate.part127", "estimate.part124 * cdiv(kept, tile.q) * 24"),
+                ("estimate.part128", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
+                ("estimate.part129", "estimate.part128 * cdiv(kept, tile.q) * cdiv(groups, tile.g)"),
+                ("estimate.part130", "estimate.part129 * cdiv(2, tile.q2) * 144"),
+                ("estimate.part131", "estimate.part128 * cdiv(kept, tile.q) * 12"),
                 (
-                    "estimate.part128",
+                    "estimate.part132",
                     (
-                        "(0.0 + float(cdiv(K, tile.r)) * estimate.part123 + float(estimate.part126) *"
-                        " (0.0 + estimate.part116 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part11 if stride3.best == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part11 if estimate.part9 >= float(stride3.best) else 1.0)"
-                        " if stride2.best == 1 else 1.0), estimate.part115 *"
-                        " (estimate.part9 if estimate.part115 >= float(stride2.best) else 1.0)"
+                        "(0.0 + float(cdiv(K, tile.r)) * estimate.part127 + float(estimate.part130) *"
+                        " (0.0 + estimate.part120 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part11 if stride3.best == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part11 if estimate.part10 >= float(stride3.best) else 1.0)"
+                        " if stride2.best == 1 else 1.0), estimate.part119 *"
+                        " (estimate.part10 if estimate.part119 >= float(stride2.best) else 1.0)"
                         " if stride1.best == 1 else 1.0) * 8.0)) * 1.0 / 1.0) + 0.0 + 0.0 +"
-                        " float(estimate.part124 * 24) * (0.0 + estimate.part118 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part13, estimate.part117 *"
-                        " (estimate.part11 if estimate.part117 >= float(stride2.logits) else 1.0)"
+                        " float(estimate.part128 * 12) * (0.0 + estimate.part122 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part13, estimate.part121 *"
+                        " (estimate.part11 if estimate.part121 >= float(stride2.logits) else 1.0)"
                         " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part117 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part117 if stride1.bias == 1 else 1.0) *"
+                        " (1.0 * estimate.part121 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part121 if stride1.bias == 1 else 1.0) *"
                         " 4.0)) if given.bias else 0.0) *"
                         " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(cdiv(K, tile.r)) * (estimate.part123 + estimate.part113 *"
+                        " float(cdiv(K, tile.r)) * (estimate.part127 + estimate.part117 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride2.dlogits == 1 else 1.0) *"
                         " float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part110 - min(min(estimate.part110, 255.0), estimate.part30)) *"
+                        " ((estimate.part114 - min(min(estimate.part114, 255.0), estimate.part30)) *"
                         " float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(K, tile.r), estimate.part126, estimate.part125 * 576, estimate.part127,"
-                        " estimate.part124 * 24, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(cdiv(K, tile.r), estimate.part130, estimate.part129 * 144, estimate.part131,"
+                        " estimate.part128 * 12, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part129", "normalise and 0 < K and K > 0"),
-                ("estimate.part130", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part133", "normalise and 0 < K and K > 0"),
+                ("estimate.part134", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part131",
+                    "estimate.part135",
                     (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part95) * estimate.part96,"
-                        " estimate.part92)) + (0.0 if min(estimate.part92, estimate.part130) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part97)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part95) * estimate.part96,"
-                        " min(estimate.part70, tile.m))) +"
-                        " (0.0 if min(estimate.part70, tile.m, estimate.part130) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part97)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part95) * estimate.part96,"
-                        " estimate.part98)) + (0.0 if min(estimate.part98, estimate.part130) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part97)) / 1.0"
+                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part99) * estimate.part100,"
+                        " estimate.part96)) + (0.0 if min(estimate.part96, estimate.part134) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part101)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part99) * estimate.part100,"
+                        " min(estimate.part72, tile.m))) +"
+                        " (0.0 if min(estimate.part72, tile.m, estimate.part134) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part101)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part99) * estimate.part100,"
+                        " estimate.part102)) + (0.0 if min(estimate.part102, estimate.part134) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part101)) / 1.0"
                     ),
                 ),
-                ("estimate.part132", "min(tile.g, cdiv(gpu.warp_size * estimate.part94, tile.m * tile.q2))"),
-                ("estimate.part133", "min(tile.q, cdiv(gpu.warp_size * estimate.part94, tile.g * tile.m))"),
+                ("estimate.part136", "0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0)"),
+                ("estimate.part137", "min(tile.g, cdiv(gpu.warp_size * estimate.part98, tile.m * tile.q2))"),
+                ("estimate.part138", "min(tile.q, cdiv(gpu.warp_size * estimate.part98, tile.g * tile.m))"),
                 (
-                    "estimate.part134",
+                    "estimate.part139",
                     (
                         "min(min(1 if gcd(16, stride1.dlogits, M) < 16"
                         " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
                         " else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part135", "min(tile.r, cdiv(gpu.warp_size * estimate.part94, tile.e))"),
+                ("estimate.part140", "min(tile.r, cdiv(gpu.warp_size * estimate.part98, tile.e))"),
                 (
-                    "estimate.part136",
+                    "estimate.part141",
                     (
-                        "float(estimate.part96) * (fitted.nest_shuffle * log2(float(estimate.part135)) +"
-                        " (fitted.nest_across_warps if estimate.part95 > estimate.part135 else 0.0)) * 1.0"
+                        "float(estimate.part100) * (fitted.nest_shuffle * log2(float(estimate.part140)) +"
+                        " (fitted.nest_across_warps if estimate.part99 > estimate.part140 else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part137",
+                    "estimate.part142",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part95) * estimate.part96 *"
-                        " ((3 if estimate.part129 else 0) + 19 + (2 if normalise else 0))) + estimate.part131 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part126) *"
-                        " (fitted.nest_issue * float(estimate.part102 * 12) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part102, estimate.part93)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part114 > 1 else 0.0))) +"
-                        " float(estimate.part125 * 576) *"
-                        " (fitted.nest_issue * float(cdiv(tile.g, estimate.part101) * 3 + estimate.part96 *"
-                        " cdiv(tile.g, estimate.part101) * 11 + estimate.part104 * 12) + 0.0 +"
-                        " (0.0 + float(estimate.part96 * cdiv(tile.g, estimate.part101)) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.q2, estimate.part94)))) +"
-                        " (fitted.nest_across_warps if estimate.part100 >"
-                        " min(gpu.warp_size, cdiv(tile.q2, estimate.part94)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part127) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part106) * estimate.part96 *"
-                        " cdiv(tile.q, estimate.part103) * 4 + estimate.part96 * cdiv(tile.q, estimate.part103) * 6) +"
-                        " 0.0 + (0.0 + float(estimate.part96 * cdiv(tile.q, estimate.part103)) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part132)) +"
-                        " (fitted.nest_across_warps if estimate.part101 > estimate.part132 else 0.0)) * 72.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part124 * 24) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part106) * 24 +"
-                        " cdiv(tile.e, estimate.part106) * estimate.part96 * (33 + (1 if given.bias else 0)) +"
-                        " estimate.part109 * 12) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part106) * estimate.part96,"
-                        " estimate.part105)) + (0.0 if min(estimate.part105,"
-                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part94"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part107)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part106), estimate.part108)) +"
-                        " (0.0 if min(estimate.part108, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part94"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part99) * estimate.part100 *"
+                        " ((3 if estimate.part133 else 0) + 19 + (2 if normalise else 0))) + estimate.part135 + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part130) *"
+                        " (fitted.nest_issue * float(estimate.part106 * 12) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part106, estimate.part97)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part118 > 1 else 0.0))) +"
+                        " float(estimate.part129 * 144) *"
+                        " (fitted.nest_issue * (float(cdiv(tile.g, estimate.part105) * 3 + estimate.part100 *"
+                        " cdiv(tile.g, estimate.part105) * 11) + estimate.part108 * estimate.part136) + 0.0 +"
+                        " (0.0 + float(estimate.part100 * cdiv(tile.g, estimate.part105)) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.q2, estimate.part98)))) +"
+                        " (fitted.nest_across_warps if estimate.part104 >"
+                        " min(gpu.warp_size, cdiv(tile.q2, estimate.part98)) else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part131) *"
+                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part110) * estimate.part100 *"
+                        " cdiv(tile.q, estimate.part107) * 4 + estimate.part100 * cdiv(tile.q, estimate.part107) * 6)"
+                        " + 0.0 + (0.0 + float(estimate.part100 * cdiv(tile.q, estimate.part107)) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part137)) +"
+                        " (fitted.nest_across_warps if estimate.part105 > estimate.part137 else 0.0)) *"
+                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " float(estimate.part128 * 12) * (fitted.nest_issue *"
+                        " (float(cdiv(tile.e, estimate.part110) * 24 + cdiv(tile.e, estimate.part110) *"
+                        " estimate.part100 * (33 + (1 if given.bias else 0))) + estimate.part113 * estimate.part136) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part110) * estimate.part100,"
+                        " estimate.part109)) + (0.0 if min(estimate.part109,"
+                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part98"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part111)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part110), estimate.part112)) +"
+                        " (0.0 if min(estimate.part112, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part98"
                         " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(cdiv(tile.e, estimate.part106)))) / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + estimate.part107 * (fitted.nest_shuffle * log2(float(estimate.part133)) +"
-                        " (fitted.nest_across_warps if estimate.part103 > estimate.part133 else 0.0)) * 1.0) +"
+                        " float(cdiv(tile.e, estimate.part110)))) / 1.0 if given.bias else 0.0)) +"
+                        " (0.0 + estimate.part111 * (fitted.nest_shuffle * log2(float(estimate.part138)) +"
+                        " (fitted.nest_across_warps if estimate.part107 > estimate.part138 else 0.0)) * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part95) * estimate.part96 *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part99) * estimate.part100 *"
                         " (30 + (9 if normalise else 0))) +"
-                        " (estimate.part131 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part95) * estimate.part96, estimate.part134)) +"
-                        " (0.0 if min(estimate.part134, estimate.part130) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part97)) / 1.0) +"
-                        " (0.0 + estimate.part97 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part94)))) +"
-                        " (fitted.nest_across_warps if estimate.part106 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part94)) else 0.0)) * 72.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part96 *"
+                        " (estimate.part135 + (fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.r, estimate.part99) * estimate.part100, estimate.part139)) +"
+                        " (0.0 if min(estimate.part139, estimate.part134) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part101)) / 1.0) +"
+                        " (0.0 + estimate.part101 * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part98)))) +"
+                        " (fitted.nest_across_warps if estimate.part110 >"
+                        " min(gpu.warp_size, cdiv(tile.e, estimate.part98)) else 0.0)) *"
+                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part100 *"
                         " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (17 if estimate.part129 else 0))) + 0.0 + (0.0 + estimate.part136 + estimate.part136) + 0.0))"
+                        " (17 if estimate.part133 else 0))) + 0.0 + (0.0 + estimate.part141 + estimate.part141) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part138",
+                    "estimate.part143",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part137 /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part142 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part139", "float(cdiv(K, tile.r)) * (2.0 / estimate.part46)"),
+                ("estimate.part144", "float(cdiv(K, tile.r)) * (2.0 / estimate.part47)"),
                 (
-                    "estimate.part140",
+                    "estimate.part145",
                     (
-                        "0.0 + estimate.part139 + float(estimate.part126) *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part114 - 1)))) +"
-                        " float(estimate.part125 * 576) * (0.0 / estimate.part46) + float(estimate.part127) *"
-                        " (0.0 / estimate.part46) + float(estimate.part124 * 24) * (1.0 / estimate.part46) +"
-                        " estimate.part139 + 1.0 * (0.0 / estimate.part46)"
+                        "0.0 + estimate.part144 + float(estimate.part130) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part118 - 1)))) +"
+                        " float(estimate.part129 * 144) * (0.0 / estimate.part47) + float(estimate.part131) *"
+                        " (0.0 / estimate.part47) + float(estimate.part128 * 12) * (1.0 / estimate.part47) +"
+                        " estimate.part144 + 1.0 * (0.0 / estimate.part47)"
                     ),
                 ),
-                ("estimate.part141", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part146", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -1503,6 +1637,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.select_pass_crossings", "8.0"),
                 ("fitted.nest_l2_bypassed", "1.85"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -1520,6 +1655,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
+                ("fitted.select_extract", "11.0"),
+                ("fitted.select_pass", "40.0"),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
                 ("invariance.batch", "M"),
@@ -1588,12 +1725,24 @@ DESCRIPTION = runtime.Description(
                         "divides(next_power_of_2(16), 16)",
                         "next_power_of_2(16)",
                         (
-                            "divides(cdiv(16, cdiv(next_power_of_2(16), 8)) * cdiv(next_power_of_2(16), 8)"
-                            " if next_power_of_2(16) >= 1024 and divides(64, 16) else next_power_of_2(16), 16)"
+                            "divides(cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
+                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
+                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
+                            " if next_power_of_2(16) >= 128 else next_power_of_2(16)), 16)"
                         ),
                         (
-                            "cdiv(16, cdiv(next_power_of_2(16), 8)) * cdiv(next_power_of_2(16), 8)"
-                            " if next_power_of_2(16) >= 1024 and divides(64, 16) else next_power_of_2(16)"
+                            "cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
+                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
+                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
+                            " if next_power_of_2(16) >= 128 else next_power_of_2(16)) -"
+                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
+                            " if next_power_of_2(16) >= 128 else next_power_of_2(16))"
+                        ),
+                        (
+                            "cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
+                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
+                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
+                            " if next_power_of_2(16) >= 128 else next_power_of_2(16))"
                         ),
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "gcd(16, 16, stride2.logits) if gcd(16, 16, stride2.logits) < 16 else 1",
@@ -1606,8 +1755,8 @@ DESCRIPTION = runtime.Description(
                     "grouped_routing_backward_groups_merge",
                     programs="tiles(M, 1) * tiles(groups, 1)",
                     warps=(
-                        "fit(8, max(next_power_of_2(2), next_power_of_2(cdiv(max(E // groups, 0), 256)),"
-                        " next_power_of_2(32)) // 128)"
+                        "fit(32, max(next_power_of_2(2), next_power_of_2(cdiv(max(E // groups, 0), 256)),"
+                        " next_power_of_2(32)) // gpu.warp_size)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("logits", "bias", "block_maxima", "group_maxima", "best"),
@@ -1622,12 +1771,24 @@ DESCRIPTION = runtime.Description(
                         "groups",
                         "next_power_of_2(2)",
                         (
-                            "divides(cdiv(2, cdiv(next_power_of_2(2), 8)) * cdiv(next_power_of_2(2), 8)"
-                            " if next_power_of_2(2) >= 1024 and divides(64, 2) else next_power_of_2(2), 2)"
+                            "divides(cdiv(2, cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024"
+                            " and divides(64, 2) else 4) if next_power_of_2(2) >= 128 else next_power_of_2(2)) *"
+                            " (cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2) else 4)"
+                            " if next_power_of_2(2) >= 128 else next_power_of_2(2)), 2)"
                         ),
                         (
-                            "cdiv(2, cdiv(next_power_of_2(2), 8)) * cdiv(next_power_of_2(2), 8)"
-                            " if next_power_of_2(2) >= 1024 and divides(64, 2) else next_power_of_2(2)"
+                            "cdiv(2, cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2)"
+                            " else 4) if next_power_of_2(2) >= 128 else next_power_of_2(2)) *"
+                            " (cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2) else 4)"
+                            " if next_power_of_2(2) >= 128 else next_power_of_2(2)) -"
+                            " (cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2) else 4)"
+                            " if next_power_of_2(2) >= 128 else next_power_of_2(2))"
+                        ),
+                        (
+                            "cdiv(2, cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2)"
+                            " else 4) if next_power_of_2(2) >= 128 else next_power_of_2(2)) *"
+                            " (cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2) else 4)"
+                            " if next_power_of_2(2) >= 128 else next_power_of_2(2))"
                         ),
                         "next_power_of_2(32)",
                         "divides(next_power_of_2(32), 32)",
@@ -1635,20 +1796,48 @@ DESCRIPTION = runtime.Description(
                         "divides(next_power_of_2(32), 32)",
                         "next_power_of_2(cdiv(max(E // groups, 0), 256))",
                         (
-                            "divides(cdiv(cdiv(max(E // groups, 0), 256),"
-                            " cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8)) *"
-                            " cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8)"
+                            "divides(cdiv(max(cdiv(max(E // groups, 0), 256), 1),"
+                            " cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8"
                             " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 1024"
-                            " and divides(64, cdiv(max(E // groups, 0), 256))"
-                            " else next_power_of_2(cdiv(max(E // groups, 0), 256)), cdiv(max(E // groups, 0), 256))"
+                            " and divides(64, cdiv(max(E // groups, 0), 256)) else 4)"
+                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 128"
+                            " else next_power_of_2(cdiv(max(E // groups, 0), 256))) *"
+                            " (cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8"
+                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 1024"
+                            " and divides(64, cdiv(max(E // groups, 0), 256)) else 4)"
+                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 128"
+                            " else next_power_of_2(cdiv(max(E // groups, 0), 256))), cdiv(max(E // groups, 0), 256))"
                         ),
                         (
-                            "cdiv(cdiv(max(E // groups, 0), 256),"
-                            " cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8)) *"
-                            " cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8)"
+                            "cdiv(max(cdiv(max(E // groups, 0), 256), 1),"
+                            " cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8"
                             " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 1024"
-                            " and divides(64, cdiv(max(E // groups, 0), 256))"
-                            " else next_power_of_2(cdiv(max(E // groups, 0), 256))"
+                            " and divides(64, cdiv(max(E // groups, 0), 256)) else 4)"
+                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 128"
+                            " else next_power_of_2(cdiv(max(E // groups, 0), 256))) *"
+                            " (cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8"
+                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 1024"
+                            " and divides(64, cdiv(max(E // groups, 0), 256)) else 4)"
+                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 128"
+                            " else next_power_of_2(cdiv(max(E // groups, 0), 256))) -"
+                            " (cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8"
+                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 1024"
+                            " and divides(64, cdiv(max(E // groups, 0), 256)) else 4)"
+                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 128"
+                            " else next_power_of_2(cdiv(max(E // groups, 0), 256)))"
+                        ),
+                        (
+                            "cdiv(max(cdiv(max(E // groups, 0), 256), 1),"
+                            " cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8"
+                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 1024"
+                            " and divides(64, cdiv(max(E // groups, 0), 256)) else 4)"
+                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 128"
+                            " else next_power_of_2(cdiv(max(E // groups, 0), 256))) *"
+                            " (cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8"
+                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 1024"
+                            " and divides(64, cdiv(max(E // groups, 0), 256)) else 4)"
+                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 128"
+                            " else next_power_of_2(cdiv(max(E // groups, 0), 256)))"
                         ),
                         "config.overlap",
                         "2",
@@ -1703,187 +1892,83 @@ DESCRIPTION = runtime.Description(
             ),
         ),
         runtime.Variant(
-            name="radix",
-            digest="f97598050da9",
+            name="filtered",
+            digest="4ccb68f91fab",
             applies=(
-                "M * max(groups, 0) * 10 * 2048 + M * max(groups, 0) * 4096 + M * max(groups, 0) + M * max(groups, 0)"
-                " + M * max(groups, 0) + M * max(groups, 0) + M * max(groups, 0) + M * max(groups, 0) + M *"
-                " max(groups, 0) * 2 + M * max(groups, 0) * 4 * cdiv(max(E // groups, 0), 1024) + M * max(groups, 0) *"
-                " 2 <= 16 * max(M * E + M * K + M * K + M * E, 262144)"
+                "M * max(groups, 0) + M * max(groups, 0) * sets + M * max(groups, 0) *"
+                " cdiv(max(E // groups, 0), lines * 128) * 128 + M * max(groups, 0) *"
+                " cdiv(max(E // groups, 0), lines * 128) * lines * 128 + M * max(groups, 0) *"
+                " cdiv(max(E // groups, 0), lines * 128) * lines * 128 + M * max(groups, 0) * 2 <= 16 *"
+                " max(M * E + M * K + M * K + M * E, 262144)"
             ),
             preferred="max(E // groups, 0) > 4096",
             knobs=(
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob(
-                    "tile.i_in_sample",
+                    "tile.q2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(4096, min(gpu.tile, max(512, M * groups * 4096 * min(cdiv(max(E // groups, 0), 4096), 8)"
-                        " // (2 * gpu.sms))) // next_power_of_2(min(cdiv(max(E // groups, 0), 4096), 8)))"
-                    ),
+                    "fit(2, 2 * gpu.tile)",
                     alternatives=(
                         (
-                            "fit(4096, min(min(gpu.tile, max(512, M * groups * 4096 *"
-                            " min(cdiv(max(E // groups, 0), 4096), 8) // (2 * gpu.sms))) //"
-                            " next_power_of_2(min(cdiv(max(E // groups, 0), 4096), 8)), 256))"
-                        ),
-                        (
-                            "fit(4096, min(min(gpu.tile, max(512, M * groups * 4096 *"
-                            " min(cdiv(max(E // groups, 0), 4096), 8) // (2 * gpu.sms))) //"
-                            " next_power_of_2(min(cdiv(max(E // groups, 0), 4096), 8)), 64))"
+                            "fit(2, min(2 * gpu.tile, 16) if 10 < 4 * fit(2, 2 * gpu.tile) *"
+                            " cdiv(2, fit(2, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
                     ),
                 ),
                 runtime.Knob(
-                    "tile.g",
+                    "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(groups, min(gpu.tile, max(512, M * groups * 4096 *"
-                        " min(cdiv(max(E // groups, 0), 4096), 8) // (2 * gpu.sms))) //"
-                        " (next_power_of_2(min(cdiv(max(E // groups, 0), 4096), 8)) * tile.i_in_sample))"
-                    ),
+                    "fit(E, min(2 * gpu.tile, 64))",
                     alternatives=(
                         (
-                            "fit(groups, min(min(gpu.tile, max(512, M * groups * 4096 *"
-                            " min(cdiv(max(E // groups, 0), 4096), 8) // (2 * gpu.sms))) //"
-                            " (next_power_of_2(min(cdiv(max(E // groups, 0), 4096), 8)) * tile.i_in_sample), gpu.tile"
-                            " // 2 // (next_power_of_2(min(cdiv(max(E // groups, 0), 4096), 8)) * tile.i_in_sample)))"
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
                         ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.r",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(K, 2 * gpu.tile // tile.e)",
+                    alternatives=(
+                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile // tile.e)",
+                        "fit(K, 16384 if K > 8192 else 2 * gpu.tile // tile.e)",
+                        "fit(K, 32768 if K > 8192 else 2 * gpu.tile // tile.e)",
                         (
-                            "fit(groups, min(gpu.tile, max(512, M * groups * 4096 *"
-                            " min(cdiv(max(E // groups, 0), 4096), 8) // (2 * gpu.sms))) //"
-                            " (next_power_of_2(min(cdiv(max(E // groups, 0), 4096), 8)) * tile.i_in_sample) // 16)"
+                            "fit(K, min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(M, min(gpu.tile, max(512, M * groups * 4096 * min(cdiv(max(E // groups, 0), 4096), 8) //"
-                        " (2 * gpu.sms))) // (next_power_of_2(min(cdiv(max(E // groups, 0), 4096), 8)) * tile.g *"
-                        " tile.i_in_sample))"
-                    ),
+                    "fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms)))",
                     alternatives=(
                         (
-                            "fit(M, min(min(gpu.tile, max(512, M * groups * 4096 *"
-                            " min(cdiv(max(E // groups, 0), 4096), 8) // (2 * gpu.sms))) //"
-                            " (next_power_of_2(min(cdiv(max(E // groups, 0), 4096), 8)) * tile.g * tile.i_in_sample),"
-                            " gpu.tile // 2 // (next_power_of_2(min(cdiv(max(E // groups, 0), 4096), 8)) * tile.g *"
-                            " tile.i_in_sample)))"
+                            "fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), gpu.tile // 2 //"
+                            " max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms)))"
                         ),
                         (
-                            "fit(M, 4 * (min(gpu.tile, max(512, M * groups * 4096 *"
-                            " min(cdiv(max(E // groups, 0), 4096), 8) // (2 * gpu.sms))) //"
-                            " (next_power_of_2(min(cdiv(max(E // groups, 0), 4096), 8)) * tile.g * tile.i_in_sample)))"
+                            "fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))"
+                            " // 16)"
                         ),
                     ),
                 ),
                 runtime.Knob(
-                    "tile.i",
+                    "tile.g",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(E // groups, min(gpu.tile, max(512, M * groups * (E // groups) // (2 * gpu.sms))) //"
-                        " (tile.m * tile.g))"
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i_tile",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(cdiv(max(E // groups, 0), 1024),"
-                        " min(gpu.tile, max(512, M * 4 * groups * cdiv(max(E // groups, 0), 1024) * 1024 //"
-                        " (2 * gpu.sms))) // (next_power_of_2(4) * tile.g * next_power_of_2(1024)))"
-                    ),
+                    "fit(groups, 2 * gpu.tile // max(tile.m * tile.q2, tile.m))",
                     alternatives=(
                         (
-                            "fit(cdiv(max(E // groups, 0), 1024),"
-                            " min(min(gpu.tile, max(512, M * 4 * groups * cdiv(max(E // groups, 0), 1024) * 1024 //"
-                            " (2 * gpu.sms))) // (next_power_of_2(4) * tile.g * next_power_of_2(1024)), 256))"
+                            "fit(groups, min(2 * gpu.tile // max(tile.m * tile.q2, tile.m), gpu.tile // 2 //"
+                            " max(tile.m * tile.q2, tile.m)))"
                         ),
-                        (
-                            "fit(cdiv(max(E // groups, 0), 1024),"
-                            " min(min(gpu.tile, max(512, M * 4 * groups * cdiv(max(E // groups, 0), 1024) * 1024 //"
-                            " (2 * gpu.sms))) // (next_power_of_2(4) * tile.g * next_power_of_2(1024)), 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.edge",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(4, min(gpu.tile, max(512, M * 4 * groups * cdiv(max(E // groups, 0), 1024) * 1024 //"
-                        " (2 * gpu.sms))) // (tile.g * tile.i_tile * next_power_of_2(1024)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(4, min(min(gpu.tile, max(512, M * 4 * groups * cdiv(max(E // groups, 0), 1024) * 1024"
-                            " // (2 * gpu.sms))) // (tile.g * tile.i_tile * next_power_of_2(1024)), gpu.tile // 2 //"
-                            " (tile.g * tile.i_tile * next_power_of_2(1024))))"
-                        ),
-                        (
-                            "fit(4, 4 * (min(gpu.tile, max(512, M * 4 * groups * cdiv(max(E // groups, 0), 1024) *"
-                            " 1024 // (2 * gpu.sms))) // (tile.g * tile.i_tile * next_power_of_2(1024))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i_tiles",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(cdiv(max(E // groups, 0), 1024), 1 if cdiv(max(E // groups, 0), 1024) <= 9"
-                        " else 2 * gpu.tile // (tile.g * tile.i_tile * next_power_of_2(2)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(max(E // groups, 0), 1024), 1 if cdiv(max(E // groups, 0), 1024) <= 9"
-                            " else 8192 if cdiv(max(E // groups, 0), 1024) > 8192"
-                            " else 2 * gpu.tile // (tile.g * tile.i_tile * next_power_of_2(2)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.bucket",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(2, min(2 * gpu.tile // max(tile.g * tile.i_tile * next_power_of_2(1024), tile.g *"
-                        " tile.i_tile * tile.i_tiles), 2 * M * cdiv(groups, tile.g) *"
-                        " cdiv(cdiv(max(E // groups, 0), 1024), tile.i_tile) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(2, min(2 * gpu.tile // max(tile.g * tile.i_tile * next_power_of_2(1024), tile.g *"
-                            " tile.i_tile * tile.i_tiles), gpu.tile // 2 //"
-                            " max(tile.g * tile.i_tile * next_power_of_2(1024), tile.g * tile.i_tile * tile.i_tiles),"
-                            " 2 * M * cdiv(groups, tile.g) * cdiv(cdiv(max(E // groups, 0), 1024), tile.i_tile) //"
-                            " (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(2, 4 * min(2 * gpu.tile //"
-                            " max(tile.g * tile.i_tile * next_power_of_2(1024), tile.g * tile.i_tile * tile.i_tiles),"
-                            " 2 * M * cdiv(groups, tile.g) * cdiv(cdiv(max(E // groups, 0), 1024), tile.i_tile) //"
-                            " (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "tile.q2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(2, 2 * gpu.tile // (tile.g * tile.m))",
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile // tile.m, 64))",
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile // (tile.m * tile.e))",
-                    alternatives=(
-                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile // (tile.m * tile.e))",
-                        "fit(K, 16384 if K > 8192 else 2 * gpu.tile // (tile.m * tile.e))",
-                        "fit(K, 32768 if K > 8192 else 2 * gpu.tile // (tile.m * tile.e))",
+                        "fit(groups, 2 * gpu.tile // max(tile.m * tile.q2, tile.m) // 16)",
                     ),
                 ),
                 runtime.Knob(
@@ -1900,2096 +1985,1113 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    (
+                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    ),
                     alternatives=(
-                        (
-                            "max(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4))),"
-                            " fit(16, launch.elements // 256))"
-                        ),
+                        "fit(32, launch.elements // 1024)",
                     ),
                 ),
                 runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "cache",
+                    ("default", "stream", "bypass"),
+                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
+                ),
                 runtime.Knob(
                     "overlap",
                     ("none", "within", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m) * cdiv(groups, tile.g) * cdiv(4096, tile.i_in_sample) * tile.m *"
-                        " next_power_of_2(min(cdiv(max(E // groups, 0), 4096), 8)) * tile.g * tile.i_in_sample > 16384"
-                        " * gpu.sms and cdiv(M, tile.m) * cdiv(groups, tile.g) * cdiv(4096, tile.i_in_sample) * tile.m"
-                        " * next_power_of_2(min(cdiv(max(E // groups, 0), 4096), 8)) * tile.g * tile.i_in_sample <="
-                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if (cdiv(M, tile.m) * max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q"
+                        " * tile.m * tile.e, tile.m * tile.r * tile.e) > 16384 * gpu.sms or cdiv(K, tile.r) > 2)"
+                        " and cdiv(M, tile.m) * max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q *"
+                        " tile.m * tile.e, tile.m * tile.r * tile.e) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(min(M * groups * 4096 * estimate.part1, M * E) * bytes_of(T)) +"
-                " (float(min(groups * 4096 * estimate.part1, E) * 4) if given.bias else 0.0) +"
-                " (0.0 + estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0))) / rate.memory,"
-                " estimate.part28, estimate.part36,"
-                " (estimate.part37 * (estimate.part39 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part35 * estimate.part40 + estimate.part27) +"
-                " max(estimate.part37 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part41) + fitted.nest_not_overlapped *"
-                " (estimate.part28 + estimate.part36 + estimate.part41)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part42)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part2 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0) + estimate.part45) /"
-                " rate.memory, estimate.part59, estimate.part65,"
-                " (estimate.part66 * (estimate.part39 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part53)) * 32.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part64 * max(float(estimate.part42) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part58) + max(estimate.part66 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part67) + fitted.nest_not_overlapped *"
-                " (estimate.part59 + estimate.part65 + estimate.part67)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram * (estimate.part70 + estimate.part73) / rate.memory,"
-                " estimate.part97, estimate.part105,"
-                " (estimate.part107 * (estimate.part108 + estimate.part104 * estimate.part40 + estimate.part96) +"
-                " max(estimate.part107 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part109) + fitted.nest_not_overlapped *"
-                " (estimate.part97 + estimate.part105 + estimate.part109)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part110)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part111 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part111, 1.0), 0.0) +"
-                " (estimate.part45 + estimate.part112)) / rate.memory, estimate.part134, estimate.part145,"
-                " (estimate.part146 * (estimate.part39 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part127)) * 1.0 + log2(float(estimate.part128)) * 1.0 +"
-                " log2(float(estimate.part127)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part144 *"
-                " max(float(estimate.part110) / 4.0, fitted.nest_instruction_latency) + estimate.part133) +"
-                " max(estimate.part146 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part67) + fitted.nest_not_overlapped *"
-                " (estimate.part134 + estimate.part145 + estimate.part67)) +"
-                " (estimate.part0 + overlapped(estimate.part147, estimate.part151, estimate.part154,"
-                " (estimate.part156 * (estimate.part108 + estimate.part153 * estimate.part40 + estimate.part150) +"
-                " max(estimate.part156 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part109) + fitted.nest_not_overlapped *"
-                " (estimate.part151 + estimate.part154 + estimate.part109)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part157)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part45 + estimate.part158 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part158, 1.0), 0.0) + estimate.part112"
-                " + (estimate.part45 + estimate.part112)) / rate.memory, estimate.part169, estimate.part178,"
-                " (estimate.part179 * (estimate.part39 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part164)) * 1.0 + log2(float(estimate.part164)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part177 *"
-                " max(float(estimate.part157) / 4.0, fitted.nest_instruction_latency) + estimate.part168) +"
-                " max(estimate.part179 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part67) + fitted.nest_not_overlapped *"
-                " (estimate.part169 + estimate.part178 + estimate.part67)) +"
-                " (estimate.part0 + overlapped(estimate.part147, estimate.part183, estimate.part185,"
-                " (estimate.part186 * (estimate.part108 + estimate.part184 * estimate.part40 + estimate.part182) +"
-                " max(estimate.part186 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part109) + fitted.nest_not_overlapped *"
-                " (estimate.part183 + estimate.part185 + estimate.part109)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part187)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part45 + estimate.part188 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part188, 1.0), 0.0) + estimate.part112"
-                " + estimate.part45) / rate.memory, estimate.part200, estimate.part206,"
-                " (estimate.part207 * (estimate.part39 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part195)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part205 * max(float(estimate.part187) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part199) + max(estimate.part207 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part67) + fitted.nest_not_overlapped *"
-                " (estimate.part200 + estimate.part206 + estimate.part67)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part210 * max(1.0 - estimate.part3 / max(estimate.part210, 1.0), 0.0) +"
-                " (estimate.part211 * max(1.0 - estimate.part3 / max(estimate.part211, 1.0), 0.0) if given.bias"
-                " else 0.0) + estimate.part69 + (0.0 + estimate.part213 *"
-                " max(1.0 - estimate.part3 / max(estimate.part213, 1.0), 0.0))) / rate.memory, estimate.part236,"
-                " estimate.part246, (estimate.part248 *"
-                " (estimate.part39 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part227)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part245 * estimate.part40 + estimate.part235) +"
-                " max(estimate.part248 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part249) + fitted.nest_not_overlapped *"
-                " (estimate.part236 + estimate.part246 + estimate.part249)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part250 * max(1.0 - estimate.part3 / max(estimate.part250, 1.0), 0.0) +"
-                " estimate.part210 + (estimate.part211 if given.bias else 0.0) + estimate.part69 +"
-                " (0.0 + estimate.part252 * max(1.0 - estimate.part3 / max(estimate.part252, 1.0), 0.0))) /"
-                " rate.memory, estimate.part273, estimate.part278,"
-                " (estimate.part279 * (estimate.part280 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part268)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part277 * estimate.part40 + estimate.part272) +"
-                " max(estimate.part279 * estimate.part280 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part281) + fitted.nest_not_overlapped *"
-                " (estimate.part273 + estimate.part278 + estimate.part281)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part283) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part284 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part284, 1.0), 0.0) + estimate.part286"
-                " + (0.0 + estimate.part286)) / rate.memory, estimate.part304, estimate.part312,"
-                " (estimate.part313 * (estimate.part314 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part292, estimate.part299))) * 1.0 +"
-                " log2(float(estimate.part296)) * 4.0)) * fitted.nest_shuffle_latency + estimate.part311 *"
-                " max(estimate.part283 / 4.0, fitted.nest_instruction_latency) + estimate.part303) +"
-                " max(estimate.part313 * estimate.part314 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part67) + fitted.nest_not_overlapped *"
-                " (estimate.part304 + estimate.part312 + estimate.part67)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part348 + (estimate.part349 *"
-                " max(1.0 - estimate.part3 / max(estimate.part349, 1.0), 0.0) + 1.0 * estimate.part349 *"
-                " max(1.0 - estimate.part3 / max(estimate.part349 * min(estimate.part346 / estimate.part347, 1.0),"
-                " 1.0), 0.0)) + estimate.part348 + estimate.part285 *"
-                " max(1.0 - estimate.part3 / max(estimate.part285, 1.0), 0.0) +"
-                " (float(E * 4) * max(1.0 - estimate.part3 / max(float(E * 4), 1.0), 0.0) if given.bias else 0.0) +"
-                " (0.0 + float(min(M * K, M * E) * bytes_of(T)))) / rate.memory, estimate.part347 * estimate.part355 /"
-                " rate.clock, estimate.part365, (max(estimate.part347 / estimate.part346, 1.0) *"
-                " (estimate.part367 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part352 * 576) * (0.0 + log2(float(estimate.part327)) * 1.0) +"
-                " float(estimate.part354) * (0.0 + log2(float(estimate.part328)) * 72.0) +"
-                " float(estimate.part351 * 24) * (0.0 + log2(float(estimate.part330)) * 1.0) + float(cdiv(K, tile.r))"
-                " * (0.0 + log2(float(estimate.part333)) * 72.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part321)) * 1.0 + log2(float(estimate.part321)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part364 * estimate.part40 + estimate.part355) +"
-                " max(max(estimate.part347 / estimate.part346, 1.0) * estimate.part367 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part368) + fitted.nest_not_overlapped *"
-                " (estimate.part347 * estimate.part355 / rate.clock + estimate.part365 + estimate.part368))"
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part0)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 +"
+                " float(min(M * groups * sets * 256 * estimate.part1, M * E) * bytes_of(T)) +"
+                " (float(min(groups * sets * 256 * estimate.part1, E) * 4) if given.bias else 0.0) +"
+                " (0.0 + estimate.part3 + estimate.part5)) / rate.memory, estimate.part35, estimate.part51,"
+                " (estimate.part52 * (estimate.part54 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(4, estimate.part22))) * 1.0 + log2(float(estimate.part27)) *"
+                " estimate.part49)) * fitted.nest_shuffle_latency + estimate.part50 *"
+                " max(float(estimate.part0) / 4.0, fitted.nest_instruction_latency) + estimate.part34) +"
+                " max(estimate.part52 * estimate.part54 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part55) + fitted.nest_not_overlapped *"
+                " (estimate.part35 + estimate.part51 + estimate.part55)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part57) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(estimate.part59 * lines, M * E) * bytes_of(T)) +"
+                " (estimate.part60 if given.bias else 0.0) + estimate.part3 +"
+                " (0.0 + estimate.part61 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part61, 1.0),"
+                " 0.0))) / rate.memory, estimate.part89, estimate.part99,"
+                " (estimate.part100 * (estimate.part101 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part76)) * 1.0 + log2(float(estimate.part83)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part98 *"
+                " max(estimate.part57 / 4.0, fitted.nest_instruction_latency) + estimate.part88) +"
+                " max(estimate.part100 * estimate.part101 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part102) + fitted.nest_not_overlapped *"
+                " (estimate.part89 + estimate.part99 + estimate.part102)) +"
+                " ((fitted.nest_launch + fitted.select_visit_cycles) / rate.clock + float(M * groups) *"
+                " (float(estimate.part58 * 128) * fitted.select_visit_word + float(estimate.part103) *"
+                " fitted.select_visit_key) / float(gpu.sms) / rate.clock) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part104)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part106 + estimate.part5 + estimate.part106) / rate.memory,"
+                " estimate.part122, estimate.part128,"
+                " (estimate.part129 * (estimate.part130 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part116)) *"
+                " (fitted.select_exchange_crossings * estimate.part124 / estimate.part48)) + 0.0) *"
+                " fitted.nest_shuffle_latency + estimate.part127 *"
+                " max(float(estimate.part104) / 4.0, fitted.nest_instruction_latency) + estimate.part121) +"
+                " max(estimate.part129 * estimate.part130 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part131) + fitted.nest_not_overlapped *"
+                " (estimate.part122 + estimate.part128 + estimate.part131)) +"
+                " ((fitted.nest_launch + float(cdiv(max(estimate.part103, 1), 1024)) * fitted.select_place_cycles) /"
+                " rate.clock + float(M * groups) * (float(cdiv(max(estimate.part103, 1), 1024) * 4 *"
+                " max(estimate.part103, 1)) * fitted.select_place_key) / float(gpu.sms) / rate.clock) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part172 +"
+                " (estimate.part173 * max(1.0 - estimate.part133 / max(estimate.part173, 1.0), 0.0) + 1.0 *"
+                " estimate.part173 * max(1.0 - estimate.part133 /"
+                " max(estimate.part173 * min(estimate.part170 / estimate.part171, 1.0), 1.0), 0.0)) + estimate.part172"
+                " + estimate.part174 * max(1.0 - estimate.part133 / max(estimate.part174, 1.0), 0.0) + estimate.part4"
+                " * max(1.0 - estimate.part133 / max(estimate.part4, 1.0), 0.0) +"
+                " (float(E * 4) * max(1.0 - estimate.part133 / max(float(E * 4), 1.0), 0.0) if given.bias else 0.0) +"
+                " (0.0 + float(min(M * K, M * E) * bytes_of(T)))) / rate.memory, estimate.part171 * estimate.part181 /"
+                " rate.clock, estimate.part192, (max(estimate.part171 / estimate.part170, 1.0) *"
+                " (estimate.part194 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part178 * 144) * (0.0 + log2(float(estimate.part145)) * 1.0) +"
+                " float(estimate.part180) * (0.0 + log2(float(estimate.part146)) *"
+                " (fitted.select_pass_crossings * 12.0)) + float(estimate.part177 * 12) *"
+                " (0.0 + log2(float(estimate.part150)) * 1.0) + float(cdiv(K, tile.r)) *"
+                " (0.0 + log2(float(estimate.part153)) * (fitted.select_pass_crossings * 12.0)) + 1.0 *"
+                " (0.0 + log2(float(estimate.part139)) * 1.0 + log2(float(estimate.part139)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part191 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part181) +"
+                " max(max(estimate.part171 / estimate.part170, 1.0) * estimate.part194 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part195) + fitted.nest_not_overlapped *"
+                " (estimate.part171 * estimate.part181 / rate.clock + estimate.part192 + estimate.part195))"
             ),
             terms=(
-                ("stride4.histograms", "max(groups, 0) * 10 * 2048 if M > 1 else 0"),
-                ("stride3.histograms", "20480 if max(groups, 0) > 1 else 0"),
-                ("stride2.histograms", "2048"),
-                ("stride1.histograms", "1"),
-                ("stride3.sample", "max(groups, 0) * 4096 if M > 1 else 0"),
-                ("stride2.sample", "4096 if max(groups, 0) > 1 else 0"),
-                ("stride1.sample", "1"),
-                ("stride2.bound", "max(groups, 0) if M > 1 else 0"),
-                ("stride1.bound", "1 if max(groups, 0) > 1 else 0"),
-                ("stride2.prefix", "max(groups, 0) if M > 1 else 0"),
-                ("stride1.prefix", "1 if max(groups, 0) > 1 else 0"),
-                ("stride2.rank_left", "max(groups, 0) if M > 1 else 0"),
-                ("stride1.rank_left", "1 if max(groups, 0) > 1 else 0"),
-                ("stride2.prefix_2", "max(groups, 0) if M > 1 else 0"),
-                ("stride1.prefix_2", "1 if max(groups, 0) > 1 else 0"),
-                ("stride2.rank_left_2", "max(groups, 0) if M > 1 else 0"),
-                ("stride1.rank_left_2", "1 if max(groups, 0) > 1 else 0"),
-                ("stride2.prefix_3", "max(groups, 0) if M > 1 else 0"),
-                ("stride1.prefix_3", "1 if max(groups, 0) > 1 else 0"),
-                ("stride3.chosen", "max(groups, 0) * 2 if M > 1 else 0"),
-                ("stride2.chosen", "2 if max(groups, 0) > 1 else 0"),
-                ("stride1.chosen", "1"),
-                ("stride4.ahead", "max(groups, 0) * 4 * cdiv(max(E // groups, 0), 1024) if M > 1 else 0"),
-                ("stride3.ahead", "4 * cdiv(max(E // groups, 0), 1024) if max(groups, 0) > 1 else 0"),
-                ("stride2.ahead", "cdiv(max(E // groups, 0), 1024)"),
-                ("stride1.ahead", "1 if cdiv(max(E // groups, 0), 1024) > 1 else 0"),
+                ("stride2.candidates", "max(groups, 0) if M > 1 else 0"),
+                ("stride1.candidates", "1 if max(groups, 0) > 1 else 0"),
+                ("stride3.bounds", "max(groups, 0) * sets if M > 1 else 0"),
+                ("stride2.bounds", "sets if max(groups, 0) > 1 else 0"),
+                ("stride1.bounds", "1 if sets > 1 else 0"),
+                ("stride4.marks", "max(groups, 0) * cdiv(max(E // groups, 0), lines * 128) * 128 if M > 1 else 0"),
+                ("stride3.marks", "cdiv(max(E // groups, 0), lines * 128) * 128 if max(groups, 0) > 1 else 0"),
+                ("stride2.marks", "128 if cdiv(max(E // groups, 0), lines * 128) > 1 else 0"),
+                ("stride1.marks", "1"),
+                (
+                    "stride3.candidate_keys",
+                    "max(groups, 0) * cdiv(max(E // groups, 0), lines * 128) * lines * 128 if M > 1 else 0",
+                ),
+                (
+                    "stride2.candidate_keys",
+                    "cdiv(max(E // groups, 0), lines * 128) * lines * 128 if max(groups, 0) > 1 else 0",
+                ),
+                ("stride1.candidate_keys", "1 if cdiv(max(E // groups, 0), lines * 128) * lines * 128 > 1 else 0"),
+                (
+                    "stride3.runs",
+                    "max(groups, 0) * cdiv(max(E // groups, 0), lines * 128) * lines * 128 if M > 1 else 0",
+                ),
+                ("stride2.runs", "cdiv(max(E // groups, 0), lines * 128) * lines * 128 if max(groups, 0) > 1 else 0"),
+                ("stride1.runs", "1 if cdiv(max(E // groups, 0), lines * 128) * lines * 128 > 1 else 0"),
                 ("stride3.best_2", "max(groups, 0) * 2 if M > 1 else 0"),
                 ("stride2.best_2", "2 if max(groups, 0) > 1 else 0"),
                 ("stride1.best_2", "1"),
+                ("sets", "max(fit(32, max(E // groups, 0) // 512), fit(256, max(E // groups, 0) // 4096))"),
+                ("lines", "max(fit(16, max(E // groups, 0) * M * groups // (1024 * gpu.sms)), 4)"),
+                ("aligned.candidates", "True"),
+                ("bytes.candidates", "4"),
+                ("aligned.bounds", "True"),
+                ("bytes.bounds", "8"),
+                ("aligned.marks", "True"),
+                ("bytes.marks", "4"),
+                ("aligned.candidate_keys", "True"),
+                ("bytes.candidate_keys", "8"),
+                ("aligned.runs", "True"),
+                ("bytes.runs", "8"),
+                ("aligned.best_2", "True"),
+                ("bytes.best_2", "8"),
                 (
                     "launch.elements",
                     (
-                        "max(tile.m * next_power_of_2(min(cdiv(max(E // groups, 0), 4096), 8)) * tile.g *"
-                        " tile.i_in_sample, tile.m * tile.g * tile.i, tile.edge * tile.g * tile.i_tile *"
-                        " next_power_of_2(1024), tile.g * tile.i_tile * tile.bucket * next_power_of_2(1024), tile.g *"
-                        " tile.i_tile * tile.bucket * tile.i_tiles, tile.g * tile.m * tile.q2, tile.q * tile.g *"
-                        " tile.m, tile.q * tile.m * tile.e, tile.m * tile.r * tile.e)"
+                        "max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q * tile.m * tile.e, tile.m *"
+                        " tile.r * tile.e)"
                     ),
                 ),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "min(cdiv(max(E // groups, 0), 4096), 8)"),
-                ("estimate.part2", "float(min(M * groups * 4096, M * max(groups, 0) * 4096) * 4)"),
+                ("estimate.part0", "fit(2, 4 * next_power_of_2(256) // gpu.warp_size)"),
+                ("estimate.part1", "cdiv(max(E // groups, 0), sets * 256)"),
+                ("estimate.part2", "float(min(M * groups * sets, M * max(groups, 0) * sets) * 8)"),
                 (
                     "estimate.part3",
+                    "estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0)",
+                ),
+                ("estimate.part4", "float(min(M * groups, M * max(groups, 0)) * 4)"),
+                (
+                    "estimate.part5",
+                    "estimate.part4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part4, 1.0), 0.0)",
+                ),
+                ("estimate.part6", "tiles(M, 1) * tiles(groups, 1)"),
+                ("estimate.part7", "cdiv(estimate.part6 * tiles(sets, 1), gpu.sms)"),
+                ("estimate.part8", "float(max(sets, 1)) / float(max(sets, 1))"),
+                ("estimate.part9", "float(max(groups, 1)) / float(max(groups, 1))"),
+                (
+                    "estimate.part10",
                     (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                        "256.0 * estimate.part8 * estimate.part9 *"
+                        " (float(max(estimate.part1, 1)) / float(cdiv(max(estimate.part1, 1), 4)))"
                     ),
                 ),
-                ("estimate.part4", "tiles(M, tile.m) * tiles(groups, tile.g)"),
-                ("estimate.part5", "cdiv(estimate.part4 * tiles(4096, tile.i_in_sample), gpu.sms)"),
-                ("estimate.part6", "4096.0 / float(cdiv(4096, tile.i_in_sample))"),
-                ("estimate.part7", "float(max(groups, 1)) / float(cdiv(max(groups, 1), tile.g))"),
-                ("estimate.part8", "1.0 * estimate.part6 * estimate.part7 * float(max(estimate.part1, 1))"),
-                ("estimate.part9", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part10", "estimate.part8 * estimate.part9 * float(bytes_of(T))"),
-                ("estimate.part11", "max(1.0, estimate.part9 if stride2.logits == 1 else 1.0)"),
+                ("estimate.part11", "float(max(M, 1)) / float(max(M, 1))"),
+                ("estimate.part12", "estimate.part10 * estimate.part11 * float(bytes_of(T))"),
+                ("estimate.part13", "max(1.0, estimate.part11 if stride2.logits == 1 else 1.0)"),
                 (
-                    "estimate.part12",
-                    "estimate.part6 * (float(max(estimate.part1, 1)) if estimate.part6 >= 4096.0 else 1.0)",
-                ),
-                ("estimate.part13", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part14", "gcd(16, 4096, stride2.logits, stride3.sample, stride2.sample)"),
-                ("estimate.part15", "max(estimate.part14 if estimate.part14 < 16 else 1, 1)"),
-                ("estimate.part16", "gcd(16, E // groups, 4096)"),
-                (
-                    "estimate.part17",
+                    "estimate.part14",
                     (
-                        "max(min(min(estimate.part15 if estimate.part13"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part15 if gcd(16, stride2.logits, 4096) < 16"
-                        " else gcd(16, stride2.logits, 4096), estimate.part16, 16 // bytes_of(T))"
-                        " if stride1.logits == 1 else 1, tile.i_in_sample))"
+                        "max(max(1.0, estimate.part11 if stride3.bounds == 1 else 1.0), estimate.part9 *"
+                        " (estimate.part11 if estimate.part9 >= float(stride3.bounds) else 1.0)"
+                        " if stride2.bounds == 1 else 1.0)"
                     ),
                 ),
+                ("estimate.part15", "1.0 * estimate.part9 * estimate.part11 * 4.0"),
                 (
-                    "estimate.part18",
+                    "estimate.part16",
                     (
-                        "max(min(estimate.part17, tile.m * next_power_of_2(estimate.part1) * tile.g * tile.i_in_sample"
-                        " // (config.warps * gpu.warp_size)), 1)"
+                        "max(max(1.0, estimate.part11 if stride2.candidates == 1 else 1.0), estimate.part9 *"
+                        " (estimate.part11 if estimate.part9 >= float(stride2.candidates) else 1.0)"
+                        " if stride1.candidates == 1 else 1.0) * 4.0"
                     ),
                 ),
-                (
-                    "estimate.part19",
-                    (
-                        "cdiv(tile.i_in_sample, min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.i_in_sample, estimate.part18)))"
-                    ),
-                ),
+                ("estimate.part17", "gcd(16, stride1.logits, M) < 16"),
+                ("estimate.part18", "max(gcd(16, 256, stride2.logits) if gcd(16, 256, stride2.logits) < 16 else 1, 1)"),
+                ("estimate.part19", "gcd(16, E // groups, 256 * sets, 256)"),
                 (
                     "estimate.part20",
-                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.i_in_sample)))",
+                    (
+                        "max(min(min(estimate.part18 if estimate.part17"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1, 1),"
+                        " min(min(estimate.part18 if gcd(16, stride2.logits, 256) < 16"
+                        " else gcd(16, stride2.logits, 256), estimate.part19, 16 // bytes_of(T))"
+                        " if stride1.logits == 1 else 1, next_power_of_2(256)))"
+                    ),
                 ),
                 (
                     "estimate.part21",
-                    (
-                        "min(next_power_of_2(estimate.part1),"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part18, tile.g * tile.i_in_sample))"
-                    ),
+                    "max(min(estimate.part20, 4 * next_power_of_2(256) // (estimate.part0 * gpu.warp_size)), 1)",
                 ),
-                (
-                    "estimate.part22",
-                    "estimate.part19 * estimate.part20 * cdiv(next_power_of_2(estimate.part1), estimate.part21)",
-                ),
+                ("estimate.part22", "cdiv(estimate.part0 * gpu.warp_size * estimate.part21, next_power_of_2(256))"),
                 (
                     "estimate.part23",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part18,"
-                        " next_power_of_2(estimate.part1) * tile.g * tile.i_in_sample)))"
-                    ),
+                    "cdiv(1, min(1, cdiv(estimate.part0 * gpu.warp_size * estimate.part21, 4 * next_power_of_2(256))))",
                 ),
                 (
                     "estimate.part24",
-                    (
-                        "min(min(estimate.part15 if gcd(16, 4096) < 16 else gcd(16, 4096), estimate.part16, 4)"
-                        " if stride1.bias == 1 else 1, tile.i_in_sample)"
-                    ),
+                    "cdiv(1, min(1, estimate.part22)) * cdiv(1, min(1, estimate.part22)) * estimate.part23",
                 ),
+                ("estimate.part25", "cdiv(1, min(1, estimate.part22)) * estimate.part23"),
                 (
-                    "estimate.part25",
+                    "estimate.part26",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part22 * estimate.part23) +"
-                        " ((1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) * float(estimate.part22)"
-                        " if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part22 * estimate.part23, estimate.part22, estimate.part19 *"
-                        " estimate.part20 * estimate.part23))) + 1.0"
+                        "cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256) else 4)"
+                        " if next_power_of_2(256) >= 128 else next_power_of_2(256)"
                     ),
                 ),
-                ("estimate.part26", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part27", "min(estimate.part0 * gpu.warp_size, cdiv(next_power_of_2(256), estimate.part21))"),
                 (
-                    "estimate.part27",
+                    "estimate.part28",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part11, estimate.part12 *"
-                        " (estimate.part9 if estimate.part12 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * fitted.nest_l1_hit / 1.0 +"
-                        " (estimate.part8 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part12 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " fitted.nest_l1_hit / 1.0 + 1.0 * estimate.part6 * estimate.part7 * estimate.part9 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part9 if stride3.sample == 1"
-                        " else 1.0), estimate.part7 * (estimate.part9 if estimate.part7 >= float(stride3.sample)"
-                        " else 1.0) if stride2.sample == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride2.sample) else 1.0)"
-                        " if stride1.sample == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part25 - min(min(estimate.part25, 255.0), estimate.part26)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "cdiv(cdiv(256, estimate.part26) * estimate.part26, estimate.part27) *"
+                        " cdiv(1, min(1, estimate.part22))"
                     ),
                 ),
-                ("estimate.part28", "float(estimate.part5) * estimate.part27 / rate.clock"),
-                ("estimate.part29", "gcd(16, stride2.sample, stride1.sample, M) < 16"),
-                ("estimate.part30", "gcd(16, stride3.sample, stride1.sample, groups) < 16"),
-                ("estimate.part31", "gcd(16, stride3.sample, stride2.sample, 4096) < 16"),
+                ("estimate.part29", "estimate.part28 * cdiv(1, min(1, estimate.part22))"),
+                ("estimate.part30", "estimate.part29 * cdiv(4, min(4, estimate.part22))"),
+                (
+                    "estimate.part31",
+                    (
+                        "min(min(estimate.part18 if gcd(16, 256) < 16 else gcd(16, 256), estimate.part19, 4)"
+                        " if stride1.bias == 1 else 1, next_power_of_2(256))"
+                    ),
+                ),
                 (
                     "estimate.part32",
                     (
-                        "max(min(min(estimate.part15 if estimate.part29"
-                        " else gcd(16, stride2.sample, stride1.sample, M), 16, 4) if stride3.sample == 1"
-                        " else 1, tile.m), min(min(estimate.part15 if estimate.part30"
-                        " else gcd(16, stride3.sample, stride1.sample, groups), 16, 4) if stride2.sample == 1"
-                        " else 1, tile.g), min(min(estimate.part15 if estimate.part31"
-                        " else gcd(16, stride3.sample, stride2.sample, 4096), 16, 4) if stride1.sample == 1"
-                        " else 1, tile.i_in_sample))"
+                        "16.0 + (0.0 + fitted.nest_registers * float(max(estimate.part24, estimate.part25))) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part30 * estimate.part23) +"
+                        " ((1.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) * float(estimate.part30)"
+                        " if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part30 * estimate.part23, estimate.part30)))"
                     ),
                 ),
-                ("estimate.part33", "float(estimate.part19 * estimate.part20 * estimate.part23)"),
+                (
+                    "estimate.part33",
+                    "min(min(estimate.part32, 255.0), rate.registers / float(estimate.part0 * gpu.warp_size))",
+                ),
                 (
                     "estimate.part34",
                     (
-                        "min(next_power_of_2(estimate.part1),"
-                        " cdiv(gpu.warp_size * estimate.part18, tile.g * tile.i_in_sample))"
+                        "(0.0 + float(cdiv(estimate.part1, 4)) *"
+                        " (0.0 + estimate.part12 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part13, 256.0 * estimate.part8 *"
+                        " (estimate.part11 if 256.0 * estimate.part8 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * fitted.nest_l1_hit / 1.0 +"
+                        " (estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, 256.0 * estimate.part8 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias"
+                        " else 0.0) * fitted.nest_l1_hit / 1.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part8 * estimate.part9 * estimate.part11 * 8.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(estimate.part14, estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(stride2.bounds) else 1.0)"
+                        " if stride1.bounds == 1 else 1.0) * 8.0)) + estimate.part15 *"
+                        " (1.0 + fitted.nest_store_run / estimate.part16)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part32 - estimate.part33) * float(estimate.part0 * gpu.warp_size) *"
+                        " float(max(cdiv(estimate.part1, 4), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
+                ("estimate.part35", "float(estimate.part7) * estimate.part34 / rate.clock"),
+                ("estimate.part36", "max(cdiv(2, sets), 1) if cdiv(2, sets) <= 16 else 0"),
+                ("estimate.part37", "next_power_of_2(max(min(cdiv(2, sets), 256), 1))"),
                 (
-                    "estimate.part35",
+                    "estimate.part38",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part20 + estimate.part22 * estimate.part23 *"
-                        " (25 + (1 if given.bias else 0)) + cdiv(next_power_of_2(estimate.part1), estimate.part21) +"
-                        " estimate.part19 * cdiv(next_power_of_2(estimate.part1), estimate.part21) * 2 +"
-                        " estimate.part22 * 2) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part22 * estimate.part23, estimate.part17)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part22, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(tile.i_in_sample * tile.g *"
-                        " next_power_of_2(estimate.part1), config.warps * gpu.warp_size)) == estimate.part18"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22))) / 1.0"
-                        " if given.bias else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part19 * estimate.part20 * estimate.part23, estimate.part32)) +"
-                        " (0.0 if min(estimate.part32, cdiv(tile.i_in_sample * tile.g * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part18"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part33)) / 1.0) +"
-                        " (0.0 + estimate.part33 * (fitted.nest_shuffle * log2(float(estimate.part34)) +"
-                        " (fitted.nest_across_warps if estimate.part21 > estimate.part34 else 0.0)) * 1.0) + 0.0))"
+                        "(log2(float(estimate.part37)) * (log2(float(estimate.part37)) + 1.0) / 2.0 +"
+                        " (log2(float(estimate.part37)) + 1.0 if next_power_of_2(256) > estimate.part37 else 0.0)) *"
+                        " max(float(estimate.part37) / float(next_power_of_2(256)), 1.0)"
                     ),
                 ),
+                ("estimate.part39", "gcd(16, stride2.bounds, stride1.bounds, M) < 16"),
+                ("estimate.part40", "gcd(16, stride3.bounds, stride1.bounds, groups) < 16"),
+                ("estimate.part41", "gcd(16, stride3.bounds, stride2.bounds, sets) < 16"),
                 (
-                    "estimate.part36",
-                    "float(estimate.part5 * config.warps * gpu.warp_size) * estimate.part35 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part37",
+                    "estimate.part42",
                     (
-                        "max(float(estimate.part5) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part25, 255.0), estimate.part26), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part10 + (estimate.part8 * 4.0 if given.bias else 0.0)), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
+                        "max(min(min(1 if estimate.part39 else gcd(16, stride2.bounds, stride1.bounds, M), 16, 2)"
+                        " if stride3.bounds == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40 else gcd(16, stride3.bounds, stride1.bounds, groups), 16, 2)"
+                        " if stride2.bounds == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41 else gcd(16, stride3.bounds, stride2.bounds, sets), 16, 2)"
+                        " if stride1.bounds == 1 else 1, 1))"
                     ),
                 ),
-                ("estimate.part38", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part39", "0.0 + 1.0 * (1.0 / estimate.part38)"),
-                ("estimate.part40", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
                 (
-                    "estimate.part41",
-                    "float(estimate.part4 * tiles(4096, tile.i_in_sample)) * fitted.nest_dispatch / rate.clock",
-                ),
-                ("estimate.part42", "fit(8, next_power_of_2(4096) // 128)"),
-                ("estimate.part43", "min(M * groups, M * max(groups, 0))"),
-                ("estimate.part44", "max(float(estimate.part43 * 4), 1.0)"),
-                (
-                    "estimate.part45",
+                    "estimate.part43",
                     (
-                        "0.0 + float(estimate.part43 * 4) *"
-                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part44, 0.0)"
+                        "min(1 if gcd(16, stride1.candidates, M) < 16 else gcd(16, stride1.candidates, M), 16, 4)"
+                        " if stride2.candidates == 1 else 1"
                     ),
                 ),
-                ("estimate.part46", "tiles(M, 1) * tiles(groups, 1)"),
-                ("estimate.part47", "float(max(groups, 1)) / float(max(groups, 1))"),
-                ("estimate.part48", "float(max(M, 1)) / float(max(M, 1))"),
-                ("estimate.part49", "4096.0 * estimate.part47 * estimate.part48 * 4.0"),
-                ("estimate.part50", "1.0 * estimate.part47 * estimate.part48 * 4.0"),
+                (
+                    "estimate.part44",
+                    (
+                        "min(1 if gcd(16, stride2.candidates, groups) < 16"
+                        " else gcd(16, stride2.candidates, groups), 16, 4) if stride1.candidates == 1 else 1"
+                    ),
+                ),
+                ("estimate.part45", "max(min(estimate.part43, 1), min(estimate.part44, 1))"),
+                ("estimate.part46", "min(4, cdiv(gpu.warp_size * estimate.part21, next_power_of_2(256)))"),
+                ("estimate.part47", "min(gpu.warp_size, cdiv(next_power_of_2(256), estimate.part21))"),
+                ("estimate.part48", "log2(float(max(next_power_of_2(256), 2)))"),
+                (
+                    "estimate.part49",
+                    (
+                        "float(estimate.part36 * 2) if estimate.part36 > 0"
+                        " else fitted.select_exchange_crossings * estimate.part38 / estimate.part48"
+                    ),
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part1, 4)) *"
+                        " (fitted.nest_issue * float(cdiv(4, min(4, estimate.part22)) + estimate.part28 *"
+                        " cdiv(4, min(4, estimate.part22)) * 5 + cdiv(1, min(1, estimate.part22)) *"
+                        " cdiv(4, min(4, estimate.part22)) * 2 + estimate.part30 * estimate.part23 *"
+                        " (31 + (1 if given.bias else 0)) + estimate.part30 * 2) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part30 * estimate.part23, estimate.part20))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part30, estimate.part31)) +"
+                        " (0.0 if min(estimate.part31, cdiv(next_power_of_2(256) * 4, estimate.part0 * gpu.warp_size))"
+                        " == estimate.part21 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part30))) / 1.0 if given.bias else 0.0)) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * (float(cdiv(1, min(1, estimate.part22)) * 2) +"
+                        " float(estimate.part29 * estimate.part23) *"
+                        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part36) if estimate.part36 > 0"
+                        " else fitted.select_exchange * estimate.part38) * 2.0)) + 0.0) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part24, estimate.part42)) +"
+                        " (0.0 if min(estimate.part42, cdiv(1, estimate.part0 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part24))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part45)) +"
+                        " (0.0 if min(estimate.part45, cdiv(1, estimate.part0 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25))) / 1.0) +"
+                        " (0.0 + float(estimate.part29 * estimate.part23) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part46)) +"
+                        " (fitted.nest_across_warps if min(4, estimate.part22) > estimate.part46 else 0.0)) * 1.0 +"
+                        " float(estimate.part24) * (fitted.nest_shuffle * log2(float(estimate.part47)) +"
+                        " (fitted.nest_across_warps if estimate.part27 > estimate.part47 else 0.0)) * estimate.part49)"
+                        " + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part51",
                     (
-                        "max(min(min(1 if estimate.part29 else gcd(16, stride2.sample, stride1.sample, M), 16, 4)"
-                        " if stride3.sample == 1 else 1, 1),"
-                        " min(min(1 if estimate.part30 else gcd(16, stride3.sample, stride1.sample, groups), 16, 4)"
-                        " if stride2.sample == 1 else 1, 1),"
-                        " min(min(1 if estimate.part31 else gcd(16, stride3.sample, stride2.sample, 4096), 16, 4)"
-                        " if stride1.sample == 1 else 1, next_power_of_2(4096)))"
+                        "float(estimate.part7 * estimate.part0 * gpu.warp_size) * estimate.part50 / rate.lanes /"
+                        " rate.clock"
                     ),
                 ),
                 (
                     "estimate.part52",
-                    "max(min(estimate.part51, next_power_of_2(4096) // (estimate.part42 * gpu.warp_size)), 1)",
+                    (
+                        "max(float(estimate.part7) / max(min(min(min(rate.registers / estimate.part33, rate.threads) /"
+                        " float(estimate.part0 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(0.0 * (0.0 + estimate.part12 + (estimate.part10 * 4.0 if given.bias else 0.0)),"
+                        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
                 ),
-                (
-                    "estimate.part53",
-                    "min(estimate.part42 * gpu.warp_size, cdiv(next_power_of_2(4096), estimate.part52))",
-                ),
+                ("estimate.part53", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
                     "estimate.part54",
-                    "cdiv(1, min(1, cdiv(estimate.part42 * gpu.warp_size * estimate.part52, next_power_of_2(4096))))",
+                    "0.0 + float(cdiv(estimate.part1, 4)) * (1.0 / estimate.part53) + 1.0 * (0.0 / estimate.part53)",
                 ),
-                (
-                    "estimate.part55",
-                    (
-                        "cdiv(cdiv(4096, cdiv(next_power_of_2(4096), 8)) * cdiv(next_power_of_2(4096), 8)"
-                        " if next_power_of_2(4096) >= 1024 and divides(64, 4096)"
-                        " else next_power_of_2(4096), estimate.part53) * estimate.part54 * estimate.part54"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part55) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part55, estimate.part54 * estimate.part54))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    "min(min(estimate.part56, 255.0), rate.registers / float(estimate.part42 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part49 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part48 if stride3.sample == 1"
-                        " else 1.0), estimate.part47 * (estimate.part48"
-                        " if estimate.part47 >= float(stride3.sample) else 1.0) if stride2.sample == 1 else 1.0),"
-                        " 4096.0 * (estimate.part47 if 4096.0 >= float(stride2.sample) else 1.0)"
-                        " if stride1.sample == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part50 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part48 if stride2.bound == 1"
-                        " else 1.0), estimate.part47 * (estimate.part48"
-                        " if estimate.part47 >= float(stride2.bound) else 1.0) if stride1.bound == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part56 - estimate.part57) * float(estimate.part42 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part59", "float(cdiv(estimate.part46, gpu.sms)) * estimate.part58 / rate.clock"),
-                (
-                    "estimate.part60",
-                    (
-                        "min(1 if gcd(16, stride1.bound, M) < 16 else gcd(16, stride1.bound, M), 16, 4)"
-                        " if stride2.bound == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "min(1 if gcd(16, stride2.bound, groups) < 16 else gcd(16, stride2.bound, groups), 16, 4)"
-                        " if stride1.bound == 1 else 1"
-                    ),
-                ),
-                ("estimate.part62", "max(min(estimate.part60, 1), min(estimate.part61, 1))"),
-                ("estimate.part63", "min(gpu.warp_size, cdiv(next_power_of_2(4096), estimate.part52))"),
-                (
-                    "estimate.part64",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part55 * 97) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part55, estimate.part51)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part54 * estimate.part54, estimate.part62)) +"
-                        " (0.0 if min(estimate.part62, cdiv(1, estimate.part42 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part54 * estimate.part54))) / 1.0) +"
-                        " (0.0 + float(estimate.part54 * estimate.part54) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part63)) +"
-                        " (fitted.nest_across_warps if estimate.part53 > estimate.part63 else 0.0)) * 32.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part55", "float(estimate.part6 * tiles(sets, 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part56", "max(next_power_of_2(sets), next_power_of_2(lines) * next_power_of_2(128))"),
+                ("estimate.part57", "float(fit(1, estimate.part56 // gpu.warp_size))"),
+                ("estimate.part58", "cdiv(max(E // groups, 0), lines * 128)"),
+                ("estimate.part59", "M * groups * estimate.part58 * 128"),
+                ("estimate.part60", "float(min(groups * estimate.part58 * 128 * lines, E) * 4)"),
+                ("estimate.part61", "float(min(estimate.part59, M * max(groups, 0) * estimate.part58 * 128) * 4)"),
+                ("estimate.part62", "cdiv(estimate.part6 * tiles(estimate.part58, 1), gpu.sms)"),
+                ("estimate.part63", "128.0 * float(max(lines, 1))"),
+                ("estimate.part64", "float(max(estimate.part58, 1)) / float(max(estimate.part58, 1))"),
                 (
                     "estimate.part65",
+                    "estimate.part63 * estimate.part64 * estimate.part9 * estimate.part11 * float(bytes_of(T))",
+                ),
+                ("estimate.part66", "estimate.part63 * estimate.part64 * estimate.part9 * 4.0"),
+                ("estimate.part67", "1.0 * float(max(sets, 1)) * estimate.part9 * estimate.part11 * 8.0"),
+                (
+                    "estimate.part68",
                     (
-                        "float(cdiv(estimate.part46, gpu.sms) * estimate.part42 * gpu.warp_size) * estimate.part64 /"
-                        " rate.lanes / rate.clock"
+                        "gcd(16, 128, sets, stride2.logits, stride3.bounds, stride2.bounds, stride4.marks,"
+                        " stride3.marks, stride2.marks)"
+                    ),
+                ),
+                ("estimate.part69", "max(estimate.part68 if estimate.part68 < 16 else 1, 1)"),
+                ("estimate.part70", "gcd(16, E // groups, 128 * lines, 128)"),
+                (
+                    "estimate.part71",
+                    (
+                        "max(min(min(estimate.part69 if estimate.part17"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1, 1),"
+                        " min(min(estimate.part69 if gcd(16, stride2.logits, 128) < 16"
+                        " else gcd(16, stride2.logits, 128), estimate.part70, 16 // bytes_of(T))"
+                        " if stride1.logits == 1 else 1, next_power_of_2(128)))"
                     ),
                 ),
                 (
-                    "estimate.part66",
+                    "estimate.part72",
                     (
-                        "max(float(cdiv(estimate.part46, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part57, rate.threads) /"
-                        " float(estimate.part42 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part49), 1.0)), 32.0), 1.0), 1.0)"
+                        "cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128) else 4)"
+                        " if next_power_of_2(128) >= 128 else next_power_of_2(128)"
                     ),
                 ),
-                ("estimate.part67", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part68", "float(min(groups * (E // groups), E) * 4)"),
-                ("estimate.part69", "float(estimate.part43 * 4) * max(1.0 - estimate.part3 / estimate.part44, 0.0)"),
+                ("estimate.part73", "fit(1, estimate.part56 // gpu.warp_size) * gpu.warp_size"),
+                ("estimate.part74", "max(min(estimate.part71, estimate.part56 // estimate.part73), 1)"),
                 (
-                    "estimate.part70",
+                    "estimate.part75",
                     (
-                        "0.0 + float(min(M * groups * (E // groups), M * E) * bytes_of(T)) +"
-                        " (estimate.part68 if given.bias else 0.0) + estimate.part69"
+                        "cdiv(cdiv(128, estimate.part72) * estimate.part72,"
+                        " min(estimate.part73, cdiv(next_power_of_2(128), estimate.part74)))"
                     ),
                 ),
-                ("estimate.part71", "M * max(groups, 0) * 10 * 2048"),
-                ("estimate.part72", "float(min(M * groups, estimate.part71) * 4)"),
                 (
-                    "estimate.part73",
-                    "0.0 + estimate.part72 * max(1.0 - estimate.part3 / max(estimate.part72, 1.0), 0.0)",
+                    "estimate.part76",
+                    "min(next_power_of_2(lines), cdiv(estimate.part73 * estimate.part74, next_power_of_2(128)))",
                 ),
-                ("estimate.part74", "estimate.part4 * tiles(E // groups, tile.i)"),
-                ("estimate.part75", "float(max(E // groups, 1)) / float(cdiv(max(E // groups, 1), tile.i))"),
-                ("estimate.part76", "1.0 * estimate.part75 * estimate.part7 * estimate.part9 * float(bytes_of(T))"),
                 (
                     "estimate.part77",
-                    "estimate.part75 * (estimate.part7 if estimate.part75 >= float(E // groups) else 1.0)",
+                    (
+                        "cdiv(1, min(1, cdiv(estimate.part73 * estimate.part74, next_power_of_2(lines) *"
+                        " next_power_of_2(128))))"
+                    ),
                 ),
-                ("estimate.part78", "1.0 * estimate.part75 * estimate.part7 * 4.0"),
-                ("estimate.part79", "1.0 * estimate.part7 * estimate.part9 * 4.0"),
+                (
+                    "estimate.part78",
+                    "estimate.part75 * cdiv(next_power_of_2(lines), estimate.part76) * estimate.part77",
+                ),
+                ("estimate.part79", "cdiv(1, min(1, cdiv(estimate.part73 * estimate.part74, next_power_of_2(sets))))"),
                 (
                     "estimate.part80",
-                    "fitted.nest_l1_hit if float(estimate.part43 * 4) <= float(gpu.shared_bytes // 2) else 1.0",
+                    (
+                        "min(min(estimate.part69 if gcd(16, 128) < 16 else gcd(16, 128), estimate.part70, 4)"
+                        " if stride1.bias == 1 else 1, next_power_of_2(128))"
+                    ),
                 ),
                 (
                     "estimate.part81",
                     (
-                        "0.0 + estimate.part76 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part11, estimate.part77 *"
-                        " (estimate.part9 if estimate.part77 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part78 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part77 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part68 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part79 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9 if stride2.bound == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part9 if estimate.part7 >= float(stride2.bound) else 1.0)"
-                        " if stride1.bound == 1 else 1.0) * 4.0)) * estimate.part80 / 1.0"
+                        "max(min(min(estimate.part69 if estimate.part39"
+                        " else gcd(16, stride2.bounds, stride1.bounds, M), 16, 2) if stride3.bounds == 1 else 1, 1),"
+                        " min(min(estimate.part69 if estimate.part40"
+                        " else gcd(16, stride3.bounds, stride1.bounds, groups), 16, 2) if stride2.bounds == 1"
+                        " else 1, 1), min(min(estimate.part69 if estimate.part41"
+                        " else gcd(16, stride3.bounds, stride2.bounds, sets), 16, 2) if stride1.bounds == 1"
+                        " else 1, next_power_of_2(sets)))"
                     ),
                 ),
                 (
                     "estimate.part82",
                     (
-                        "estimate.part79 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part9 if stride4.histograms == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part9 if estimate.part7 >= float(stride4.histograms) else 1.0)"
-                        " if stride3.histograms == 1 else 1.0) * 4.0))"
+                        "cdiv(next_power_of_2(sets), 8 if next_power_of_2(sets) >= 1024 and divides(64, sets) else 4)"
+                        " if next_power_of_2(sets) >= 128 else next_power_of_2(sets)"
                     ),
                 ),
-                ("estimate.part83", "gcd(16, E // groups, stride2.logits)"),
+                ("estimate.part83", "min(estimate.part73, cdiv(next_power_of_2(sets), estimate.part74))"),
                 (
                     "estimate.part84",
                     (
-                        "max(0 if stride1.logits == 1 and (not given.bias or stride1.bias == 1)"
-                        " and E // groups > 0 and E // groups % 2 == 1 else estimate.part83"
-                        " if estimate.part83 < 16 else 1, 1)"
+                        "cdiv(cdiv(max(sets, 1), estimate.part82) * estimate.part82, estimate.part83) *"
+                        " estimate.part79 * estimate.part79"
                     ),
                 ),
-                ("estimate.part85", "gcd(16, stride2.logits, E // groups)"),
+                ("estimate.part85", "estimate.part75 * estimate.part77 * estimate.part79 * estimate.part79"),
                 (
                     "estimate.part86",
                     (
-                        "max(min(min(estimate.part84 if estimate.part13"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part84 if estimate.part85 < 16"
-                        " else estimate.part85, gcd(16, E // groups), 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.i))"
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part71 > 1"
+                        " else fitted.nest_scalar_registers) *"
+                        " float(estimate.part78 * estimate.part79 * estimate.part79) +"
+                        " ((1.0 if estimate.part80 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part78 * estimate.part79) if given.bias else 0.0) +"
+                        " (2.0 if estimate.part81 > 1 else fitted.nest_scalar_registers) * float(estimate.part84) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part78 * estimate.part79 * estimate.part79,"
+                        " estimate.part78 * estimate.part79, estimate.part84, estimate.part85))) + 1.0"
                     ),
                 ),
-                (
-                    "estimate.part87",
-                    "max(min(estimate.part86, tile.m * tile.g * tile.i // (config.warps * gpu.warp_size)), 1)",
-                ),
+                ("estimate.part87", "min(min(estimate.part86, 255.0), rate.registers / float(estimate.part73))"),
                 (
                     "estimate.part88",
-                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part87, tile.i)))",
-                ),
-                (
-                    "estimate.part89",
-                    "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part87))) * estimate.part88",
-                ),
-                (
-                    "estimate.part90",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part87, tile.g * tile.i)))",
-                ),
-                (
-                    "estimate.part91",
                     (
-                        "min(min(estimate.part84 if gcd(16, E // groups) < 16"
-                        " else gcd(16, E // groups), gcd(16, E // groups), 4) if stride1.bias == 1 else 1, tile.i)"
+                        "(0.0 + 1.0 * (0.0 + estimate.part65 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part13, estimate.part63 *"
+                        " (estimate.part11 if estimate.part63 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " (estimate.part66 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part63 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
+                        " (fitted.nest_l1_hit if estimate.part60 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part67 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part14, float(max(sets, 1)) *"
+                        " (estimate.part9 if float(max(sets, 1)) >= float(stride2.bounds) else 1.0)"
+                        " if stride1.bounds == 1 else 1.0) * 8.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " 128.0 * estimate.part64 * estimate.part9 * estimate.part11 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(max(1.0, estimate.part11"
+                        " if stride4.marks == 1 else 1.0), estimate.part9 *"
+                        " (estimate.part11 if estimate.part9 >= float(stride4.marks) else 1.0)"
+                        " if stride3.marks == 1 else 1.0), estimate.part64 *"
+                        " (estimate.part9 if estimate.part64 >= float(stride3.marks) else 1.0)"
+                        " if stride2.marks == 1 else 1.0), 128.0 *"
+                        " (estimate.part64 if 128.0 >= float(stride2.marks) else 1.0) if stride1.marks == 1 else 1.0)"
+                        " * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part86 - estimate.part87) * float(estimate.part73) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part92", "max(min(estimate.part60, tile.m), min(estimate.part61, tile.g))"),
+                ("estimate.part89", "float(estimate.part62) * estimate.part88 / rate.clock"),
+                ("estimate.part90", "33 + (1 if given.bias else 0)"),
+                ("estimate.part91", "gcd(16, stride3.marks, stride2.marks, stride1.marks, M)"),
+                ("estimate.part92", "gcd(16, stride4.marks, stride2.marks, stride1.marks, groups)"),
+                ("estimate.part93", "gcd(16, stride4.marks, stride3.marks, stride1.marks, estimate.part58)"),
+                ("estimate.part94", "gcd(16, stride4.marks, stride3.marks, stride2.marks, 128)"),
                 (
-                    "estimate.part93",
+                    "estimate.part95",
                     (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part86 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part89 * estimate.part90) +"
-                        " ((1.0 if estimate.part91 > 1 else fitted.nest_scalar_registers) * float(estimate.part89)"
-                        " if given.bias else 0.0) + (1.0 if estimate.part92 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part88 * estimate.part90)"
+                        "max(min(min(estimate.part69 if estimate.part91 < 16 else estimate.part91, 16, 4)"
+                        " if stride4.marks == 1 else 1, 1),"
+                        " min(min(estimate.part69 if estimate.part92 < 16 else estimate.part92, 16, 4)"
+                        " if stride3.marks == 1 else 1, 1),"
+                        " min(min(estimate.part69 if estimate.part93 < 16 else estimate.part93, 16, 4)"
+                        " if stride2.marks == 1 else 1, 1),"
+                        " min(min(estimate.part69 if estimate.part94 < 16 else estimate.part94, 16, 4)"
+                        " if stride1.marks == 1 else 1, next_power_of_2(128)))"
                     ),
                 ),
-                (
-                    "estimate.part94",
-                    (
-                        "fitted.nest_registers * float(max(estimate.part89 * estimate.part90, estimate.part89,"
-                        " estimate.part88 * estimate.part90))"
-                    ),
-                ),
-                ("estimate.part95", "16.0 + (estimate.part93 + 0.0 + estimate.part94) + 1.0"),
                 (
                     "estimate.part96",
-                    (
-                        "(0.0 + 1.0 * (estimate.part81 + estimate.part82) + fitted.nest_spill_bytes *"
-                        " ((estimate.part95 - min(min(estimate.part95, 255.0), estimate.part26)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
+                    "min(next_power_of_2(lines), cdiv(gpu.warp_size * estimate.part74, next_power_of_2(128)))",
                 ),
-                ("estimate.part97", "float(cdiv(estimate.part74, gpu.sms)) * estimate.part96 / rate.clock"),
-                ("estimate.part98", "float(cdiv(estimate.part74, gpu.sms) * config.warps * gpu.warp_size)"),
-                ("estimate.part99", "cdiv(tile.g * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part97", "min(gpu.warp_size, cdiv(next_power_of_2(sets), estimate.part74))"),
                 (
-                    "estimate.part100",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part88 * estimate.part90)",
-                ),
-                (
-                    "estimate.part101",
-                    (
-                        "0.0 + fitted.nest_access * float(cdiv(estimate.part89 * estimate.part90, estimate.part86)) /"
-                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part89, estimate.part91)) +"
-                        " (0.0 if min(estimate.part91, cdiv(tile.i * tile.g, config.warps * gpu.warp_size)) =="
-                        " estimate.part87 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part89))) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part88 * estimate.part90, estimate.part92)) +"
-                        " (0.0 if min(estimate.part92, estimate.part99) == 0 else estimate.part100)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part102",
-                    (
-                        "max(min(min(1 if gcd(16, stride3.histograms, M) < 16"
-                        " else gcd(16, stride3.histograms, M), 16, 4) if stride4.histograms == 1 else 1, tile.m),"
-                        " min(min(1 if gcd(16, stride4.histograms, groups) < 16"
-                        " else gcd(16, stride4.histograms, groups), 16, 4) if stride3.histograms == 1 else 1, tile.g))"
-                    ),
-                ),
-                (
-                    "estimate.part103",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part88 * estimate.part90, estimate.part102)) +"
-                        " (0.0 if min(estimate.part102, estimate.part99) == 0 else estimate.part100)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part104",
+                    "estimate.part98",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part88 + estimate.part89 * estimate.part90 *"
-                        " (24 + (1 if given.bias else 0)) + estimate.part89 * 2 + estimate.part88 * estimate.part90) +"
-                        " (estimate.part101 + estimate.part103) + 0.0 + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part79 + estimate.part77 + estimate.part78 *"
+                        " estimate.part79 * estimate.part79 * estimate.part90 +"
+                        " cdiv(next_power_of_2(lines), estimate.part76) * 2 + estimate.part78 * 5 +"
+                        " cdiv(next_power_of_2(lines), estimate.part76) * estimate.part77 * 2 + estimate.part78 *"
+                        " estimate.part79 * 2 + estimate.part84 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part78 * estimate.part79 * estimate.part79,"
+                        " estimate.part71)) / 1.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part78 * estimate.part79, estimate.part80)) +"
+                        " (0.0 if min(estimate.part80, cdiv(next_power_of_2(128) * next_power_of_2(lines),"
+                        " estimate.part73)) == estimate.part74"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part78 * estimate.part79))) / 1.0 if given.bias else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part84, estimate.part81)) +"
+                        " (0.0 if min(estimate.part81, cdiv(next_power_of_2(sets), estimate.part73)) =="
+                        " estimate.part74 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part84))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part85, estimate.part95)) +"
+                        " (0.0 if min(estimate.part95, cdiv(next_power_of_2(128), estimate.part73)) == estimate.part74"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part85))) / 1.0) +"
+                        " (0.0 + float(estimate.part85) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part96)) +"
+                        " (fitted.nest_across_warps if estimate.part76 > estimate.part96 else 0.0)) * 1.0 +"
+                        " float(estimate.part79 * estimate.part79) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part97)) +"
+                        " (fitted.nest_across_warps if estimate.part83 > estimate.part97 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part105", "estimate.part98 * estimate.part104 / rate.lanes / rate.clock"),
+                (
+                    "estimate.part99",
+                    "float(estimate.part62 * estimate.part73) * estimate.part98 / rate.lanes / rate.clock",
+                ),
+                (
+                    "estimate.part100",
+                    (
+                        "max(float(estimate.part62) / max(min(min(min(rate.registers / estimate.part87, rate.threads)"
+                        " / float(estimate.part73), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part65 + (estimate.part66 if given.bias else 0.0) +"
+                        " estimate.part67), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part101", "0.0 + 1.0 * (1.0 / estimate.part53)"),
+                (
+                    "estimate.part102",
+                    "float(estimate.part6 * tiles(estimate.part58, 1)) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("estimate.part103", "min(3 + 6 * sets, max(E // groups, 0))"),
+                ("estimate.part104", "fit(8, next_power_of_2(256) // gpu.warp_size)"),
+                (
+                    "estimate.part105",
+                    (
+                        "float(min(M * groups * cdiv(max(estimate.part103, 1), 256) * 256, M * max(groups, 0) *"
+                        " estimate.part58 * lines * 128) * 8)"
+                    ),
+                ),
                 (
                     "estimate.part106",
-                    "0.0 + estimate.part76 + (estimate.part78 if given.bias else 0.0) + estimate.part79",
-                ),
-                (
-                    "estimate.part107",
                     (
-                        "max(float(cdiv(estimate.part74, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part95, 255.0), estimate.part26),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * estimate.part106, 1.0)), 32.0), 1.0), 1.0)"
+                        "0.0 + estimate.part105 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part105, 1.0), 0.0)"
                     ),
                 ),
+                ("estimate.part107", "estimate.part6 * tiles(cdiv(max(estimate.part103, 1), 256), 1)"),
+                ("estimate.part108", "float(max(cdiv(max(estimate.part103, 1), 256), 1))"),
                 (
-                    "estimate.part108",
-                    "estimate.part39 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency",
+                    "estimate.part109",
+                    "256.0 * (estimate.part108 / estimate.part108) * estimate.part9 * estimate.part11 * 8.0",
                 ),
-                ("estimate.part109", "float(estimate.part74) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part110", "fit(8, next_power_of_2(8) * next_power_of_2(2048) // 128)"),
-                ("estimate.part111", "float(min(M * groups * 2048 * 8, estimate.part71) * 4)"),
                 (
-                    "estimate.part112",
+                    "estimate.part110",
+                    "gcd(16, 256, stride3.candidate_keys, stride2.candidate_keys, stride3.runs, stride2.runs)",
+                ),
+                ("estimate.part111", "max(estimate.part110 if estimate.part110 < 16 else 1, 1)"),
+                ("estimate.part112", "gcd(16, 256 * cdiv(max(estimate.part103, 1), 256), 256)"),
+                (
+                    "estimate.part113",
                     (
-                        "float(estimate.part43 * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(float(estimate.part43 * 8), 1.0), 0.0)"
+                        "max(min(min(estimate.part111 if gcd(16, stride2.candidate_keys, stride1.candidate_keys, M) <"
+                        " 16 else gcd(16, stride2.candidate_keys, stride1.candidate_keys, M), 16, 2)"
+                        " if stride3.candidate_keys == 1 else 1, 1),"
+                        " min(min(estimate.part111 if gcd(16, stride3.candidate_keys, stride1.candidate_keys, groups)"
+                        " < 16 else gcd(16, stride3.candidate_keys, stride1.candidate_keys, groups), 16, 2)"
+                        " if stride2.candidate_keys == 1 else 1, 1),"
+                        " min(min(estimate.part111 if gcd(16, stride3.candidate_keys, stride2.candidate_keys, 256) <"
+                        " 16 else gcd(16, stride3.candidate_keys, stride2.candidate_keys, 256), estimate.part112, 2)"
+                        " if stride1.candidate_keys == 1 else 1, next_power_of_2(256)))"
                     ),
                 ),
-                ("estimate.part113", "16384.0 * estimate.part47 * estimate.part48 * 4.0"),
                 (
                     "estimate.part114",
-                    (
-                        "max(max(1.0, estimate.part48 if stride4.histograms == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part48 if estimate.part47 >= float(stride4.histograms) else 1.0)"
-                        " if stride3.histograms == 1 else 1.0)"
-                    ),
+                    "max(min(estimate.part113, next_power_of_2(256) // (estimate.part104 * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part115",
-                    (
-                        "max(max(1.0, estimate.part48 if stride2.prefix == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part48 if estimate.part47 >= float(stride2.prefix) else 1.0)"
-                        " if stride1.prefix == 1 else 1.0) * 4.0"
-                    ),
+                    "cdiv(1, min(1, cdiv(estimate.part104 * gpu.warp_size * estimate.part114, next_power_of_2(256))))",
                 ),
-                ("estimate.part116", "1.0 * estimate.part47 * estimate.part48 * 8.0"),
+                (
+                    "estimate.part116",
+                    "min(estimate.part104 * gpu.warp_size, cdiv(next_power_of_2(256), estimate.part114))",
+                ),
                 (
                     "estimate.part117",
                     (
-                        "max(max(1.0, estimate.part48 if stride2.rank_left == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part48 if estimate.part47 >= float(stride2.rank_left) else 1.0)"
-                        " if stride1.rank_left == 1 else 1.0) * 8.0"
+                        "cdiv(cdiv(256, estimate.part26) * estimate.part26, estimate.part116) * estimate.part115 *"
+                        " estimate.part115"
                     ),
                 ),
-                ("estimate.part118", "gcd(16, stride3.histograms, stride2.histograms, stride1.histograms, M)"),
-                ("estimate.part119", "gcd(16, stride4.histograms, stride2.histograms, stride1.histograms, groups)"),
+                ("estimate.part118", "float(estimate.part117 * estimate.part115 * estimate.part115)"),
+                (
+                    "estimate.part119",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part115 * estimate.part115) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part115 * estimate.part115)) +"
+                        " (0.0 + (2.0 if estimate.part113 > 1 else fitted.nest_scalar_registers) * estimate.part118 +"
+                        " 0.0 + fitted.nest_registers * estimate.part118)"
+                    ),
+                ),
                 (
                     "estimate.part120",
-                    (
-                        "max(min(min(1 if estimate.part118 < 16 else estimate.part118, 16, 4)"
-                        " if stride4.histograms == 1 else 1, 1),"
-                        " min(min(1 if estimate.part119 < 16 else estimate.part119, 16, 4)"
-                        " if stride3.histograms == 1 else 1, 1))"
-                    ),
+                    "min(min(estimate.part119, 255.0), rate.registers / float(estimate.part104 * gpu.warp_size))",
                 ),
-                ("estimate.part121", "gcd(16, stride4.histograms, stride3.histograms, stride1.histograms, 8)"),
-                ("estimate.part122", "gcd(16, stride4.histograms, stride3.histograms, stride2.histograms, 2048)"),
                 (
-                    "estimate.part123",
+                    "estimate.part121",
                     (
-                        "min(min(1 if estimate.part122 < 16 else estimate.part122, 16, 4)"
-                        " if stride1.histograms == 1 else 1, next_power_of_2(2048))"
+                        "(0.0 + 1.0 * (0.0 + estimate.part109 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11"
+                        " if stride3.candidate_keys == 1 else 1.0), estimate.part9 *"
+                        " (estimate.part11 if estimate.part9 >= float(stride3.candidate_keys) else 1.0)"
+                        " if stride2.candidate_keys == 1 else 1.0), 256.0 * (estimate.part108 / estimate.part108) *"
+                        " (estimate.part9 if 256.0 * (estimate.part108 / estimate.part108) >="
+                        " float(stride2.candidate_keys) else 1.0) if stride1.candidate_keys == 1 else 1.0) * 8.0)) *"
+                        " 1.0 / 1.0 + estimate.part109 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part11 if stride3.runs == 1 else 1.0), estimate.part9 *"
+                        " (estimate.part11 if estimate.part9 >= float(stride3.runs) else 1.0)"
+                        " if stride2.runs == 1 else 1.0), 256.0 * (estimate.part108 / estimate.part108) *"
+                        " (estimate.part9 if 256.0 * (estimate.part108 / estimate.part108) >= float(stride2.runs)"
+                        " else 1.0) if stride1.runs == 1 else 1.0) * 8.0))) + 1.0 *"
+                        " (0.0 + estimate.part15 * (1.0 + fitted.nest_load_run / estimate.part16) *"
+                        " (fitted.nest_l1_hit if estimate.part4 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
+                        " fitted.nest_spill_bytes * ((estimate.part119 - estimate.part120) *"
+                        " float(estimate.part104 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
+                ("estimate.part122", "float(cdiv(estimate.part107, gpu.sms)) * estimate.part121 / rate.clock"),
+                ("estimate.part123", "log2(float(next_power_of_2(256))) + 1.0"),
                 (
                     "estimate.part124",
                     (
-                        "max(estimate.part120, min(min(1 if estimate.part121 < 16 else estimate.part121, 16, 4)"
-                        " if stride2.histograms == 1 else 1, next_power_of_2(8)), estimate.part123)"
+                        "(log2(float(next_power_of_2(256))) * estimate.part123 / 2.0 +"
+                        " (estimate.part123 if next_power_of_2(256) > next_power_of_2(256) else 0.0)) *"
+                        " max(float(next_power_of_2(256)) / float(next_power_of_2(256)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part125",
                     (
-                        "cdiv(2048, cdiv(next_power_of_2(2048), 8)) * cdiv(next_power_of_2(2048), 8)"
-                        " if next_power_of_2(2048) >= 1024 and divides(64, 2048) else next_power_of_2(2048)"
+                        "max(min(min(estimate.part111 if gcd(16, stride2.runs, stride1.runs, M) < 16"
+                        " else gcd(16, stride2.runs, stride1.runs, M), 16, 2) if stride3.runs == 1 else 1, 1),"
+                        " min(min(estimate.part111 if gcd(16, stride3.runs, stride1.runs, groups) < 16"
+                        " else gcd(16, stride3.runs, stride1.runs, groups), 16, 2) if stride2.runs == 1 else 1, 1),"
+                        " min(min(estimate.part111 if gcd(16, stride3.runs, stride2.runs, 256) < 16"
+                        " else gcd(16, stride3.runs, stride2.runs, 256), estimate.part112, 2)"
+                        " if stride1.runs == 1 else 1, next_power_of_2(256)))"
                     ),
                 ),
-                (
-                    "estimate.part126",
-                    (
-                        "max(min(estimate.part124, next_power_of_2(8) * next_power_of_2(2048) //"
-                        " (estimate.part110 * gpu.warp_size)), 1)"
-                    ),
-                ),
+                ("estimate.part126", "min(gpu.warp_size, cdiv(next_power_of_2(256), estimate.part114))"),
                 (
                     "estimate.part127",
-                    "min(estimate.part110 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part126))",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * (float(estimate.part115 + estimate.part117 * 2 + estimate.part115 *"
+                        " estimate.part115 * 2) + estimate.part118 *"
+                        " (0.0 + (0.0 + fitted.select_exchange * estimate.part124 * 2.0 + 1.0 + 1.0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part117 * estimate.part115 *"
+                        " estimate.part115, estimate.part113)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part117 * estimate.part115 * estimate.part115,"
+                        " estimate.part125)) + (0.0 if min(estimate.part125,"
+                        " cdiv(next_power_of_2(256), estimate.part104 * gpu.warp_size)) == estimate.part114"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part118)) / 1.0) +"
+                        " (0.0 + estimate.part118 * (fitted.nest_shuffle * log2(float(estimate.part126)) +"
+                        " (fitted.nest_across_warps if estimate.part116 > estimate.part126 else 0.0)) *"
+                        " (fitted.select_exchange_crossings * estimate.part124 / estimate.part48)) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part115 * estimate.part115) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part115 * estimate.part115,"
+                        " estimate.part45)) + (0.0 if min(estimate.part45, cdiv(1, estimate.part104 * gpu.warp_size))"
+                        " == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part115 * estimate.part115))) / 1.0) + 0.0 + 0.0))"
+                    ),
                 ),
                 (
                     "estimate.part128",
                     (
-                        "min(next_power_of_2(8), cdiv(estimate.part110 * gpu.warp_size * estimate.part126,"
-                        " next_power_of_2(2048)))"
+                        "float(cdiv(estimate.part107, gpu.sms) * estimate.part104 * gpu.warp_size) * estimate.part127"
+                        " / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part129",
                     (
-                        "cdiv(1, min(1, cdiv(estimate.part110 * gpu.warp_size * estimate.part126, next_power_of_2(8) *"
-                        " next_power_of_2(2048))))"
+                        "max(float(cdiv(estimate.part107, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part120, rate.threads) /"
+                        " float(estimate.part104 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(0.0 * (0.0 + estimate.part109), 0.0 * (0.0 + estimate.part15)), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part130",
-                    (
-                        "cdiv(estimate.part125, estimate.part127) * cdiv(next_power_of_2(8), estimate.part128) *"
-                        " estimate.part129 * estimate.part129"
-                    ),
-                ),
-                (
-                    "estimate.part131",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part124 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part130) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part130, estimate.part129 * estimate.part129))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part132",
-                    "min(min(estimate.part131, 255.0), rate.registers / float(estimate.part110 * gpu.warp_size))",
-                ),
+                ("estimate.part130", "estimate.part101 + 1.0 * (1.0 / estimate.part53)"),
+                ("estimate.part131", "float(estimate.part107) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part132", "float(M * K * 4)"),
                 (
                     "estimate.part133",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part113 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part114, 8.0 *"
-                        " (estimate.part47 if 8.0 >= float(stride3.histograms) else 1.0)"
-                        " if stride2.histograms == 1 else 1.0), 2048.0 *"
-                        " (8.0 if 2048.0 >= float(stride2.histograms) else 1.0) if stride1.histograms == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0 + estimate.part50 * (1.0 + fitted.nest_store_run / estimate.part115) +"
-                        " estimate.part116 * (1.0 + fitted.nest_store_run / estimate.part117)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part131 - estimate.part132) *"
-                        " float(estimate.part110 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part134", "float(cdiv(estimate.part46, gpu.sms)) * estimate.part133 / rate.clock"),
-                ("estimate.part135", "cdiv(estimate.part125, estimate.part127) * estimate.part129 * estimate.part129"),
                 (
-                    "estimate.part136",
-                    (
-                        "min(1 if gcd(16, stride1.prefix, M) < 16 else gcd(16, stride1.prefix, M), 16, 4)"
-                        " if stride2.prefix == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part137",
-                    (
-                        "min(1 if gcd(16, stride2.prefix, groups) < 16 else gcd(16, stride2.prefix, groups), 16, 4)"
-                        " if stride1.prefix == 1 else 1"
-                    ),
-                ),
-                ("estimate.part138", "max(min(estimate.part136, 1), min(estimate.part137, 1))"),
-                (
-                    "estimate.part139",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part129 * estimate.part129)",
-                ),
-                (
-                    "estimate.part140",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.rank_left, M) < 16"
-                        " else gcd(16, stride1.rank_left, M), 16, 2) if stride2.rank_left == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride2.rank_left, groups) < 16"
-                        " else gcd(16, stride2.rank_left, groups), 16, 2) if stride1.rank_left == 1 else 1, 1))"
-                    ),
-                ),
-                ("estimate.part141", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part126))"),
-                (
-                    "estimate.part142",
-                    (
-                        "float(estimate.part129 * estimate.part129) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part141)) +"
-                        " (fitted.nest_across_warps if estimate.part127 > estimate.part141 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part143",
-                    "min(next_power_of_2(8), cdiv(gpu.warp_size * estimate.part126, next_power_of_2(2048)))",
-                ),
-                (
-                    "estimate.part144",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part129 * estimate.part129 * 2 + estimate.part135 * 15 +"
-                        " cdiv(estimate.part125, estimate.part127) + estimate.part130 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part130, estimate.part124)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part129 * estimate.part129, estimate.part138)) +"
-                        " (0.0 if min(estimate.part138, cdiv(1, estimate.part110 * gpu.warp_size)) == 0"
-                        " else estimate.part139)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part129 * estimate.part129, estimate.part140)) +"
-                        " (0.0 if min(estimate.part140, cdiv(1, estimate.part110 * gpu.warp_size)) == 0"
-                        " else estimate.part139)) / 1.0) +"
-                        " (0.0 + estimate.part142 + float(estimate.part135) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part143)) +"
-                        " (fitted.nest_across_warps if estimate.part128 > estimate.part143 else 0.0)) * 1.0 +"
-                        " estimate.part142) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part145",
-                    (
-                        "float(cdiv(estimate.part46, gpu.sms) * estimate.part110 * gpu.warp_size) * estimate.part144 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part146",
-                    (
-                        "max(float(cdiv(estimate.part46, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part132, rate.threads) /"
-                        " float(estimate.part110 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part113), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part147",
-                    "fitted.nest_dram * (estimate.part70 + estimate.part69 + estimate.part73) / rate.memory",
-                ),
-                ("estimate.part148", "max(min(estimate.part136, tile.m), min(estimate.part137, tile.g))"),
-                (
-                    "estimate.part149",
-                    (
-                        "16.0 + (estimate.part93 + (1.0 if estimate.part148 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part88 * estimate.part90) + 0.0 + estimate.part94) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part150",
-                    (
-                        "(0.0 + 1.0 * (estimate.part81 + estimate.part79 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.prefix == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part9 if estimate.part7 >= float(stride2.prefix) else 1.0)"
-                        " if stride1.prefix == 1 else 1.0) * 4.0)) * estimate.part80 / 1.0 + estimate.part82) +"
-                        " fitted.nest_spill_bytes * ((estimate.part149 -"
-                        " min(min(estimate.part149, 255.0), estimate.part26)) * float(config.warps * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part151", "float(cdiv(estimate.part74, gpu.sms)) * estimate.part150 / rate.clock"),
-                (
-                    "estimate.part152",
-                    (
-                        "fitted.nest_issue * float(estimate.part88 + estimate.part89 * estimate.part90 *"
-                        " (27 + (1 if given.bias else 0)) + estimate.part89 * 2 + estimate.part88 * estimate.part90 *"
-                        " 2)"
-                    ),
-                ),
-                (
-                    "estimate.part153",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (estimate.part152 + (estimate.part101 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part88 * estimate.part90, estimate.part148)) +"
-                        " (0.0 if min(estimate.part148, estimate.part99) == 0 else estimate.part100)) / 1.0 +"
-                        " estimate.part103) + 0.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part154", "estimate.part98 * estimate.part153 / rate.lanes / rate.clock"),
-                ("estimate.part155", "float(gpu.shared_bytes) / max(0.0 * (estimate.part106 + estimate.part79), 1.0)"),
-                (
-                    "estimate.part156",
-                    (
-                        "max(float(cdiv(estimate.part74, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part149, 255.0), estimate.part26),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part155), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part157", "fit(8, next_power_of_2(2048) // 128)"),
-                ("estimate.part158", "float(min(M * groups * 2048, estimate.part71) * 4)"),
-                ("estimate.part159", "2048.0 * estimate.part47 * estimate.part48 * 4.0"),
-                (
-                    "estimate.part160",
-                    (
-                        "max(max(1.0, estimate.part48 if stride2.prefix_2 == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part48 if estimate.part47 >= float(stride2.prefix_2) else 1.0)"
-                        " if stride1.prefix_2 == 1 else 1.0) * 4.0"
-                    ),
-                ),
-                (
-                    "estimate.part161",
-                    (
-                        "max(max(1.0, estimate.part48 if stride2.rank_left_2 == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part48 if estimate.part47 >= float(stride2.rank_left_2) else 1.0)"
-                        " if stride1.rank_left_2 == 1 else 1.0) * 8.0"
-                    ),
-                ),
-                (
-                    "estimate.part162",
-                    (
-                        "max(min(max(estimate.part120, estimate.part123), next_power_of_2(2048) //"
-                        " (estimate.part157 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part163",
-                    "cdiv(1, min(1, cdiv(estimate.part157 * gpu.warp_size * estimate.part162, next_power_of_2(2048))))",
-                ),
-                (
-                    "estimate.part164",
-                    "min(estimate.part157 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part162))",
-                ),
-                ("estimate.part165", "cdiv(estimate.part125, estimate.part164) * estimate.part163 * estimate.part163"),
-                (
-                    "estimate.part166",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part138 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part163 * estimate.part163) +"
-                        " (1.0 if max(estimate.part120, estimate.part123) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part165) + (2.0 if estimate.part140 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part163 * estimate.part163) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part163 * estimate.part163, estimate.part165))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part167",
-                    "min(min(estimate.part166, 255.0), rate.registers / float(estimate.part157 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part168",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part50 * (1.0 + fitted.nest_load_run / estimate.part115) * 1.0 /"
-                        " 1.0 + estimate.part159 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part114, 2048.0 if stride1.histograms == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part116 * (1.0 + fitted.nest_load_run / estimate.part117) * 1.0 / 1.0 +"
-                        " estimate.part50 * (1.0 + fitted.nest_store_run / estimate.part160) + estimate.part116 *"
-                        " (1.0 + fitted.nest_store_run / estimate.part161)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part166 - estimate.part167) * float(estimate.part157 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part169", "float(cdiv(estimate.part46, gpu.sms)) * estimate.part168 / rate.clock"),
-                (
-                    "estimate.part170",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part163 * estimate.part163)",
-                ),
-                (
-                    "estimate.part171",
-                    (
-                        "min(1 if gcd(16, stride1.prefix_2, M) < 16 else gcd(16, stride1.prefix_2, M), 16, 4)"
-                        " if stride2.prefix_2 == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part172",
-                    (
-                        "min(1 if gcd(16, stride2.prefix_2, groups) < 16"
-                        " else gcd(16, stride2.prefix_2, groups), 16, 4) if stride1.prefix_2 == 1 else 1"
-                    ),
-                ),
-                ("estimate.part173", "max(min(estimate.part171, 1), min(estimate.part172, 1))"),
-                (
-                    "estimate.part174",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.rank_left_2, M) < 16"
-                        " else gcd(16, stride1.rank_left_2, M), 16, 2) if stride2.rank_left_2 == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride2.rank_left_2, groups) < 16"
-                        " else gcd(16, stride2.rank_left_2, groups), 16, 2) if stride1.rank_left_2 == 1 else 1, 1))"
-                    ),
-                ),
-                ("estimate.part175", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part162))"),
-                (
-                    "estimate.part176",
-                    (
-                        "float(estimate.part163 * estimate.part163) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part175)) +"
-                        " (fitted.nest_across_warps if estimate.part164 > estimate.part175 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part177",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part163 * estimate.part163 * 6 + estimate.part165 * 16 +"
-                        " cdiv(estimate.part125, estimate.part164)) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part163 * estimate.part163,"
-                        " estimate.part138)) + (0.0 if min(estimate.part138,"
-                        " cdiv(1, estimate.part157 * gpu.warp_size)) == 0 else estimate.part170)) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part165, max(estimate.part120, estimate.part123)))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part163 * estimate.part163,"
-                        " estimate.part140)) + (0.0 if min(estimate.part140,"
-                        " cdiv(1, estimate.part157 * gpu.warp_size)) == 0 else estimate.part170)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part163 * estimate.part163, estimate.part173)) +"
-                        " (0.0 if min(estimate.part173, cdiv(1, estimate.part157 * gpu.warp_size)) == 0"
-                        " else estimate.part170)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part163 * estimate.part163, estimate.part174)) +"
-                        " (0.0 if min(estimate.part174, cdiv(1, estimate.part157 * gpu.warp_size)) == 0"
-                        " else estimate.part170)) / 1.0) + (0.0 + estimate.part176 + estimate.part176) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part178",
-                    (
-                        "float(cdiv(estimate.part46, gpu.sms) * estimate.part157 * gpu.warp_size) * estimate.part177 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part179",
-                    (
-                        "max(float(cdiv(estimate.part46, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part167, rate.threads) /"
-                        " float(estimate.part157 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part50 + estimate.part159 + estimate.part116), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part180", "max(min(estimate.part171, tile.m), min(estimate.part172, tile.g))"),
-                (
-                    "estimate.part181",
-                    (
-                        "16.0 + (estimate.part93 + (1.0 if estimate.part180 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part88 * estimate.part90) + 0.0 + estimate.part94) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part182",
-                    (
-                        "(0.0 + 1.0 * (estimate.part81 + estimate.part79 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.prefix_2 == 1"
-                        " else 1.0), estimate.part7 * (estimate.part9"
-                        " if estimate.part7 >= float(stride2.prefix_2) else 1.0) if stride1.prefix_2 == 1 else 1.0) *"
-                        " 4.0)) * estimate.part80 / 1.0 + estimate.part82) + fitted.nest_spill_bytes *"
-                        " ((estimate.part181 - min(min(estimate.part181, 255.0), estimate.part26)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part183", "float(cdiv(estimate.part74, gpu.sms)) * estimate.part182 / rate.clock"),
-                (
-                    "estimate.part184",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (estimate.part152 + (estimate.part101 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part88 * estimate.part90, estimate.part180)) +"
-                        " (0.0 if min(estimate.part180, estimate.part99) == 0 else estimate.part100)) / 1.0 +"
-                        " estimate.part103) + 0.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part185", "estimate.part98 * estimate.part184 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part186",
-                    (
-                        "max(float(cdiv(estimate.part74, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part181, 255.0), estimate.part26),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part155), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part187", "fit(8, next_power_of_2(1024) // 128)"),
-                ("estimate.part188", "float(min(M * groups * 1024, estimate.part71) * 4)"),
-                ("estimate.part189", "1024.0 * estimate.part47 * estimate.part48 * 4.0"),
-                ("estimate.part190", "gcd(16, stride4.histograms, stride3.histograms, stride2.histograms, 1024)"),
-                (
-                    "estimate.part191",
-                    (
-                        "max(estimate.part120, min(min(1 if estimate.part190 < 16 else estimate.part190, 16, 4)"
-                        " if stride1.histograms == 1 else 1, next_power_of_2(1024)))"
-                    ),
-                ),
-                (
-                    "estimate.part192",
-                    "max(min(estimate.part191, next_power_of_2(1024) // (estimate.part187 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part193",
-                    "cdiv(1, min(1, cdiv(estimate.part187 * gpu.warp_size * estimate.part192, next_power_of_2(1024))))",
-                ),
-                (
-                    "estimate.part194",
-                    (
-                        "cdiv(1024, cdiv(next_power_of_2(1024), 8)) * cdiv(next_power_of_2(1024), 8)"
-                        " if next_power_of_2(1024) >= 1024 and divides(64, 1024) else next_power_of_2(1024)"
-                    ),
-                ),
-                (
-                    "estimate.part195",
-                    "min(estimate.part187 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part192))",
-                ),
-                ("estimate.part196", "cdiv(estimate.part194, estimate.part195) * estimate.part193 * estimate.part193"),
-                (
-                    "estimate.part197",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part173 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part193 * estimate.part193) +"
-                        " (1.0 if estimate.part191 > 1 else fitted.nest_scalar_registers) * float(estimate.part196) +"
-                        " (2.0 if estimate.part174 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part193 * estimate.part193) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part193 * estimate.part193, estimate.part196))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part198",
-                    "min(min(estimate.part197, 255.0), rate.registers / float(estimate.part187 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part199",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part50 * (1.0 + fitted.nest_load_run / estimate.part160) * 1.0 /"
-                        " 1.0 + estimate.part189 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part114, 1024.0 if stride1.histograms == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part116 * (1.0 + fitted.nest_load_run / estimate.part161) * 1.0 / 1.0 +"
-                        " estimate.part50 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part48 if stride2.prefix_3 == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part48 if estimate.part47 >= float(stride2.prefix_3) else 1.0)"
-                        " if stride1.prefix_3 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part197 - estimate.part198) * float(estimate.part187 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part200", "float(cdiv(estimate.part46, gpu.sms)) * estimate.part199 / rate.clock"),
-                (
-                    "estimate.part201",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part193 * estimate.part193)",
-                ),
-                (
-                    "estimate.part202",
-                    (
-                        "min(1 if gcd(16, stride2.prefix_3, groups) < 16"
-                        " else gcd(16, stride2.prefix_3, groups), 16, 4) if stride1.prefix_3 == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part203",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.prefix_3, M) < 16 else gcd(16, stride1.prefix_3, M), 16, 4)"
-                        " if stride2.prefix_3 == 1 else 1, 1), min(estimate.part202, 1))"
-                    ),
-                ),
-                ("estimate.part204", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part192))"),
-                (
-                    "estimate.part205",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part193 * estimate.part193 * 5 + estimate.part196 * 14 +"
-                        " cdiv(estimate.part194, estimate.part195)) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part193 * estimate.part193,"
-                        " estimate.part173)) + (0.0 if min(estimate.part173,"
-                        " cdiv(1, estimate.part187 * gpu.warp_size)) == 0 else estimate.part201)) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part196, estimate.part191)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part193 * estimate.part193, estimate.part174)) +"
-                        " (0.0 if min(estimate.part174, cdiv(1, estimate.part187 * gpu.warp_size)) == 0"
-                        " else estimate.part201)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part193 * estimate.part193, estimate.part203)) +"
-                        " (0.0 if min(estimate.part203, cdiv(1, estimate.part187 * gpu.warp_size)) == 0"
-                        " else estimate.part201)) / 1.0) +"
-                        " (0.0 + float(estimate.part193 * estimate.part193) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part204)) +"
-                        " (fitted.nest_across_warps if estimate.part195 > estimate.part204 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part206",
-                    (
-                        "float(cdiv(estimate.part46, gpu.sms) * estimate.part187 * gpu.warp_size) * estimate.part205 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part207",
-                    (
-                        "max(float(cdiv(estimate.part46, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part198, rate.threads) /"
-                        " float(estimate.part187 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part50 + estimate.part189 + estimate.part116), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part208", "cdiv(max(E // groups, 0), 1024)"),
-                ("estimate.part209", "M * groups * estimate.part208 * 1024"),
-                ("estimate.part210", "float(min(estimate.part209, M * E) * bytes_of(T))"),
-                ("estimate.part211", "float(min(groups * estimate.part208 * 1024, E) * 4)"),
-                ("estimate.part212", "M * max(groups, 0) * 4 * estimate.part208"),
-                ("estimate.part213", "float(min(M * groups * estimate.part208 * 4, estimate.part212) * 4)"),
-                (
-                    "estimate.part214",
-                    "tiles(M, 1) * tiles(4, tile.edge) * tiles(groups, tile.g) * tiles(estimate.part208, tile.i_tile)",
-                ),
-                (
-                    "estimate.part215",
-                    "float(max(estimate.part208, 1)) / float(cdiv(max(estimate.part208, 1), tile.i_tile))",
-                ),
-                ("estimate.part216", "1024.0 * estimate.part215 * estimate.part7 * float(bytes_of(T))"),
-                ("estimate.part217", "1024.0 * estimate.part215 * estimate.part7 * 4.0"),
-                (
-                    "estimate.part218",
-                    (
-                        "0.0 + estimate.part216 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, 1024.0 * estimate.part215 if stride1.logits == 1 else 1.0) * float(bytes_of(T))))"
-                        " * (fitted.nest_l1_hit if estimate.part210 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part217 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, 1024.0 * estimate.part215 if stride1.bias == 1 else 1.0) * 4.0))"
-                        " if given.bias else 0.0) * (fitted.nest_l1_hit"
-                        " if estimate.part211 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0 * estimate.part7 *"
-                        " 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.prefix_3 == 1 else 1.0) * 4.0)) * estimate.part80 / 1.0"
-                    ),
-                ),
-                ("estimate.part219", "4.0 / float(cdiv(4, tile.edge))"),
-                ("estimate.part220", "max(1.0, estimate.part7 if stride3.ahead == 1 else 1.0)"),
-                ("estimate.part221", "gcd(16, stride2.logits, 1024) < 16"),
-                (
-                    "estimate.part222",
-                    "gcd(16, 1024, estimate.part208, stride2.logits, stride4.ahead, stride3.ahead, stride2.ahead)",
-                ),
-                ("estimate.part223", "max(estimate.part222 if estimate.part222 < 16 else 1, 1)"),
-                ("estimate.part224", "gcd(16, E // groups, 1024)"),
-                (
-                    "estimate.part225",
-                    (
-                        "min(min(estimate.part223 if estimate.part221"
-                        " else gcd(16, stride2.logits, 1024), estimate.part224, 16 // bytes_of(T))"
-                        " if stride1.logits == 1 else 1, next_power_of_2(1024))"
-                    ),
-                ),
-                (
-                    "estimate.part226",
-                    (
-                        "max(min(estimate.part225, tile.edge * tile.g * tile.i_tile * next_power_of_2(1024) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part227",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part226))",
-                ),
-                (
-                    "estimate.part228",
-                    (
-                        "cdiv(tile.i_tile, min(tile.i_tile,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part226, next_power_of_2(1024))))"
-                    ),
-                ),
-                (
-                    "estimate.part229",
-                    (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part226, tile.i_tile *"
-                        " next_power_of_2(1024))))"
-                    ),
-                ),
-                ("estimate.part230", "cdiv(estimate.part194, estimate.part227) * estimate.part228 * estimate.part229"),
-                (
-                    "estimate.part231",
-                    (
-                        "min(min(estimate.part223 if gcd(16, 1024) < 16 else gcd(16, 1024), estimate.part224, 4)"
-                        " if stride1.bias == 1 else 1, next_power_of_2(1024))"
-                    ),
-                ),
-                ("estimate.part232", "1.0 if min(estimate.part202, tile.g) > 1 else fitted.nest_scalar_registers"),
-                (
-                    "estimate.part233",
-                    (
-                        "cdiv(tile.edge, min(tile.edge, cdiv(config.warps * gpu.warp_size * estimate.part226, tile.g *"
-                        " tile.i_tile * next_power_of_2(1024))))"
-                    ),
-                ),
-                (
-                    "estimate.part234",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part225 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part230) +"
-                        " ((1.0 if estimate.part231 > 1 else fitted.nest_scalar_registers) * float(estimate.part230)"
-                        " if given.bias else 0.0) + estimate.part232 * float(estimate.part229) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part230, estimate.part229, estimate.part228 *"
-                        " estimate.part229 * estimate.part233))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part235",
-                    (
-                        "(0.0 + 1.0 * (estimate.part218 + 1.0 * estimate.part215 * estimate.part7 * estimate.part219 *"
-                        " 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(estimate.part220, estimate.part219 *"
-                        " (estimate.part7 if estimate.part219 >= float(stride3.ahead) else 1.0)"
-                        " if stride2.ahead == 1 else 1.0), estimate.part215 *"
-                        " (estimate.part219 if estimate.part215 >= float(stride2.ahead) else 1.0)"
-                        " if stride1.ahead == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part234 - min(min(estimate.part234, 255.0), estimate.part26)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part236", "float(cdiv(estimate.part214, gpu.sms)) * estimate.part235 / rate.clock"),
-                (
-                    "estimate.part237",
-                    "cdiv(next_power_of_2(1024) * tile.i_tile * tile.g, config.warps * gpu.warp_size)",
-                ),
-                ("estimate.part238", "min(estimate.part202, tile.g, cdiv(tile.g, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part239", "gcd(16, stride4.ahead, stride2.ahead, stride1.ahead, groups)"),
-                ("estimate.part240", "gcd(16, stride4.ahead, stride3.ahead, stride1.ahead, 4)"),
-                ("estimate.part241", "gcd(16, stride4.ahead, stride3.ahead, stride2.ahead, estimate.part208)"),
-                (
-                    "estimate.part242",
-                    (
-                        "max(min(min(estimate.part223 if estimate.part239 < 16 else estimate.part239, 16, 4)"
-                        " if stride3.ahead == 1 else 1, tile.g),"
-                        " min(min(estimate.part223 if estimate.part240 < 16 else estimate.part240, 16, 4)"
-                        " if stride2.ahead == 1 else 1, tile.edge),"
-                        " min(min(estimate.part223 if estimate.part241 < 16 else estimate.part241, 16, 4)"
-                        " if stride1.ahead == 1 else 1, tile.i_tile))"
-                    ),
-                ),
-                ("estimate.part243", "float(estimate.part228 * estimate.part229 * estimate.part233)"),
-                ("estimate.part244", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part226))"),
-                (
-                    "estimate.part245",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part229 * 2 + estimate.part228 + estimate.part233 * 2 +"
-                        " estimate.part230 * estimate.part233 * 5 + cdiv(estimate.part194, estimate.part227) *"
-                        " estimate.part228 * 2 + estimate.part230 * (30 + (1 if given.bias else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part230, estimate.part225)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part230, estimate.part231)) +"
-                        " (0.0 if min(estimate.part231, estimate.part237) == estimate.part226"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part230))) / 1.0"
-                        " if given.bias else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part229, min(estimate.part202, tile.g))) +"
-                        " (0.0 if estimate.part238 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part229))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part228 * estimate.part229 * estimate.part233,"
-                        " estimate.part242)) + (0.0 if min(estimate.part242,"
-                        " cdiv(tile.i_tile * tile.g * tile.edge, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part243)) / 1.0) +"
-                        " (0.0 + estimate.part243 * (fitted.nest_shuffle * log2(float(estimate.part244)) +"
-                        " (fitted.nest_across_warps if estimate.part227 > estimate.part244 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part246",
-                    (
-                        "float(cdiv(estimate.part214, gpu.sms) * config.warps * gpu.warp_size) * estimate.part245 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part247",
-                    (
-                        "0.0 * (0.0 + estimate.part216 + (estimate.part217 if given.bias else 0.0) + 1.0 *"
-                        " estimate.part7 * 4.0)"
-                    ),
-                ),
-                (
-                    "estimate.part248",
-                    (
-                        "max(float(cdiv(estimate.part214, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part234, 255.0), estimate.part26),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(estimate.part247, 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part249", "float(estimate.part214) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part250",
-                    "float(min(M * groups * estimate.part208 * 2 * estimate.part208, estimate.part212) * 4)",
-                ),
-                ("estimate.part251", "M * max(groups, 0) * 2"),
-                ("estimate.part252", "float(min(estimate.part209, estimate.part251) * 8)"),
-                (
-                    "estimate.part253",
-                    (
-                        "tiles(M, 1) * tiles(groups, tile.g) * tiles(estimate.part208, tile.i_tile) *"
-                        " tiles(2, tile.bucket)"
-                    ),
-                ),
-                (
-                    "estimate.part254",
-                    "float(max(estimate.part208, 1)) / float(cdiv(max(estimate.part208, 1), tile.i_tiles))",
-                ),
-                ("estimate.part255", "2.0 / float(cdiv(2, tile.bucket))"),
-                (
-                    "estimate.part256",
-                    "1.0 * estimate.part254 * estimate.part255 * estimate.part215 * estimate.part7 * 4.0",
-                ),
-                (
-                    "estimate.part257",
-                    (
-                        "min(min(1 if estimate.part221 else gcd(16, stride2.logits, 1024), estimate.part224, 16 //"
-                        " bytes_of(T)) if stride1.logits == 1 else 1, next_power_of_2(1024))"
-                    ),
-                ),
-                (
-                    "estimate.part258",
-                    (
-                        "max(min(estimate.part257, max(tile.g * tile.i_tile * tile.bucket * next_power_of_2(1024),"
-                        " tile.g * tile.i_tile * tile.bucket * tile.i_tiles) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part259",
-                    (
-                        "cdiv(next_power_of_2(1024), min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(1024), estimate.part258)))"
-                    ),
-                ),
-                (
-                    "estimate.part260",
-                    (
-                        "cdiv(tile.i_tile, min(tile.i_tile,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part258, tile.bucket * next_power_of_2(1024))))"
-                    ),
-                ),
-                (
-                    "estimate.part261",
-                    (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part258, tile.i_tile *"
-                        " tile.bucket * next_power_of_2(1024))))"
-                    ),
-                ),
-                ("estimate.part262", "float(estimate.part259 * estimate.part260 * estimate.part261)"),
-                (
-                    "estimate.part263",
-                    (
-                        "min(min(1 if gcd(16, 1024) < 16 else gcd(16, 1024), estimate.part224, 4)"
-                        " if stride1.bias == 1 else 1, next_power_of_2(1024))"
-                    ),
-                ),
-                ("estimate.part264", "gcd(16, estimate.part208, stride4.ahead, stride3.ahead, stride2.ahead)"),
-                (
-                    "estimate.part265",
-                    (
-                        "max(0 if stride1.ahead == 1 and estimate.part208 > 0 and estimate.part208 % 2 == 1"
-                        " else estimate.part264 if estimate.part264 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part266", "gcd(16, stride4.ahead, stride3.ahead, stride1.ahead, 2)"),
-                (
-                    "estimate.part267",
-                    (
-                        "max(min(min(estimate.part265 if estimate.part239 < 16 else estimate.part239, 16, 4)"
-                        " if stride3.ahead == 1 else 1, tile.g),"
-                        " min(min(estimate.part265 if estimate.part266 < 16 else estimate.part266, gcd(16, 1), 4)"
-                        " if stride2.ahead == 1 else 1, tile.bucket),"
-                        " min(min(estimate.part265 if estimate.part241 < 16 else estimate.part241, 16, 4)"
-                        " if stride1.ahead == 1 else 1, tile.i_tiles))"
-                    ),
-                ),
-                ("estimate.part268", "min(config.warps * gpu.warp_size, cdiv(tile.i_tiles, estimate.part258))"),
-                (
-                    "estimate.part269",
-                    (
-                        "cdiv(tile.bucket, min(tile.bucket,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part258, next_power_of_2(1024))))"
-                    ),
-                ),
-                ("estimate.part270", "cdiv(tile.i_tiles, estimate.part268) * estimate.part269 * estimate.part260"),
-                (
-                    "estimate.part271",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part257 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part262 +"
-                        " ((1.0 if estimate.part263 > 1 else fitted.nest_scalar_registers) * estimate.part262"
-                        " if given.bias else 0.0) + estimate.part232 * float(estimate.part261) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part259 * estimate.part260 * estimate.part261,"
-                        " estimate.part261))) + (0.0 + (1.0 if estimate.part267 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part270 * estimate.part261) + float(estimate.part270 * estimate.part261) +"
-                        " fitted.nest_registers * float(estimate.part270 * estimate.part261))"
-                    ),
-                ),
-                (
-                    "estimate.part272",
-                    (
-                        "(0.0 + float(cdiv(estimate.part208, tile.i_tiles)) *"
-                        " (0.0 + estimate.part256 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(estimate.part220, estimate.part255 *"
-                        " (estimate.part7 if estimate.part255 >= float(stride3.ahead) else 1.0)"
-                        " if stride2.ahead == 1 else 1.0), estimate.part254 *"
-                        " (estimate.part255 if estimate.part254 >= float(stride2.ahead) else 1.0)"
-                        " if stride1.ahead == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (estimate.part218 + 1024.0 * estimate.part215 * estimate.part7 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.chosen == 1"
-                        " else 1.0), 1024.0 * estimate.part215 *"
-                        " (estimate.part7 if 1024.0 * estimate.part215 >= float(stride2.chosen) else 1.0)"
-                        " if stride1.chosen == 1 else 1.0) * 8.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part271 - min(min(estimate.part271, 255.0), estimate.part26)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(estimate.part208, tile.i_tiles), 1))))"
-                        " / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part273", "float(cdiv(estimate.part253, gpu.sms)) * estimate.part272 / rate.clock"),
-                ("estimate.part274", "config.stages if estimate.part258 > 1 else 1"),
-                (
-                    "estimate.part275",
-                    (
-                        "min(1 if gcd(16, stride3.chosen, stride1.chosen, groups) < 16"
-                        " else gcd(16, stride3.chosen, stride1.chosen, groups), 16, 2) if stride2.chosen == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part276",
-                    (
-                        "max(min(estimate.part275, tile.g),"
-                        " min(min(1 if gcd(16, stride3.chosen, stride2.chosen, 1024) < 16"
-                        " else gcd(16, stride3.chosen, stride2.chosen, 1024), gcd(16, 1024), 2)"
-                        " if stride1.chosen == 1 else 1, next_power_of_2(1024)))"
-                    ),
-                ),
-                (
-                    "estimate.part277",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part208, tile.i_tiles)) *"
-                        " (fitted.nest_issue * float(estimate.part270 * estimate.part261 * 3 + estimate.part270 +"
-                        " cdiv(tile.i_tiles, estimate.part268) * estimate.part260 * 2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part270 * estimate.part261,"
-                        " estimate.part267)) + (0.0 if min(estimate.part267,"
-                        " cdiv(tile.i_tiles * tile.bucket * tile.i_tile * tile.g, config.warps * gpu.warp_size)) =="
-                        " estimate.part258 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part270 * estimate.part261))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part274 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * float(estimate.part261 * 2 + estimate.part260 + estimate.part269"
-                        " + estimate.part259 * estimate.part269 * estimate.part260 * estimate.part261 * 13 +"
-                        " estimate.part259 * estimate.part260 * 5 + estimate.part259 * estimate.part260 *"
-                        " estimate.part261 * (36 + (1 if given.bias else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part259 * estimate.part260 *"
-                        " estimate.part261, estimate.part257)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part259 * estimate.part260 * estimate.part261,"
-                        " estimate.part263)) + (0.0 if min(estimate.part263, estimate.part237) == estimate.part258"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part262)) / 1.0"
-                        " if given.bias else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part261, min(estimate.part202, tile.g))) +"
-                        " (0.0 if estimate.part238 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part261))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part259 * estimate.part260 * estimate.part261,"
-                        " estimate.part276)) + (0.0 if min(estimate.part276, estimate.part237) == estimate.part258"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part262)) / 1.0) +"
-                        " (0.0 + float(estimate.part269 * estimate.part260 * estimate.part261) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i_tiles, estimate.part258))))"
-                        " + (fitted.nest_across_warps if estimate.part268 >"
-                        " min(gpu.warp_size, cdiv(tile.i_tiles, estimate.part258)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part278",
-                    (
-                        "float(cdiv(estimate.part253, gpu.sms) * config.warps * gpu.warp_size) * estimate.part277 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part279",
-                    (
-                        "max(float(cdiv(estimate.part253, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part271, 255.0), estimate.part26),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part274 - 1) * (0.0 + estimate.part256), estimate.part247), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part280",
-                    (
-                        "0.0 + float(cdiv(estimate.part208, tile.i_tiles)) *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part274 - 1)))) + 1.0 *"
-                        " (1.0 / estimate.part38)"
-                    ),
-                ),
-                ("estimate.part281", "float(estimate.part253) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part282", "max(next_power_of_2(2), fit(estimate.part208, min(4096, config.merge)))"),
-                ("estimate.part283", "float(fit(8, estimate.part282 // 128))"),
-                ("estimate.part284", "float(min(M * groups * estimate.part208, estimate.part212) * 4)"),
-                ("estimate.part285", "float(min(M * groups * 2, estimate.part251) * 8)"),
-                (
-                    "estimate.part286",
-                    (
-                        "estimate.part285 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part285, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part287", "cdiv(estimate.part208, fit(estimate.part208, min(4096, config.merge)))"),
-                (
-                    "estimate.part288",
-                    (
-                        "float(max(estimate.part208, 1)) /"
-                        " float(cdiv(max(estimate.part208, 1), fit(estimate.part208, min(4096, config.merge))))"
-                    ),
-                ),
-                ("estimate.part289", "1.0 * estimate.part288 * estimate.part47 * estimate.part48 * 4.0"),
-                ("estimate.part290", "2.0 * estimate.part47 * estimate.part48 * 8.0"),
-                (
-                    "estimate.part291",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.chosen, stride1.chosen, M) < 16"
-                        " else gcd(16, stride2.chosen, stride1.chosen, M), 16, 2) if stride3.chosen == 1 else 1, 1),"
-                        " min(estimate.part275, 1), min(min(1 if gcd(16, stride3.chosen, stride2.chosen, 2) < 16"
-                        " else gcd(16, stride3.chosen, stride2.chosen, 2), 16, 2) if stride1.chosen == 1"
-                        " else 1, next_power_of_2(2)))"
-                    ),
-                ),
-                ("estimate.part292", "fit(8, estimate.part282 // 128) * gpu.warp_size"),
-                ("estimate.part293", "gcd(16, stride3.ahead, stride2.ahead, stride1.ahead, M)"),
-                (
-                    "estimate.part294",
-                    (
-                        "max(min(min(1 if estimate.part293 < 16 else estimate.part293, 16, 4)"
-                        " if stride4.ahead == 1 else 1, 1),"
-                        " min(min(1 if estimate.part239 < 16 else estimate.part239, 16, 4) if stride3.ahead == 1"
-                        " else 1, 1), min(min(1 if estimate.part241 < 16 else estimate.part241, 16, 4)"
-                        " if stride1.ahead == 1 else 1, fit(estimate.part208, min(4096, config.merge))))"
-                    ),
-                ),
-                ("estimate.part295", "max(min(estimate.part294, estimate.part282 // estimate.part292), 1)"),
-                ("estimate.part296", "min(estimate.part292, cdiv(next_power_of_2(2), estimate.part295))"),
-                ("estimate.part297", "cdiv(1, min(1, cdiv(estimate.part292 * estimate.part295, next_power_of_2(2))))"),
-                (
-                    "estimate.part298",
-                    (
-                        "cdiv(cdiv(2, cdiv(next_power_of_2(2), 8)) * cdiv(next_power_of_2(2), 8)"
-                        " if next_power_of_2(2) >= 1024 and divides(64, 2) else next_power_of_2(2), estimate.part296)"
-                        " * estimate.part297 * estimate.part297"
-                    ),
-                ),
-                ("estimate.part299", "cdiv(fit(estimate.part208, min(4096, config.merge)), estimate.part295)"),
-                (
-                    "estimate.part300",
-                    (
-                        "cdiv(fit(estimate.part208, min(4096, config.merge)), min(estimate.part292, estimate.part299))"
-                        " * estimate.part297 * estimate.part297"
-                    ),
-                ),
-                (
-                    "estimate.part301",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part291 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part298) + 0.0 + fitted.nest_registers * float(estimate.part298)) +"
-                        " (0.0 + (1.0 if estimate.part294 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part300) + float(estimate.part300) + fitted.nest_registers *"
-                        " float(estimate.part300))"
-                    ),
-                ),
-                ("estimate.part302", "min(min(estimate.part301, 255.0), rate.registers / float(estimate.part292))"),
-                (
-                    "estimate.part303",
-                    (
-                        "(0.0 + float(estimate.part287) *"
-                        " (0.0 + estimate.part289 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part48 if stride4.ahead == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part48 if estimate.part47 >= float(stride4.ahead) else 1.0)"
-                        " if stride3.ahead == 1 else 1.0), estimate.part288 if stride1.ahead == 1 else 1.0) * 4.0)) *"
-                        " 1.0 / 1.0) + 1.0 * (0.0 + estimate.part290 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part48 if stride3.chosen == 1"
-                        " else 1.0), estimate.part47 * (estimate.part48"
-                        " if estimate.part47 >= float(stride3.chosen) else 1.0) if stride2.chosen == 1 else 1.0), 2.0"
-                        " * (estimate.part47 if 2.0 >= float(stride2.chosen) else 1.0) if stride1.chosen == 1"
-                        " else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part290 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part48 if stride3.best_2 == 1"
-                        " else 1.0), estimate.part47 * (estimate.part48"
-                        " if estimate.part47 >= float(stride3.best_2) else 1.0) if stride2.best_2 == 1 else 1.0), 2.0"
-                        " * (estimate.part47 if 2.0 >= float(stride2.best_2) else 1.0) if stride1.best_2 == 1"
-                        " else 1.0) * 8.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part301 - estimate.part302) * float(estimate.part292) *"
-                        " float(max(estimate.part287, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part304", "float(cdiv(estimate.part46, gpu.sms)) * estimate.part303 / rate.clock"),
-                ("estimate.part305", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part298)"),
-                ("estimate.part306", "gcd(16, stride2.best_2, stride1.best_2, M) < 16"),
-                ("estimate.part307", "gcd(16, stride3.best_2, stride1.best_2, groups) < 16"),
-                ("estimate.part308", "gcd(16, stride3.best_2, stride2.best_2, 2) < 16"),
-                (
-                    "estimate.part309",
-                    (
-                        "max(min(min(1 if estimate.part306 else gcd(16, stride2.best_2, stride1.best_2, M), 16, 2)"
-                        " if stride3.best_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part307 else gcd(16, stride3.best_2, stride1.best_2, groups), 16, 2)"
-                        " if stride2.best_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part308 else gcd(16, stride3.best_2, stride2.best_2, 2), 16, 2)"
-                        " if stride1.best_2 == 1 else 1, next_power_of_2(2)))"
-                    ),
-                ),
-                ("estimate.part310", "min(gpu.warp_size, cdiv(next_power_of_2(2), estimate.part295))"),
-                (
-                    "estimate.part311",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part287) *"
-                        " (fitted.nest_issue * float(estimate.part300 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part300, estimate.part294)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * (0.0 + float(estimate.part298) * 14.0) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part298, estimate.part291)) +"
-                        " (0.0 if min(estimate.part291, cdiv(next_power_of_2(2), estimate.part292)) =="
-                        " estimate.part295 else estimate.part305)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part298, estimate.part309)) +"
-                        " (0.0 if min(estimate.part309, cdiv(next_power_of_2(2), estimate.part292)) =="
-                        " estimate.part295 else estimate.part305)) / 1.0) +"
-                        " (0.0 + float(estimate.part297 * estimate.part297) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part299))) +"
-                        " (fitted.nest_across_warps if min(estimate.part292, estimate.part299) >"
-                        " min(gpu.warp_size, estimate.part299) else 0.0)) * 1.0 + float(estimate.part298) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part310)) +"
-                        " (fitted.nest_across_warps if estimate.part296 > estimate.part310 else 0.0)) * 4.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part312",
-                    (
-                        "float(cdiv(estimate.part46, gpu.sms) * estimate.part292) * estimate.part311 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part313",
-                    (
-                        "max(float(cdiv(estimate.part46, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part302, rate.threads) / float(estimate.part292),"
-                        " float(gpu.shared_bytes) / max(max(0.0 * (0.0 + estimate.part289), 0.0 *"
-                        " (0.0 + estimate.part290)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part314",
-                    "0.0 + float(estimate.part287) * (1.0 / estimate.part38) + 1.0 * (1.0 / estimate.part38)",
-                ),
-                ("estimate.part315", "float(M * K * 4)"),
-                (
-                    "estimate.part316",
+                    "estimate.part134",
                     (
                         "gcd(16, 2, E, K, stride3.best_2, stride2.best_2, stride2.logits, stride2.dgates,"
                         " stride2.saved_expert)"
                     ),
                 ),
-                ("estimate.part317", "max(estimate.part316 if estimate.part316 < 16 else 1, 1)"),
+                ("estimate.part135", "max(estimate.part134 if estimate.part134 < 16 else 1, 1)"),
                 (
-                    "estimate.part318",
+                    "estimate.part136",
                     (
-                        "max(min(min(estimate.part317 if gcd(16, stride1.dgates, M) < 16"
+                        "max(min(min(estimate.part135 if gcd(16, stride1.dgates, M) < 16"
                         " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part317 if gcd(16, stride2.dgates, K) < 16"
+                        " min(min(estimate.part135 if gcd(16, stride2.dgates, K) < 16"
                         " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, tile.r))"
                     ),
                 ),
                 (
-                    "estimate.part319",
+                    "estimate.part137",
                     (
-                        "max(min(min(estimate.part317 if estimate.part306"
+                        "max(min(min(estimate.part135 if gcd(16, stride2.best_2, stride1.best_2, M) < 16"
                         " else gcd(16, stride2.best_2, stride1.best_2, M), 16, 2) if stride3.best_2 == 1"
-                        " else 1, tile.m), min(min(estimate.part317 if estimate.part307"
+                        " else 1, tile.m), min(min(estimate.part135"
+                        " if gcd(16, stride3.best_2, stride1.best_2, groups) < 16"
                         " else gcd(16, stride3.best_2, stride1.best_2, groups), 16, 2) if stride2.best_2 == 1"
-                        " else 1, tile.g), min(min(estimate.part317 if estimate.part308"
+                        " else 1, tile.g), min(min(estimate.part135"
+                        " if gcd(16, stride3.best_2, stride2.best_2, 2) < 16"
                         " else gcd(16, stride3.best_2, stride2.best_2, 2), 16, 2) if stride1.best_2 == 1"
                         " else 1, tile.q2))"
                     ),
                 ),
                 (
-                    "estimate.part320",
+                    "estimate.part138",
                     (
-                        "max(min(estimate.part319, min(max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q"
+                        "max(min(estimate.part137, min(max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q"
                         " * tile.m * tile.e, tile.m * tile.r * tile.e), tile.e) // (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part321", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part320, tile.e))"),
+                ("estimate.part139", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part138, tile.e))"),
                 (
-                    "estimate.part322",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part320, tile.q2)))",
+                    "estimate.part140",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part138, tile.q2)))",
                 ),
-                ("estimate.part323", "float(cdiv(tile.r, estimate.part321) * estimate.part322)"),
+                ("estimate.part141", "float(cdiv(tile.r, estimate.part139) * estimate.part140)"),
                 (
-                    "estimate.part324",
+                    "estimate.part142",
                     (
-                        "min(min(1 if estimate.part13 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+                        "min(min(1 if estimate.part17 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
                         " if stride2.logits == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part325",
+                    "estimate.part143",
                     (
-                        "max(min(min(estimate.part317 if gcd(16, stride1.saved_expert, M) < 16"
+                        "max(min(min(estimate.part135 if gcd(16, stride1.saved_expert, M) < 16"
                         " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part317 if gcd(16, stride2.saved_expert, K) < 16"
+                        " min(min(estimate.part135 if gcd(16, stride2.saved_expert, K) < 16"
                         " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
                     ),
                 ),
                 (
-                    "estimate.part326",
+                    "estimate.part144",
                     (
-                        "0.0 + (1.0 if estimate.part318 > 1 else fitted.nest_scalar_registers) * estimate.part323 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part324 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part323 + (1.0 if estimate.part325 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part323"
+                        "0.0 + (1.0 if estimate.part136 > 1 else fitted.nest_scalar_registers) * estimate.part141 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part142 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part141 + (1.0 if estimate.part143 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part141"
                     ),
                 ),
-                ("estimate.part327", "min(config.warps * gpu.warp_size, cdiv(tile.q2, estimate.part320))"),
+                ("estimate.part145", "min(config.warps * gpu.warp_size, cdiv(tile.q2, estimate.part138))"),
                 (
-                    "estimate.part328",
-                    "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part320, tile.m * tile.q2))",
+                    "estimate.part146",
+                    "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part138, tile.m * tile.q2))",
                 ),
                 (
-                    "estimate.part329",
-                    "cdiv(tile.q2, estimate.part327) * estimate.part322 * cdiv(tile.g, estimate.part328)",
+                    "estimate.part147",
+                    "cdiv(tile.q2, estimate.part145) * estimate.part140 * cdiv(tile.g, estimate.part146)",
+                ),
+                ("estimate.part148", "max(min(estimate.part43, tile.m), min(estimate.part44, tile.g))"),
+                ("estimate.part149", "float(estimate.part140 * cdiv(tile.g, estimate.part146))"),
+                (
+                    "estimate.part150",
+                    "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part138, tile.g * tile.m))",
                 ),
                 (
-                    "estimate.part330",
-                    "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part320, tile.g * tile.m))",
+                    "estimate.part151",
+                    "float(estimate.part140 * cdiv(tile.g, estimate.part146) * cdiv(tile.q, estimate.part150))",
                 ),
                 (
-                    "estimate.part331",
-                    "estimate.part322 * cdiv(tile.g, estimate.part328) * cdiv(tile.q, estimate.part330)",
-                ),
-                (
-                    "estimate.part332",
+                    "estimate.part152",
                     (
-                        "max(min(min(estimate.part317 if estimate.part13"
+                        "max(min(min(estimate.part135 if estimate.part17"
                         " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part317 if gcd(16, stride2.logits, E) < 16"
+                        " else 1, tile.m), min(min(estimate.part135 if gcd(16, stride2.logits, E) < 16"
                         " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
                         " else 1, tile.e))"
                     ),
                 ),
-                ("estimate.part333", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part320))"),
-                ("estimate.part334", "float(cdiv(tile.e, estimate.part333) * estimate.part322)"),
+                ("estimate.part153", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part138))"),
+                ("estimate.part154", "float(cdiv(tile.e, estimate.part153) * estimate.part140)"),
                 (
-                    "estimate.part335",
+                    "estimate.part155",
                     (
-                        "min(min(estimate.part317 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
+                        "min(min(estimate.part135 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
                         " else 1, tile.e)"
                     ),
                 ),
                 (
-                    "estimate.part336",
-                    "cdiv(tile.e, estimate.part333) * cdiv(tile.r, estimate.part321) * estimate.part322",
+                    "estimate.part156",
+                    "float(cdiv(tile.e, estimate.part153) * cdiv(tile.r, estimate.part139) * estimate.part140)",
                 ),
                 (
-                    "estimate.part337",
+                    "estimate.part157",
                     (
                         "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(max(max(max(estimate.part326 +"
-                        " float(cdiv(tile.r, estimate.part321) * estimate.part322 + cdiv(tile.r, estimate.part321) *"
-                        " estimate.part322) + fitted.nest_registers * estimate.part323, 0.0 +"
-                        " (2.0 if estimate.part319 > 1 else fitted.nest_scalar_registers) * float(estimate.part329) +"
-                        " float(estimate.part329) + fitted.nest_registers * float(estimate.part329)),"
-                        " float(estimate.part331) + fitted.nest_registers * 1.0), 0.0 + fitted.nest_registers * 1.0),"
-                        " 0.0 + (float(bytes_of(T)) / 4.0 if estimate.part332 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part334 + ((1.0 if estimate.part335 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part333)) if given.bias else 0.0) + float(estimate.part336) +"
-                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part333) * estimate.part322,"
-                        " cdiv(tile.e, estimate.part333)))), estimate.part326 + 0.0 + fitted.nest_registers *"
-                        " estimate.part323)"
+                        " max(max(max(max(max(estimate.part144 +"
+                        " float(cdiv(tile.r, estimate.part139) * estimate.part140 + cdiv(tile.r, estimate.part139) *"
+                        " estimate.part140) + fitted.nest_registers * estimate.part141, 0.0 +"
+                        " (2.0 if estimate.part137 > 1 else fitted.nest_scalar_registers) * float(estimate.part147) +"
+                        " float(estimate.part147) + fitted.nest_registers * float(estimate.part147)), 0.0 +"
+                        " (1.0 if estimate.part148 > 1 else fitted.nest_scalar_registers) * estimate.part149 +"
+                        " estimate.part151 + fitted.nest_registers * estimate.part149), 0.0 + fitted.nest_registers *"
+                        " 1.0), 0.0 + (float(bytes_of(T)) / 4.0 if estimate.part152 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part154 +"
+                        " ((1.0 if estimate.part155 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.e, estimate.part153)) if given.bias else 0.0) + estimate.part156 +"
+                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part153) * estimate.part140,"
+                        " cdiv(tile.e, estimate.part153)))), estimate.part144 + 0.0 + fitted.nest_registers *"
+                        " estimate.part141)"
                     ),
                 ),
-                ("estimate.part338", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part339", "1.0 * estimate.part338 * estimate.part9 * 4.0"),
-                ("estimate.part340", "1.0 * estimate.part338 * estimate.part9 * float(bytes_of(T))"),
-                ("estimate.part341", "config.stages if estimate.part320 > 1 else 1"),
-                ("estimate.part342", "2.0 / float(cdiv(2, tile.q2))"),
-                ("estimate.part343", "1.0 * estimate.part342 * estimate.part9 * estimate.part7 * 8.0"),
-                ("estimate.part344", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part345", "1.0 * estimate.part344 * estimate.part9 * float(bytes_of(T))"),
                 (
-                    "estimate.part346",
+                    "estimate.part158",
+                    "min(min(estimate.part157, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                ("estimate.part159", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
+                ("estimate.part160", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part161", "1.0 * estimate.part159 * estimate.part160 * 4.0"),
+                ("estimate.part162", "1.0 * estimate.part159 * estimate.part160 * float(bytes_of(T))"),
+                ("estimate.part163", "config.stages if estimate.part138 > 1 else 1"),
+                ("estimate.part164", "2.0 / float(cdiv(2, tile.q2))"),
+                ("estimate.part165", "float(max(groups, 1)) / float(cdiv(max(groups, 1), tile.g))"),
+                ("estimate.part166", "1.0 * estimate.part164 * estimate.part160 * estimate.part165 * 8.0"),
+                ("estimate.part167", "1.0 * estimate.part160 * estimate.part165 * 4.0"),
+                ("estimate.part168", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part169", "1.0 * estimate.part168 * estimate.part160 * float(bytes_of(T))"),
+                (
+                    "estimate.part170",
                     (
-                        "max(min(min(min(rate.registers / min(min(estimate.part337, 255.0), estimate.part26),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(0.0 * (0.0 + estimate.part339 + estimate.part340 + estimate.part339),"
-                        " float(estimate.part341 - 1) * (0.0 + estimate.part343)), 0.0), 0.0 *"
-                        " (0.0 + estimate.part345 + (1.0 * estimate.part344 * 4.0 if given.bias else 0.0))), 1.0)),"
-                        " 32.0), 1.0)"
+                        "max(min(min(min(rate.registers / estimate.part158, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(max(0.0 * (0.0 + estimate.part161 + estimate.part162 + estimate.part161),"
+                        " float(estimate.part163 - 1) * (0.0 + estimate.part166)), 0.0 * (0.0 + estimate.part167)),"
+                        " 0.0), 0.0 * (0.0 + estimate.part169 +"
+                        " (1.0 * estimate.part168 * 4.0 if given.bias else 0.0))), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part347", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part171", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 (
-                    "estimate.part348",
+                    "estimate.part172",
                     (
-                        "estimate.part315 + 1.0 * estimate.part315 *"
-                        " max(1.0 - estimate.part3 / max(estimate.part315 *"
-                        " min(estimate.part346 / estimate.part347, 1.0), 1.0), 0.0)"
+                        "estimate.part132 + 1.0 * estimate.part132 *"
+                        " max(1.0 - estimate.part133 / max(estimate.part132 *"
+                        " min(estimate.part170 / estimate.part171, 1.0), 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part349", "float(min(M * K + M * E, M * E) * bytes_of(T))"),
+                ("estimate.part173", "float(min(M * K + M * E, M * E) * bytes_of(T))"),
+                ("estimate.part174", "float(min(M * groups * 2, M * max(groups, 0) * 2) * 8)"),
+                ("estimate.part175", "max(1.0, estimate.part160 if stride2.logits == 1 else 1.0)"),
                 (
-                    "estimate.part350",
+                    "estimate.part176",
                     (
-                        "0.0 + estimate.part339 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9 if stride2.dgates == 1 else 1.0), estimate.part338 *"
-                        " (estimate.part9 if estimate.part338 >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part340 *"
-                        " (1.0 + fitted.nest_load_run / (estimate.part11 * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part339 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9 if stride2.saved_expert == 1 else 1.0), estimate.part338 *"
-                        " (estimate.part9 if estimate.part338 >= float(stride2.saved_expert) else 1.0)"
+                        "0.0 + estimate.part161 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part160 if stride2.dgates == 1 else 1.0), estimate.part159 *"
+                        " (estimate.part160 if estimate.part159 >= float(stride2.dgates) else 1.0)"
+                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part162 *"
+                        " (1.0 + fitted.nest_load_run / (estimate.part175 * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " estimate.part161 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part160 if stride2.saved_expert == 1 else 1.0), estimate.part159 *"
+                        " (estimate.part160 if estimate.part159 >= float(stride2.saved_expert) else 1.0)"
                         " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part351", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
-                ("estimate.part352", "estimate.part351 * cdiv(kept, tile.q) * cdiv(groups, tile.g)"),
-                ("estimate.part353", "estimate.part352 * cdiv(2, tile.q2) * 576"),
-                ("estimate.part354", "estimate.part351 * cdiv(kept, tile.q) * 24"),
+                ("estimate.part177", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
+                ("estimate.part178", "estimate.part177 * cdiv(kept, tile.q) * cdiv(groups, tile.g)"),
+                ("estimate.part179", "estimate.part178 * cdiv(2, tile.q2) * 144"),
+                ("estimate.part180", "estimate.part177 * cdiv(kept, tile.q) * 12"),
                 (
-                    "estimate.part355",
+                    "estimate.part181",
                     (
-                        "(0.0 + float(cdiv(K, tile.r)) * estimate.part350 + float(estimate.part353) *"
-                        " (0.0 + estimate.part343 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part9 if stride3.best_2 == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part9 if estimate.part7 >= float(stride3.best_2) else 1.0)"
-                        " if stride2.best_2 == 1 else 1.0), estimate.part342 *"
-                        " (estimate.part7 if estimate.part342 >= float(stride2.best_2) else 1.0)"
-                        " if stride1.best_2 == 1 else 1.0) * 8.0)) * 1.0 / 1.0) + 0.0 + 0.0 +"
-                        " float(estimate.part351 * 24) * (0.0 + estimate.part345 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part11, estimate.part344 *"
-                        " (estimate.part9 if estimate.part344 >= float(stride2.logits) else 1.0)"
+                        "(0.0 + float(cdiv(K, tile.r)) * estimate.part176 + float(estimate.part179) *"
+                        " (0.0 + estimate.part166 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part160 if stride3.best_2 == 1 else 1.0), estimate.part165 *"
+                        " (estimate.part160 if estimate.part165 >= float(stride3.best_2) else 1.0)"
+                        " if stride2.best_2 == 1 else 1.0), estimate.part164 *"
+                        " (estimate.part165 if estimate.part164 >= float(stride2.best_2) else 1.0)"
+                        " if stride1.best_2 == 1 else 1.0) * 8.0)) * 1.0 / 1.0) + float(estimate.part178 * 144) *"
+                        " (0.0 + estimate.part167 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part160 if stride2.candidates == 1 else 1.0), estimate.part165 *"
+                        " (estimate.part160 if estimate.part165 >= float(stride2.candidates) else 1.0)"
+                        " if stride1.candidates == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 0.0 +"
+                        " float(estimate.part177 * 12) * (0.0 + estimate.part169 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part175, estimate.part168 *"
+                        " (estimate.part160 if estimate.part168 >= float(stride2.logits) else 1.0)"
                         " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part344 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part344 if stride1.bias == 1 else 1.0) *"
+                        " (1.0 * estimate.part168 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part168 if stride1.bias == 1 else 1.0) *"
                         " 4.0)) if given.bias else 0.0) *"
                         " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(cdiv(K, tile.r)) * (estimate.part350 + estimate.part340 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride2.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part337 - min(min(estimate.part337, 255.0), estimate.part26)) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(K, tile.r), estimate.part353, estimate.part352 * 576, estimate.part354,"
-                        " estimate.part351 * 24, 1)))) / fitted.nest_sm_bytes"
+                        " float(cdiv(K, tile.r)) * (estimate.part176 + estimate.part162 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part160 if stride2.dlogits == 1 else 1.0)"
+                        " * float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part157 - estimate.part158) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(K, tile.r), estimate.part179, estimate.part178 * 144, estimate.part180,"
+                        " estimate.part177 * 12, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part356", "normalise and 0 < K and K > 0"),
-                ("estimate.part357", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part182", "normalise and 0 < K and K > 0"),
+                ("estimate.part183", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part358",
+                    "estimate.part184",
                     (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part321) * estimate.part322,"
-                        " estimate.part318)) + (0.0 if min(estimate.part318, estimate.part357) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part323)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part321) * estimate.part322,"
-                        " estimate.part324)) + (0.0 if min(estimate.part324, estimate.part357) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part323)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part321) * estimate.part322,"
-                        " estimate.part325)) + (0.0 if min(estimate.part325, estimate.part357) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part323)) / 1.0"
+                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part139) * estimate.part140,"
+                        " estimate.part136)) + (0.0 if min(estimate.part136, estimate.part183) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part141)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part139) * estimate.part140,"
+                        " estimate.part142)) + (0.0 if min(estimate.part142, estimate.part183) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part141)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part139) * estimate.part140,"
+                        " estimate.part143)) + (0.0 if min(estimate.part143, estimate.part183) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part141)) / 1.0"
                     ),
                 ),
-                ("estimate.part359", "min(tile.g, cdiv(gpu.warp_size * estimate.part320, tile.m * tile.q2))"),
-                ("estimate.part360", "min(tile.q, cdiv(gpu.warp_size * estimate.part320, tile.g * tile.m))"),
+                ("estimate.part185", "0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0)"),
+                ("estimate.part186", "min(tile.g, cdiv(gpu.warp_size * estimate.part138, tile.m * tile.q2))"),
+                ("estimate.part187", "min(tile.q, cdiv(gpu.warp_size * estimate.part138, tile.g * tile.m))"),
                 (
-                    "estimate.part361",
+                    "estimate.part188",
                     (
                         "min(min(1 if gcd(16, stride1.dlogits, M) < 16"
                         " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
                         " else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part362", "min(tile.r, cdiv(gpu.warp_size * estimate.part320, tile.e))"),
+                ("estimate.part189", "min(tile.r, cdiv(gpu.warp_size * estimate.part138, tile.e))"),
                 (
-                    "estimate.part363",
+                    "estimate.part190",
                     (
-                        "float(estimate.part322) * (fitted.nest_shuffle * log2(float(estimate.part362)) +"
-                        " (fitted.nest_across_warps if estimate.part321 > estimate.part362 else 0.0)) * 1.0"
+                        "float(estimate.part140) * (fitted.nest_shuffle * log2(float(estimate.part189)) +"
+                        " (fitted.nest_across_warps if estimate.part139 > estimate.part189 else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part364",
+                    "estimate.part191",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part321) * estimate.part322 *"
-                        " ((3 if estimate.part356 else 0) + 19 + (2 if normalise else 0))) + estimate.part358 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part353) *"
-                        " (fitted.nest_issue * float(estimate.part329 * 12) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part329, estimate.part319)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part341 > 1 else 0.0))) +"
-                        " float(estimate.part352 * 576) *"
-                        " (fitted.nest_issue * float(cdiv(tile.g, estimate.part328) * 3 + estimate.part322 *"
-                        " cdiv(tile.g, estimate.part328) * 11 + estimate.part331 * 12) + 0.0 +"
-                        " (0.0 + float(estimate.part322 * cdiv(tile.g, estimate.part328)) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.q2, estimate.part320)))) +"
-                        " (fitted.nest_across_warps if estimate.part327 >"
-                        " min(gpu.warp_size, cdiv(tile.q2, estimate.part320)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part354) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part333) * estimate.part322 *"
-                        " cdiv(tile.q, estimate.part330) * 4 + estimate.part322 * cdiv(tile.q, estimate.part330) * 6)"
-                        " + 0.0 + (0.0 + float(estimate.part322 * cdiv(tile.q, estimate.part330)) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part359)) +"
-                        " (fitted.nest_across_warps if estimate.part328 > estimate.part359 else 0.0)) * 72.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part351 * 24) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part333) * 24 +"
-                        " cdiv(tile.e, estimate.part333) * estimate.part322 * (33 + (1 if given.bias else 0)) +"
-                        " estimate.part336 * 12) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part333) * estimate.part322,"
-                        " estimate.part332)) + (0.0 if min(estimate.part332,"
-                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part320"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part334)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part333), estimate.part335)) +"
-                        " (0.0 if min(estimate.part335, cdiv(tile.e, config.warps * gpu.warp_size)) =="
-                        " estimate.part320 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(cdiv(tile.e, estimate.part333)))) / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + estimate.part334 * (fitted.nest_shuffle * log2(float(estimate.part360)) +"
-                        " (fitted.nest_across_warps if estimate.part330 > estimate.part360 else 0.0)) * 1.0) +"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part139) * estimate.part140 *"
+                        " ((3 if estimate.part182 else 0) + 19 + (2 if normalise else 0))) + estimate.part184 + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part179) *"
+                        " (fitted.nest_issue * float(estimate.part147 * 14) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part147, estimate.part137)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part163 > 1 else 0.0))) +"
+                        " float(estimate.part178 * 144) *"
+                        " (fitted.nest_issue * (float(cdiv(tile.g, estimate.part146) * 3 + estimate.part140 *"
+                        " cdiv(tile.g, estimate.part146) * 12) + estimate.part151 * estimate.part185) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part140 * cdiv(tile.g, estimate.part146),"
+                        " estimate.part148)) + (0.0 if min(estimate.part148,"
+                        " cdiv(tile.m * tile.g, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part149)) / 1.0) +"
+                        " (0.0 + estimate.part149 * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.q2, estimate.part138)))) +"
+                        " (fitted.nest_across_warps if estimate.part145 >"
+                        " min(gpu.warp_size, cdiv(tile.q2, estimate.part138)) else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part180) *"
+                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part153) * estimate.part140 *"
+                        " cdiv(tile.q, estimate.part150) * 4 + estimate.part140 * cdiv(tile.q, estimate.part150) * 6)"
+                        " + 0.0 + (0.0 + float(estimate.part140 * cdiv(tile.q, estimate.part150)) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part186)) +"
+                        " (fitted.nest_across_warps if estimate.part146 > estimate.part186 else 0.0)) *"
+                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " float(estimate.part177 * 12) * (fitted.nest_issue *"
+                        " (float(cdiv(tile.e, estimate.part153) * 24 + cdiv(tile.e, estimate.part153) *"
+                        " estimate.part140 * estimate.part90) + estimate.part156 * estimate.part185) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part153) * estimate.part140,"
+                        " estimate.part152)) + (0.0 if min(estimate.part152,"
+                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part138"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part154)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part153), estimate.part155)) +"
+                        " (0.0 if min(estimate.part155, cdiv(tile.e, config.warps * gpu.warp_size)) =="
+                        " estimate.part138 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(tile.e, estimate.part153)))) / 1.0 if given.bias else 0.0)) +"
+                        " (0.0 + estimate.part154 * (fitted.nest_shuffle * log2(float(estimate.part187)) +"
+                        " (fitted.nest_across_warps if estimate.part150 > estimate.part187 else 0.0)) * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part321) * estimate.part322 *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part139) * estimate.part140 *"
                         " (30 + (9 if normalise else 0))) +"
-                        " (estimate.part358 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part321) * estimate.part322, estimate.part361)) +"
-                        " (0.0 if min(estimate.part361, estimate.part357) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part323)) / 1.0) +"
-                        " (0.0 + estimate.part323 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part320)))) +"
-                        " (fitted.nest_across_warps if estimate.part333 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part320)) else 0.0)) * 72.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part322 *"
+                        " (estimate.part184 + (fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.r, estimate.part139) * estimate.part140, estimate.part188)) +"
+                        " (0.0 if min(estimate.part188, estimate.part183) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part141)) / 1.0) +"
+                        " (0.0 + estimate.part141 * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part138)))) +"
+                        " (fitted.nest_across_warps if estimate.part153 >"
+                        " min(gpu.warp_size, cdiv(tile.e, estimate.part138)) else 0.0)) *"
+                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part140 *"
                         " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (17 if estimate.part356 else 0))) + 0.0 + (0.0 + estimate.part363 + estimate.part363) + 0.0))"
+                        " (17 if estimate.part182 else 0))) + 0.0 + (0.0 + estimate.part190 + estimate.part190) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part365",
+                    "estimate.part192",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part364 /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part191 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part366", "float(cdiv(K, tile.r)) * (2.0 / estimate.part38)"),
+                ("estimate.part193", "float(cdiv(K, tile.r)) * (2.0 / estimate.part53)"),
                 (
-                    "estimate.part367",
+                    "estimate.part194",
                     (
-                        "0.0 + estimate.part366 + float(estimate.part353) *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part341 - 1)))) +"
-                        " float(estimate.part352 * 576) * (0.0 / estimate.part38) + float(estimate.part354) *"
-                        " (0.0 / estimate.part38) + float(estimate.part351 * 24) * (1.0 / estimate.part38) +"
-                        " estimate.part366 + 1.0 * (0.0 / estimate.part38)"
+                        "0.0 + estimate.part193 + float(estimate.part179) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part163 - 1)))) +"
+                        " float(estimate.part178 * 144) * (1.0 / estimate.part53) + float(estimate.part180) *"
+                        " (0.0 / estimate.part53) + float(estimate.part177 * 12) * (1.0 / estimate.part53) +"
+                        " estimate.part193 + 1.0 * (0.0 / estimate.part53)"
                     ),
                 ),
-                ("estimate.part368", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part195", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.select_visit_cycles", "3500.0"),
+                ("fitted.select_visit_word", "1.5"),
+                ("fitted.select_visit_key", "4.0"),
+                ("fitted.select_exchange_crossings", "3.0"),
+                ("fitted.select_place_cycles", "1200.0"),
+                ("fitted.select_place_key", "1.5"),
+                ("fitted.select_pass_crossings", "8.0"),
                 ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_load_run", "52.6"),
                 ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_store_run", "143.0"),
@@ -4000,434 +3102,349 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.select_extract", "11.0"),
+                ("fitted.select_exchange", "13.0"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.select_pass", "40.0"),
                 ("fitted.nest_staged", "21.1"),
                 ("invariance.batch", "M"),
                 ("invariance.is_requested", "False"),
-                ("invariance.has_atomics", "True"),
             ),
             legal=(
                 (
-                    "max(launch.elements, next_power_of_2(4096), next_power_of_2(8) * next_power_of_2(2048),"
-                    " next_power_of_2(2048), next_power_of_2(1024), next_power_of_2(2), 1) <= 65536"
+                    "max(launch.elements, next_power_of_2(256), next_power_of_2(sets), next_power_of_2(lines) *"
+                    " next_power_of_2(128), next_power_of_2(128), next_power_of_2(4) * next_power_of_2(64)) <= 65536"
                 ),
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
-                "tile.i_in_sample <= next_power_of_2(4096)",
-                "tile.g <= next_power_of_2(groups)",
-                "tile.m <= next_power_of_2(M)",
-                "tile.i <= next_power_of_2(E // groups)",
-                "tile.i_tile <= next_power_of_2(cdiv(max(E // groups, 0), 1024))",
-                "tile.edge <= next_power_of_2(4)",
-                "tile.i_tiles <= next_power_of_2(cdiv(max(E // groups, 0), 1024))",
-                "tile.bucket <= next_power_of_2(2)",
                 "tile.q2 <= next_power_of_2(2)",
                 "tile.e <= next_power_of_2(E)",
                 "tile.r <= next_power_of_2(K)",
+                "tile.m <= next_power_of_2(M)",
+                "tile.g <= next_power_of_2(groups)",
                 "tile.q <= next_power_of_2(kept)",
                 (
-                    "min(64, next_power_of_2(4096) * next_power_of_2(groups) * next_power_of_2(M) *"
-                    " next_power_of_2(E // groups) * next_power_of_2(cdiv(max(E // groups, 0), 1024)) *"
-                    " next_power_of_2(4) * next_power_of_2(cdiv(max(E // groups, 0), 1024)) * next_power_of_2(2) *"
-                    " next_power_of_2(2) * next_power_of_2(E) * next_power_of_2(K) * next_power_of_2(kept)) <="
-                    " launch.elements"
+                    "min(64, next_power_of_2(2) * next_power_of_2(E) * next_power_of_2(K) * next_power_of_2(M) *"
+                    " next_power_of_2(groups) * next_power_of_2(kept)) <= launch.elements"
                 ),
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             scratch=(
+                runtime.Tensor("candidates", "call.int", ("M", "max(groups, 0)"), role="scratch"),
+                runtime.Tensor("bounds", "i64", ("M", "max(groups, 0)", "sets"), role="scratch"),
                 runtime.Tensor(
-                    "histograms",
+                    "marks",
                     "call.int",
-                    ("M", "max(groups, 0)", "10", "2048"),
+                    ("M", "max(groups, 0)", "cdiv(max(E // groups, 0), lines * 128)", "128"),
                     role="scratch",
-                    cleared="True",
                 ),
-                runtime.Tensor("sample", "call.int", ("M", "max(groups, 0)", "4096"), role="scratch"),
-                runtime.Tensor("bound", "call.int", ("M", "max(groups, 0)"), role="scratch"),
-                runtime.Tensor("prefix", "call.int", ("M", "max(groups, 0)"), role="scratch"),
-                runtime.Tensor("rank_left", "i64", ("M", "max(groups, 0)"), role="scratch"),
-                runtime.Tensor("prefix_2", "call.int", ("M", "max(groups, 0)"), role="scratch"),
-                runtime.Tensor("rank_left_2", "i64", ("M", "max(groups, 0)"), role="scratch"),
-                runtime.Tensor("prefix_3", "call.int", ("M", "max(groups, 0)"), role="scratch"),
-                runtime.Tensor("chosen", "i64", ("M", "max(groups, 0)", "2"), role="scratch"),
                 runtime.Tensor(
-                    "ahead",
-                    "call.int",
-                    ("M", "max(groups, 0)", "4", "cdiv(max(E // groups, 0), 1024)"),
+                    "candidate_keys",
+                    "i64",
+                    ("M", "max(groups, 0)", "cdiv(max(E // groups, 0), lines * 128) * lines * 128"),
+                    role="scratch",
+                ),
+                runtime.Tensor(
+                    "runs",
+                    "i64",
+                    ("M", "max(groups, 0)", "cdiv(max(E // groups, 0), lines * 128) * lines * 128"),
                     role="scratch",
                 ),
                 runtime.Tensor("best_2", "i64", ("M", "max(groups, 0)", "2"), role="scratch"),
             ),
             launches=(
                 runtime.Launch(
-                    "grouped_routing_backward_radix",
-                    programs="tiles(M, tile.m) * tiles(groups, tile.g) * tiles(4096, tile.i_in_sample)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "bias", "sample"),
-                    scalars=(),
-                    values=(
-                        "tiles(4096, tile.i_in_sample)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.i_in_sample",
-                        "divides(tile.i_in_sample, 4096)",
-                        "next_power_of_2(min(cdiv(max(E // groups, 0), 4096), 8))",
-                        (
-                            "divides(next_power_of_2(min(cdiv(max(E // groups, 0), 4096), 8)),"
-                            " min(cdiv(max(E // groups, 0), 4096), 8))"
-                        ),
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        (
-                            "gcd(16, 4096, stride2.logits, stride3.sample, stride2.sample)"
-                            " if gcd(16, 4096, stride2.logits, stride3.sample, stride2.sample) < 16 else 1"
-                        ),
-                        "cdiv(tile.i_in_sample, 16)",
-                        "given.bias",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_radix_merge",
-                    programs="tiles(M, 1) * tiles(groups, 1)",
-                    warps="fit(8, next_power_of_2(4096) // 128)",
+                    "grouped_routing_backward_filtered",
+                    programs="tiles(M, 1) * tiles(groups, 1) * tiles(sets, 1)",
+                    warps="fit(2, 4 * next_power_of_2(256) // gpu.warp_size)",
                     pdl="config.overlap != 'none'",
-                    tensors=("sample", "bound"),
+                    tensors=("logits", "bias", "bounds", "candidates"),
                     scalars=(),
                     values=(
+                        "tiles(sets, 1)",
                         "tiles(groups, 1)",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "next_power_of_2(4096)",
-                        (
-                            "divides(cdiv(4096, cdiv(next_power_of_2(4096), 8)) * cdiv(next_power_of_2(4096), 8)"
-                            " if next_power_of_2(4096) >= 1024 and divides(64, 4096) else next_power_of_2(4096), 4096)"
-                        ),
-                        (
-                            "cdiv(4096, cdiv(next_power_of_2(4096), 8)) * cdiv(next_power_of_2(4096), 8)"
-                            " if next_power_of_2(4096) >= 1024 and divides(64, 4096) else next_power_of_2(4096)"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_radix_2",
-                    programs="tiles(M, tile.m) * tiles(groups, tile.g) * tiles(E // groups, tile.i)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "bias", "bound", "histograms"),
-                    scalars=(),
-                    values=(
-                        "tiles(E // groups, tile.i)",
-                        "tiles(groups, tile.g)",
                         "E",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
+                        "1",
+                        "1",
                         "groups",
-                        "tile.i",
+                        "1",
+                        "sets",
+                        "next_power_of_2(256)",
                         (
-                            "0 if stride1.logits == 1 and (not given.bias or stride1.bias == 1)"
-                            " and E // groups > 0 and E // groups % 2 == 1"
-                            " else gcd(16, E // groups, stride2.logits)"
-                            " if gcd(16, E // groups, stride2.logits) < 16 else 1"
+                            "divides(cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
+                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
+                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
+                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)), 256)"
                         ),
-                        "divides(tile.i, E // groups)",
+                        (
+                            "cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
+                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
+                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
+                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) -"
+                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
+                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256))"
+                        ),
+                        (
+                            "cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
+                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
+                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
+                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256))"
+                        ),
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "cdiv(tile.i, 16)",
+                        "4",
+                        "gcd(16, 256, stride2.logits) if gcd(16, 256, stride2.logits) < 16 else 1",
+                        "cdiv(next_power_of_2(256), 16)",
                         "given.bias",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_radix_merge_2",
-                    programs="tiles(M, 1) * tiles(groups, 1)",
-                    warps="fit(8, next_power_of_2(8) * next_power_of_2(2048) // 128)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("histograms", "prefix", "rank_left"),
-                    scalars=(),
-                    values=(
-                        "tiles(groups, 1)",
-                        "M",
-                        "dtype(call.int)",
                         "1",
-                        "1",
-                        "groups",
-                        "next_power_of_2(2048)",
-                        (
-                            "divides(cdiv(2048, cdiv(next_power_of_2(2048), 8)) * cdiv(next_power_of_2(2048), 8)"
-                            " if next_power_of_2(2048) >= 1024 and divides(64, 2048) else next_power_of_2(2048), 2048)"
-                        ),
-                        (
-                            "cdiv(2048, cdiv(next_power_of_2(2048), 8)) * cdiv(next_power_of_2(2048), 8)"
-                            " if next_power_of_2(2048) >= 1024 and divides(64, 2048) else next_power_of_2(2048)"
-                        ),
-                        "next_power_of_2(8)",
-                        "divides(next_power_of_2(8), 8)",
-                        "config.overlap",
+                        "max(cdiv(2, sets), 1) if cdiv(2, sets) <= 16 else 0",
+                        "next_power_of_2(max(min(cdiv(2, sets), 256), 1))",
                     ),
                 ),
                 runtime.Launch(
-                    "grouped_routing_backward_radix_3",
-                    programs="tiles(M, tile.m) * tiles(groups, tile.g) * tiles(E // groups, tile.i)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "bias", "bound", "prefix", "histograms"),
-                    scalars=(),
-                    values=(
-                        "tiles(E // groups, tile.i)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.i",
-                        (
-                            "0 if stride1.logits == 1 and (not given.bias or stride1.bias == 1)"
-                            " and E // groups > 0 and E // groups % 2 == 1"
-                            " else gcd(16, E // groups, stride2.logits)"
-                            " if gcd(16, E // groups, stride2.logits) < 16 else 1"
-                        ),
-                        "divides(tile.i, E // groups)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "cdiv(tile.i, 16)",
-                        "given.bias",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_radix_merge_3",
-                    programs="tiles(M, 1) * tiles(groups, 1)",
-                    warps="fit(8, next_power_of_2(2048) // 128)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("prefix", "histograms", "rank_left", "prefix_2", "rank_left_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(groups, 1)",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "next_power_of_2(2048)",
-                        (
-                            "divides(cdiv(2048, cdiv(next_power_of_2(2048), 8)) * cdiv(next_power_of_2(2048), 8)"
-                            " if next_power_of_2(2048) >= 1024 and divides(64, 2048) else next_power_of_2(2048), 2048)"
-                        ),
-                        (
-                            "cdiv(2048, cdiv(next_power_of_2(2048), 8)) * cdiv(next_power_of_2(2048), 8)"
-                            " if next_power_of_2(2048) >= 1024 and divides(64, 2048) else next_power_of_2(2048)"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_radix_4",
-                    programs="tiles(M, tile.m) * tiles(groups, tile.g) * tiles(E // groups, tile.i)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "bias", "bound", "prefix_2", "histograms"),
-                    scalars=(),
-                    values=(
-                        "tiles(E // groups, tile.i)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.i",
-                        (
-                            "0 if stride1.logits == 1 and (not given.bias or stride1.bias == 1)"
-                            " and E // groups > 0 and E // groups % 2 == 1"
-                            " else gcd(16, E // groups, stride2.logits)"
-                            " if gcd(16, E // groups, stride2.logits) < 16 else 1"
-                        ),
-                        "divides(tile.i, E // groups)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "cdiv(tile.i, 16)",
-                        "given.bias",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_radix_merge_4",
-                    programs="tiles(M, 1) * tiles(groups, 1)",
-                    warps="fit(8, next_power_of_2(1024) // 128)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("prefix_2", "histograms", "rank_left_2", "prefix_3"),
-                    scalars=(),
-                    values=(
-                        "tiles(groups, 1)",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "next_power_of_2(1024)",
-                        (
-                            "divides(cdiv(1024, cdiv(next_power_of_2(1024), 8)) * cdiv(next_power_of_2(1024), 8)"
-                            " if next_power_of_2(1024) >= 1024 and divides(64, 1024) else next_power_of_2(1024), 1024)"
-                        ),
-                        (
-                            "cdiv(1024, cdiv(next_power_of_2(1024), 8)) * cdiv(next_power_of_2(1024), 8)"
-                            " if next_power_of_2(1024) >= 1024 and divides(64, 1024) else next_power_of_2(1024)"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_radix_5",
-                    programs=(
-                        "tiles(M, 1) * tiles(4, tile.edge) * tiles(groups, tile.g) *"
-                        " tiles(cdiv(max(E // groups, 0), 1024), tile.i_tile)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "bias", "prefix_3", "ahead"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 1024), tile.i_tile)",
-                        "tiles(groups, tile.g)",
-                        "tiles(4, tile.edge)",
-                        "E",
-                        "dtype(call.int)",
-                        "tile.edge",
-                        "tile.g",
-                        "groups",
-                        "tile.i_tile",
-                        (
-                            "gcd(16, 1024, cdiv(max(E // groups, 0), 1024), stride2.logits, stride4.ahead,"
-                            " stride3.ahead, stride2.ahead)"
-                            " if gcd(16, 1024, cdiv(max(E // groups, 0), 1024), stride2.logits, stride4.ahead,"
-                            " stride3.ahead, stride2.ahead) < 16 else 1"
-                        ),
-                        "divides(tile.i_tile, cdiv(max(E // groups, 0), 1024))",
-                        "next_power_of_2(1024)",
-                        (
-                            "divides(cdiv(1024, cdiv(next_power_of_2(1024), 8)) * cdiv(next_power_of_2(1024), 8)"
-                            " if next_power_of_2(1024) >= 1024 and divides(64, 1024) else next_power_of_2(1024), 1024)"
-                        ),
-                        (
-                            "cdiv(1024, cdiv(next_power_of_2(1024), 8)) * cdiv(next_power_of_2(1024), 8)"
-                            " if next_power_of_2(1024) >= 1024 and divides(64, 1024) else next_power_of_2(1024)"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(1024), 16)",
-                        "given.bias",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_radix_6",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, tile.g) * tiles(cdiv(max(E // groups, 0), 1024), tile.i_tile) *"
-                        " tiles(2, tile.bucket)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "bias", "prefix_3", "ahead", "chosen"),
-                    scalars=(),
-                    values=(
-                        "tiles(2, tile.bucket)",
-                        "tiles(cdiv(max(E // groups, 0), 1024), tile.i_tile)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "dtype(call.int)",
-                        "tile.g",
-                        "groups",
-                        "tile.i_tile",
-                        (
-                            "0 if stride1.ahead == 1 and cdiv(max(E // groups, 0), 1024) > 0"
-                            " and cdiv(max(E // groups, 0), 1024) % 2 == 1"
-                            " else gcd(16, cdiv(max(E // groups, 0), 1024), stride4.ahead, stride3.ahead,"
-                            " stride2.ahead) if gcd(16, cdiv(max(E // groups, 0), 1024), stride4.ahead, stride3.ahead,"
-                            " stride2.ahead) < 16 else 1"
-                        ),
-                        "tile.bucket",
-                        "next_power_of_2(1024)",
-                        "divides(next_power_of_2(1024), 1024)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "given.bias",
-                        "tile.i_tiles",
-                        "config.stages",
-                        "divides(tile.i_tiles, cdiv(max(E // groups, 0), 1024))",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_radix_merge_5",
-                    programs="tiles(M, 1) * tiles(groups, 1)",
+                    "grouped_routing_backward_filtered_2",
+                    programs="tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), lines * 128), 1)",
                     warps=(
-                        "fit(8, max(next_power_of_2(2), fit(cdiv(max(E // groups, 0), 1024), min(4096, config.merge)))"
-                        " // 128)"
+                        "fit(1, max(next_power_of_2(sets), next_power_of_2(lines) * next_power_of_2(128)) //"
+                        " gpu.warp_size)"
                     ),
                     pdl="config.overlap != 'none'",
-                    tensors=("chosen", "ahead", "best_2"),
+                    tensors=("logits", "bias", "bounds", "marks"),
                     scalars=(),
                     values=(
+                        "tiles(cdiv(max(E // groups, 0), lines * 128), 1)",
                         "tiles(groups, 1)",
                         "E",
+                        "sets",
                         "M",
                         "dtype(call.int)",
                         "1",
                         "1",
                         "groups",
-                        "next_power_of_2(2)",
+                        "1",
+                        "lines",
+                        "next_power_of_2(128)",
                         (
-                            "divides(cdiv(2, cdiv(next_power_of_2(2), 8)) * cdiv(next_power_of_2(2), 8)"
-                            " if next_power_of_2(2) >= 1024 and divides(64, 2) else next_power_of_2(2), 2)"
+                            "divides(cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)), 128)"
                         ),
                         (
-                            "cdiv(2, cdiv(next_power_of_2(2), 8)) * cdiv(next_power_of_2(2), 8)"
-                            " if next_power_of_2(2) >= 1024 and divides(64, 2) else next_power_of_2(2)"
+                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) -"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
                         ),
-                        "next_power_of_2(2)",
                         (
-                            "divides(cdiv(2, cdiv(next_power_of_2(2), 8)) * cdiv(next_power_of_2(2), 8)"
-                            " if next_power_of_2(2) >= 1024 and divides(64, 2) else next_power_of_2(2), 2)"
+                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
+                        ),
+                        "next_power_of_2(lines)",
+                        "divides(next_power_of_2(lines), lines)",
+                        "next_power_of_2(sets)",
+                        (
+                            "gcd(16, 128, sets, stride2.logits, stride3.bounds, stride2.bounds, stride4.marks,"
+                            " stride3.marks, stride2.marks)"
+                            " if gcd(16, 128, sets, stride2.logits, stride3.bounds, stride2.bounds, stride4.marks,"
+                            " stride3.marks, stride2.marks) < 16 else 1"
                         ),
                         (
-                            "cdiv(2, cdiv(next_power_of_2(2), 8)) * cdiv(next_power_of_2(2), 8)"
-                            " if next_power_of_2(2) >= 1024 and divides(64, 2) else next_power_of_2(2)"
+                            "divides(cdiv(max(sets, 1), cdiv(next_power_of_2(sets), 8"
+                            " if next_power_of_2(sets) >= 1024 and divides(64, sets) else 4)"
+                            " if next_power_of_2(sets) >= 128 else next_power_of_2(sets)) *"
+                            " (cdiv(next_power_of_2(sets), 8 if next_power_of_2(sets) >= 1024"
+                            " and divides(64, sets) else 4) if next_power_of_2(sets) >= 128"
+                            " else next_power_of_2(sets)), sets)"
                         ),
-                        "config.overlap",
-                        "fit(cdiv(max(E // groups, 0), 1024), min(4096, config.merge))",
                         (
-                            "divides(fit(cdiv(max(E // groups, 0), 1024), min(4096, config.merge)),"
-                            " cdiv(max(E // groups, 0), 1024))"
+                            "cdiv(max(sets, 1), cdiv(next_power_of_2(sets), 8 if next_power_of_2(sets) >= 1024"
+                            " and divides(64, sets) else 4) if next_power_of_2(sets) >= 128"
+                            " else next_power_of_2(sets)) *"
+                            " (cdiv(next_power_of_2(sets), 8 if next_power_of_2(sets) >= 1024"
+                            " and divides(64, sets) else 4) if next_power_of_2(sets) >= 128"
+                            " else next_power_of_2(sets)) -"
+                            " (cdiv(next_power_of_2(sets), 8 if next_power_of_2(sets) >= 1024"
+                            " and divides(64, sets) else 4) if next_power_of_2(sets) >= 128 else next_power_of_2(sets))"
                         ),
-                        "2",
-                        "next_power_of_2(2)",
+                        (
+                            "cdiv(max(sets, 1), cdiv(next_power_of_2(sets), 8 if next_power_of_2(sets) >= 1024"
+                            " and divides(64, sets) else 4) if next_power_of_2(sets) >= 128"
+                            " else next_power_of_2(sets)) *"
+                            " (cdiv(next_power_of_2(sets), 8 if next_power_of_2(sets) >= 1024"
+                            " and divides(64, sets) else 4) if next_power_of_2(sets) >= 128 else next_power_of_2(sets))"
+                        ),
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "cdiv(next_power_of_2(128), 16)",
+                        "given.bias",
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_filtered_3",
+                    programs="tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), lines * 128), 1)",
+                    warps="fit(4, next_power_of_2(128) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("logits", "bias", "marks", "candidates", "candidate_keys"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(max(E // groups, 0), lines * 128), 1)",
+                        "tiles(groups, 1)",
+                        "E",
+                        "dtype(call.int)",
+                        "next_power_of_2(128)",
+                        (
+                            "divides(cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)), 128)"
+                        ),
+                        (
+                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) -"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
+                        ),
+                        (
+                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
+                        ),
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "gcd(16, 128, stride4.marks, stride3.marks, stride2.marks, stride2.logits,"
+                            " stride3.candidate_keys, stride2.candidate_keys)"
+                            " if gcd(16, 128, stride4.marks, stride3.marks, stride2.marks, stride2.logits,"
+                            " stride3.candidate_keys, stride2.candidate_keys) < 16 else 1"
+                        ),
+                        "1",
+                        "groups",
+                        "lines",
+                        "given.bias",
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_filtered_4",
+                    programs=(
+                        "tiles(M, 1) * tiles(groups, 1) *"
+                        " tiles(cdiv(max(min(3 + 6 * sets, max(E // groups, 0)), 1), 256), 1)"
+                    ),
+                    warps="fit(8, next_power_of_2(256) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("candidates", "candidate_keys", "runs"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(max(min(3 + 6 * sets, max(E // groups, 0)), 1), 256), 1)",
+                        "tiles(groups, 1)",
+                        "lines",
+                        "dtype(call.int)",
+                        "1",
+                        "sets",
+                        "E",
+                        "groups",
+                        "next_power_of_2(256)",
+                        (
+                            "divides(cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
+                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
+                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
+                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)), 256)"
+                        ),
+                        (
+                            "cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
+                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
+                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
+                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) -"
+                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
+                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256))"
+                        ),
+                        (
+                            "cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
+                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
+                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
+                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256))"
+                        ),
+                        "next_power_of_2(256)",
+                        (
+                            "divides(cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
+                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
+                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
+                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)), 256)"
+                        ),
+                        (
+                            "cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
+                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
+                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
+                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) -"
+                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
+                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256))"
+                        ),
+                        (
+                            "cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
+                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
+                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
+                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256))"
+                        ),
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "1",
+                        (
+                            "gcd(16, 256, stride3.candidate_keys, stride2.candidate_keys, stride3.runs, stride2.runs)"
+                            " if gcd(16, 256, stride3.candidate_keys, stride2.candidate_keys, stride3.runs,"
+                            " stride2.runs) < 16 else 1"
+                        ),
+                        "0",
+                        "next_power_of_2(256)",
                         "True",
                     ),
                 ),
                 runtime.Launch(
-                    "grouped_routing_backward_radix_7",
+                    "grouped_routing_backward_filtered_5",
+                    programs=(
+                        "tiles(M, 1) * tiles(groups, 1) *"
+                        " tiles(cdiv(max(min(3 + 6 * sets, max(E // groups, 0)), 1), 64), 1)"
+                    ),
+                    warps="fit(4, next_power_of_2(4) * next_power_of_2(64) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("candidates", "runs", "best_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(max(min(3 + 6 * sets, max(E // groups, 0)), 1), 64), 1)",
+                        "tiles(groups, 1)",
+                        "lines",
+                        "dtype(call.int)",
+                        "1",
+                        "sets",
+                        "E",
+                        "groups",
+                        "next_power_of_2(64)",
+                        "divides(next_power_of_2(64), 64)",
+                        "next_power_of_2(4)",
+                        "divides(next_power_of_2(4), 4)",
+                        "config.overlap",
+                        "1",
+                        "1",
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_filtered_6",
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "logits", "bias", "dlogits", "best_2"),
+                    tensors=("dgates", "saved_expert", "logits", "bias", "dlogits", "candidates", "best_2"),
                     scalars=("scale",),
                     values=(
                         "M",
@@ -4468,7 +3485,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="merged",
-            digest="f2b549d12473",
+            digest="147c9a007233",
             applies=(
                 "M * max(groups, 0) * max(E // groups, 0) + M * max(groups, 0) * max(E // groups, 0) <= 16 *"
                 " max(M * E + M * K + M * K + M * E, 262144)"
@@ -4551,6 +3568,14 @@ DESCRIPTION = runtime.Description(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E, min(2 * gpu.tile // tile.m, 64))",
+                    alternatives=(
+                        (
+                            "fit(E, min(2 * gpu.tile // tile.m, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile // tile.m, 64)) *"
+                            " cdiv(E, fit(E, min(2 * gpu.tile // tile.m, 64))) else min(2 * gpu.tile // tile.m, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.r",
@@ -4590,10 +3615,17 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if cdiv(M, tile.m) * cdiv(groups, tile.g) *"
                         " cdiv(cdiv(max(E // groups, 0), 4096), tile.i_run) * tile.m * tile.g * tile.i_run *"
-                        " next_power_of_2(4096) > 16384 * gpu.sms"
+                        " cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                        " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096)) *"
+                        " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024 and divides(64, 4096)"
+                        " else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096)) > 16384 * gpu.sms"
                         " and cdiv(M, tile.m) * cdiv(groups, tile.g) *"
                         " cdiv(cdiv(max(E // groups, 0), 4096), tile.i_run) * tile.m * tile.g * tile.i_run *"
-                        " next_power_of_2(4096) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                        " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096)) *"
+                        " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024 and divides(64, 4096)"
+                        " else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096)) <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -4608,39 +3640,116 @@ DESCRIPTION = runtime.Description(
                 " max(estimate.part41 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part45) + fitted.nest_not_overlapped *"
                 " (estimate.part30 + estimate.part40 + estimate.part45)) +"
-                " (estimate.part69 if max(E // groups, 0) > 4096 else 0.0) +"
-                " (estimate.part69 if max(E // groups, 0) > 32768 else 0.0) +"
-                " (estimate.part69 if max(E // groups, 0) > 262144 else 0.0) +"
-                " (estimate.part69 if max(E // groups, 0) > 2097152 else 0.0) +"
-                " (estimate.part69 if max(E // groups, 0) > 16777216 else 0.0) +"
-                " (estimate.part69 if max(E // groups, 0) > 134217728 else 0.0) +"
-                " (estimate.part69 if max(E // groups, 0) > 1073741824 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
+                " (estimate.part46 * (fitted.select_merge_key + float(12) * min(estimate.part46 / float(4096), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 4096 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
+                " (estimate.part46 * (fitted.select_merge_key + float(13) * min(estimate.part46 / float(8192), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 8192 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
+                " (estimate.part46 * (fitted.select_merge_key + float(14) * min(estimate.part46 / float(16384), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 16384 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
+                " (estimate.part46 * (fitted.select_merge_key + float(15) * min(estimate.part46 / float(32768), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 32768 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
+                " (estimate.part46 * (fitted.select_merge_key + float(16) * min(estimate.part46 / float(65536), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 65536 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
+                " (estimate.part46 * (fitted.select_merge_key + float(17) * min(estimate.part46 / float(131072), 1.0)"
+                " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 131072"
+                " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
+                " (estimate.part46 * (fitted.select_merge_key + float(18) * min(estimate.part46 / float(262144), 1.0)"
+                " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 262144"
+                " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
+                " (estimate.part46 * (fitted.select_merge_key + float(19) * min(estimate.part46 / float(524288), 1.0)"
+                " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 524288"
+                " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
+                " (estimate.part46 * (fitted.select_merge_key + float(20) * min(estimate.part46 / float(1048576), 1.0)"
+                " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 1048576"
+                " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
+                " (estimate.part46 * (fitted.select_merge_key + float(21) * min(estimate.part46 / float(2097152), 1.0)"
+                " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 2097152"
+                " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
+                " (estimate.part46 * (fitted.select_merge_key + float(22) * min(estimate.part46 / float(4194304), 1.0)"
+                " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 4194304"
+                " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
+                " (estimate.part46 * (fitted.select_merge_key + float(23) * min(estimate.part46 / float(8388608), 1.0)"
+                " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 8388608"
+                " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
+                " (estimate.part46 * (fitted.select_merge_key + float(24) *"
+                " min(estimate.part46 / float(16777216), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
+                " rate.clock if max(E // groups, 0) > 16777216 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
+                " (estimate.part46 * (fitted.select_merge_key + float(25) *"
+                " min(estimate.part46 / float(33554432), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
+                " rate.clock if max(E // groups, 0) > 33554432 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
+                " (estimate.part46 * (fitted.select_merge_key + float(26) *"
+                " min(estimate.part46 / float(67108864), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
+                " rate.clock if max(E // groups, 0) > 67108864 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
+                " (estimate.part46 * (fitted.select_merge_key + float(27) *"
+                " min(estimate.part46 / float(134217728), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
+                " rate.clock if max(E // groups, 0) > 134217728 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
+                " (estimate.part46 * (fitted.select_merge_key + float(28) *"
+                " min(estimate.part46 / float(268435456), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
+                " rate.clock if max(E // groups, 0) > 268435456 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
+                " (estimate.part46 * (fitted.select_merge_key + float(29) *"
+                " min(estimate.part46 / float(536870912), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
+                " rate.clock if max(E // groups, 0) > 536870912 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
+                " (estimate.part46 * (fitted.select_merge_key + float(30) *"
+                " min(estimate.part46 / float(1073741824), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
+                " rate.clock if max(E // groups, 0) > 1073741824 else 0.0) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part104 + (estimate.part105 *"
-                " max(1.0 - estimate.part6 / max(estimate.part105, 1.0), 0.0) + 1.0 * estimate.part105 *"
-                " max(1.0 - estimate.part6 / max(estimate.part105 * min(estimate.part102 / estimate.part103, 1.0),"
-                " 1.0), 0.0)) + estimate.part104 + estimate.part107 + estimate.part107 +"
+                " (0.0 + estimate.part81 + (estimate.part82 *"
+                " max(1.0 - estimate.part6 / max(estimate.part82, 1.0), 0.0) + 1.0 * estimate.part82 *"
+                " max(1.0 - estimate.part6 / max(estimate.part82 * min(estimate.part79 / estimate.part80, 1.0), 1.0),"
+                " 0.0)) + estimate.part81 + estimate.part84 + estimate.part84 +"
                 " (float(E * 4) * max(1.0 - estimate.part6 / max(float(E * 4), 1.0), 0.0) if given.bias else 0.0) +"
-                " (0.0 + float(min(M * K, M * E) * bytes_of(T)))) / rate.memory, estimate.part103 * estimate.part113 /"
-                " rate.clock, estimate.part123, (max(estimate.part103 / estimate.part102, 1.0) *"
-                " (estimate.part125 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part110 * 576) * (0.0 + log2(float(estimate.part82)) * 1.0) +"
-                " float(estimate.part112) * (0.0 + log2(float(estimate.part83)) * 72.0) + float(estimate.part109 * 24)"
-                " * (0.0 + log2(float(estimate.part86)) * 1.0) + float(cdiv(K, tile.r)) *"
-                " (0.0 + log2(float(estimate.part89)) * 72.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part76)) * 1.0 + log2(float(estimate.part76)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part122 * estimate.part44 + estimate.part113) +"
-                " max(max(estimate.part103 / estimate.part102, 1.0) * estimate.part125 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part126) + fitted.nest_not_overlapped *"
-                " (estimate.part103 * estimate.part113 / rate.clock + estimate.part123 + estimate.part126))"
+                " (0.0 + float(min(M * K, M * E) * bytes_of(T)))) / rate.memory, estimate.part80 * estimate.part90 /"
+                " rate.clock, estimate.part101, (max(estimate.part80 / estimate.part79, 1.0) *"
+                " (estimate.part103 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part87 * 144) * (0.0 + log2(float(estimate.part59)) * 1.0) +"
+                " float(estimate.part89) * (0.0 + log2(float(estimate.part60)) *"
+                " (fitted.select_pass_crossings * 12.0)) + float(estimate.part86 * 12) *"
+                " (0.0 + log2(float(estimate.part63)) * 1.0) + float(cdiv(K, tile.r)) *"
+                " (0.0 + log2(float(estimate.part66)) * (fitted.select_pass_crossings * 12.0)) + 1.0 *"
+                " (0.0 + log2(float(estimate.part53)) * 1.0 + log2(float(estimate.part53)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part100 * estimate.part44 + estimate.part90) +"
+                " max(max(estimate.part80 / estimate.part79, 1.0) * estimate.part103 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part104) + fitted.nest_not_overlapped *"
+                " (estimate.part80 * estimate.part90 / rate.clock + estimate.part101 + estimate.part104))"
             ),
             terms=(
-                ("stride3.runs", "max(groups, 0) * max(E // groups, 0) if M > 1 else 0"),
-                ("stride2.runs", "max(E // groups, 0) if max(groups, 0) > 1 else 0"),
-                ("stride1.runs", "1 if max(E // groups, 0) > 1 else 0"),
+                ("stride3.runs_2", "max(groups, 0) * max(E // groups, 0) if M > 1 else 0"),
+                ("stride2.runs_2", "max(E // groups, 0) if max(groups, 0) > 1 else 0"),
+                ("stride1.runs_2", "1 if max(E // groups, 0) > 1 else 0"),
                 ("stride3.merged", "max(groups, 0) * max(E // groups, 0) if M > 1 else 0"),
                 ("stride2.merged", "max(E // groups, 0) if max(groups, 0) > 1 else 0"),
                 ("stride1.merged", "1 if max(E // groups, 0) > 1 else 0"),
+                (
+                    "merges",
+                    (
+                        "int(max(E // groups, 0) > 4096) + int(max(E // groups, 0) > 8192) +"
+                        " int(max(E // groups, 0) > 16384) + int(max(E // groups, 0) > 32768) +"
+                        " int(max(E // groups, 0) > 65536) + int(max(E // groups, 0) > 131072) +"
+                        " int(max(E // groups, 0) > 262144) + int(max(E // groups, 0) > 524288) +"
+                        " int(max(E // groups, 0) > 1048576) + int(max(E // groups, 0) > 2097152) +"
+                        " int(max(E // groups, 0) > 4194304) + int(max(E // groups, 0) > 8388608) +"
+                        " int(max(E // groups, 0) > 16777216) + int(max(E // groups, 0) > 33554432) +"
+                        " int(max(E // groups, 0) > 67108864) + int(max(E // groups, 0) > 134217728) +"
+                        " int(max(E // groups, 0) > 268435456) + int(max(E // groups, 0) > 536870912) +"
+                        " int(max(E // groups, 0) > 1073741824)"
+                    ),
+                ),
+                ("aligned.runs_2", "True"),
+                ("bytes.runs_2", "8"),
+                ("aligned.merged", "True"),
+                ("bytes.merged", "8"),
                 (
                     "launch.elements",
                     (
@@ -4662,42 +3771,48 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part7", "tiles(M, tile.m) * tiles(groups, tile.g)"),
-                ("estimate.part8", "cdiv(estimate.part7 * tiles(estimate.part1, tile.i_run), gpu.sms)"),
+                ("estimate.part7", "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(estimate.part1, tile.i_run)"),
                 (
-                    "estimate.part9",
+                    "estimate.part8",
                     "4096.0 * (float(max(estimate.part1, 1)) / float(cdiv(max(estimate.part1, 1), tile.i_run)))",
                 ),
-                ("estimate.part10", "float(max(groups, 1)) / float(cdiv(max(groups, 1), tile.g))"),
-                ("estimate.part11", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part12", "estimate.part9 * estimate.part10 * estimate.part11 * float(bytes_of(T))"),
-                ("estimate.part13", "max(1.0, estimate.part11 if stride2.logits == 1 else 1.0)"),
+                ("estimate.part9", "float(max(groups, 1)) / float(cdiv(max(groups, 1), tile.g))"),
+                ("estimate.part10", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part11", "estimate.part8 * estimate.part9 * estimate.part10 * float(bytes_of(T))"),
+                ("estimate.part12", "max(1.0, estimate.part10 if stride2.logits == 1 else 1.0)"),
                 (
-                    "estimate.part14",
+                    "estimate.part13",
                     (
-                        "max(max(1.0, estimate.part11 if stride3.runs == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride3.runs) else 1.0)"
-                        " if stride2.runs == 1 else 1.0)"
+                        "max(max(1.0, estimate.part10 if stride3.runs_2 == 1 else 1.0), estimate.part9 *"
+                        " (estimate.part10 if estimate.part9 >= float(stride3.runs_2) else 1.0)"
+                        " if stride2.runs_2 == 1 else 1.0)"
                     ),
                 ),
-                ("estimate.part15", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part16", "gcd(16, 4096, stride2.logits, stride3.runs, stride2.runs)"),
-                ("estimate.part17", "max(estimate.part16 if estimate.part16 < 16 else 1, 1)"),
-                ("estimate.part18", "gcd(16, E // groups, 4096)"),
+                ("estimate.part14", "gcd(16, stride1.logits, M) < 16"),
+                ("estimate.part15", "gcd(16, 4096, stride2.logits, stride3.runs_2, stride2.runs_2)"),
+                ("estimate.part16", "max(estimate.part15 if estimate.part15 < 16 else 1, 1)"),
+                ("estimate.part17", "gcd(16, E // groups, 4096)"),
+                (
+                    "estimate.part18",
+                    (
+                        "max(min(min(estimate.part16 if estimate.part14"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
+                        " else 1, tile.m), min(min(estimate.part16 if gcd(16, stride2.logits, 4096) < 16"
+                        " else gcd(16, stride2.logits, 4096), estimate.part17, 16 // bytes_of(T))"
+                        " if stride1.logits == 1 else 1, next_power_of_2(4096)))"
+                    ),
+                ),
                 (
                     "estimate.part19",
                     (
-                        "max(min(min(estimate.part17 if estimate.part15"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part17 if gcd(16, stride2.logits, 4096) < 16"
-                        " else gcd(16, stride2.logits, 4096), estimate.part18, 16 // bytes_of(T))"
-                        " if stride1.logits == 1 else 1, next_power_of_2(4096)))"
+                        "cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024 and divides(64, 4096) else 4)"
+                        " if next_power_of_2(4096) >= 128 else next_power_of_2(4096)"
                     ),
                 ),
                 (
                     "estimate.part20",
                     (
-                        "max(min(estimate.part19, tile.m * tile.g * tile.i_run * next_power_of_2(4096) //"
+                        "max(min(estimate.part18, tile.m * tile.g * tile.i_run * next_power_of_2(4096) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
@@ -4711,11 +3826,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part23",
-                    (
-                        "cdiv(cdiv(4096, cdiv(next_power_of_2(4096), 8)) * cdiv(next_power_of_2(4096), 8)"
-                        " if next_power_of_2(4096) >= 1024 and divides(64, 4096)"
-                        " else next_power_of_2(4096), estimate.part21) * estimate.part22"
-                    ),
+                    "cdiv(cdiv(4096, estimate.part19) * estimate.part19, estimate.part21) * estimate.part22",
                 ),
                 (
                     "estimate.part24",
@@ -4735,14 +3846,14 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part26",
                     (
-                        "min(min(estimate.part17 if gcd(16, 4096) < 16 else gcd(16, 4096), estimate.part18, 4)"
+                        "min(min(estimate.part16 if gcd(16, 4096) < 16 else gcd(16, 4096), estimate.part17, 4)"
                         " if stride1.bias == 1 else 1, next_power_of_2(4096))"
                     ),
                 ),
                 (
                     "estimate.part27",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part19 > 1"
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part18 > 1"
                         " else fitted.nest_scalar_registers) * float(estimate.part25) +"
                         " ((1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part23 * estimate.part24) if given.bias else 0.0) + 0.0 +"
@@ -4753,23 +3864,23 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part29",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part12 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part13, estimate.part9 *"
-                        " (estimate.part11 if estimate.part9 >= float(stride2.logits) else 1.0)"
+                        "(0.0 + 1.0 * (0.0 + estimate.part11 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part12, estimate.part8 *"
+                        " (estimate.part10 if estimate.part8 >= float(stride2.logits) else 1.0)"
                         " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part9 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part9 if stride1.bias == 1 else 1.0) *"
+                        " (estimate.part8 * estimate.part9 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part8 if stride1.bias == 1 else 1.0) *"
                         " 4.0)) if given.bias else 0.0) *"
                         " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part9 * estimate.part10 * estimate.part11 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(estimate.part14, estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(stride2.runs) else 1.0)"
-                        " if stride1.runs == 1 else 1.0) * 8.0))) + fitted.nest_spill_bytes *"
+                        " estimate.part8 * estimate.part9 * estimate.part10 * 8.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(estimate.part13, estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(stride2.runs_2) else 1.0)"
+                        " if stride1.runs_2 == 1 else 1.0) * 8.0))) + fitted.nest_spill_bytes *"
                         " ((estimate.part27 - min(min(estimate.part27, 255.0), estimate.part28)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part30", "float(estimate.part8) * estimate.part29 / rate.clock"),
+                ("estimate.part30", "float(cdiv(estimate.part7, gpu.sms)) * estimate.part29 / rate.clock"),
                 ("estimate.part31", "log2(float(next_power_of_2(4096))) + 1.0"),
                 (
                     "estimate.part32",
@@ -4780,32 +3891,36 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part33", "next_power_of_2(4096) * tile.i_run * tile.g"),
-                ("estimate.part34", "gcd(16, stride2.runs, stride1.runs, M) < 16"),
-                ("estimate.part35", "gcd(16, stride3.runs, stride1.runs, groups) < 16"),
+                ("estimate.part34", "gcd(16, stride2.runs_2, stride1.runs_2, M) < 16"),
+                ("estimate.part35", "gcd(16, stride3.runs_2, stride1.runs_2, groups) < 16"),
                 (
                     "estimate.part36",
                     (
-                        "max(min(min(estimate.part17 if estimate.part34"
-                        " else gcd(16, stride2.runs, stride1.runs, M), 16, 2) if stride3.runs == 1 else 1, tile.m),"
-                        " min(min(estimate.part17 if estimate.part35"
-                        " else gcd(16, stride3.runs, stride1.runs, groups), 16, 2) if stride2.runs == 1"
-                        " else 1, tile.g), min(min(estimate.part17"
-                        " if gcd(16, stride3.runs, stride2.runs, 4096) < 16"
-                        " else gcd(16, stride3.runs, stride2.runs, 4096), gcd(16, 4096), 2) if stride1.runs == 1"
-                        " else 1, next_power_of_2(4096)))"
+                        "max(min(min(estimate.part16 if estimate.part34"
+                        " else gcd(16, stride2.runs_2, stride1.runs_2, M), 16, 2) if stride3.runs_2 == 1"
+                        " else 1, tile.m), min(min(estimate.part16 if estimate.part35"
+                        " else gcd(16, stride3.runs_2, stride1.runs_2, groups), 16, 2) if stride2.runs_2 == 1"
+                        " else 1, tile.g), min(min(estimate.part16"
+                        " if gcd(16, stride3.runs_2, stride2.runs_2, 4096) < 16"
+                        " else gcd(16, stride3.runs_2, stride2.runs_2, 4096), gcd(16, 4096), 2)"
+                        " if stride1.runs_2 == 1 else 1, next_power_of_2(4096)))"
                     ),
                 ),
                 ("estimate.part37", "min(gpu.warp_size, cdiv(next_power_of_2(4096), estimate.part20))"),
-                ("estimate.part38", "estimate.part32 / log2(float(max(next_power_of_2(4096), 2)))"),
+                (
+                    "estimate.part38",
+                    "fitted.select_exchange_crossings * estimate.part32 / log2(float(max(next_power_of_2(4096), 2)))",
+                ),
                 (
                     "estimate.part39",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * (float(estimate.part24 + estimate.part22 + estimate.part23 * 7) +"
                         " float(estimate.part25) * (0.0 +"
-                        " (0.0 + 6.0 * estimate.part32 * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 16.0 + 1.0 + 1.0 + 1.0 +"
-                        " 1.0 + 0.0) + (1.0 if given.bias else 0.0)) + float(estimate.part23 * estimate.part24 * 2)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part25, estimate.part19)) / 1.0 +"
+                        " (0.0 + fitted.select_exchange * estimate.part32 * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 16.0 +"
+                        " 1.0 + 1.0 + 1.0 + 1.0 + 0.0) + (1.0 if given.bias else 0.0)) +"
+                        " float(estimate.part23 * estimate.part24 * 2)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part25, estimate.part18)) / 1.0 +"
                         " ((fitted.nest_access * float(cdiv(estimate.part23 * estimate.part24, estimate.part26)) +"
                         " (0.0 if min(estimate.part26, cdiv(estimate.part33, config.warps * gpu.warp_size)) =="
                         " estimate.part20 else fitted.nest_conversion + fitted.nest_converted *"
@@ -4822,470 +3937,365 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part40",
-                    "float(estimate.part8 * config.warps * gpu.warp_size) * estimate.part39 / rate.lanes / rate.clock",
+                    (
+                        "float(cdiv(estimate.part7, gpu.sms) * config.warps * gpu.warp_size) * estimate.part39 /"
+                        " rate.lanes / rate.clock"
+                    ),
                 ),
                 (
                     "estimate.part41",
                     (
-                        "max(float(estimate.part8) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part27, 255.0), estimate.part28), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part12 +"
-                        " (estimate.part9 * estimate.part10 * 4.0 if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part7, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part27, 255.0), estimate.part28),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part11 +"
+                        " (estimate.part8 * estimate.part9 * 4.0 if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 ("estimate.part42", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 ("estimate.part43", "0.0 + 1.0 * (1.0 / estimate.part42)"),
                 ("estimate.part44", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part45", "float(estimate.part7) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part46", "float(max(E // groups, 0))"),
+                ("estimate.part47", "float(M * K * 4)"),
                 (
-                    "estimate.part45",
-                    "float(estimate.part7 * tiles(estimate.part1, tile.i_run)) * fitted.nest_dispatch / rate.clock",
-                ),
-                ("estimate.part46", "float(min(M * groups * max(E // groups, 0), estimate.part4) * 8)"),
-                (
-                    "estimate.part47",
-                    "0.0 + estimate.part46 * max(1.0 - estimate.part6 / max(estimate.part46, 1.0), 0.0)",
-                ),
-                ("estimate.part48", "estimate.part7 * tiles(max(E // groups, 0), tile.sorted)"),
-                ("estimate.part49", "max(E // groups, 0, 1)"),
-                ("estimate.part50", "float(estimate.part49) / float(cdiv(estimate.part49, tile.sorted))"),
-                ("estimate.part51", "1.0 * estimate.part50 * estimate.part10 * estimate.part11 * 8.0"),
-                (
-                    "estimate.part52",
+                    "estimate.part48",
                     (
-                        "max(max(1.0, estimate.part11 if stride3.merged == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride3.merged) else 1.0)"
-                        " if stride2.merged == 1 else 1.0)"
+                        "gcd(16, 2, E, K, stride3.runs_2, stride2.runs_2, stride3.merged, stride2.merged,"
+                        " stride2.logits, stride2.dgates, stride2.saved_expert)"
                     ),
                 ),
-                ("estimate.part53", "gcd(16, max(E // groups, 0), stride3.runs, stride2.runs)"),
+                ("estimate.part49", "max(estimate.part48 if estimate.part48 < 16 else 1, 1)"),
                 (
-                    "estimate.part54",
+                    "estimate.part50",
                     (
-                        "max(0 if stride1.runs == 1 and max(E // groups, 0) > 0 and max(E // groups, 0) % 2 == 1"
-                        " else estimate.part53 if estimate.part53 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part55", "gcd(16, stride3.runs, stride2.runs, max(E // groups, 0))"),
-                (
-                    "estimate.part56",
-                    (
-                        "max(min(min(estimate.part54 if estimate.part34"
-                        " else gcd(16, stride2.runs, stride1.runs, M), 16, 2) if stride3.runs == 1 else 1, tile.m),"
-                        " min(min(estimate.part54 if estimate.part35"
-                        " else gcd(16, stride3.runs, stride1.runs, groups), 16, 2) if stride2.runs == 1"
-                        " else 1, tile.g), min(min(estimate.part54 if estimate.part55 < 16"
-                        " else estimate.part55, 16, 2) if stride1.runs == 1 else 1, tile.sorted))"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    "max(min(estimate.part56, tile.m * tile.g * tile.sorted // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "cdiv(tile.sorted, min(config.warps * gpu.warp_size, cdiv(tile.sorted, estimate.part57))) *"
-                        " cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part57, tile.sorted)))"
-                        " * cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part57, tile.g *"
-                        " tile.sorted)))"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part58) + 0.0 + fitted.nest_registers * float(estimate.part58)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part51 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part14, estimate.part50 *"
-                        " (estimate.part10 if estimate.part50 >= float(stride2.runs) else 1.0)"
-                        " if stride1.runs == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part51 *"
-                        " (1.0 + fitted.nest_store_run / (estimate.part52 * 8.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part59 - min(min(estimate.part59, 255.0), estimate.part28)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part61", "float(cdiv(estimate.part48, gpu.sms)) * estimate.part60 / rate.clock"),
-                ("estimate.part62", "gcd(16, stride2.merged, stride1.merged, M) < 16"),
-                ("estimate.part63", "gcd(16, stride3.merged, stride1.merged, groups) < 16"),
-                (
-                    "estimate.part64",
-                    (
-                        "max(min(min(1 if estimate.part62 else gcd(16, stride2.merged, stride1.merged, M), 16, 2)"
-                        " if stride3.merged == 1 else 1, tile.m),"
-                        " min(min(1 if estimate.part63 else gcd(16, stride3.merged, stride1.merged, groups), 16, 2)"
-                        " if stride2.merged == 1 else 1, tile.g))"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part58 * 1601) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part58, estimate.part56)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part58, estimate.part64)) +"
-                        " (0.0 if min(estimate.part64, cdiv(tile.sorted * tile.g * tile.m, config.warps *"
-                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part58))) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part66",
-                    (
-                        "float(cdiv(estimate.part48, gpu.sms) * config.warps * gpu.warp_size) * estimate.part65 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    (
-                        "max(float(cdiv(estimate.part48, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part59, 255.0), estimate.part28),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part51), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part68", "float(estimate.part48) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part69",
-                    (
-                        "estimate.part0 + overlapped(fitted.nest_dram * (estimate.part47 + estimate.part47) /"
-                        " rate.memory, estimate.part61, estimate.part66,"
-                        " (estimate.part67 * (estimate.part43 * fitted.nest_memory_latency + 0.0 *"
-                        " fitted.nest_shuffle_latency + estimate.part65 * estimate.part44 + estimate.part60) +"
-                        " max(estimate.part67 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                        " estimate.part68) + fitted.nest_not_overlapped *"
-                        " (estimate.part61 + estimate.part66 + estimate.part68)"
-                    ),
-                ),
-                ("estimate.part70", "float(M * K * 4)"),
-                (
-                    "estimate.part71",
-                    (
-                        "gcd(16, 2, E, K, stride3.runs, stride2.runs, stride3.merged, stride2.merged, stride2.logits,"
-                        " stride2.dgates, stride2.saved_expert)"
-                    ),
-                ),
-                ("estimate.part72", "max(estimate.part71 if estimate.part71 < 16 else 1, 1)"),
-                (
-                    "estimate.part73",
-                    (
-                        "max(min(min(estimate.part72 if gcd(16, stride1.dgates, M) < 16"
+                        "max(min(min(estimate.part49 if gcd(16, stride1.dgates, M) < 16"
                         " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part72 if gcd(16, stride2.dgates, K) < 16"
+                        " min(min(estimate.part49 if gcd(16, stride2.dgates, K) < 16"
                         " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, tile.r))"
                     ),
                 ),
                 (
-                    "estimate.part74",
+                    "estimate.part51",
                     (
-                        "max(min(min(estimate.part72 if estimate.part34"
-                        " else gcd(16, stride2.runs, stride1.runs, M), 16, 2) if stride3.runs == 1 else 1, tile.m),"
-                        " min(min(estimate.part72 if estimate.part35"
-                        " else gcd(16, stride3.runs, stride1.runs, groups), 16, 2) if stride2.runs == 1"
-                        " else 1, tile.g), min(min(estimate.part72 if gcd(16, stride3.runs, stride2.runs, 2) < 16"
-                        " else gcd(16, stride3.runs, stride2.runs, 2), 16, 2) if stride1.runs == 1 else 1, tile.q2))"
+                        "max(min(min(estimate.part49 if estimate.part34"
+                        " else gcd(16, stride2.runs_2, stride1.runs_2, M), 16, 2) if stride3.runs_2 == 1"
+                        " else 1, tile.m), min(min(estimate.part49 if estimate.part35"
+                        " else gcd(16, stride3.runs_2, stride1.runs_2, groups), 16, 2) if stride2.runs_2 == 1"
+                        " else 1, tile.g), min(min(estimate.part49"
+                        " if gcd(16, stride3.runs_2, stride2.runs_2, 2) < 16"
+                        " else gcd(16, stride3.runs_2, stride2.runs_2, 2), 16, 2) if stride1.runs_2 == 1"
+                        " else 1, tile.q2))"
                     ),
                 ),
                 (
-                    "estimate.part75",
+                    "estimate.part52",
                     (
-                        "max(min(estimate.part74, min(max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q"
+                        "max(min(estimate.part51, min(max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q"
                         " * tile.m * tile.e, tile.m * tile.r * tile.e), tile.e) // (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part76", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part75, tile.e))"),
+                ("estimate.part53", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part52, tile.e))"),
                 (
-                    "estimate.part77",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part75, tile.q2)))",
+                    "estimate.part54",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part52, tile.q2)))",
                 ),
-                ("estimate.part78", "float(cdiv(tile.r, estimate.part76) * estimate.part77)"),
+                ("estimate.part55", "float(cdiv(tile.r, estimate.part53) * estimate.part54)"),
                 (
-                    "estimate.part79",
+                    "estimate.part56",
                     (
-                        "min(min(1 if estimate.part15 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+                        "min(min(1 if estimate.part14 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
                         " if stride2.logits == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part80",
+                    "estimate.part57",
                     (
-                        "max(min(min(estimate.part72 if gcd(16, stride1.saved_expert, M) < 16"
+                        "max(min(min(estimate.part49 if gcd(16, stride1.saved_expert, M) < 16"
                         " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part72 if gcd(16, stride2.saved_expert, K) < 16"
+                        " min(min(estimate.part49 if gcd(16, stride2.saved_expert, K) < 16"
                         " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
                     ),
                 ),
                 (
-                    "estimate.part81",
+                    "estimate.part58",
                     (
-                        "0.0 + (1.0 if estimate.part73 > 1 else fitted.nest_scalar_registers) * estimate.part78 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part79 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part78 + (1.0 if estimate.part80 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part78"
+                        "0.0 + (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) * estimate.part55 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part55 + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part55"
                     ),
                 ),
-                ("estimate.part82", "min(config.warps * gpu.warp_size, cdiv(tile.q2, estimate.part75))"),
+                ("estimate.part59", "min(config.warps * gpu.warp_size, cdiv(tile.q2, estimate.part52))"),
                 (
-                    "estimate.part83",
-                    "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part75, tile.m * tile.q2))",
+                    "estimate.part60",
+                    "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part52, tile.m * tile.q2))",
                 ),
-                ("estimate.part84", "cdiv(tile.q2, estimate.part82) * estimate.part77 * cdiv(tile.g, estimate.part83)"),
+                ("estimate.part61", "cdiv(tile.q2, estimate.part59) * estimate.part54 * cdiv(tile.g, estimate.part60)"),
                 (
-                    "estimate.part85",
+                    "estimate.part62",
                     (
-                        "max(min(min(estimate.part72 if estimate.part62"
+                        "max(min(min(estimate.part49 if gcd(16, stride2.merged, stride1.merged, M) < 16"
                         " else gcd(16, stride2.merged, stride1.merged, M), 16, 2) if stride3.merged == 1"
-                        " else 1, tile.m), min(min(estimate.part72 if estimate.part63"
+                        " else 1, tile.m), min(min(estimate.part49"
+                        " if gcd(16, stride3.merged, stride1.merged, groups) < 16"
                         " else gcd(16, stride3.merged, stride1.merged, groups), 16, 2) if stride2.merged == 1"
-                        " else 1, tile.g), min(min(estimate.part72"
+                        " else 1, tile.g), min(min(estimate.part49"
                         " if gcd(16, stride3.merged, stride2.merged, 2) < 16"
                         " else gcd(16, stride3.merged, stride2.merged, 2), 16, 2) if stride1.merged == 1"
                         " else 1, tile.q2))"
                     ),
                 ),
                 (
-                    "estimate.part86",
-                    "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part75, tile.g * tile.m))",
+                    "estimate.part63",
+                    "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part52, tile.g * tile.m))",
                 ),
-                ("estimate.part87", "estimate.part77 * cdiv(tile.g, estimate.part83) * cdiv(tile.q, estimate.part86)"),
                 (
-                    "estimate.part88",
+                    "estimate.part64",
+                    "float(estimate.part54 * cdiv(tile.g, estimate.part60) * cdiv(tile.q, estimate.part63))",
+                ),
+                (
+                    "estimate.part65",
                     (
-                        "max(min(min(estimate.part72 if estimate.part15"
+                        "max(min(min(estimate.part49 if estimate.part14"
                         " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part72 if gcd(16, stride2.logits, E) < 16"
+                        " else 1, tile.m), min(min(estimate.part49 if gcd(16, stride2.logits, E) < 16"
                         " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
                         " else 1, tile.e))"
                     ),
                 ),
-                ("estimate.part89", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part75))"),
-                ("estimate.part90", "float(cdiv(tile.e, estimate.part89) * estimate.part77)"),
+                ("estimate.part66", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part52))"),
+                ("estimate.part67", "float(cdiv(tile.e, estimate.part66) * estimate.part54)"),
                 (
-                    "estimate.part91",
+                    "estimate.part68",
                     (
-                        "min(min(estimate.part72 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
+                        "min(min(estimate.part49 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
                         " else 1, tile.e)"
                     ),
                 ),
-                ("estimate.part92", "cdiv(tile.e, estimate.part89) * cdiv(tile.r, estimate.part76) * estimate.part77"),
                 (
-                    "estimate.part93",
+                    "estimate.part69",
+                    "float(cdiv(tile.e, estimate.part66) * cdiv(tile.r, estimate.part53) * estimate.part54)",
+                ),
+                (
+                    "estimate.part70",
                     (
                         "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(max(max(max(estimate.part81 +"
-                        " float(cdiv(tile.r, estimate.part76) * estimate.part77 + cdiv(tile.r, estimate.part76) *"
-                        " estimate.part77) + fitted.nest_registers * estimate.part78, 0.0 +"
-                        " (2.0 if estimate.part74 > 1 else fitted.nest_scalar_registers) * float(estimate.part84) +"
-                        " (2.0 if estimate.part85 > 1 else fitted.nest_scalar_registers) * float(estimate.part84) +"
-                        " float(estimate.part84) + fitted.nest_registers * float(estimate.part84)),"
-                        " float(estimate.part87) + fitted.nest_registers * 1.0), 0.0 + fitted.nest_registers * 1.0),"
-                        " 0.0 + (float(bytes_of(T)) / 4.0 if estimate.part88 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part90 + ((1.0 if estimate.part91 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part89)) if given.bias else 0.0) + float(estimate.part92) +"
-                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part89) * estimate.part77,"
-                        " cdiv(tile.e, estimate.part89)))), estimate.part81 + 0.0 + fitted.nest_registers *"
-                        " estimate.part78)"
+                        " max(max(max(max(max(estimate.part58 +"
+                        " float(cdiv(tile.r, estimate.part53) * estimate.part54 + cdiv(tile.r, estimate.part53) *"
+                        " estimate.part54) + fitted.nest_registers * estimate.part55, 0.0 +"
+                        " (2.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) * float(estimate.part61) +"
+                        " (2.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) * float(estimate.part61) +"
+                        " float(estimate.part61) + fitted.nest_registers * float(estimate.part61)), estimate.part64 +"
+                        " fitted.nest_registers * 1.0), 0.0 + fitted.nest_registers * 1.0), 0.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part65 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part67 + ((1.0 if estimate.part68 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.e, estimate.part66)) if given.bias else 0.0) + estimate.part69 +"
+                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part66) * estimate.part54,"
+                        " cdiv(tile.e, estimate.part66)))), estimate.part58 + 0.0 + fitted.nest_registers *"
+                        " estimate.part55)"
                     ),
                 ),
-                ("estimate.part94", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part95", "1.0 * estimate.part94 * estimate.part11 * 4.0"),
-                ("estimate.part96", "1.0 * estimate.part94 * estimate.part11 * float(bytes_of(T))"),
-                ("estimate.part97", "config.stages if estimate.part75 > 1 else 1"),
-                ("estimate.part98", "2.0 / float(cdiv(2, tile.q2))"),
-                ("estimate.part99", "1.0 * estimate.part98 * estimate.part11 * estimate.part10 * 8.0"),
-                ("estimate.part100", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part101", "1.0 * estimate.part100 * estimate.part11 * float(bytes_of(T))"),
+                ("estimate.part71", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
+                ("estimate.part72", "1.0 * estimate.part71 * estimate.part10 * 4.0"),
+                ("estimate.part73", "1.0 * estimate.part71 * estimate.part10 * float(bytes_of(T))"),
+                ("estimate.part74", "config.stages if estimate.part52 > 1 else 1"),
+                ("estimate.part75", "2.0 / float(cdiv(2, tile.q2))"),
+                ("estimate.part76", "1.0 * estimate.part75 * estimate.part10 * estimate.part9 * 8.0"),
+                ("estimate.part77", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part78", "1.0 * estimate.part77 * estimate.part10 * float(bytes_of(T))"),
                 (
-                    "estimate.part102",
+                    "estimate.part79",
                     (
-                        "max(min(min(min(rate.registers / min(min(estimate.part93, 255.0), estimate.part28),"
+                        "max(min(min(min(rate.registers / min(min(estimate.part70, 255.0), estimate.part28),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(0.0 * (0.0 + estimate.part95 + estimate.part96 + estimate.part95),"
-                        " float(estimate.part97 - 1) * (0.0 + estimate.part99 + estimate.part99)), 0.0), 0.0 *"
-                        " (0.0 + estimate.part101 + (1.0 * estimate.part100 * 4.0 if given.bias else 0.0))), 1.0)),"
+                        " max(max(max(max(0.0 * (0.0 + estimate.part72 + estimate.part73 + estimate.part72),"
+                        " float(estimate.part74 - 1) * (0.0 + estimate.part76 + estimate.part76)), 0.0), 0.0 *"
+                        " (0.0 + estimate.part78 + (1.0 * estimate.part77 * 4.0 if given.bias else 0.0))), 1.0)),"
                         " 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part103", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part80", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 (
-                    "estimate.part104",
+                    "estimate.part81",
                     (
-                        "estimate.part70 + 1.0 * estimate.part70 *"
-                        " max(1.0 - estimate.part6 / max(estimate.part70 *"
-                        " min(estimate.part102 / estimate.part103, 1.0), 1.0), 0.0)"
+                        "estimate.part47 + 1.0 * estimate.part47 *"
+                        " max(1.0 - estimate.part6 / max(estimate.part47 *"
+                        " min(estimate.part79 / estimate.part80, 1.0), 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part105", "float(min(M * K + M * E, M * E) * bytes_of(T))"),
-                ("estimate.part106", "float(min(M * groups * 2, estimate.part4) * 8)"),
-                ("estimate.part107", "estimate.part106 * max(1.0 - estimate.part6 / max(estimate.part106, 1.0), 0.0)"),
+                ("estimate.part82", "float(min(M * K + M * E, M * E) * bytes_of(T))"),
+                ("estimate.part83", "float(min(M * groups * 2, estimate.part4) * 8)"),
+                ("estimate.part84", "estimate.part83 * max(1.0 - estimate.part6 / max(estimate.part83, 1.0), 0.0)"),
                 (
-                    "estimate.part108",
+                    "estimate.part85",
                     (
-                        "0.0 + estimate.part95 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part11 if stride2.dgates == 1 else 1.0), estimate.part94 *"
-                        " (estimate.part11 if estimate.part94 >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part96 *"
-                        " (1.0 + fitted.nest_load_run / (estimate.part13 * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part95 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part11 if stride2.saved_expert == 1 else 1.0), estimate.part94 *"
-                        " (estimate.part11 if estimate.part94 >= float(stride2.saved_expert) else 1.0)"
+                        "0.0 + estimate.part72 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part10 if stride2.dgates == 1 else 1.0), estimate.part71 *"
+                        " (estimate.part10 if estimate.part71 >= float(stride2.dgates) else 1.0)"
+                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part73 *"
+                        " (1.0 + fitted.nest_load_run / (estimate.part12 * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " estimate.part72 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part10 if stride2.saved_expert == 1 else 1.0), estimate.part71 *"
+                        " (estimate.part10 if estimate.part71 >= float(stride2.saved_expert) else 1.0)"
                         " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part109", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
-                ("estimate.part110", "estimate.part109 * cdiv(kept, tile.q) * cdiv(groups, tile.g)"),
-                ("estimate.part111", "estimate.part110 * cdiv(2, tile.q2) * 576"),
-                ("estimate.part112", "estimate.part109 * cdiv(kept, tile.q) * 24"),
+                ("estimate.part86", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
+                ("estimate.part87", "estimate.part86 * cdiv(kept, tile.q) * cdiv(groups, tile.g)"),
+                ("estimate.part88", "estimate.part87 * cdiv(2, tile.q2) * 144"),
+                ("estimate.part89", "estimate.part86 * cdiv(kept, tile.q) * 12"),
                 (
-                    "estimate.part113",
+                    "estimate.part90",
                     (
-                        "(0.0 + float(cdiv(K, tile.r)) * estimate.part108 + float(estimate.part111) *"
-                        " (0.0 + estimate.part99 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part14, estimate.part98 *"
-                        " (estimate.part10 if estimate.part98 >= float(stride2.runs) else 1.0)"
-                        " if stride1.runs == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part99 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part52, estimate.part98 *"
-                        " (estimate.part10 if estimate.part98 >= float(stride2.merged) else 1.0)"
+                        "(0.0 + float(cdiv(K, tile.r)) * estimate.part85 + float(estimate.part88) *"
+                        " (0.0 + estimate.part76 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part13, estimate.part75 *"
+                        " (estimate.part9 if estimate.part75 >= float(stride2.runs_2) else 1.0)"
+                        " if stride1.runs_2 == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part76 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10 if stride3.merged == 1"
+                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.merged)"
+                        " else 1.0) if stride2.merged == 1 else 1.0), estimate.part75 *"
+                        " (estimate.part9 if estimate.part75 >= float(stride2.merged) else 1.0)"
                         " if stride1.merged == 1 else 1.0) * 8.0)) * 1.0 / 1.0) + 0.0 + 0.0 +"
-                        " float(estimate.part109 * 24) * (0.0 + estimate.part101 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part13, estimate.part100 *"
-                        " (estimate.part11 if estimate.part100 >= float(stride2.logits) else 1.0)"
+                        " float(estimate.part86 * 12) * (0.0 + estimate.part78 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part12, estimate.part77 *"
+                        " (estimate.part10 if estimate.part77 >= float(stride2.logits) else 1.0)"
                         " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part100 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part100 if stride1.bias == 1 else 1.0) *"
-                        " 4.0)) if given.bias else 0.0) *"
+                        " (1.0 * estimate.part77 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part77 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
                         " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(cdiv(K, tile.r)) * (estimate.part108 + estimate.part96 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride2.dlogits == 1 else 1.0) *"
+                        " float(cdiv(K, tile.r)) * (estimate.part85 + estimate.part73 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part10 if stride2.dlogits == 1 else 1.0) *"
                         " float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part93 - min(min(estimate.part93, 255.0), estimate.part28)) *"
+                        " ((estimate.part70 - min(min(estimate.part70, 255.0), estimate.part28)) *"
                         " float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(K, tile.r), estimate.part111, estimate.part110 * 576, estimate.part112,"
-                        " estimate.part109 * 24, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(cdiv(K, tile.r), estimate.part88, estimate.part87 * 144, estimate.part89,"
+                        " estimate.part86 * 12, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part114", "normalise and 0 < K and K > 0"),
-                ("estimate.part115", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part91", "normalise and 0 < K and K > 0"),
+                ("estimate.part92", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part116",
+                    "estimate.part93",
                     (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part76) * estimate.part77,"
-                        " estimate.part73)) + (0.0 if min(estimate.part73, estimate.part115) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part78)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part76) * estimate.part77,"
-                        " estimate.part79)) + (0.0 if min(estimate.part79, estimate.part115) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part78)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part76) * estimate.part77,"
-                        " estimate.part80)) + (0.0 if min(estimate.part80, estimate.part115) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part78)) / 1.0"
+                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part53) * estimate.part54,"
+                        " estimate.part50)) + (0.0 if min(estimate.part50, estimate.part92) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part55)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part53) * estimate.part54,"
+                        " estimate.part56)) + (0.0 if min(estimate.part56, estimate.part92) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part55)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part53) * estimate.part54,"
+                        " estimate.part57)) + (0.0 if min(estimate.part57, estimate.part92) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part55)) / 1.0"
                     ),
                 ),
-                ("estimate.part117", "min(tile.g, cdiv(gpu.warp_size * estimate.part75, tile.m * tile.q2))"),
-                ("estimate.part118", "min(tile.q, cdiv(gpu.warp_size * estimate.part75, tile.g * tile.m))"),
+                ("estimate.part94", "0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0)"),
+                ("estimate.part95", "min(tile.g, cdiv(gpu.warp_size * estimate.part52, tile.m * tile.q2))"),
+                ("estimate.part96", "min(tile.q, cdiv(gpu.warp_size * estimate.part52, tile.g * tile.m))"),
                 (
-                    "estimate.part119",
+                    "estimate.part97",
                     (
                         "min(min(1 if gcd(16, stride1.dlogits, M) < 16"
                         " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
                         " else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part120", "min(tile.r, cdiv(gpu.warp_size * estimate.part75, tile.e))"),
+                ("estimate.part98", "min(tile.r, cdiv(gpu.warp_size * estimate.part52, tile.e))"),
                 (
-                    "estimate.part121",
+                    "estimate.part99",
                     (
-                        "float(estimate.part77) * (fitted.nest_shuffle * log2(float(estimate.part120)) +"
-                        " (fitted.nest_across_warps if estimate.part76 > estimate.part120 else 0.0)) * 1.0"
+                        "float(estimate.part54) * (fitted.nest_shuffle * log2(float(estimate.part98)) +"
+                        " (fitted.nest_across_warps if estimate.part53 > estimate.part98 else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part122",
+                    "estimate.part100",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part76) * estimate.part77 *"
-                        " ((3 if estimate.part114 else 0) + 19 + (2 if normalise else 0))) + estimate.part116 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part111) *"
-                        " (fitted.nest_issue * float(cdiv(tile.q2, estimate.part82) + estimate.part84 * 16) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part84, estimate.part74)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part84, estimate.part85)) +"
-                        " (0.0 if min(estimate.part85, cdiv(tile.q2 * tile.m * tile.g, config.warps * gpu.warp_size))"
-                        " == estimate.part75 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part84))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part97 > 1 else 0.0))) +"
-                        " float(estimate.part110 * 576) *"
-                        " (fitted.nest_issue * float(cdiv(tile.g, estimate.part83) * 3 + estimate.part77 *"
-                        " cdiv(tile.g, estimate.part83) * 11 + estimate.part87 * 12) + 0.0 +"
-                        " (0.0 + float(estimate.part77 * cdiv(tile.g, estimate.part83)) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.q2, estimate.part75)))) +"
-                        " (fitted.nest_across_warps if estimate.part82 >"
-                        " min(gpu.warp_size, cdiv(tile.q2, estimate.part75)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part112) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part89) * estimate.part77 *"
-                        " cdiv(tile.q, estimate.part86) * 4 + estimate.part77 * cdiv(tile.q, estimate.part86) * 6) +"
-                        " 0.0 + (0.0 + float(estimate.part77 * cdiv(tile.q, estimate.part86)) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part117)) +"
-                        " (fitted.nest_across_warps if estimate.part83 > estimate.part117 else 0.0)) * 72.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part109 * 24) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part89) * 24 +"
-                        " cdiv(tile.e, estimate.part89) * estimate.part77 * (33 + (1 if given.bias else 0)) +"
-                        " estimate.part92 * 12) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.e, estimate.part89) * estimate.part77, estimate.part88)) +"
-                        " (0.0 if min(estimate.part88, cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) =="
-                        " estimate.part75 else fitted.nest_conversion + fitted.nest_converted * estimate.part90)) /"
-                        " 1.0 + ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part89), estimate.part91)) +"
-                        " (0.0 if min(estimate.part91, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part75"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.e, estimate.part89))))"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part53) * estimate.part54 *"
+                        " ((3 if estimate.part91 else 0) + 19 + (2 if normalise else 0))) + estimate.part93 + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part88) *"
+                        " (fitted.nest_issue * float(cdiv(tile.q2, estimate.part59) + estimate.part61 * 16) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part61, estimate.part51)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part61, estimate.part62)) +"
+                        " (0.0 if min(estimate.part62, cdiv(tile.q2 * tile.m * tile.g, config.warps * gpu.warp_size))"
+                        " == estimate.part52 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part61))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part74 > 1 else 0.0))) +"
+                        " float(estimate.part87 * 144) * (fitted.nest_issue *"
+                        " (float(cdiv(tile.g, estimate.part60) * 3 + estimate.part54 * cdiv(tile.g, estimate.part60) *"
+                        " 11) + estimate.part64 * estimate.part94) + 0.0 +"
+                        " (0.0 + float(estimate.part54 * cdiv(tile.g, estimate.part60)) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.q2, estimate.part52)))) +"
+                        " (fitted.nest_across_warps if estimate.part59 >"
+                        " min(gpu.warp_size, cdiv(tile.q2, estimate.part52)) else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part89) *"
+                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part66) * estimate.part54 *"
+                        " cdiv(tile.q, estimate.part63) * 4 + estimate.part54 * cdiv(tile.q, estimate.part63) * 6) +"
+                        " 0.0 + (0.0 + float(estimate.part54 * cdiv(tile.q, estimate.part63)) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part95)) +"
+                        " (fitted.nest_across_warps if estimate.part60 > estimate.part95 else 0.0)) *"
+                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " float(estimate.part86 * 12) * (fitted.nest_issue *"
+                        " (float(cdiv(tile.e, estimate.part66) * 24 + cdiv(tile.e, estimate.part66) * estimate.part54"
+                        " * (33 + (1 if given.bias else 0))) + estimate.part69 * estimate.part94) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part66) * estimate.part54,"
+                        " estimate.part65)) + (0.0 if min(estimate.part65,"
+                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part52"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part67)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part66), estimate.part68)) +"
+                        " (0.0 if min(estimate.part68, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part52"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.e, estimate.part66))))"
                         " / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + estimate.part90 * (fitted.nest_shuffle * log2(float(estimate.part118)) +"
-                        " (fitted.nest_across_warps if estimate.part86 > estimate.part118 else 0.0)) * 1.0) +"
+                        " (0.0 + estimate.part67 * (fitted.nest_shuffle * log2(float(estimate.part96)) +"
+                        " (fitted.nest_across_warps if estimate.part63 > estimate.part96 else 0.0)) * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part76) * estimate.part77 *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part53) * estimate.part54 *"
                         " (30 + (9 if normalise else 0))) +"
-                        " (estimate.part116 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part76) * estimate.part77, estimate.part119)) +"
-                        " (0.0 if min(estimate.part119, estimate.part115) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part78)) / 1.0) +"
-                        " (0.0 + estimate.part78 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part75)))) +"
-                        " (fitted.nest_across_warps if estimate.part89 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part75)) else 0.0)) * 72.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part77 *"
+                        " (estimate.part93 + (fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.r, estimate.part53) * estimate.part54, estimate.part97)) +"
+                        " (0.0 if min(estimate.part97, estimate.part92) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part55)) / 1.0) +"
+                        " (0.0 + estimate.part55 * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part52)))) +"
+                        " (fitted.nest_across_warps if estimate.part66 >"
+                        " min(gpu.warp_size, cdiv(tile.e, estimate.part52)) else 0.0)) *"
+                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part54 *"
                         " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (17 if estimate.part114 else 0))) + 0.0 + (0.0 + estimate.part121 + estimate.part121) + 0.0))"
+                        " (17 if estimate.part91 else 0))) + 0.0 + (0.0 + estimate.part99 + estimate.part99) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part123",
+                    "estimate.part101",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part122 /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part100 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part124", "float(cdiv(K, tile.r)) * (2.0 / estimate.part42)"),
+                ("estimate.part102", "float(cdiv(K, tile.r)) * (2.0 / estimate.part42)"),
                 (
-                    "estimate.part125",
+                    "estimate.part103",
                     (
-                        "0.0 + estimate.part124 + float(estimate.part111) *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part97 - 1)))) +"
-                        " float(estimate.part110 * 576) * (0.0 / estimate.part42) + float(estimate.part112) *"
-                        " (0.0 / estimate.part42) + float(estimate.part109 * 24) * (1.0 / estimate.part42) +"
-                        " estimate.part124 + 1.0 * (0.0 / estimate.part42)"
+                        "0.0 + estimate.part102 + float(estimate.part88) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part74 - 1)))) +"
+                        " float(estimate.part87 * 144) * (0.0 / estimate.part42) + float(estimate.part89) *"
+                        " (0.0 / estimate.part42) + float(estimate.part86 * 12) * (1.0 / estimate.part42) +"
+                        " estimate.part102 + 1.0 * (0.0 / estimate.part42)"
                     ),
                 ),
-                ("estimate.part126", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part104", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.select_merge_cycles", "2500.0"),
+                ("fitted.select_merge_key", "1.2"),
+                ("fitted.select_merge_probe", "0.5"),
+                ("fitted.select_pass_crossings", "8.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_l2_bypassed", "1.85"),
@@ -5296,8 +4306,10 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.select_exchange_crossings", "3.0"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
+                ("fitted.select_exchange", "13.0"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
@@ -5306,6 +4318,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_dispatch", "1.96"),
+                ("fitted.select_pass", "40.0"),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
                 ("invariance.batch", "M"),
@@ -5334,7 +4347,7 @@ DESCRIPTION = runtime.Description(
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             scratch=(
-                runtime.Tensor("runs", "i64", ("M", "max(groups, 0)", "max(E // groups, 0)"), role="scratch"),
+                runtime.Tensor("runs_2", "i64", ("M", "max(groups, 0)", "max(E // groups, 0)"), role="scratch"),
                 runtime.Tensor("merged", "i64", ("M", "max(groups, 0)", "max(E // groups, 0)"), role="scratch"),
             ),
             launches=(
@@ -5345,7 +4358,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "bias", "runs"),
+                    tensors=("logits", "bias", "runs_2"),
                     scalars=(),
                     values=(
                         "tiles(cdiv(max(E // groups, 0), 4096), tile.i_run)",
@@ -5359,26 +4372,60 @@ DESCRIPTION = runtime.Description(
                         "tile.i_run",
                         "next_power_of_2(4096)",
                         (
-                            "divides(cdiv(4096, cdiv(next_power_of_2(4096), 8)) * cdiv(next_power_of_2(4096), 8)"
-                            " if next_power_of_2(4096) >= 1024 and divides(64, 4096) else next_power_of_2(4096), 4096)"
+                            "divides(cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
+                            " else next_power_of_2(4096)) *"
+                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
+                            " else next_power_of_2(4096)), 4096)"
                         ),
                         (
-                            "cdiv(4096, cdiv(next_power_of_2(4096), 8)) * cdiv(next_power_of_2(4096), 8)"
-                            " if next_power_of_2(4096) >= 1024 and divides(64, 4096) else next_power_of_2(4096)"
+                            "cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
+                            " else next_power_of_2(4096)) *"
+                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
+                            " else next_power_of_2(4096)) -"
+                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096))"
+                        ),
+                        (
+                            "cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
+                            " else next_power_of_2(4096)) *"
+                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096))"
                         ),
                         "next_power_of_2(4096)",
                         (
-                            "divides(cdiv(4096, cdiv(next_power_of_2(4096), 8)) * cdiv(next_power_of_2(4096), 8)"
-                            " if next_power_of_2(4096) >= 1024 and divides(64, 4096) else next_power_of_2(4096), 4096)"
+                            "divides(cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
+                            " else next_power_of_2(4096)) *"
+                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
+                            " else next_power_of_2(4096)), 4096)"
                         ),
                         (
-                            "cdiv(4096, cdiv(next_power_of_2(4096), 8)) * cdiv(next_power_of_2(4096), 8)"
-                            " if next_power_of_2(4096) >= 1024 and divides(64, 4096) else next_power_of_2(4096)"
+                            "cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
+                            " else next_power_of_2(4096)) *"
+                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
+                            " else next_power_of_2(4096)) -"
+                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096))"
+                        ),
+                        (
+                            "cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
+                            " else next_power_of_2(4096)) *"
+                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096))"
                         ),
                         "config.overlap",
                         (
-                            "gcd(16, 4096, stride2.logits, stride3.runs, stride2.runs)"
-                            " if gcd(16, 4096, stride2.logits, stride3.runs, stride2.runs) < 16 else 1"
+                            "gcd(16, 4096, stride2.logits, stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, 4096, stride2.logits, stride3.runs_2, stride2.runs_2) < 16 else 1"
                         ),
                         "cdiv(next_power_of_2(4096), 16)",
                         "given.bias",
@@ -5396,7 +4443,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs", "merged"),
+                    tensors=("runs_2", "merged"),
                     scalars=(),
                     values=(
                         "tiles(max(E // groups, 0), tile.sorted)",
@@ -5410,9 +4457,72 @@ DESCRIPTION = runtime.Description(
                         "groups",
                         "tile.sorted",
                         (
-                            "0 if stride1.runs == 1 and max(E // groups, 0) > 0 and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs, stride2.runs)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs, stride2.runs) < 16 else 1"
+                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
+                            " and max(E // groups, 0) % 2 == 1"
+                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                        ),
+                        "divides(tile.sorted, max(E // groups, 0))",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_merged_2",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        " if max(E // groups, 0) > 8192 else 0"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("merged", "runs_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(max(E // groups, 0), tile.sorted)",
+                        "tiles(groups, tile.g)",
+                        "E",
+                        "13",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.g",
+                        "groups",
+                        "tile.sorted",
+                        (
+                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
+                            " and max(E // groups, 0) % 2 == 1"
+                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                        ),
+                        "divides(tile.sorted, max(E // groups, 0))",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_merged_2",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        " if max(E // groups, 0) > 16384 else 0"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("runs_2", "merged"),
+                    scalars=(),
+                    values=(
+                        "tiles(max(E // groups, 0), tile.sorted)",
+                        "tiles(groups, tile.g)",
+                        "E",
+                        "14",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.g",
+                        "groups",
+                        "tile.sorted",
+                        (
+                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
+                            " and max(E // groups, 0) % 2 == 1"
+                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
                         ),
                         "divides(tile.sorted, max(E // groups, 0))",
                         "config.overlap",
@@ -5426,7 +4536,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs"),
+                    tensors=("merged", "runs_2"),
                     scalars=(),
                     values=(
                         "tiles(max(E // groups, 0), tile.sorted)",
@@ -5440,9 +4550,72 @@ DESCRIPTION = runtime.Description(
                         "groups",
                         "tile.sorted",
                         (
-                            "0 if stride1.runs == 1 and max(E // groups, 0) > 0 and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs, stride2.runs)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs, stride2.runs) < 16 else 1"
+                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
+                            " and max(E // groups, 0) % 2 == 1"
+                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                        ),
+                        "divides(tile.sorted, max(E // groups, 0))",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_merged_2",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        " if max(E // groups, 0) > 65536 else 0"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("runs_2", "merged"),
+                    scalars=(),
+                    values=(
+                        "tiles(max(E // groups, 0), tile.sorted)",
+                        "tiles(groups, tile.g)",
+                        "E",
+                        "16",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.g",
+                        "groups",
+                        "tile.sorted",
+                        (
+                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
+                            " and max(E // groups, 0) % 2 == 1"
+                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                        ),
+                        "divides(tile.sorted, max(E // groups, 0))",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_merged_2",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        " if max(E // groups, 0) > 131072 else 0"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("merged", "runs_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(max(E // groups, 0), tile.sorted)",
+                        "tiles(groups, tile.g)",
+                        "E",
+                        "17",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.g",
+                        "groups",
+                        "tile.sorted",
+                        (
+                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
+                            " and max(E // groups, 0) % 2 == 1"
+                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
                         ),
                         "divides(tile.sorted, max(E // groups, 0))",
                         "config.overlap",
@@ -5456,7 +4629,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs", "merged"),
+                    tensors=("runs_2", "merged"),
                     scalars=(),
                     values=(
                         "tiles(max(E // groups, 0), tile.sorted)",
@@ -5470,9 +4643,72 @@ DESCRIPTION = runtime.Description(
                         "groups",
                         "tile.sorted",
                         (
-                            "0 if stride1.runs == 1 and max(E // groups, 0) > 0 and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs, stride2.runs)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs, stride2.runs) < 16 else 1"
+                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
+                            " and max(E // groups, 0) % 2 == 1"
+                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                        ),
+                        "divides(tile.sorted, max(E // groups, 0))",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_merged_2",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        " if max(E // groups, 0) > 524288 else 0"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("merged", "runs_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(max(E // groups, 0), tile.sorted)",
+                        "tiles(groups, tile.g)",
+                        "E",
+                        "19",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.g",
+                        "groups",
+                        "tile.sorted",
+                        (
+                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
+                            " and max(E // groups, 0) % 2 == 1"
+                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                        ),
+                        "divides(tile.sorted, max(E // groups, 0))",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_merged_2",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        " if max(E // groups, 0) > 1048576 else 0"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("runs_2", "merged"),
+                    scalars=(),
+                    values=(
+                        "tiles(max(E // groups, 0), tile.sorted)",
+                        "tiles(groups, tile.g)",
+                        "E",
+                        "20",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.g",
+                        "groups",
+                        "tile.sorted",
+                        (
+                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
+                            " and max(E // groups, 0) % 2 == 1"
+                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
                         ),
                         "divides(tile.sorted, max(E // groups, 0))",
                         "config.overlap",
@@ -5486,7 +4722,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs"),
+                    tensors=("merged", "runs_2"),
                     scalars=(),
                     values=(
                         "tiles(max(E // groups, 0), tile.sorted)",
@@ -5500,9 +4736,72 @@ DESCRIPTION = runtime.Description(
                         "groups",
                         "tile.sorted",
                         (
-                            "0 if stride1.runs == 1 and max(E // groups, 0) > 0 and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs, stride2.runs)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs, stride2.runs) < 16 else 1"
+                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
+                            " and max(E // groups, 0) % 2 == 1"
+                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                        ),
+                        "divides(tile.sorted, max(E // groups, 0))",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_merged_2",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        " if max(E // groups, 0) > 4194304 else 0"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("runs_2", "merged"),
+                    scalars=(),
+                    values=(
+                        "tiles(max(E // groups, 0), tile.sorted)",
+                        "tiles(groups, tile.g)",
+                        "E",
+                        "22",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.g",
+                        "groups",
+                        "tile.sorted",
+                        (
+                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
+                            " and max(E // groups, 0) % 2 == 1"
+                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                        ),
+                        "divides(tile.sorted, max(E // groups, 0))",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_merged_2",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        " if max(E // groups, 0) > 8388608 else 0"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("merged", "runs_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(max(E // groups, 0), tile.sorted)",
+                        "tiles(groups, tile.g)",
+                        "E",
+                        "23",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.g",
+                        "groups",
+                        "tile.sorted",
+                        (
+                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
+                            " and max(E // groups, 0) % 2 == 1"
+                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
                         ),
                         "divides(tile.sorted, max(E // groups, 0))",
                         "config.overlap",
@@ -5516,7 +4815,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs", "merged"),
+                    tensors=("runs_2", "merged"),
                     scalars=(),
                     values=(
                         "tiles(max(E // groups, 0), tile.sorted)",
@@ -5530,9 +4829,72 @@ DESCRIPTION = runtime.Description(
                         "groups",
                         "tile.sorted",
                         (
-                            "0 if stride1.runs == 1 and max(E // groups, 0) > 0 and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs, stride2.runs)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs, stride2.runs) < 16 else 1"
+                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
+                            " and max(E // groups, 0) % 2 == 1"
+                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                        ),
+                        "divides(tile.sorted, max(E // groups, 0))",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_merged_2",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        " if max(E // groups, 0) > 33554432 else 0"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("merged", "runs_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(max(E // groups, 0), tile.sorted)",
+                        "tiles(groups, tile.g)",
+                        "E",
+                        "25",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.g",
+                        "groups",
+                        "tile.sorted",
+                        (
+                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
+                            " and max(E // groups, 0) % 2 == 1"
+                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                        ),
+                        "divides(tile.sorted, max(E // groups, 0))",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_merged_2",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        " if max(E // groups, 0) > 67108864 else 0"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("runs_2", "merged"),
+                    scalars=(),
+                    values=(
+                        "tiles(max(E // groups, 0), tile.sorted)",
+                        "tiles(groups, tile.g)",
+                        "E",
+                        "26",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.g",
+                        "groups",
+                        "tile.sorted",
+                        (
+                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
+                            " and max(E // groups, 0) % 2 == 1"
+                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
                         ),
                         "divides(tile.sorted, max(E // groups, 0))",
                         "config.overlap",
@@ -5546,7 +4908,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs"),
+                    tensors=("merged", "runs_2"),
                     scalars=(),
                     values=(
                         "tiles(max(E // groups, 0), tile.sorted)",
@@ -5560,9 +4922,72 @@ DESCRIPTION = runtime.Description(
                         "groups",
                         "tile.sorted",
                         (
-                            "0 if stride1.runs == 1 and max(E // groups, 0) > 0 and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs, stride2.runs)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs, stride2.runs) < 16 else 1"
+                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
+                            " and max(E // groups, 0) % 2 == 1"
+                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                        ),
+                        "divides(tile.sorted, max(E // groups, 0))",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_merged_2",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        " if max(E // groups, 0) > 268435456 else 0"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("runs_2", "merged"),
+                    scalars=(),
+                    values=(
+                        "tiles(max(E // groups, 0), tile.sorted)",
+                        "tiles(groups, tile.g)",
+                        "E",
+                        "28",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.g",
+                        "groups",
+                        "tile.sorted",
+                        (
+                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
+                            " and max(E // groups, 0) % 2 == 1"
+                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                        ),
+                        "divides(tile.sorted, max(E // groups, 0))",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_merged_2",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        " if max(E // groups, 0) > 536870912 else 0"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("merged", "runs_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(max(E // groups, 0), tile.sorted)",
+                        "tiles(groups, tile.g)",
+                        "E",
+                        "29",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.g",
+                        "groups",
+                        "tile.sorted",
+                        (
+                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
+                            " and max(E // groups, 0) % 2 == 1"
+                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
                         ),
                         "divides(tile.sorted, max(E // groups, 0))",
                         "config.overlap",
@@ -5576,7 +5001,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs", "merged"),
+                    tensors=("runs_2", "merged"),
                     scalars=(),
                     values=(
                         "tiles(max(E // groups, 0), tile.sorted)",
@@ -5590,9 +5015,10 @@ DESCRIPTION = runtime.Description(
                         "groups",
                         "tile.sorted",
                         (
-                            "0 if stride1.runs == 1 and max(E // groups, 0) > 0 and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs, stride2.runs)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs, stride2.runs) < 16 else 1"
+                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
+                            " and max(E // groups, 0) % 2 == 1"
+                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
                         ),
                         "divides(tile.sorted, max(E // groups, 0))",
                         "config.overlap",
@@ -5603,17 +5029,18 @@ DESCRIPTION = runtime.Description(
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "logits", "bias", "dlogits", "runs", "merged"),
+                    tensors=("dgates", "saved_expert", "logits", "bias", "dlogits", "runs_2", "merged"),
                     scalars=("scale",),
                     values=(
+                        "merges",
                         "M",
                         "dtype(call.int)",
                         "tile.m",
                         "config.overlap",
                         (
-                            "gcd(16, 2, E, K, stride3.runs, stride2.runs, stride3.merged, stride2.merged,"
+                            "gcd(16, 2, E, K, stride3.runs_2, stride2.runs_2, stride3.merged, stride2.merged,"
                             " stride2.logits, stride2.dgates, stride2.saved_expert)"
-                            " if gcd(16, 2, E, K, stride3.runs, stride2.runs, stride3.merged, stride2.merged,"
+                            " if gcd(16, 2, E, K, stride3.runs_2, stride2.runs_2, stride3.merged, stride2.merged,"
                             " stride2.logits, stride2.dgates, stride2.saved_expert) < 16 else 1"
                         ),
                         "cdiv(tile.r, 16)",
@@ -5645,7 +5072,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="streamed",
-            digest="2029a4ccbab6",
+            digest="b6be0da2861f",
             applies="kept <= 1024 and K <= 1024",
             preferred=(
                 "not (not (E // groups > 4096 or groups > 4096 or E > 4096)"
@@ -5663,6 +5090,13 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(E // groups, min(2 * gpu.tile, 256))",
                         "fit(E // groups, min(2 * gpu.tile, 16))",
+                        (
+                            "fit(E // groups, min(2 * gpu.tile, 64"
+                            " if 8 * (E // groups) >= 448 * cdiv(E // groups, 64) else 32"
+                            " if 8 * (E // groups) >= 224 * cdiv(E // groups, 32) else 16)"
+                            " if 5 * (E // groups) < 4 * fit(E // groups, 2 * gpu.tile) *"
+                            " cdiv(E // groups, fit(E // groups, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -5672,6 +5106,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(E, min(2 * gpu.tile, 256))",
                         "fit(E, min(2 * gpu.tile, 16))",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -5682,6 +5121,11 @@ DESCRIPTION = runtime.Description(
                         "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
                         "fit(K, 16384 if K > 8192 else 2 * gpu.tile)",
                         "fit(K, 32768 if K > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -6026,7 +5470,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part56", "float(estimate.part47 * cdiv(2, tile.q2))"),
-                ("estimate.part57", "estimate.part55 / log2(float(max(tile.i, 2)))"),
+                ("estimate.part57", "fitted.select_exchange_crossings * estimate.part55 / log2(float(max(tile.i, 2)))"),
                 ("estimate.part58", "next_power_of_2(max(min(kept, groups), 1))"),
                 (
                     "estimate.part59",
@@ -6043,7 +5487,7 @@ DESCRIPTION = runtime.Description(
                     "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.m * tile.e))",
                 ),
                 ("estimate.part63", "min(tile.g, cdiv(gpu.warp_size * estimate.part9, tile.i))"),
-                ("estimate.part64", "estimate.part59 / log2(float(max(tile.g, 2)))"),
+                ("estimate.part64", "fitted.select_exchange_crossings * estimate.part59 / log2(float(max(tile.g, 2)))"),
                 ("estimate.part65", "next_power_of_2(max(min(K, E), 1))"),
                 (
                     "estimate.part66",
@@ -6062,7 +5506,7 @@ DESCRIPTION = runtime.Description(
                         " else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part69", "estimate.part66 / log2(float(max(tile.e, 2)))"),
+                ("estimate.part69", "fitted.select_exchange_crossings * estimate.part66 / log2(float(max(tile.e, 2)))"),
                 (
                     "estimate.part70",
                     (
@@ -6081,10 +5525,10 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part48) *"
                         " (fitted.nest_issue * (float(cdiv(tile.i, estimate.part16) * 3) +"
                         " float(estimate.part18 * estimate.part11) *"
-                        " (0.0 + (29.0 + 6.0 * estimate.part55 * 2.0) + (1.0 if given.bias else 0.0)) +"
-                        " float(estimate.part18 * 2)) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part18 * estimate.part11, estimate.part8)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part19)) +"
+                        " (0.0 + (29.0 + fitted.select_exchange * estimate.part55 * 2.0) +"
+                        " (1.0 if given.bias else 0.0)) + float(estimate.part18 * 2)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18 * estimate.part11, estimate.part8)) /"
+                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part19)) +"
                         " (0.0 if min(estimate.part19, cdiv(tile.i * tile.g, config.warps * gpu.warp_size)) =="
                         " estimate.part9 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part18))) / 1.0 if given.bias else 0.0)) + 0.0 +"
@@ -6096,7 +5540,7 @@ DESCRIPTION = runtime.Description(
                         " min(gpu.warp_size, cdiv(tile.i, estimate.part9)) else 0.0)) * estimate.part57) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part47) *"
                         " (fitted.nest_issue * (float(cdiv(tile.g, estimate.part17) * 4) + estimate.part22 *"
-                        " (0.0 + (11.0 + 6.0 * estimate.part59 * 2.0))) + 0.0 +"
+                        " (0.0 + (11.0 + fitted.select_exchange * estimate.part59 * 2.0))) + 0.0 +"
                         " (0.0 + estimate.part22 * (fitted.nest_shuffle * log2(float(estimate.part60)) +"
                         " (fitted.nest_across_warps if estimate.part20 > estimate.part60 else 0.0)) * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + estimate.part61 *"
@@ -6107,7 +5551,8 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_across_warps if estimate.part17 > estimate.part63 else 0.0)) * estimate.part64)"
                         " + (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part46) *"
                         " (fitted.nest_issue * (float(cdiv(tile.e, estimate.part24) * 24) + estimate.part25 *"
-                        " (0.0 + (33.0 + 6.0 * estimate.part66 * 2.0) + (1.0 if given.bias else 0.0))) +"
+                        " (0.0 + (33.0 + fitted.select_exchange * estimate.part66 * 2.0) +"
+                        " (1.0 if given.bias else 0.0))) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part24) * estimate.part11,"
                         " estimate.part23)) + (0.0 if min(estimate.part23,"
                         " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part9"
@@ -6175,11 +5620,13 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
+                ("fitted.select_exchange_crossings", "3.0"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.nest_step", "24.6"),
+                ("fitted.select_exchange", "13.0"),
                 ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
@@ -6258,7 +5705,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="3babd47dc103",
+            digest="8d9eca4ef778",
             applies="not (kept <= 1024 and K <= 1024)",
             preferred=(
                 "not (not (E // groups > 4096 or groups > 4096 or E > 4096)"
@@ -6276,12 +5723,27 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(E // groups, min(2 * gpu.tile, 256))",
                         "fit(E // groups, min(2 * gpu.tile, 16))",
+                        (
+                            "fit(E // groups, min(2 * gpu.tile, 64"
+                            " if 8 * (E // groups) >= 448 * cdiv(E // groups, 64) else 32"
+                            " if 8 * (E // groups) >= 224 * cdiv(E // groups, 32) else 16)"
+                            " if 5 * (E // groups) < 4 * fit(E // groups, 2 * gpu.tile) *"
+                            " cdiv(E // groups, fit(E // groups, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.r",
@@ -6291,6 +5753,12 @@ DESCRIPTION = runtime.Description(
                         "fit(K, 8192 if K > 8192 else 2 * gpu.tile // tile.e)",
                         "fit(K, 16384 if K > 8192 else 2 * gpu.tile // tile.e)",
                         "fit(K, 32768 if K > 8192 else 2 * gpu.tile // tile.e)",
+                        (
+                            "fit(K, min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -6379,19 +5847,20 @@ DESCRIPTION = runtime.Description(
                 " max(1.0 - estimate.part1 / max(estimate.part44 * min(estimate.part41 / estimate.part42, 1.0), 1.0),"
                 " 0.0)) + estimate.part43 + (float(min(groups * (E // groups) + E, E) * 4) if given.bias else 0.0) +"
                 " (0.0 + float(min(M * K, M * E) * bytes_of(T)))) / rate.memory, estimate.part42 * estimate.part53 /"
-                " rate.clock, estimate.part67, (max(estimate.part42 / estimate.part41, 1.0) *"
-                " (estimate.part70 * fitted.nest_memory_latency +"
+                " rate.clock, estimate.part68, (max(estimate.part42 / estimate.part41, 1.0) *"
+                " (estimate.part71 * fitted.nest_memory_latency +"
                 " (0.0 + float(estimate.part51) * (0.0 + log2(float(estimate.part16)) * estimate.part59) +"
-                " float(estimate.part48 * 576) * (0.0 + log2(float(min(tile.q2, estimate.part20))) * 1.0) +"
-                " float(estimate.part52) * (0.0 + log2(float(estimate.part17)) * 72.0) + float(estimate.part47 * 24) *"
+                " float(estimate.part48 * 144) * (0.0 + log2(float(min(tile.q2, estimate.part20))) * 1.0) +"
+                " float(estimate.part52) * (0.0 + log2(float(estimate.part17)) *"
+                " (fitted.select_pass_crossings * 12.0)) + float(estimate.part47 * 12) *"
                 " (0.0 + log2(float(min(tile.q, estimate.part20))) * 1.0) + float(cdiv(K, tile.r)) *"
-                " (0.0 + log2(float(estimate.part24)) * 72.0) + 1.0 *"
+                " (0.0 + log2(float(estimate.part24)) * (fitted.select_pass_crossings * 12.0)) + 1.0 *"
                 " (0.0 + log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part10)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part66 *"
+                " fitted.nest_shuffle_latency + estimate.part67 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part53) +"
-                " max(max(estimate.part42 / estimate.part41, 1.0) * estimate.part70 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part71) + fitted.nest_not_overlapped *"
-                " (estimate.part42 * estimate.part53 / rate.clock + estimate.part67 + estimate.part71))"
+                " max(max(estimate.part42 / estimate.part41, 1.0) * estimate.part71 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part72) + fitted.nest_not_overlapped *"
+                " (estimate.part42 * estimate.part53 / rate.clock + estimate.part68 + estimate.part72))"
             ),
             terms=(
                 (
@@ -6494,7 +5963,10 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part22",
-                    "cdiv(tile.g, estimate.part17) * estimate.part11 * cdiv(tile.q, min(tile.q, estimate.part20))",
+                    (
+                        "float(cdiv(tile.g, estimate.part17) * estimate.part11 *"
+                        " cdiv(tile.q, min(tile.q, estimate.part20)))"
+                    ),
                 ),
                 (
                     "estimate.part23",
@@ -6513,7 +5985,10 @@ DESCRIPTION = runtime.Description(
                         " else 1, tile.e)"
                     ),
                 ),
-                ("estimate.part27", "cdiv(tile.e, estimate.part24) * cdiv(tile.r, estimate.part10) * estimate.part11"),
+                (
+                    "estimate.part27",
+                    "float(cdiv(tile.e, estimate.part24) * cdiv(tile.r, estimate.part10) * estimate.part11)",
+                ),
                 (
                     "estimate.part28",
                     (
@@ -6526,11 +6001,11 @@ DESCRIPTION = runtime.Description(
                         " ((1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part18)"
                         " if given.bias else 0.0) + float(estimate.part18 * estimate.part11) + fitted.nest_registers *"
                         " float(max(estimate.part18 * estimate.part11, estimate.part18))), float(estimate.part21) +"
-                        " fitted.nest_registers * 1.0), float(estimate.part22) + fitted.nest_registers * 1.0), 0.0 +"
+                        " fitted.nest_registers * 1.0), estimate.part22 + fitted.nest_registers * 1.0), 0.0 +"
                         " fitted.nest_registers * 1.0), 0.0 +"
                         " (float(bytes_of(T)) / 4.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
                         " estimate.part25 + ((1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part24)) if given.bias else 0.0) + float(estimate.part27) +"
+                        " float(cdiv(tile.e, estimate.part24)) if given.bias else 0.0) + estimate.part27 +"
                         " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part24) * estimate.part11,"
                         " cdiv(tile.e, estimate.part24)))), estimate.part15 + 0.0 + fitted.nest_registers *"
                         " estimate.part12)"
@@ -6590,13 +6065,13 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part47", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
                 ("estimate.part48", "estimate.part47 * cdiv(kept, tile.q) * cdiv(groups, tile.g)"),
-                ("estimate.part49", "estimate.part48 * cdiv(2, tile.q2) * cdiv(E // groups, tile.i) * 576"),
+                ("estimate.part49", "estimate.part48 * cdiv(2, tile.q2) * cdiv(E // groups, tile.i) * 144"),
                 (
                     "estimate.part50",
                     "estimate.part35 * (estimate.part36 if estimate.part35 >= float(E // groups) else 1.0)",
                 ),
-                ("estimate.part51", "estimate.part48 * cdiv(2, tile.q2) * 576"),
-                ("estimate.part52", "estimate.part47 * cdiv(kept, tile.q) * 24"),
+                ("estimate.part51", "estimate.part48 * cdiv(2, tile.q2) * 144"),
+                ("estimate.part52", "estimate.part47 * cdiv(kept, tile.q) * 12"),
                 (
                     "estimate.part53",
                     (
@@ -6609,7 +6084,7 @@ DESCRIPTION = runtime.Description(
                         " (max(1.0, estimate.part50 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
                         " (fitted.nest_l1_hit if float(min(groups * (E // groups), E) * 4) <="
                         " float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 0.0 + 0.0 + 0.0 +"
-                        " float(estimate.part47 * 24) * (0.0 + estimate.part40 *"
+                        " float(estimate.part47 * 12) * (0.0 + estimate.part40 *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part45, estimate.part39 *"
                         " (estimate.part31 if estimate.part39 >= float(stride2.logits) else 1.0)"
                         " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
@@ -6620,8 +6095,8 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part31 if stride2.dlogits == 1 else 1.0) *"
                         " float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
                         " ((estimate.part28 - estimate.part29) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(K, tile.r), estimate.part49, estimate.part51, estimate.part48 * 576,"
-                        " estimate.part52, estimate.part47 * 24, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(cdiv(K, tile.r), estimate.part49, estimate.part51, estimate.part48 * 144,"
+                        " estimate.part52, estimate.part47 * 12, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part54", "normalise and 0 < K and K > 0"),
@@ -6649,28 +6124,29 @@ DESCRIPTION = runtime.Description(
                         " max(float(estimate.part57) / float(tile.i), 1.0)"
                     ),
                 ),
-                ("estimate.part59", "estimate.part58 / log2(float(max(tile.i, 2)))"),
-                ("estimate.part60", "cdiv(gpu.warp_size * estimate.part9, tile.m * tile.g)"),
-                ("estimate.part61", "estimate.part11 * cdiv(tile.q, min(tile.q, estimate.part20))"),
-                ("estimate.part62", "min(tile.g, cdiv(gpu.warp_size * estimate.part9, tile.i))"),
+                ("estimate.part59", "fitted.select_exchange_crossings * estimate.part58 / log2(float(max(tile.i, 2)))"),
+                ("estimate.part60", "0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0)"),
+                ("estimate.part61", "cdiv(gpu.warp_size * estimate.part9, tile.m * tile.g)"),
+                ("estimate.part62", "estimate.part11 * cdiv(tile.q, min(tile.q, estimate.part20))"),
+                ("estimate.part63", "min(tile.g, cdiv(gpu.warp_size * estimate.part9, tile.i))"),
                 (
-                    "estimate.part63",
+                    "estimate.part64",
                     (
                         "min(min(1 if gcd(16, stride1.dlogits, M) < 16"
                         " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
                         " else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part64", "min(tile.r, cdiv(gpu.warp_size * estimate.part9, tile.e))"),
+                ("estimate.part65", "min(tile.r, cdiv(gpu.warp_size * estimate.part9, tile.e))"),
                 (
-                    "estimate.part65",
+                    "estimate.part66",
                     (
-                        "float(estimate.part11) * (fitted.nest_shuffle * log2(float(estimate.part64)) +"
-                        " (fitted.nest_across_warps if estimate.part10 > estimate.part64 else 0.0)) * 1.0"
+                        "float(estimate.part11) * (fitted.nest_shuffle * log2(float(estimate.part65)) +"
+                        " (fitted.nest_across_warps if estimate.part10 > estimate.part65 else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part66",
+                    "estimate.part67",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
                         " (fitted.nest_issue * float(cdiv(tile.r, estimate.part10) * estimate.part11 *"
@@ -6678,10 +6154,10 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part49) *"
                         " (fitted.nest_issue * (float(cdiv(tile.i, estimate.part16) * 3) +"
                         " float(estimate.part18 * estimate.part11) *"
-                        " (0.0 + (29.0 + 6.0 * estimate.part58 * 2.0) + (1.0 if given.bias else 0.0)) +"
-                        " float(estimate.part18 * 2)) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part18 * estimate.part11, estimate.part8)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part19)) +"
+                        " (0.0 + (29.0 + fitted.select_exchange * estimate.part58 * 2.0) +"
+                        " (1.0 if given.bias else 0.0)) + float(estimate.part18 * 2)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18 * estimate.part11, estimate.part8)) /"
+                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part19)) +"
                         " (0.0 if min(estimate.part19, cdiv(tile.i * tile.g, config.warps * gpu.warp_size)) =="
                         " estimate.part9 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part18))) / 1.0 if given.bias else 0.0)) + 0.0 +"
@@ -6691,73 +6167,75 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part9)))) +"
                         " (fitted.nest_across_warps if estimate.part16 >"
                         " min(gpu.warp_size, cdiv(tile.i, estimate.part9)) else 0.0)) * estimate.part59) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part48 * 576) *"
-                        " (fitted.nest_issue * float(cdiv(tile.g, estimate.part17) * 4 + cdiv(tile.g, estimate.part17)"
-                        " * estimate.part11 * 11 + estimate.part22 * 12) + 0.0 +"
-                        " (0.0 + float(cdiv(tile.g, estimate.part17) * estimate.part11) *"
-                        " (fitted.nest_shuffle * log2(float(min(tile.q2, estimate.part60))) +"
-                        " (fitted.nest_across_warps if min(tile.q2, estimate.part20) > min(tile.q2, estimate.part60)"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part48 * 144) *"
+                        " (fitted.nest_issue * (float(cdiv(tile.g, estimate.part17) * 4 +"
+                        " cdiv(tile.g, estimate.part17) * estimate.part11 * 11) + estimate.part22 * estimate.part60) +"
+                        " 0.0 + (0.0 + float(cdiv(tile.g, estimate.part17) * estimate.part11) *"
+                        " (fitted.nest_shuffle * log2(float(min(tile.q2, estimate.part61))) +"
+                        " (fitted.nest_across_warps if min(tile.q2, estimate.part20) > min(tile.q2, estimate.part61)"
                         " else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part52) *"
                         " (fitted.nest_issue * float(cdiv(tile.e, estimate.part24) * estimate.part11 *"
-                        " cdiv(tile.q, min(tile.q, estimate.part20)) * 4 + estimate.part61 * 6) + 0.0 +"
-                        " (0.0 + float(estimate.part61) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part62)) +"
-                        " (fitted.nest_across_warps if estimate.part17 > estimate.part62 else 0.0)) * 72.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part47 * 24) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part24) * 24 +"
-                        " cdiv(tile.e, estimate.part24) * estimate.part11 * (33 + (1 if given.bias else 0)) +"
-                        " estimate.part27 * 12) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.e, estimate.part24) * estimate.part11, estimate.part23)) +"
-                        " (0.0 if min(estimate.part23, cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) =="
-                        " estimate.part9 else fitted.nest_conversion + fitted.nest_converted * estimate.part25)) / 1.0"
-                        " + ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part24), estimate.part26)) +"
+                        " cdiv(tile.q, min(tile.q, estimate.part20)) * 4 + estimate.part62 * 6) + 0.0 +"
+                        " (0.0 + float(estimate.part62) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part63)) +"
+                        " (fitted.nest_across_warps if estimate.part17 > estimate.part63 else 0.0)) *"
+                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " float(estimate.part47 * 12) * (fitted.nest_issue *"
+                        " (float(cdiv(tile.e, estimate.part24) * 24 + cdiv(tile.e, estimate.part24) * estimate.part11"
+                        " * (33 + (1 if given.bias else 0))) + estimate.part27 * estimate.part60) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part24) * estimate.part11,"
+                        " estimate.part23)) + (0.0 if min(estimate.part23,"
+                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part9"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part25)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part24), estimate.part26)) +"
                         " (0.0 if min(estimate.part26, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part9"
                         " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.e, estimate.part24))))"
                         " / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + estimate.part25 * (fitted.nest_shuffle * log2(float(min(tile.q, estimate.part60))) +"
-                        " (fitted.nest_across_warps if min(tile.q, estimate.part20) > min(tile.q, estimate.part60)"
+                        " (0.0 + estimate.part25 * (fitted.nest_shuffle * log2(float(min(tile.q, estimate.part61))) +"
+                        " (fitted.nest_across_warps if min(tile.q, estimate.part20) > min(tile.q, estimate.part61)"
                         " else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(K, tile.r)) *"
                         " (fitted.nest_issue * float(cdiv(tile.r, estimate.part10) * estimate.part11 *"
                         " (30 + (9 if normalise else 0))) +"
                         " (estimate.part56 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part10) * estimate.part11, estimate.part63)) +"
-                        " (0.0 if min(estimate.part63, estimate.part55) == 0"
+                        " float(cdiv(cdiv(tile.r, estimate.part10) * estimate.part11, estimate.part64)) +"
+                        " (0.0 if min(estimate.part64, estimate.part55) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part12)) / 1.0) +"
                         " (0.0 + estimate.part12 * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part9)))) +"
                         " (fitted.nest_across_warps if estimate.part24 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part9)) else 0.0)) * 72.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " min(gpu.warp_size, cdiv(tile.e, estimate.part9)) else 0.0)) *"
+                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part11 *"
                         " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (17 if estimate.part54 else 0))) + 0.0 + (0.0 + estimate.part65 + estimate.part65) + 0.0))"
+                        " (17 if estimate.part54 else 0))) + 0.0 + (0.0 + estimate.part66 + estimate.part66) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part67",
+                    "estimate.part68",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part66 /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part67 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part68", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part69", "float(cdiv(K, tile.r)) * (2.0 / estimate.part68)"),
+                ("estimate.part69", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part70", "float(cdiv(K, tile.r)) * (2.0 / estimate.part69)"),
                 (
-                    "estimate.part70",
+                    "estimate.part71",
                     (
-                        "0.0 + estimate.part69 + float(estimate.part49) *"
+                        "0.0 + estimate.part70 + float(estimate.part49) *"
                         " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part34 - 1)))) +"
-                        " float(estimate.part51) * (0.0 / estimate.part68) + float(estimate.part48 * 576) *"
-                        " (0.0 / estimate.part68) + float(estimate.part52) * (0.0 / estimate.part68) +"
-                        " float(estimate.part47 * 24) * (1.0 / estimate.part68) + estimate.part69 + 1.0 *"
-                        " (0.0 / estimate.part68)"
+                        " float(estimate.part51) * (0.0 / estimate.part69) + float(estimate.part48 * 144) *"
+                        " (0.0 / estimate.part69) + float(estimate.part52) * (0.0 / estimate.part69) +"
+                        " float(estimate.part47 * 12) * (1.0 / estimate.part69) + estimate.part70 + 1.0 *"
+                        " (0.0 / estimate.part69)"
                     ),
                 ),
-                ("estimate.part71", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part72", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.select_pass_crossings", "8.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
@@ -6774,11 +6252,14 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
+                ("fitted.select_exchange_crossings", "3.0"),
+                ("fitted.select_pass", "40.0"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.nest_step", "24.6"),
+                ("fitted.select_exchange", "13.0"),
                 ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),

@@ -52,12 +52,13 @@ def grouped_routing_forward_row(
     saved_expert_stride_0, saved_expert_stride_1,
     M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
-    USED_R: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, USED_E: tl.constexpr,
-    BLOCK_Q: tl.constexpr, kept: tl.constexpr, EVEN_Q: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr,
-    EVEN_G: tl.constexpr, BLOCK_Q2: tl.constexpr, EVEN_Q2: tl.constexpr, BLOCK_I: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I: tl.constexpr, USED_I: tl.constexpr, OVERLAP: tl.constexpr, I_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr,
-    E_SECTORS: tl.constexpr, EVICT: tl.constexpr, RANKS: tl.constexpr, RANKS_2: tl.constexpr, RANKS_3: tl.constexpr,
-    BEST: tl.constexpr, ALL_RANKS: tl.constexpr, BEST_2: tl.constexpr, ALL_RANKS_2: tl.constexpr, BEST_3: tl.constexpr,
+    FULL_R: tl.constexpr, USED_R: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, BLOCK_Q: tl.constexpr, kept: tl.constexpr, EVEN_Q: tl.constexpr,
+    BLOCK_G: tl.constexpr, groups: tl.constexpr, EVEN_G: tl.constexpr, BLOCK_Q2: tl.constexpr, EVEN_Q2: tl.constexpr,
+    BLOCK_I: tl.constexpr, ALIGN: tl.constexpr, EVEN_I: tl.constexpr, FULL_I: tl.constexpr, USED_I: tl.constexpr,
+    OVERLAP: tl.constexpr, I_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr, E_SECTORS: tl.constexpr,
+    EVICT: tl.constexpr, RANKS: tl.constexpr, RANKS_2: tl.constexpr, RANKS_3: tl.constexpr, BEST: tl.constexpr,
+    ALL_RANKS: tl.constexpr, BEST_2: tl.constexpr, ALL_RANKS_2: tl.constexpr, BEST_3: tl.constexpr,
     ALL_RANKS_3: tl.constexpr, EVICT_STORES: tl.constexpr, normalise: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes ids, gates, saved_expert."""
@@ -65,9 +66,9 @@ def grouped_routing_forward_row(
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
     m_mask = m < M
     r = tl.arange(0, BLOCK_R).to(INT)[None, None, :]
-    r_mask = ((r < K) | EVEN_R) & (r < USED_R)
+    r_mask = ((r < K) | EVEN_R | (r < FULL_R)) & (r < USED_R)
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-    e_mask = ((e < E) | EVEN_E) & (e < USED_E)
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     q = tl.arange(0, BLOCK_Q).to(INT)[None, :, None]
     q_mask = (q < kept) | EVEN_Q
     g = tl.arange(0, BLOCK_G).to(INT)[None, :, None]
@@ -76,7 +77,7 @@ def grouped_routing_forward_row(
     q2_mask = (q2 < 2) | EVEN_Q2
     i = tl.arange(0, BLOCK_I).to(INT)[None, None, :]
     i_mask = i < kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)
-    i_mask = (i_mask | EVEN_I) & (i < USED_I)
+    i_mask = (i_mask | EVEN_I | (i < FULL_I)) & (i < USED_I)
     if OVERLAP == "prefetch":
         logits_offset = m * logits_stride_0
         g_term = g * kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)
@@ -112,7 +113,9 @@ def grouped_routing_forward_row(
     bias_e = tl.load(bias_ptr + e * bias_stride_0, e_mask) if HAS_BIAS else 0.0
 
     # let score = sigmoid(logits[m, t]) + (bias[t] ?? 0.0)
-    score = tl.sigmoid(logits) + bias if HAS_BIAS else tl.sigmoid(logits)
+    score = kl.fast_sigmoid(logits)
+    if HAS_BIAS:
+        score += bias
     keys = (score.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
     keys = tl.cast(2147483647 - i, tl.int64) << 1 | keys
     keys = tl.cast(tl.cast(kl.order_key(score), tl.int64) << 32 | keys, tl.int64)
@@ -145,7 +148,7 @@ def grouped_routing_forward_row(
     is_open = (row_max > 0).to(INT) > 0
 
     # let score2 = sigmoid(logits[m, e]) + (bias[e] ?? 0.0)
-    score2 = tl.sigmoid(logits_e)
+    score2 = kl.fast_sigmoid(logits_e)
     if HAS_BIAS:
         score2 += bias_e
     keys = tl.where(is_open, score2, float("-inf"))
@@ -167,7 +170,7 @@ def grouped_routing_forward_row(
     logits_expert_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
     logits_expert_mask = m_mask & r_mask & (expert >= 0) & (expert < E)
     logits_expert = tl.load(logits_expert_ptrs, logits_expert_mask, eviction_policy=EVICT).to(tl.float32)
-    gate = tl.sigmoid(logits_expert)
+    gate = kl.fast_sigmoid(logits_expert)
 
     # gates[m, r] = scale * (gate / (sum(r: gate) + 1e-20) if normalise else gate)
     total = kl.as_scalar_if_one(tl.sum(tl.where(r_mask, gate, 0.0), 2, keep_dims=True))
@@ -195,8 +198,8 @@ def grouped_routing_forward_groups(
     i_block_tiles, g_tiles, E, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_I_BLOCK: tl.constexpr,
     BLOCK_GROUP: tl.constexpr, EVEN_GROUP: tl.constexpr, BLOCK_IN_GROUP: tl.constexpr, EVEN_IN_GROUP: tl.constexpr,
-    USED_IN_GROUP: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, IN_GROUP_SECTORS: tl.constexpr,
-    HAS_BIAS: tl.constexpr, EVICT: tl.constexpr,
+    FULL_IN_GROUP: tl.constexpr, USED_IN_GROUP: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
+    IN_GROUP_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr, EVICT: tl.constexpr,
 ):
     """The maxima of a row's groups show which groups have its best keys. Writes block_maxima, group_maxima."""
     pid = tl.program_id(0).to(INT)
@@ -204,16 +207,17 @@ def grouped_routing_forward_groups(
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None, None]
     m_mask = m < M
     pid_g = pid // i_block_tiles % g_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, None, :, None, None]
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None, None]
     g_mask = g < groups
     pid_i_block = pid % i_block_tiles
     pid_i_block_term = pid_i_block * BLOCK_I_BLOCK
-    i_block = pid_i_block_term + tl.arange(0, BLOCK_I_BLOCK).to(INT)[None, None, None, :, None]
+    i_block = pid_i_block_term + tl.arange(0, BLOCK_I_BLOCK).to(INT)[None, None, :, None, None]
     i_block_mask = i_block < tl.cdiv(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), 256)
-    group = tl.arange(0, BLOCK_GROUP).to(INT)[None, :, None, None, None]
+    group = tl.arange(0, BLOCK_GROUP).to(INT)[None, None, None, :, None]
     group_mask = (group < 16) | EVEN_GROUP
     in_group = tl.arange(0, BLOCK_IN_GROUP).to(INT)[None, None, None, None, :]
-    in_group_mask = ((in_group < 16) | EVEN_IN_GROUP) & (in_group < USED_IN_GROUP)
+    in_group_mask = (in_group < 16) | EVEN_IN_GROUP | (in_group < FULL_IN_GROUP)
+    in_group_mask &= in_group < USED_IN_GROUP
     if OVERLAP == "prefetch":
         g_term = g * kl.floor_div(tl.cast(E, INT), groups)
         i_block_plus_group = i_block * 16 + group
@@ -224,10 +228,10 @@ def grouped_routing_forward_groups(
         t = g_term + (group_term + in_group_sector)
         logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
         in_group_sector_test = in_group_sector < 16
-        logits_mask = m_mask & group_mask & g_mask & i_block_mask & in_group_sector_test & (t < E)
+        logits_mask = m_mask & g_mask & i_block_mask & group_mask & in_group_sector_test & (t < E)
         kl.prefetch(logits_ptrs, logits_mask)
         if HAS_BIAS:
-            bias_mask = group_mask & g_mask & i_block_mask & in_group_sector_test & (t < E)
+            bias_mask = g_mask & i_block_mask & group_mask & in_group_sector_test & (t < E)
             kl.prefetch(bias_ptr + t * bias_stride_0, bias_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
@@ -240,19 +244,21 @@ def grouped_routing_forward_groups(
 
     # let score = sigmoid(logits[m, t]) + (bias[t] ?? 0.0)
     logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
-    logits_mask = m_mask & group_mask & g_mask & i_block_mask & in_group_mask & (t < E)
+    logits_mask = m_mask & g_mask & i_block_mask & group_mask & in_group_mask & (t < E)
     logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
-    bias_mask = group_mask & g_mask & i_block_mask & in_group_mask & (t < E)
+    bias_mask = g_mask & i_block_mask & group_mask & in_group_mask & (t < E)
     bias = tl.load(bias_ptr + t * bias_stride_0, bias_mask) if HAS_BIAS else 0.0
     mask = group_plus_in_group < tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)
-    score = tl.sigmoid(logits) + bias if HAS_BIAS else tl.sigmoid(logits)
+    score = kl.fast_sigmoid(logits)
+    if HAS_BIAS:
+        score += bias
     score_int = (score.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
     in_group_term = tl.cast(2147483647 - group_plus_in_group, tl.int64) << 1 | score_int
     score_int64 = tl.cast(tl.cast(kl.order_key(score), tl.int64) << 32 | in_group_term, tl.int64)
     score_term = tl.where(in_group_mask & mask, score_int64, kl.lowest(tl.int64))
     row_max = kl.max(score_term, 4, keep_dims=True)
     row_max_term = tl.where(group_mask, tl.cast(row_max, tl.int64), kl.lowest(tl.int64))
-    row_max_2 = kl.max(row_max_term, 1, keep_dims=True)
+    row_max_2 = kl.max(row_max_term, 3, keep_dims=True)
     block_maxima_ptrs = (
         block_maxima_ptr + m * block_maxima_stride_0 + g * block_maxima_stride_1 + i_block * block_maxima_stride_2
     )
@@ -261,7 +267,7 @@ def grouped_routing_forward_groups(
         group_maxima_ptr + m * group_maxima_stride_0 + g * group_maxima_stride_1
         + i_block_plus_group * group_maxima_stride_2
     )
-    tl.store(group_maxima_ptrs, row_max.to(tl.int64), m_mask & group_mask & g_mask & i_block_mask)
+    tl.store(group_maxima_ptrs, row_max.to(tl.int64), m_mask & g_mask & i_block_mask & group_mask)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -273,10 +279,11 @@ def grouped_routing_forward_groups_merge(
     best_stride_0, best_stride_1, best_stride_2,
     g_tiles, E, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_RANK: tl.constexpr,
-    EVEN_RANK: tl.constexpr, USED_RANK: tl.constexpr, BLOCK_CANDIDATE: tl.constexpr, EVEN_CANDIDATE: tl.constexpr,
-    BLOCK_CANDIDATE_GROUP: tl.constexpr, EVEN_CANDIDATE_GROUP: tl.constexpr, BLOCK_I_BLOCK: tl.constexpr,
-    EVEN_I_BLOCK: tl.constexpr, USED_I_BLOCK: tl.constexpr, OVERLAP: tl.constexpr, RANKS: tl.constexpr,
-    BEST: tl.constexpr, BEST_2: tl.constexpr, HAS_BIAS: tl.constexpr, ALL_RANKS: tl.constexpr,
+    EVEN_RANK: tl.constexpr, FULL_RANK: tl.constexpr, USED_RANK: tl.constexpr, BLOCK_CANDIDATE: tl.constexpr,
+    EVEN_CANDIDATE: tl.constexpr, BLOCK_CANDIDATE_GROUP: tl.constexpr, EVEN_CANDIDATE_GROUP: tl.constexpr,
+    BLOCK_I_BLOCK: tl.constexpr, EVEN_I_BLOCK: tl.constexpr, FULL_I_BLOCK: tl.constexpr, USED_I_BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr, BEST_2: tl.constexpr, HAS_BIAS: tl.constexpr,
+    ALL_RANKS: tl.constexpr,
 ):
     """Merges the partial results. Writes best."""
     pid = tl.program_id(0).to(INT)
@@ -287,14 +294,14 @@ def grouped_routing_forward_groups_merge(
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < groups
     rank = tl.arange(0, BLOCK_RANK).to(INT)[None, None, :]
-    rank_mask = ((rank < 2) | EVEN_RANK) & (rank < USED_RANK)
+    rank_mask = ((rank < 2) | EVEN_RANK | (rank < FULL_RANK)) & (rank < USED_RANK)
     candidate = tl.arange(0, BLOCK_CANDIDATE).to(INT)[None, None, :]
     candidate_mask = (candidate < 32) | EVEN_CANDIDATE
     candidate_group = tl.arange(0, BLOCK_CANDIDATE_GROUP).to(INT)[None, None, :]
     candidate_group_mask = (candidate_group < 32) | EVEN_CANDIDATE_GROUP
     i_block = tl.arange(0, BLOCK_I_BLOCK).to(INT)[None, None, :]
     i_block_mask = i_block < tl.cdiv(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), 256)
-    i_block_mask = (i_block_mask | EVEN_I_BLOCK) & (i_block < USED_I_BLOCK)
+    i_block_mask = (i_block_mask | EVEN_I_BLOCK | (i_block < FULL_I_BLOCK)) & (i_block < USED_I_BLOCK)
     kl.pdl_wait(OVERLAP)
     block_maxima_ptrs = (
         block_maxima_ptr + m * block_maxima_stride_0 + g * block_maxima_stride_1 + i_block * block_maxima_stride_2
@@ -333,9 +340,11 @@ def grouped_routing_forward_groups_merge(
     logits_ptrs = logits_ptr + m * logits_stride_0 + t * logits_stride_1
     logits_mask = m_mask & g_mask & candidate_mask & (t >= 0) & (t < E)
     logits = tl.load(logits_ptrs, logits_mask).to(tl.float32)
+    score = kl.fast_sigmoid(logits)
     bias_mask = m_mask & g_mask & candidate_mask & (t >= 0) & (t < E)
     bias = tl.load(bias_ptr + t * bias_stride_0, bias_mask) if HAS_BIAS else 0.0
-    score = tl.sigmoid(logits) + bias if HAS_BIAS else tl.sigmoid(logits)
+    if HAS_BIAS:
+        score += bias
     score_int = (score.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
     keys = tl.cast(2147483647 - keys, tl.int64) << 1 | score_int
     keys = tl.cast(tl.cast(kl.order_key(score), tl.int64) << 32 | keys, tl.int64)
@@ -375,14 +384,10 @@ def grouped_routing_forward_groups_2(
         r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
         r_mask = (r < K) | EVEN_R
 
-        # The key that is wanted lies between these two.
-        low_2 = tl.full((1, BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        high_2 = tl.where(
-            r >= 0, tl.full((1, BLOCK_M, BLOCK_R, 1), kl.highest(tl.int64), tl.int64),
-            tl.full((1, BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        )
+        # The key that is wanted lies between low and high.
+        low_2, high_2, surplus_2, deficit_2 = kl.whole_range(r, (1, BLOCK_M, BLOCK_R, 1), tl.int64)
         while kl.any(low_2 < high_2):
-            pivot_2 = kl.midpoint(low_2, high_2)
+            pivot_2 = kl.next_pivot(low_2, high_2, surplus_2, deficit_2)
             weight_2 = tl.zeros((1, BLOCK_M, BLOCK_R, BLOCK_E), INT)
             above_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.highest(tl.int64), tl.int64)
             below_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.lowest(tl.int64), tl.int64)
@@ -399,14 +404,10 @@ def grouped_routing_forward_groups_2(
                     q = q_start + tl.arange(0, BLOCK_Q).to(INT)[:, None, None, None]
                     q_mask = q < kept
 
-                    # The key that is wanted lies between these two.
-                    low = tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.lowest(tl.int64), tl.int64)
-                    high = tl.where(
-                        q >= 0, tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.highest(tl.int64), tl.int64),
-                        tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.lowest(tl.int64), tl.int64)
-                    )
+                    # The key that is wanted lies between low and high.
+                    low, high, surplus, deficit = kl.whole_range(q, (BLOCK_Q, BLOCK_M, 1, 1), tl.int64)
                     while kl.any(low < high):
-                        pivot = kl.midpoint(low, high)
+                        pivot = kl.next_pivot(low, high, surplus, deficit)
                         weight = tl.zeros((BLOCK_Q, BLOCK_M, BLOCK_G, 1), INT)
                         above = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.highest(tl.int64), tl.int64)
                         below = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.lowest(tl.int64), tl.int64)
@@ -436,10 +437,11 @@ def grouped_routing_forward_groups_2(
                             keys = tl.cast(keys | (tl.cast(2147483647 - g, tl.int64) << 1 | strength_int), tl.int64)
                             keys = tl.where(g_mask, keys, kl.lowest(tl.int64))
                             weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
-                        weight_test = tl.sum(weight, 2, keep_dims=True) > q
+                        weight_sum = tl.sum(weight, 2, keep_dims=True)
                         above_min = tl.min(above, 2, keep_dims=True)
-                        low, high = kl.narrowed_bounds(
-                            low, high, weight_test, above_min, tl.max(below, 2, keep_dims=True)
+                        below_max = tl.max(below, 2, keep_dims=True)
+                        low, high, surplus, deficit = kl.narrowed_range(
+                            low, high, surplus, deficit, weight_sum, q, above_min, below_max
                         )
                     low_test = low == tl.full((), -9223372036854775808, tl.int64)
                     low_term = tl.where(low_test, -1, (~(low >> 1) & 2147483647).to(INT).to(INT))
@@ -451,16 +453,21 @@ def grouped_routing_forward_groups_2(
                 is_open = (row_max > 0).to(INT) > 0
 
                 # let score2 = sigmoid(logits[m, e]) + (bias[e] ?? 0.0)
-                score2 = tl.sigmoid(logits) + bias if HAS_BIAS else tl.sigmoid(logits)
+                score2 = kl.fast_sigmoid(logits)
+                if HAS_BIAS:
+                    score2 += bias
                 keys = tl.where(is_open, score2, float("-inf"))
                 score2_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
                 e_term = tl.cast(2147483647 - e, tl.int64) << 1 | score2_int
                 keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
                 keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
                 weight_2, above_2, below_2 = kl.add_sides(weight_2, above_2, below_2, keys, 1, pivot_2)
-            weight_test = tl.sum(weight_2, 3, keep_dims=True) > r
-            low = tl.min(above_2, 3, keep_dims=True)
-            low_2, high_2 = kl.narrowed_bounds(low_2, high_2, weight_test, low, tl.max(below_2, 3, keep_dims=True))
+            low = tl.sum(weight_2, 3, keep_dims=True)
+            above_min = tl.min(above_2, 3, keep_dims=True)
+            below_max = tl.max(below_2, 3, keep_dims=True)
+            low_2, high_2, surplus_2, deficit_2 = kl.narrowed_range(
+                low_2, high_2, surplus_2, deficit_2, low, r, above_min, below_max
+            )
 
         # let expert = argtop(e: score2 if is_open else -inf, r)
         low_test = low_2 == tl.full((), -9223372036854775808, tl.int64)
@@ -469,7 +476,7 @@ def grouped_routing_forward_groups_2(
         # let gate = sigmoid(logits[m, expert])
         logits_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
         logits = tl.load(logits_ptrs, m_mask & r_mask & (expert >= 0) & (expert < E)).to(tl.float32)
-        gate = tl.sigmoid(logits)
+        gate = kl.fast_sigmoid(logits)
 
         # gates[m, r] = scale * (gate / (sum(r: gate) + 1e-20) if normalise else gate)
         total_acc = tl.where(r_mask, total_acc + gate, total_acc)
@@ -478,14 +485,10 @@ def grouped_routing_forward_groups_2(
         r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
         r_mask = (r < K) | EVEN_R
 
-        # The key that is wanted lies between these two.
-        low_2 = tl.full((1, BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        high_2 = tl.where(
-            r >= 0, tl.full((1, BLOCK_M, BLOCK_R, 1), kl.highest(tl.int64), tl.int64),
-            tl.full((1, BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        )
+        # The key that is wanted lies between low and high.
+        low_2, high_2, surplus_2, deficit_2 = kl.whole_range(r, (1, BLOCK_M, BLOCK_R, 1), tl.int64)
         while kl.any(low_2 < high_2):
-            pivot_2 = kl.midpoint(low_2, high_2)
+            pivot_2 = kl.next_pivot(low_2, high_2, surplus_2, deficit_2)
             weight_2 = tl.zeros((1, BLOCK_M, BLOCK_R, BLOCK_E), INT)
             above_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.highest(tl.int64), tl.int64)
             below_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.lowest(tl.int64), tl.int64)
@@ -502,14 +505,10 @@ def grouped_routing_forward_groups_2(
                     q = q_start + tl.arange(0, BLOCK_Q).to(INT)[:, None, None, None]
                     q_mask = q < kept
 
-                    # The key that is wanted lies between these two.
-                    low = tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.lowest(tl.int64), tl.int64)
-                    high = tl.where(
-                        q >= 0, tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.highest(tl.int64), tl.int64),
-                        tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.lowest(tl.int64), tl.int64)
-                    )
+                    # The key that is wanted lies between low and high.
+                    low, high, surplus, deficit = kl.whole_range(q, (BLOCK_Q, BLOCK_M, 1, 1), tl.int64)
                     while kl.any(low < high):
-                        pivot = kl.midpoint(low, high)
+                        pivot = kl.next_pivot(low, high, surplus, deficit)
                         weight = tl.zeros((BLOCK_Q, BLOCK_M, BLOCK_G, 1), INT)
                         above = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.highest(tl.int64), tl.int64)
                         below = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.lowest(tl.int64), tl.int64)
@@ -539,10 +538,11 @@ def grouped_routing_forward_groups_2(
                             keys = tl.cast(keys | (tl.cast(2147483647 - g, tl.int64) << 1 | strength_int), tl.int64)
                             keys = tl.where(g_mask, keys, kl.lowest(tl.int64))
                             weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
-                        weight_test = tl.sum(weight, 2, keep_dims=True) > q
+                        weight_sum = tl.sum(weight, 2, keep_dims=True)
                         above_min = tl.min(above, 2, keep_dims=True)
-                        low, high = kl.narrowed_bounds(
-                            low, high, weight_test, above_min, tl.max(below, 2, keep_dims=True)
+                        below_max = tl.max(below, 2, keep_dims=True)
+                        low, high, surplus, deficit = kl.narrowed_range(
+                            low, high, surplus, deficit, weight_sum, q, above_min, below_max
                         )
                     low_test = low == tl.full((), -9223372036854775808, tl.int64)
                     low_term = tl.where(low_test, -1, (~(low >> 1) & 2147483647).to(INT).to(INT))
@@ -554,16 +554,21 @@ def grouped_routing_forward_groups_2(
                 is_open = (row_max > 0).to(INT) > 0
 
                 # let score2 = sigmoid(logits[m, e]) + (bias[e] ?? 0.0)
-                score2 = tl.sigmoid(logits) + bias if HAS_BIAS else tl.sigmoid(logits)
+                score2 = kl.fast_sigmoid(logits)
+                if HAS_BIAS:
+                    score2 += bias
                 keys = tl.where(is_open, score2, float("-inf"))
                 score2_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
                 e_term = tl.cast(2147483647 - e, tl.int64) << 1 | score2_int
                 keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
                 keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
                 weight_2, above_2, below_2 = kl.add_sides(weight_2, above_2, below_2, keys, 1, pivot_2)
-            weight_test = tl.sum(weight_2, 3, keep_dims=True) > r
-            low = tl.min(above_2, 3, keep_dims=True)
-            low_2, high_2 = kl.narrowed_bounds(low_2, high_2, weight_test, low, tl.max(below_2, 3, keep_dims=True))
+            low = tl.sum(weight_2, 3, keep_dims=True)
+            above_min = tl.min(above_2, 3, keep_dims=True)
+            below_max = tl.max(below_2, 3, keep_dims=True)
+            low_2, high_2, surplus_2, deficit_2 = kl.narrowed_range(
+                low_2, high_2, surplus_2, deficit_2, low, r, above_min, below_max
+            )
 
         # let expert = argtop(e: score2 if is_open else -inf, r)
         low_test = low_2 == tl.full((), -9223372036854775808, tl.int64)
@@ -573,7 +578,7 @@ def grouped_routing_forward_groups_2(
         logits_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
         logits_mask = m_mask & r_mask & (expert >= 0) & (expert < E)
         logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
-        gate = tl.sigmoid(logits)
+        gate = kl.fast_sigmoid(logits)
 
         # ids[m, r] = expert
         ids_ptrs = ids_ptr + kl.multiple_of(m * ids_stride_0, ALIGN) + r * ids_stride_1
@@ -592,582 +597,451 @@ def grouped_routing_forward_groups_2(
 
 
 @triton.jit(do_not_specialize=["M"])
-def grouped_routing_forward_radix(
-    logits_ptr, bias_ptr, sample_ptr,
+def grouped_routing_forward_filtered(
+    logits_ptr, bias_ptr, bounds_ptr, candidates_ptr,
     logits_stride_0, logits_stride_1, bias_stride_0,
-    sample_stride_0, sample_stride_1, sample_stride_2,
-    i_in_sample_tiles, g_tiles, E, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr,
-    BLOCK_I_IN_SAMPLE: tl.constexpr, EVEN_I_IN_SAMPLE: tl.constexpr, BLOCK_I_SAMPLE: tl.constexpr,
-    EVEN_I_SAMPLE: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, I_IN_SAMPLE_SECTORS: tl.constexpr,
-    HAS_BIAS: tl.constexpr, EVICT: tl.constexpr,
+    bounds_stride_0, bounds_stride_1, bounds_stride_2,
+    candidates_stride_0, candidates_stride_1,
+    columns_tiles, g_tiles, E, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+    sets: tl.constexpr, BLOCK_COLUMN: tl.constexpr, EVEN_COLUMN: tl.constexpr, FULL_COLUMN: tl.constexpr,
+    USED_COLUMN: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_I_FOLD: tl.constexpr, ALIGN: tl.constexpr,
+    COLUMN_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr, UNROLL_I_FOLD: tl.constexpr, RANKS: tl.constexpr,
+    BEST: tl.constexpr,
 ):
-    """Programs share each row, and find the key at a rank one digit at a time. Writes sample."""
+    """Programs share each row and list its likely keys, and one selects among those. Writes bounds, candidates."""
     pid = tl.program_id(0).to(INT)
-    pid_m = pid // i_in_sample_tiles // g_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
+    pid_m = pid // columns_tiles // g_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None, None]
     m_mask = m < M
-    pid_g = pid // i_in_sample_tiles % g_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, None, :, None]
+    pid_g = pid // columns_tiles % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, None, :, None, None]
     g_mask = g < groups
-    pid_i_in_sample = pid % i_in_sample_tiles
-    pid_i_in_sample_term = pid_i_in_sample * BLOCK_I_IN_SAMPLE
-    i_in_sample = pid_i_in_sample_term + tl.arange(0, BLOCK_I_IN_SAMPLE).to(INT)[None, None, None, :]
-    i_in_sample_mask = (i_in_sample < 4096) | EVEN_I_IN_SAMPLE
-    i_sample = tl.arange(0, BLOCK_I_SAMPLE).to(INT)[None, :, None, None]
-    i_sample_mask = i_sample < tl.minimum(tl.cdiv(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), 4096), 8)
-    i_sample_mask |= EVEN_I_SAMPLE
+    pid_columns = pid % columns_tiles
+    pid_columns_term = pid_columns * BLOCK_COLUMNS
+    columns = pid_columns_term + tl.arange(0, BLOCK_COLUMNS).to(INT)[None, None, None, :, None]
+    columns_mask = columns < sets
+    column = tl.arange(0, BLOCK_COLUMN).to(INT)[None, None, None, None, :]
+    column_mask = ((column < 256) | EVEN_COLUMN | (column < FULL_COLUMN)) & (column < USED_COLUMN)
     if OVERLAP == "prefetch":
+        i_fold_2 = tl.arange(0, BLOCK_I_FOLD).to(INT)[None, :, None, None, None]
+        i_fold_mask_2 = i_fold_2 < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), sets * 256)
         g_term = g * kl.floor_div(tl.cast(E, INT), groups)
-        i_in_sample_sector = pid_i_in_sample_term + tl.arange(0, I_IN_SAMPLE_SECTORS).to(INT)[None, None, None, :] * 16
+        column_sector = tl.arange(0, COLUMN_SECTORS).to(INT)[None, None, None, None, :] * 16
 
         # let t = g * (E // groups) + i
-        t = g_term + (i_sample * 4096 + i_in_sample_sector)
+        t_2 = g_term + ((i_fold_2 * sets + columns) * 256 + column_sector)
+        logits_ptrs_2 = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t_2 * logits_stride_1
+        column_sector_test = column_sector < 256
+        logits_mask_2 = m_mask & i_fold_mask_2 & g_mask & columns_mask & column_sector_test & (t_2 < E)
+        kl.prefetch(logits_ptrs_2, logits_mask_2)
+        if HAS_BIAS:
+            bias_mask_2 = i_fold_mask_2 & g_mask & columns_mask & column_sector_test & (t_2 < E)
+            kl.prefetch(bias_ptr + t_2 * bias_stride_0, bias_mask_2 & (pid_m == 0))
+    kl.pdl_wait(OVERLAP)
+    row_max_acc = tl.full((BLOCK_M, BLOCK_I_FOLD, BLOCK_G, BLOCK_COLUMNS, BLOCK_COLUMN), kl.lowest(tl.int64), tl.int64)
+    g_term = g * kl.floor_div(tl.cast(E, INT), groups)
+    for i_fold_start in tl.range(
+        0,
+        UNROLL_I_FOLD if UNROLL_I_FOLD > 1
+        else kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), sets * 256),
+        BLOCK_I_FOLD, loop_unroll_factor=UNROLL_I_FOLD
+    ):
+        i_fold = i_fold_start + tl.arange(0, BLOCK_I_FOLD).to(INT)[None, :, None, None, None]
+        i_fold_mask = i_fold < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), sets * 256)
+        i_fold_mask |= UNROLL_I_FOLD > 1
+
+        # let t = g * (E // groups) + i
+        columns_plus_column = (i_fold * sets + columns) * 256 + column
+        t = g_term + columns_plus_column
+
+        # let score = sigmoid(logits[m, t]) + (bias[t] ?? 0.0)
         logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
-        i_in_sample_sector_test = i_in_sample_sector < 4096
-        logits_mask = m_mask & i_sample_mask & g_mask & i_in_sample_sector_test & (t < E)
+        logits_mask = m_mask & i_fold_mask & g_mask & columns_mask & column_mask & (t < E)
+        logits = tl.load(logits_ptrs, logits_mask).to(tl.float32)
+        bias_mask = i_fold_mask & g_mask & columns_mask & column_mask & (t < E)
+        bias = tl.load(bias_ptr + t * bias_stride_0, bias_mask) if HAS_BIAS else 0.0
+        mask = columns_plus_column < tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)
+        score = kl.fast_sigmoid(logits)
+        if HAS_BIAS:
+            score += bias
+        score_int = (score.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
+        column_term = tl.cast(2147483647 - columns_plus_column, tl.int64) << 1 | score_int
+        score_int64 = tl.cast(tl.cast(kl.order_key(score), tl.int64) << 32 | column_term, tl.int64)
+        row_max_acc = tl.where(i_fold_mask & mask, kl.maximum(row_max_acc, score_int64), row_max_acc)
+    row_max = kl.max(row_max_acc, 1, keep_dims=True)
+    keys = tl.where(column_mask, tl.cast(row_max, tl.int64), kl.lowest(tl.int64))
+    keys_best_of = kl.best_of(keys, 4, (BLOCK_M, 1, BLOCK_G, BLOCK_COLUMNS, BEST), 4)
+    if RANKS > 0:
+        selected = kl.extract(keys, None, kl.ceil_div(tl.cast(2, INT), sets) - 1, 4, RANKS)
+    else:
+        selected = kl.at_rank(
+            keys_best_of, kl.ceil_div(tl.cast(2, INT), sets) - 1, 4, (BLOCK_M, 1, BLOCK_G, BLOCK_COLUMNS, 1)
+        )
+    bounds_ptrs = bounds_ptr + m * bounds_stride_0 + g * bounds_stride_1 + columns * bounds_stride_2
+    tl.store(bounds_ptrs, selected.to(tl.int64), m_mask & g_mask & columns_mask)
+    candidates_ptrs = candidates_ptr + m * candidates_stride_0 + g * candidates_stride_1
+    candidates_ptrs = tl.broadcast_to(candidates_ptrs, (BLOCK_M, 1, BLOCK_G, BLOCK_COLUMNS, 1))
+    candidates_mask = m_mask & g_mask & columns_mask & (columns == 0)
+    tl.store(candidates_ptrs, tl.cast(0, INT).to(INT), candidates_mask)
+
+
+@triton.jit(do_not_specialize=["M"])
+def grouped_routing_forward_filtered_2(
+    logits_ptr, bias_ptr, bounds_ptr, marks_ptr,
+    logits_stride_0, logits_stride_1, bias_stride_0,
+    bounds_stride_0, bounds_stride_1, bounds_stride_2,
+    marks_stride_0, marks_stride_1, marks_stride_2, marks_stride_3,
+    i_tile_tiles, g_tiles, E, sets, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_I_TILE: tl.constexpr,
+    lines: tl.constexpr, BLOCK_COLUMN: tl.constexpr, EVEN_COLUMN: tl.constexpr, FULL_COLUMN: tl.constexpr,
+    USED_COLUMN: tl.constexpr, BLOCK_LINE: tl.constexpr, EVEN_LINE: tl.constexpr, BLOCK_SET: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_SET: tl.constexpr, FULL_SET: tl.constexpr, USED_SET: tl.constexpr, OVERLAP: tl.constexpr,
+    COLUMN_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr,
+):
+    """Programs share each row and list its likely keys, and one selects among those. Writes marks."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // i_tile_tiles // g_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None, None]
+    m_mask = m < M
+    pid_g = pid // i_tile_tiles % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None, None]
+    g_mask = g < groups
+    pid_i_tile = pid % i_tile_tiles
+    i_tile = pid_i_tile * BLOCK_I_TILE + tl.arange(0, BLOCK_I_TILE).to(INT)[None, None, :, None, None]
+    i_tile_mask = i_tile < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128)
+    column = tl.arange(0, BLOCK_COLUMN).to(INT)[None, None, None, None, :]
+    column_mask = ((column < 128) | EVEN_COLUMN | (column < FULL_COLUMN)) & (column < USED_COLUMN)
+    line = tl.arange(0, BLOCK_LINE).to(INT)[None, None, None, :, None]
+    line_mask = (line < lines) | EVEN_LINE
+    set = tl.arange(0, BLOCK_SET).to(INT)[None, None, None, None, :]
+    set_mask = ((set < kl.multiple_of(sets, ALIGN)) | EVEN_SET | (set < FULL_SET)) & (set < USED_SET)
+    if OVERLAP == "prefetch":
+        g_term = g * kl.floor_div(tl.cast(E, INT), groups)
+        line_term = (i_tile * lines + line) * 128
+        column_sector = tl.arange(0, COLUMN_SECTORS).to(INT)[None, None, None, None, :] * 16
+
+        # let t = g * (E // groups) + i
+        t = g_term + (line_term + column_sector)
+        logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
+        column_sector_test = column_sector < 128
+        logits_mask = m_mask & g_mask & i_tile_mask & line_mask & column_sector_test & (t < E)
         kl.prefetch(logits_ptrs, logits_mask)
         if HAS_BIAS:
-            bias_mask = i_sample_mask & g_mask & i_in_sample_sector_test & (t < E)
+            bias_mask = g_mask & i_tile_mask & line_mask & column_sector_test & (t < E)
             kl.prefetch(bias_ptr + t * bias_stride_0, bias_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
     # let t = g * (E // groups) + i
     g_term = g * kl.floor_div(tl.cast(E, INT), groups)
-    i_sample_plus_i_in_sample = i_sample * 4096 + i_in_sample
-    t = g_term + i_sample_plus_i_in_sample
+    line_term = (i_tile * lines + line) * 128
+    t = g_term + (line_term + column)
 
     # let score = sigmoid(logits[m, t]) + (bias[t] ?? 0.0)
     logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
-    logits_mask = m_mask & i_sample_mask & g_mask & i_in_sample_mask & (t < E)
-    logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
-    bias_mask = i_sample_mask & g_mask & i_in_sample_mask & (t < E)
+    logits_mask = m_mask & g_mask & i_tile_mask & line_mask & column_mask & (t < E)
+    logits = tl.load(logits_ptrs, logits_mask).to(tl.float32)
+    bias_mask = g_mask & i_tile_mask & line_mask & column_mask & (t < E)
     bias = tl.load(bias_ptr + t * bias_stride_0, bias_mask) if HAS_BIAS else 0.0
-    mask = i_sample_plus_i_in_sample < tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)
-    score = tl.sigmoid(logits) + bias if HAS_BIAS else tl.sigmoid(logits)
-    score_term = tl.where(i_sample_mask & mask, tl.cast(kl.order_key(score), INT), kl.lowest(INT))
-    row_max = kl.max(score_term, 1, keep_dims=True)
-    sample_ptrs = (
-        sample_ptr + kl.multiple_of(m * sample_stride_0 + g * sample_stride_1, ALIGN) + i_in_sample * sample_stride_2
-    )
-    tl.store(sample_ptrs, row_max.to(INT), m_mask & g_mask & i_in_sample_mask)
-
-
-@triton.jit(do_not_specialize=["M"])
-def grouped_routing_forward_radix_merge(
-    sample_ptr, bound_ptr,
-    sample_stride_0, sample_stride_1, sample_stride_2,
-    bound_stride_0, bound_stride_1,
-    g_tiles, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr,
-    BLOCK_I_IN_SAMPLE: tl.constexpr, EVEN_I_IN_SAMPLE: tl.constexpr, USED_I_IN_SAMPLE: tl.constexpr,
-    OVERLAP: tl.constexpr,
-):
-    """Merges the partial results. Writes bound."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // g_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
-    m_mask = m < M
-    pid_g = pid % g_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
-    g_mask = g < groups
-    i_in_sample = tl.arange(0, BLOCK_I_IN_SAMPLE).to(INT)[None, None, :]
-    i_in_sample_mask = ((i_in_sample < 4096) | EVEN_I_IN_SAMPLE) & (i_in_sample < USED_I_IN_SAMPLE)
-    kl.pdl_wait(OVERLAP)
-    sample_ptrs = sample_ptr + m * sample_stride_0 + g * sample_stride_1 + i_in_sample * sample_stride_2
-    sample = tl.load(sample_ptrs, m_mask & g_mask & i_in_sample_mask, other=0).to(INT)
-    keys = tl.where(i_in_sample_mask, tl.cast(sample, INT), kl.lowest(INT))
-    selected = kl.search(keys, 1, tl.cast(1, INT), 2, (BLOCK_M, BLOCK_G, 1))
-    tl.store(bound_ptr + m * bound_stride_0 + g * bound_stride_1, selected.to(INT), m_mask & g_mask)
-
-
-@triton.jit(do_not_specialize=["M", "E", "logits_stride_0"])
-def grouped_routing_forward_radix_2(
-    logits_ptr, bias_ptr, bound_ptr, histograms_ptr,
-    logits_stride_0, logits_stride_1, bias_stride_0, bound_stride_0, bound_stride_1,
-    histograms_stride_0, histograms_stride_1, histograms_stride_2, histograms_stride_3,
-    i_tiles, g_tiles, M, E,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_I: tl.constexpr,
-    ALIGN: tl.constexpr, EVEN_I: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I_SECTORS: tl.constexpr,
-    HAS_BIAS: tl.constexpr, EVICT: tl.constexpr,
-):
-    """Programs share each row, and find the key at a rank one digit at a time. Writes histograms."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // i_tiles // g_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
-    m_mask = m < M
-    pid_g = pid // i_tiles % g_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
-    g_mask = g < groups
-    pid_i = pid % i_tiles
-    i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
-    i_mask = (i < kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)) | EVEN_I
-    if OVERLAP == "prefetch":
-        if tl.program_id(0).to(INT) < FIRST_WAVE:
-            g_term = g * kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)
-            i_sector = pid_i * BLOCK_I + tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
-
-            # let t = g * (E // groups) + i
-            t = g_term + i_sector
-            logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
-            i_sector_test = i_sector < kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)
-            kl.prefetch(logits_ptrs, m_mask & g_mask & i_sector_test)
-            if HAS_BIAS:
-                kl.prefetch(bias_ptr + t * bias_stride_0, g_mask & i_sector_test & (pid_m == 0))
-    kl.pdl_wait(OVERLAP)
-
-    # let t = g * (E // groups) + i
-    g_term = g * kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)
-    t = g_term + i
-
-    # let score = sigmoid(logits[m, t]) + (bias[t] ?? 0.0)
-    logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
-    logits = tl.load(logits_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
-    bias = tl.load(bias_ptr + t * bias_stride_0, g_mask & i_mask) if HAS_BIAS else 0.0
-    bound_ptrs = bound_ptr + m * bound_stride_0 + g * bound_stride_1
-    bound = tl.load(bound_ptrs, m_mask & g_mask, other=0).to(INT)
-    score = tl.sigmoid(logits) + bias if HAS_BIAS else tl.sigmoid(logits)
-    score_order_key = kl.order_key(score)
-    histograms_ptrs = (
-        histograms_ptr + m * histograms_stride_0 + g * histograms_stride_1 + (i & 7) * histograms_stride_2
-        + (1023 - (score_order_key >> 21) & 2047) * histograms_stride_3
-    )
-    histograms_mask = m_mask & g_mask & i_mask & (score_order_key >= bound)
-    tl.atomic_add(histograms_ptrs, tl.cast(1, INT).to(INT), histograms_mask, sem="relaxed")
-
-
-@triton.jit(do_not_specialize=["M"])
-def grouped_routing_forward_radix_merge_2(
-    histograms_ptr, prefix_ptr, rank_left_ptr,
-    histograms_stride_0, histograms_stride_1, histograms_stride_2, histograms_stride_3,
-    prefix_stride_0, prefix_stride_1, rank_left_stride_0, rank_left_stride_1,
-    g_tiles, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_BIN: tl.constexpr,
-    EVEN_BIN: tl.constexpr, USED_BIN: tl.constexpr, BLOCK_COPY: tl.constexpr, EVEN_COPY: tl.constexpr,
-    OVERLAP: tl.constexpr,
-):
-    """Merges the partial results. Writes prefix, rank_left."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // g_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
-    m_mask = m < M
-    pid_g = pid % g_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
-    g_mask = g < groups
-    bin = tl.arange(0, BLOCK_BIN).to(INT)[None, None, None, :]
-    bin_mask = ((bin < 2048) | EVEN_BIN) & (bin < USED_BIN)
-    copy = tl.arange(0, BLOCK_COPY).to(INT)[None, None, :, None]
-    copy_mask = (copy < 8) | EVEN_COPY
-    kl.pdl_wait(OVERLAP)
-    histograms_ptrs = (
-        histograms_ptr + m * histograms_stride_0 + g * histograms_stride_1 + copy * histograms_stride_2
-        + bin * histograms_stride_3
-    )
-    histograms = tl.load(histograms_ptrs, m_mask & g_mask & copy_mask & bin_mask, other=0).to(INT)
-    total = tl.sum(tl.where(copy_mask, tl.cast(histograms, INT), 0), 2, keep_dims=True)
-    mask = bin_mask & (kl.sum_before(total, bin) + total <= 1) & (bin < 2047)
-    total_2 = tl.sum(tl.where(mask, tl.cast(1, INT), 0), 3, keep_dims=True)
-    total = tl.sum(tl.where(mask, tl.cast(total, INT), 0), 3, keep_dims=True)
-    prefix_ptrs = prefix_ptr + m * prefix_stride_0 + g * prefix_stride_1
-    tl.store(prefix_ptrs, (1023 - total_2).to(INT), m_mask & g_mask)
-    rank_left_ptrs = rank_left_ptr + m * rank_left_stride_0 + g * rank_left_stride_1
-    tl.store(rank_left_ptrs, (1 - total).to(tl.int64), m_mask & g_mask)
-
-
-@triton.jit(do_not_specialize=["M", "E", "logits_stride_0"])
-def grouped_routing_forward_radix_3(
-    logits_ptr, bias_ptr, bound_ptr, prefix_ptr, histograms_ptr,
-    logits_stride_0, logits_stride_1, bias_stride_0, bound_stride_0, bound_stride_1, prefix_stride_0, prefix_stride_1,
-    histograms_stride_0, histograms_stride_1, histograms_stride_2, histograms_stride_3,
-    i_tiles, g_tiles, M, E,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_I: tl.constexpr,
-    ALIGN: tl.constexpr, EVEN_I: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I_SECTORS: tl.constexpr,
-    HAS_BIAS: tl.constexpr, EVICT: tl.constexpr,
-):
-    """Programs share each row, and find the key at a rank one digit at a time. Writes histograms."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // i_tiles // g_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
-    m_mask = m < M
-    pid_g = pid // i_tiles % g_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
-    g_mask = g < groups
-    pid_i = pid % i_tiles
-    i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
-    i_mask = (i < kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)) | EVEN_I
-    if OVERLAP == "prefetch":
-        if tl.program_id(0).to(INT) < FIRST_WAVE:
-            g_term = g * kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)
-            i_sector = pid_i * BLOCK_I + tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
-
-            # let t = g * (E // groups) + i
-            t = g_term + i_sector
-            logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
-            i_sector_test = i_sector < kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)
-            kl.prefetch(logits_ptrs, m_mask & g_mask & i_sector_test)
-            if HAS_BIAS:
-                kl.prefetch(bias_ptr + t * bias_stride_0, g_mask & i_sector_test & (pid_m == 0))
-    kl.pdl_wait(OVERLAP)
-
-    # let t = g * (E // groups) + i
-    g_term = g * kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)
-    t = g_term + i
-
-    # let score = sigmoid(logits[m, t]) + (bias[t] ?? 0.0)
-    logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
-    logits = tl.load(logits_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
-    bias = tl.load(bias_ptr + t * bias_stride_0, g_mask & i_mask) if HAS_BIAS else 0.0
-    bound_ptrs = bound_ptr + m * bound_stride_0 + g * bound_stride_1
-    bound = tl.load(bound_ptrs, m_mask & g_mask, other=0).to(INT)
-    prefix_ptrs = prefix_ptr + m * prefix_stride_0 + g * prefix_stride_1
-    prefix = tl.load(prefix_ptrs, m_mask & g_mask, other=0).to(INT)
-    score = tl.sigmoid(logits) + bias if HAS_BIAS else tl.sigmoid(logits)
-    score_order_key = kl.order_key(score)
-    histograms_ptrs = (
-        histograms_ptr + m * histograms_stride_0 + g * histograms_stride_1 + 8 * histograms_stride_2
-        + ((prefix << 11) + 2047 - (score_order_key >> 10) & 2047) * histograms_stride_3
-    )
-    histograms_mask = m_mask & g_mask & i_mask & (score_order_key >= bound)
-    histograms_mask &= score_order_key >> 21 == prefix
-    tl.atomic_add(histograms_ptrs, tl.cast(1, INT).to(INT), histograms_mask, sem="relaxed")
-
-
-@triton.jit(do_not_specialize=["M"])
-def grouped_routing_forward_radix_merge_3(
-    prefix_ptr, histograms_ptr, rank_left_ptr, prefix_2_ptr, rank_left_2_ptr,
-    prefix_stride_0, prefix_stride_1,
-    histograms_stride_0, histograms_stride_1, histograms_stride_2, histograms_stride_3,
-    rank_left_stride_0, rank_left_stride_1, prefix_2_stride_0, prefix_2_stride_1, rank_left_2_stride_0,
-    rank_left_2_stride_1,
-    g_tiles, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_BIN: tl.constexpr,
-    EVEN_BIN: tl.constexpr, USED_BIN: tl.constexpr, OVERLAP: tl.constexpr,
-):
-    """Merges the partial results. Writes prefix_2, rank_left_2."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // g_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
-    m_mask = m < M
-    pid_g = pid % g_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
-    g_mask = g < groups
-    bin = tl.arange(0, BLOCK_BIN).to(INT)[None, None, :]
-    bin_mask = ((bin < 2048) | EVEN_BIN) & (bin < USED_BIN)
-    kl.pdl_wait(OVERLAP)
-    prefix_ptrs = prefix_ptr + m * prefix_stride_0 + g * prefix_stride_1
-    prefix = tl.load(prefix_ptrs, m_mask & g_mask, other=0).to(INT)
-    histograms_ptrs = (
-        histograms_ptr + m * histograms_stride_0 + g * histograms_stride_1 + 8 * histograms_stride_2
-        + bin * histograms_stride_3
-    )
-    histograms = tl.load(histograms_ptrs, m_mask & g_mask & bin_mask, other=0).to(INT)
-    rank_left_ptrs = rank_left_ptr + m * rank_left_stride_0 + g * rank_left_stride_1
-    rank_left = tl.load(rank_left_ptrs, m_mask & g_mask, other=0)
-    mask = bin_mask & (kl.sum_before(histograms, bin) + histograms <= rank_left) & (bin < 2047)
-    total = tl.sum(tl.where(mask, tl.cast(1, INT), 0), 2, keep_dims=True)
-    total_2 = tl.sum(tl.where(mask, tl.cast(histograms, INT), 0), 2, keep_dims=True)
-    prefix_2_ptrs = prefix_2_ptr + m * prefix_2_stride_0 + g * prefix_2_stride_1
-    tl.store(prefix_2_ptrs, ((prefix << 11) + 2047 - total).to(INT), m_mask & g_mask)
-    rank_left_2_ptrs = rank_left_2_ptr + m * rank_left_2_stride_0 + g * rank_left_2_stride_1
-    tl.store(rank_left_2_ptrs, (rank_left - total_2).to(tl.int64), m_mask & g_mask)
-
-
-@triton.jit(do_not_specialize=["M", "E", "logits_stride_0"])
-def grouped_routing_forward_radix_4(
-    logits_ptr, bias_ptr, bound_ptr, prefix_2_ptr, histograms_ptr,
-    logits_stride_0, logits_stride_1, bias_stride_0, bound_stride_0, bound_stride_1, prefix_2_stride_0,
-    prefix_2_stride_1,
-    histograms_stride_0, histograms_stride_1, histograms_stride_2, histograms_stride_3,
-    i_tiles, g_tiles, M, E,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_I: tl.constexpr,
-    ALIGN: tl.constexpr, EVEN_I: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I_SECTORS: tl.constexpr,
-    HAS_BIAS: tl.constexpr, EVICT: tl.constexpr,
-):
-    """Programs share each row, and find the key at a rank one digit at a time. Writes histograms."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // i_tiles // g_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
-    m_mask = m < M
-    pid_g = pid // i_tiles % g_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
-    g_mask = g < groups
-    pid_i = pid % i_tiles
-    i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
-    i_mask = (i < kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)) | EVEN_I
-    if OVERLAP == "prefetch":
-        if tl.program_id(0).to(INT) < FIRST_WAVE:
-            g_term = g * kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)
-            i_sector = pid_i * BLOCK_I + tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
-
-            # let t = g * (E // groups) + i
-            t = g_term + i_sector
-            logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
-            i_sector_test = i_sector < kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)
-            kl.prefetch(logits_ptrs, m_mask & g_mask & i_sector_test)
-            if HAS_BIAS:
-                kl.prefetch(bias_ptr + t * bias_stride_0, g_mask & i_sector_test & (pid_m == 0))
-    kl.pdl_wait(OVERLAP)
-
-    # let t = g * (E // groups) + i
-    g_term = g * kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)
-    t = g_term + i
-
-    # let score = sigmoid(logits[m, t]) + (bias[t] ?? 0.0)
-    logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
-    logits = tl.load(logits_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
-    bias = tl.load(bias_ptr + t * bias_stride_0, g_mask & i_mask) if HAS_BIAS else 0.0
-    bound_ptrs = bound_ptr + m * bound_stride_0 + g * bound_stride_1
-    bound = tl.load(bound_ptrs, m_mask & g_mask, other=0).to(INT)
-    prefix_2_ptrs = prefix_2_ptr + m * prefix_2_stride_0 + g * prefix_2_stride_1
-    prefix_2 = tl.load(prefix_2_ptrs, m_mask & g_mask, other=0).to(INT)
-    score = tl.sigmoid(logits) + bias if HAS_BIAS else tl.sigmoid(logits)
-    score_order_key = kl.order_key(score)
-    histograms_ptrs = (
-        histograms_ptr + m * histograms_stride_0 + g * histograms_stride_1 + 9 * histograms_stride_2
-        + ((prefix_2 << 10) + 1023 - score_order_key & 1023) * histograms_stride_3
-    )
-    histograms_mask = m_mask & g_mask & i_mask & (score_order_key >= bound)
-    histograms_mask &= score_order_key >> 10 == prefix_2
-    tl.atomic_add(histograms_ptrs, tl.cast(1, INT).to(INT), histograms_mask, sem="relaxed")
-
-
-@triton.jit(do_not_specialize=["M"])
-def grouped_routing_forward_radix_merge_4(
-    prefix_2_ptr, histograms_ptr, rank_left_2_ptr, prefix_3_ptr,
-    prefix_2_stride_0, prefix_2_stride_1,
-    histograms_stride_0, histograms_stride_1, histograms_stride_2, histograms_stride_3,
-    rank_left_2_stride_0, rank_left_2_stride_1, prefix_3_stride_0, prefix_3_stride_1,
-    g_tiles, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_BIN: tl.constexpr,
-    EVEN_BIN: tl.constexpr, USED_BIN: tl.constexpr, OVERLAP: tl.constexpr,
-):
-    """Merges the partial results. Writes prefix_3."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // g_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
-    m_mask = m < M
-    pid_g = pid % g_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
-    g_mask = g < groups
-    bin = tl.arange(0, BLOCK_BIN).to(INT)[None, None, :]
-    bin_mask = ((bin < 1024) | EVEN_BIN) & (bin < USED_BIN)
-    kl.pdl_wait(OVERLAP)
-    prefix_2_ptrs = prefix_2_ptr + m * prefix_2_stride_0 + g * prefix_2_stride_1
-    prefix_2 = tl.load(prefix_2_ptrs, m_mask & g_mask, other=0).to(INT)
-    histograms_ptrs = (
-        histograms_ptr + m * histograms_stride_0 + g * histograms_stride_1 + 9 * histograms_stride_2
-        + bin * histograms_stride_3
-    )
-    histograms = tl.load(histograms_ptrs, m_mask & g_mask & bin_mask, other=0).to(INT)
-    rank_left_2_ptrs = rank_left_2_ptr + m * rank_left_2_stride_0 + g * rank_left_2_stride_1
-    rank_left_2 = tl.load(rank_left_2_ptrs, m_mask & g_mask, other=0)
-    mask = bin_mask & (kl.sum_before(histograms, bin) + histograms <= rank_left_2) & (bin < 1023)
-    total = tl.sum(tl.where(mask, tl.cast(1, INT), 0), 2, keep_dims=True)
-    prefix_3_ptrs = prefix_3_ptr + m * prefix_3_stride_0 + g * prefix_3_stride_1
-    tl.store(prefix_3_ptrs, ((prefix_2 << 10) + 1023 - total).to(INT), m_mask & g_mask)
+    bounds_ptrs = bounds_ptr + kl.multiple_of(m * bounds_stride_0 + g * bounds_stride_1, ALIGN) + set * bounds_stride_2
+    bounds = tl.load(bounds_ptrs, m_mask & g_mask & set_mask, other=0)
+    mask = line_mask & (line_term + column < tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0))
+    score = kl.fast_sigmoid(logits)
+    if HAS_BIAS:
+        score += bias
+    score_int = (score.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
+    column_term = tl.cast(2147483647 - (line_term + column), tl.int64) << 1 | score_int
+    bounds_term = tl.where(set_mask, tl.cast(bounds, tl.int64), kl.highest(tl.int64))
+    row_min = kl.min(bounds_term, 4, keep_dims=True)
+    mask &= tl.cast(kl.order_key(score), tl.int64) << 32 | column_term >= row_min
+    total = tl.sum(tl.where(mask, tl.cast((1 << line) + 65536, INT), 0), 3, keep_dims=True)
+    marks_offset = m * marks_stride_0 + g * marks_stride_1
+    marks_ptrs = marks_ptr + kl.multiple_of(marks_offset + i_tile * marks_stride_2, ALIGN) + column * marks_stride_3
+    tl.store(marks_ptrs, total.to(INT), m_mask & g_mask & i_tile_mask & column_mask)
 
 
 @triton.jit
-def grouped_routing_forward_radix_5(
-    logits_ptr, bias_ptr, prefix_3_ptr, ahead_ptr,
-    logits_stride_0, logits_stride_1, bias_stride_0, prefix_3_stride_0, prefix_3_stride_1,
-    ahead_stride_0, ahead_stride_1, ahead_stride_2, ahead_stride_3,
-    i_tile_tiles, g_tiles, edge_tiles, E,
-    INT: tl.constexpr, BLOCK_EDGE: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr,
-    BLOCK_I_TILE: tl.constexpr, ALIGN: tl.constexpr, EVEN_I_TILE: tl.constexpr, BLOCK_I_IN_TILE: tl.constexpr,
-    EVEN_I_IN_TILE: tl.constexpr, USED_I_IN_TILE: tl.constexpr, OVERLAP: tl.constexpr, I_IN_TILE_SECTORS: tl.constexpr,
-    HAS_BIAS: tl.constexpr,
+def grouped_routing_forward_filtered_3(
+    logits_ptr, bias_ptr, marks_ptr, candidates_ptr, candidate_keys_ptr,
+    logits_stride_0, logits_stride_1, bias_stride_0,
+    marks_stride_0, marks_stride_1, marks_stride_2, marks_stride_3,
+    candidates_stride_0, candidates_stride_1,
+    candidate_keys_stride_0, candidate_keys_stride_1, candidate_keys_stride_2,
+    i_tile_tiles, g_tiles, E,
+    INT: tl.constexpr, BLOCK_COLUMN: tl.constexpr, EVEN_COLUMN: tl.constexpr, FULL_COLUMN: tl.constexpr,
+    USED_COLUMN: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_VISIT: tl.constexpr,
+    groups: tl.constexpr, lines: tl.constexpr, HAS_BIAS: tl.constexpr,
 ):
-    """Programs share each row, and find the key at a rank one digit at a time. Writes ahead."""
+    """Programs share each row and list its likely keys, and one selects among those. Writes candidate_keys."""
     pid = tl.program_id(0).to(INT)
-    pid_edge = pid // i_tile_tiles // g_tiles
-    m = pid_edge // edge_tiles
-    pid_edge = pid_edge % edge_tiles
-    edge = pid_edge * BLOCK_EDGE + tl.arange(0, BLOCK_EDGE).to(INT)[:, None, None, None]
-    edge_mask = edge < 4
-    pid_g = pid // i_tile_tiles % g_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
-    g_mask = g < groups
-    pid_i_tile = pid % i_tile_tiles
-    i_tile = pid_i_tile * BLOCK_I_TILE + tl.arange(0, BLOCK_I_TILE).to(INT)[None, None, :, None]
-    i_tile_mask = i_tile < kl.multiple_of(tl.cdiv(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), 1024), ALIGN)
-    i_tile_mask |= EVEN_I_TILE
-    i_in_tile = tl.arange(0, BLOCK_I_IN_TILE).to(INT)[None, None, None, :]
-    i_in_tile_mask = ((i_in_tile < 1024) | EVEN_I_IN_TILE) & (i_in_tile < USED_I_IN_TILE)
-    if OVERLAP == "prefetch":
-        g_term = g * kl.floor_div(tl.cast(E, INT), groups)
-        i_in_tile_sector = tl.arange(0, I_IN_TILE_SECTORS).to(INT)[None, None, None, :] * 16
+    m = pid // i_tile_tiles // g_tiles
+    g = pid // i_tile_tiles % g_tiles
+    i_tile = pid % i_tile_tiles
+    column = tl.arange(0, BLOCK_COLUMN).to(INT)[:, None]
+    column_mask = ((column < 128) | EVEN_COLUMN | (column < FULL_COLUMN)) & (column < USED_COLUMN)
+    kl.pdl_wait(OVERLAP)
+    marks_offset = m * marks_stride_0 + g * marks_stride_1
+    marks_ptrs = marks_ptr + kl.multiple_of(marks_offset + i_tile * marks_stride_2, ALIGN) + column * marks_stride_3
+    marks = tl.load(marks_ptrs, column_mask, other=0).to(INT)
+    visit_hi = marks >> 16
+    visit_end = kl.loop_end(0, visit_hi, column_mask, INT)
+    candidates_ptrs = candidates_ptr + m * candidates_stride_0 + g * candidates_stride_1
+    first_slot = kl.claim_slots(candidates_ptrs, marks >> 16)
+    for visit_start in range(0, visit_end, BLOCK_VISIT):
+        visit = visit_start + tl.arange(0, BLOCK_VISIT).to(INT)[None, :]
+        visit_mask = visit < visit_hi
 
         # let t = g * (E // groups) + i
-        t = g_term + (i_tile * 1024 + i_in_tile_sector)
+        candidate_keys = (i_tile * lines + kl.nth_set_bit(marks, visit)) * 128 + column
+        t = g * kl.floor_div(tl.cast(E, INT), groups) + candidate_keys
+
+        # let score = sigmoid(logits[m, t]) + (bias[t] ?? 0.0)
         logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
-        logits_mask = g_mask & i_tile_mask & (i_in_tile_sector < 1024) & (t < E)
-        kl.prefetch(logits_ptrs, logits_mask & (pid_edge == 0))
+        logits = tl.load(logits_ptrs, column_mask & visit_mask & (t >= 0) & (t < E)).to(tl.float32)
+        bias = tl.load(bias_ptr + t * bias_stride_0, column_mask & visit_mask & (t >= 0) & (t < E)) if HAS_BIAS else 0.0
+        candidate_keys_index = first_slot + visit
+        score = kl.fast_sigmoid(logits)
         if HAS_BIAS:
-            bias_mask = g_mask & i_tile_mask & (i_in_tile_sector < 1024) & (t < E)
-            kl.prefetch(bias_ptr + t * bias_stride_0, bias_mask & (m == 0) & (pid_edge == 0))
-    kl.pdl_wait(OVERLAP)
-
-    # let t = g * (E // groups) + i
-    g_term = g * kl.floor_div(tl.cast(E, INT), groups)
-    i_tile_plus_i_in_tile = i_tile * 1024 + i_in_tile
-    t = g_term + i_tile_plus_i_in_tile
-
-    # let score = sigmoid(logits[m, t]) + (bias[t] ?? 0.0)
-    logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
-    logits = tl.load(logits_ptrs, g_mask & i_tile_mask & i_in_tile_mask & (t < E)).to(tl.float32)
-    bias = tl.load(bias_ptr + t * bias_stride_0, g_mask & i_tile_mask & i_in_tile_mask & (t < E)) if HAS_BIAS else 0.0
-    prefix_3_ptrs = prefix_3_ptr + m * prefix_3_stride_0 + g * prefix_3_stride_1
-    prefix_3 = tl.load(prefix_3_ptrs, g_mask, other=0).to(INT)
-    i_in_tile_test = i_tile_plus_i_in_tile < tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)
-    score = tl.sigmoid(logits) + bias if HAS_BIAS else tl.sigmoid(logits)
-    score_order_key = kl.order_key(score)
-    prefix_3_int = (score_order_key >= prefix_3).to(INT)
-    mask = ((score_order_key > prefix_3).to(INT) + prefix_3_int > 2 - edge) | (edge > 2)
-    mask = i_in_tile_mask & i_in_tile_test & mask
-    total = tl.sum(tl.where(mask, tl.cast(1, INT), 0), 3, keep_dims=True)
-    ahead_ptrs = (
-        ahead_ptr + kl.multiple_of(m * ahead_stride_0 + g * ahead_stride_1 + edge * ahead_stride_2, ALIGN)
-        + i_tile * ahead_stride_3
-    )
-    tl.store(ahead_ptrs, total.to(INT), edge_mask & g_mask & i_tile_mask)
-
-
-@triton.jit(do_not_specialize=["E", "logits_stride_0"])
-def grouped_routing_forward_radix_6(
-    logits_ptr, bias_ptr, prefix_3_ptr, ahead_ptr, chosen_ptr,
-    logits_stride_0, logits_stride_1, bias_stride_0, prefix_3_stride_0, prefix_3_stride_1,
-    ahead_stride_0, ahead_stride_1, ahead_stride_2, ahead_stride_3,
-    chosen_stride_0, chosen_stride_1, chosen_stride_2,
-    bucket_tiles, i_tile_tiles, g_tiles, E,
-    INT: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_I_TILE: tl.constexpr, ALIGN: tl.constexpr,
-    BLOCK_BUCKET: tl.constexpr, BLOCK_I_IN_TILE: tl.constexpr, EVEN_I_IN_TILE: tl.constexpr, OVERLAP: tl.constexpr,
-    HAS_BIAS: tl.constexpr, BLOCK_I_TILES: tl.constexpr, STAGES: tl.constexpr, EVEN_I_TILES: tl.constexpr,
-):
-    """Programs share each row, and find the key at a rank one digit at a time. Writes chosen."""
-    pid = tl.program_id(0).to(INT)
-    pid_g = pid // bucket_tiles // i_tile_tiles
-    m = pid_g // g_tiles
-    pid_g = pid_g % g_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[:, None, None, None]
-    g_mask = g < groups
-    pid_i_tile = pid // bucket_tiles % i_tile_tiles
-    i_tile = pid_i_tile * BLOCK_I_TILE + tl.arange(0, BLOCK_I_TILE).to(INT)[None, :, None, None]
-    i_tile_mask = i_tile < kl.multiple_of(tl.cdiv(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), 1024), ALIGN)
-    pid_bucket = pid % bucket_tiles
-    bucket = pid_bucket * BLOCK_BUCKET + tl.arange(0, BLOCK_BUCKET).to(INT)[None, None, :, None]
-    bucket_mask = bucket < 2
-    i_in_tile = tl.arange(0, BLOCK_I_IN_TILE).to(INT)[None, None, None, :]
-    i_in_tile_mask = (i_in_tile < 1024) | EVEN_I_IN_TILE
-    if OVERLAP == "prefetch":
-        # let t = g * (E // groups) + i
-        i_tile_plus_i_in_tile = i_tile * 1024 + i_in_tile
-        t = g * kl.floor_div(tl.cast(E, INT), groups) + i_tile_plus_i_in_tile
-        logits_ptrs = logits_ptr + m * logits_stride_0 + t * logits_stride_1
-        logits_mask = g_mask & i_tile_mask & i_in_tile_mask & (t < E)
-        kl.prefetch(logits_ptrs, logits_mask & (pid_bucket == 0))
-        if HAS_BIAS:
-            bias_mask = g_mask & i_tile_mask & i_in_tile_mask & (t < E)
-            kl.prefetch(bias_ptr + t * bias_stride_0, bias_mask & (m == 0) & (pid_bucket == 0))
-    kl.pdl_wait(OVERLAP)
-
-    # let t = g * (E // groups) + i
-    i_tile_plus_i_in_tile = i_tile * 1024 + i_in_tile
-    t = g * kl.floor_div(tl.cast(E, INT), groups) + i_tile_plus_i_in_tile
-
-    # let score = sigmoid(logits[m, t]) + (bias[t] ?? 0.0)
-    logits_ptrs = logits_ptr + m * logits_stride_0 + t * logits_stride_1
-    logits_mask = g_mask & i_tile_mask & i_in_tile_mask & (t < E)
-    logits = tl.load(logits_ptrs, logits_mask).to(tl.float32)
-    bias_mask = g_mask & i_tile_mask & i_in_tile_mask & (t < E)
-    bias = tl.load(bias_ptr + t * bias_stride_0, bias_mask) if HAS_BIAS else 0.0
-    prefix_3_ptrs = prefix_3_ptr + m * prefix_3_stride_0 + g * prefix_3_stride_1
-    prefix_3 = tl.load(prefix_3_ptrs, g_mask, other=0).to(INT)
-    total_acc = tl.zeros((BLOCK_G, BLOCK_I_TILE, BLOCK_BUCKET, BLOCK_I_TILES), INT)
-    for i_tiles_start in tl.range(
-        0, kl.multiple_of(tl.cdiv(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), 1024), ALIGN), BLOCK_I_TILES,
-        num_stages=STAGES
-    ):
-        i_tiles = i_tiles_start + tl.arange(0, BLOCK_I_TILES).to(INT)[None, None, None, :]
-        i_tiles_mask = (
-            i_tiles < kl.multiple_of(tl.cdiv(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), 1024), ALIGN)
+            score += bias
+        candidate_keys_ptrs = (
+            candidate_keys_ptr + kl.multiple_of(m * candidate_keys_stride_0 + g * candidate_keys_stride_1, ALIGN)
+            + candidate_keys_index * candidate_keys_stride_2
         )
-        i_tiles_mask |= EVEN_I_TILES
-        ahead_offset = (bucket + (i_tiles < i_tile).to(INT)) * ahead_stride_2
-        ahead_ptrs = (
-            ahead_ptr + kl.multiple_of(m * ahead_stride_0 + g * ahead_stride_1 + ahead_offset, ALIGN)
-            + i_tiles * ahead_stride_3
+        score_int = (score.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
+        candidate_keys = tl.cast(2147483647 - candidate_keys, tl.int64) << 1 | score_int
+        candidate_keys_out = (tl.cast(kl.order_key(score), tl.int64) << 32 | candidate_keys).to(tl.int64)
+        candidate_keys_mask = (
+            candidate_keys_index
+            < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
         )
-        ahead_mask = g_mask & i_tile_mask & bucket_mask & i_tiles_mask
-        ahead = tl.load(ahead_ptrs, ahead_mask, other=0).to(INT)
-        total_acc = tl.where(i_tiles_mask, total_acc + tl.cast(ahead, INT), total_acc)
-    total = tl.sum(total_acc, 3, keep_dims=True)
-    i_in_tile_test = i_tile_plus_i_in_tile < tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)
-    score = tl.sigmoid(logits) + bias if HAS_BIAS else tl.sigmoid(logits)
-    chosen = kl.order_key(score)
-    chosen_mask = (chosen > prefix_3).to(INT) + (chosen >= prefix_3).to(INT) == 2 - bucket
-    chosen_index = total + kl.sum_before((i_in_tile_test & chosen_mask).to(INT), i_in_tile)
-    chosen_ptrs = chosen_ptr + m * chosen_stride_0 + g * chosen_stride_1 + chosen_index * chosen_stride_2
-    score_int = (score.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-    i_in_tile_term = tl.cast(2147483647 - i_tile_plus_i_in_tile, tl.int64) << 1 | score_int
-    chosen_out = (tl.cast(chosen, tl.int64) << 32 | i_in_tile_term).to(tl.int64)
-    chosen_mask = g_mask & i_tile_mask & bucket_mask & i_in_tile_mask & i_in_tile_test & chosen_mask
-    tl.store(chosen_ptrs, chosen_out, chosen_mask & (chosen_index >= 0) & (chosen_index < 2))
+        candidate_keys_mask = column_mask & visit_mask & (candidate_keys_index >= 0) & candidate_keys_mask
+        tl.store(candidate_keys_ptrs, candidate_keys_out, candidate_keys_mask)
 
 
-@triton.jit(do_not_specialize=["M"])
-def grouped_routing_forward_radix_merge_5(
-    chosen_ptr, ahead_ptr, best_2_ptr,
-    chosen_stride_0, chosen_stride_1, chosen_stride_2,
-    ahead_stride_0, ahead_stride_1, ahead_stride_2, ahead_stride_3,
-    best_2_stride_0, best_2_stride_1, best_2_stride_2,
-    g_tiles, E, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_RANK: tl.constexpr,
-    EVEN_RANK: tl.constexpr, USED_RANK: tl.constexpr, BLOCK_SLOT: tl.constexpr, EVEN_SLOT: tl.constexpr,
-    USED_SLOT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_I_TILE: tl.constexpr, EVEN_I_TILE: tl.constexpr,
+@triton.jit
+def grouped_routing_forward_filtered_4(
+    candidates_ptr, candidate_keys_ptr, runs_ptr,
+    candidates_stride_0, candidates_stride_1,
+    candidate_keys_stride_0, candidate_keys_stride_1, candidate_keys_stride_2,
+    runs_stride_0, runs_stride_1, runs_stride_2,
+    piece_tiles, g_tiles, lines,
+    INT: tl.constexpr, BLOCK_PIECE: tl.constexpr, sets: tl.constexpr, E: tl.constexpr, groups: tl.constexpr,
+    BLOCK_RANK_IN_RUN: tl.constexpr, EVEN_RANK_IN_RUN: tl.constexpr, FULL_RANK_IN_RUN: tl.constexpr,
+    USED_RANK_IN_RUN: tl.constexpr, BLOCK_IN_RUN: tl.constexpr, EVEN_IN_RUN: tl.constexpr, FULL_IN_RUN: tl.constexpr,
+    USED_IN_RUN: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_TURN: tl.constexpr, ALIGN: tl.constexpr,
     RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr,
 ):
-    """Merges the partial results. Writes best_2."""
+    """Programs share each row and list its likely keys, and one selects among those. Writes runs."""
     pid = tl.program_id(0).to(INT)
-    pid_m = pid // g_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
-    m_mask = m < M
-    pid_g = pid % g_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
-    g_mask = g < groups
-    rank = tl.arange(0, BLOCK_RANK).to(INT)[None, None, :]
-    rank_mask = ((rank < 2) | EVEN_RANK) & (rank < USED_RANK)
-    slot = tl.arange(0, BLOCK_SLOT).to(INT)[None, None, :]
-    slot_mask = ((slot < 2) | EVEN_SLOT) & (slot < USED_SLOT)
+    m = pid // piece_tiles // g_tiles
+    g = pid // piece_tiles % g_tiles
+    pid_piece = pid % piece_tiles
+    piece = pid_piece * BLOCK_PIECE + tl.arange(0, BLOCK_PIECE).to(INT)[:, None, None]
+    piece_mask = (
+        piece
+        < tl.cdiv(tl.maximum(tl.minimum(3 + 6 * sets, tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)), 1), 256)
+    )
+    rank_in_run = tl.arange(0, BLOCK_RANK_IN_RUN).to(INT)[None, None, :]
+    rank_in_run_mask = (rank_in_run < 256) | EVEN_RANK_IN_RUN | (rank_in_run < FULL_RANK_IN_RUN)
+    rank_in_run_mask &= rank_in_run < USED_RANK_IN_RUN
+    in_run = tl.arange(0, BLOCK_IN_RUN).to(INT)[None, None, :]
+    in_run_mask = ((in_run < 256) | EVEN_IN_RUN | (in_run < FULL_IN_RUN)) & (in_run < USED_IN_RUN)
     kl.pdl_wait(OVERLAP)
-    chosen_ptrs = chosen_ptr + m * chosen_stride_0 + g * chosen_stride_1 + slot * chosen_stride_2
-    chosen = tl.load(chosen_ptrs, m_mask & g_mask & slot_mask, other=0)
-    total_acc = tl.zeros((BLOCK_M, BLOCK_G, BLOCK_I_TILE), INT)
-    for i_tile_start in range(0, tl.cdiv(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), 1024), BLOCK_I_TILE):
-        i_tile = i_tile_start + tl.arange(0, BLOCK_I_TILE).to(INT)[None, None, :]
-        i_tile_mask = i_tile < tl.cdiv(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), 1024)
-        i_tile_mask |= EVEN_I_TILE
-        ahead_ptrs = ahead_ptr + m * ahead_stride_0 + g * ahead_stride_1 + 2 * ahead_stride_2 + i_tile * ahead_stride_3
-        ahead = tl.load(ahead_ptrs, m_mask & g_mask & i_tile_mask, other=0).to(INT)
-        total_acc = tl.where(i_tile_mask, total_acc + tl.cast(ahead, INT), total_acc)
-    total = tl.sum(total_acc, 2, keep_dims=True)
-    keys = tl.where(slot_mask & (slot < total), tl.cast(chosen, tl.int64), kl.lowest(tl.int64))
-    keys_best_of = kl.best_of(keys, 2, (BLOCK_M, BLOCK_G, BEST), 2)
-    selected_if_all_ranks = None if ALL_RANKS else rank
-    if RANKS > 0:
-        selected = kl.extract(keys, None, rank, 2, RANKS)
-    else:
-        selected = kl.at_rank(keys_best_of, selected_if_all_ranks, 2, (BLOCK_M, BLOCK_G, BLOCK_RANK))
-    best_2_ptrs = best_2_ptr + m * best_2_stride_0 + g * best_2_stride_1 + rank * best_2_stride_2
-    tl.store(best_2_ptrs, selected.to(tl.int64), m_mask & g_mask & rank_mask)
+    candidates = tl.load(candidates_ptr + m * candidates_stride_0 + g * candidates_stride_1).to(INT)
+    turn_hi = tl.maximum(kl.ceil_div(candidates, 256) - piece, 0)
+    turn_hi = tl.cdiv(
+        turn_hi,
+        tl.cdiv(tl.maximum(tl.minimum(3 + 6 * sets, tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)), 1), 256)
+    )
+    turn_end = kl.loop_end(0, turn_hi, piece_mask & (rank_in_run < 256), INT)
+    selected_if_all_ranks = None if ALL_RANKS else rank_in_run
+    for turn_start in range(0, turn_end, BLOCK_TURN):
+        turn = turn_start + tl.arange(0, BLOCK_TURN).to(INT)[None, :, None]
+        turn_mask = turn < turn_hi
+        turn_term = (
+            turn
+            * tl.cdiv(
+                tl.maximum(tl.minimum(3 + 6 * sets, tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)), 1), 256
+            )
+        )
+        piece_term = (turn_term + piece) * 256
+        candidate_keys_index = piece_term + in_run
+        candidate_keys_ptrs = (
+            candidate_keys_ptr + kl.multiple_of(m * candidate_keys_stride_0 + g * candidate_keys_stride_1, ALIGN)
+            + candidate_keys_index * candidate_keys_stride_2
+        )
+        candidate_keys_mask = (
+            candidate_keys_index
+            < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
+        )
+        candidate_keys_mask = piece_mask & turn_mask & in_run_mask & candidate_keys_mask
+        candidate_keys = tl.load(candidate_keys_ptrs, candidate_keys_mask, other=0)
+        runs_index = piece_term + rank_in_run
+        mask = in_run_mask & (candidate_keys_index < candidates)
+        keys = tl.where(mask, tl.cast(candidate_keys, tl.int64), kl.lowest(tl.int64))
+        keys_best_of = kl.best_of(keys, 2, (BLOCK_PIECE, BLOCK_TURN, BEST), 2)
+        if RANKS > 0:
+            selected = kl.extract(keys, None, rank_in_run, 2, RANKS)
+        else:
+            selected = kl.at_rank(keys_best_of, selected_if_all_ranks, 2, (BLOCK_PIECE, BLOCK_TURN, BLOCK_RANK_IN_RUN))
+        runs_ptrs = runs_ptr + kl.multiple_of(m * runs_stride_0 + g * runs_stride_1, ALIGN) + runs_index * runs_stride_2
+        runs_mask = (
+            runs_index < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
+        )
+        runs_mask = piece_mask & turn_mask & rank_in_run_mask & runs_mask
+        tl.store(runs_ptrs, selected.to(tl.int64), runs_mask)
+
+
+@triton.jit
+def grouped_routing_forward_filtered_5(
+    candidates_ptr, runs_ptr, best_2_ptr,
+    candidates_stride_0, candidates_stride_1,
+    runs_stride_0, runs_stride_1, runs_stride_2,
+    best_2_stride_0, best_2_stride_1, best_2_stride_2,
+    piece_tiles, g_tiles, lines,
+    INT: tl.constexpr, BLOCK_PIECE: tl.constexpr, sets: tl.constexpr, E: tl.constexpr, groups: tl.constexpr,
+    BLOCK_PLACED: tl.constexpr, EVEN_PLACED: tl.constexpr, BLOCK_RUN: tl.constexpr, EVEN_RUN: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_TURN: tl.constexpr, BLOCK_RUNS_FROM: tl.constexpr,
+):
+    """Programs share each row and list its likely keys, and one selects among those. Writes best_2."""
+    pid = tl.program_id(0).to(INT)
+    m = pid // piece_tiles // g_tiles
+    g = pid // piece_tiles % g_tiles
+    pid_piece = pid % piece_tiles
+    piece = pid_piece * BLOCK_PIECE + tl.arange(0, BLOCK_PIECE).to(INT)[None, :, None, None, None]
+    piece_mask = (
+        piece
+        < tl.cdiv(tl.maximum(tl.minimum(3 + 6 * sets, tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)), 1), 64)
+    )
+    placed = tl.arange(0, BLOCK_PLACED).to(INT)[None, None, None, :, None]
+    placed_mask = (placed < 64) | EVEN_PLACED
+    run = tl.arange(0, BLOCK_RUN).to(INT)[:, None, None, None, None]
+    run_mask = (run < 4) | EVEN_RUN
+    kl.pdl_wait(OVERLAP)
+    candidates = tl.load(candidates_ptr + m * candidates_stride_0 + g * candidates_stride_1).to(INT)
+    turn_hi = tl.maximum(kl.ceil_div(candidates, 64) - piece, 0)
+    turn_hi = tl.cdiv(
+        turn_hi,
+        tl.cdiv(tl.maximum(tl.minimum(3 + 6 * sets, tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)), 1), 64)
+    )
+    turn_end = kl.loop_end(0, turn_hi, piece_mask & (placed < 64), INT)
+    runs_from_hi = kl.ceil_div(candidates, 1024)
+    runs_from_end = kl.loop_end(0, runs_from_hi, (placed < 64) & (run < 4), INT)
+    for turn_start in range(0, turn_end, BLOCK_TURN):
+        turn = turn_start + tl.arange(0, BLOCK_TURN).to(INT)[None, None, :, None, None]
+        turn_mask = turn < turn_hi
+        turn_plus_piece = (
+            turn
+            * tl.cdiv(tl.maximum(tl.minimum(3 + 6 * sets, tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)), 1), 64)
+            + piece
+        )
+        runs_index = turn_plus_piece * 64 + placed
+        runs_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_index * runs_stride_2
+        runs_mask = (
+            runs_index < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
+        )
+        runs_mask = piece_mask & turn_mask & placed_mask & runs_mask
+        runs = tl.load(runs_ptrs, runs_mask, other=0)
+        total_acc = tl.zeros((BLOCK_RUN, BLOCK_PIECE, BLOCK_TURN, BLOCK_PLACED, BLOCK_RUNS_FROM), INT)
+        for runs_from_start in range(0, runs_from_end, BLOCK_RUNS_FROM):
+            runs_from = runs_from_start + tl.arange(0, BLOCK_RUNS_FROM).to(INT)[None, None, None, None, :]
+            runs_from_mask = runs_from < runs_from_hi
+            run_term = (runs_from * 4 + run) * 256
+            runs_previous_index = run_term + 128 - 1
+            runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
+            runs_previous_mask = (
+                runs_previous_index
+                < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
+            )
+            runs_previous = tl.load(runs_previous_ptrs, run_mask & runs_from_mask & runs_previous_mask, other=0)
+            runs_previous_term = (runs_previous > runs).to(INT) * 128
+            runs_previous_index = run_term + runs_previous_term + 64 - 1
+            runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
+            runs_previous_mask = (
+                runs_previous_index
+                < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
+            )
+            runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
+            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
+            runs_previous_term += (runs_previous > runs).to(INT) * 64
+            runs_previous_index = run_term + runs_previous_term + 32 - 1
+            runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
+            runs_previous_mask = (
+                runs_previous_index
+                < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
+            )
+            runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
+            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
+            runs_previous_term += (runs_previous > runs).to(INT) * 32
+            runs_previous_index = run_term + runs_previous_term + 16 - 1
+            runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
+            runs_previous_mask = (
+                runs_previous_index
+                < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
+            )
+            runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
+            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
+            runs_previous_term += (runs_previous > runs).to(INT) * 16
+            runs_previous_index = run_term + runs_previous_term + 8 - 1
+            runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
+            runs_previous_mask = (
+                runs_previous_index
+                < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
+            )
+            runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
+            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
+            runs_previous_term += (runs_previous > runs).to(INT) * 8
+            runs_previous_index = run_term + runs_previous_term + 4 - 1
+            runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
+            runs_previous_mask = (
+                runs_previous_index
+                < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
+            )
+            runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
+            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
+            runs_previous_term += (runs_previous > runs).to(INT) * 4
+            runs_previous_index = run_term + runs_previous_term + 2 - 1
+            runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
+            runs_previous_mask = (
+                runs_previous_index
+                < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
+            )
+            runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
+            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
+            runs_previous_term += (runs_previous > runs).to(INT) * 2
+            runs_previous_index = run_term + runs_previous_term + 1 - 1
+            runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
+            runs_previous_mask = (
+                runs_previous_index
+                < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
+            )
+            runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
+            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
+            runs_previous_term += (runs_previous > runs).to(INT)
+            runs_previous_index = run_term + runs_previous_term + 1 - 1
+            runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
+            runs_previous_mask = (
+                runs_previous_index
+                < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
+            )
+            runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
+            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
+            mask = run_mask & runs_from_mask & (run_term < candidates)
+            total_acc_plus_runs_previous = total_acc + tl.cast(runs_previous_term + (runs_previous > runs).to(INT), INT)
+            total_acc = tl.where(mask, total_acc_plus_runs_previous, total_acc)
+        total = tl.sum(tl.sum(total_acc, 4, keep_dims=True), 0, keep_dims=True)
+        best_2_ptrs = best_2_ptr + m * best_2_stride_0 + g * best_2_stride_1 + total * best_2_stride_2
+        runs = tl.load(runs_ptrs, runs_mask, other=0.0)
+        best_2_mask = piece_mask & turn_mask & placed_mask & (runs_index < candidates)
+        tl.store(best_2_ptrs, runs, best_2_mask & (total < 2) & (total >= 0))
 
 
 @triton.jit(do_not_specialize=["M", "logits_stride_0"])
-def grouped_routing_forward_radix_7(
-    logits_ptr, bias_ptr, ids_ptr, gates_ptr, saved_expert_ptr, best_2_ptr,
+def grouped_routing_forward_filtered_6(
+    logits_ptr, bias_ptr, ids_ptr, gates_ptr, saved_expert_ptr, candidates_ptr, best_2_ptr,
     scale: tl.float32,
     logits_stride_0, logits_stride_1, bias_stride_0, ids_stride_0, ids_stride_1, gates_stride_0, gates_stride_1,
-    saved_expert_stride_0, saved_expert_stride_1,
+    saved_expert_stride_0, saved_expert_stride_1, candidates_stride_0, candidates_stride_1,
     best_2_stride_0, best_2_stride_1, best_2_stride_2,
     M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr,
@@ -1176,7 +1050,8 @@ def grouped_routing_forward_radix_7(
     BLOCK_Q2: tl.constexpr, STAGES: tl.constexpr, EVEN_Q2: tl.constexpr, EVICT: tl.constexpr,
     EVICT_STORES: tl.constexpr, normalise: tl.constexpr,
 ):
-    """Programs share each row, and find the key at a rank one digit at a time. Writes ids, gates, saved_expert."""
+    """Programs share each row and list its likely keys, and one selects among those. Writes ids, gates,
+    saved_expert."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :, None, None]
     m_mask = m < M
@@ -1187,14 +1062,10 @@ def grouped_routing_forward_radix_7(
         r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
         r_mask = (r < K) | EVEN_R
 
-        # The key that is wanted lies between these two.
-        low_2 = tl.full((1, BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        high_2 = tl.where(
-            r >= 0, tl.full((1, BLOCK_M, BLOCK_R, 1), kl.highest(tl.int64), tl.int64),
-            tl.full((1, BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        )
+        # The key that is wanted lies between low and high.
+        low_2, high_2, surplus_2, deficit_2 = kl.whole_range(r, (1, BLOCK_M, BLOCK_R, 1), tl.int64)
         while kl.any(low_2 < high_2):
-            pivot_2 = kl.midpoint(low_2, high_2)
+            pivot_2 = kl.next_pivot(low_2, high_2, surplus_2, deficit_2)
             weight_2 = tl.zeros((1, BLOCK_M, BLOCK_R, BLOCK_E), INT)
             above_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.highest(tl.int64), tl.int64)
             below_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.lowest(tl.int64), tl.int64)
@@ -1211,14 +1082,10 @@ def grouped_routing_forward_radix_7(
                     q = q_start + tl.arange(0, BLOCK_Q).to(INT)[:, None, None, None]
                     q_mask = q < kept
 
-                    # The key that is wanted lies between these two.
-                    low = tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.lowest(tl.int64), tl.int64)
-                    high = tl.where(
-                        q >= 0, tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.highest(tl.int64), tl.int64),
-                        tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.lowest(tl.int64), tl.int64)
-                    )
+                    # The key that is wanted lies between low and high.
+                    low, high, surplus, deficit = kl.whole_range(q, (BLOCK_Q, BLOCK_M, 1, 1), tl.int64)
                     while kl.any(low < high):
-                        pivot = kl.midpoint(low, high)
+                        pivot = kl.next_pivot(low, high, surplus, deficit)
                         weight = tl.zeros((BLOCK_Q, BLOCK_M, BLOCK_G, 1), INT)
                         above = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.highest(tl.int64), tl.int64)
                         below = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.lowest(tl.int64), tl.int64)
@@ -1227,6 +1094,8 @@ def grouped_routing_forward_radix_7(
                             g = g_start + tl.arange(0, BLOCK_G).to(INT)[None, None, :, None]
                             g_mask = g < groups
                             strength_acc = tl.zeros((1, BLOCK_M, BLOCK_G, BLOCK_Q2), tl.float32)
+                            candidates_ptrs = candidates_ptr + m * candidates_stride_0 + g * candidates_stride_1
+                            candidates = tl.load(candidates_ptrs, m_mask & g_mask, other=0).to(INT)
                             for q2_start in tl.range(0, 2, BLOCK_Q2, num_stages=STAGES):
                                 q2 = q2_start + tl.arange(0, BLOCK_Q2).to(INT)[None, None, None, :]
                                 q2_mask = (q2 < 2) | EVEN_Q2
@@ -1237,11 +1106,13 @@ def grouped_routing_forward_radix_7(
                                 best_2 = tl.load(best_2_ptrs, m_mask & g_mask & q2_mask, other=0)
 
                                 # let strength = sum(q2 < 2: top(i < E // groups: score, q2))
-                                strength_acc_plus_best_2 = (
-                                    strength_acc
-                                    + kl.from_order_key(best_2 >> 32) * tl.where(best_2 & 1 == 0, 1.0, -1.0)
+                                best_2_term = tl.where(
+                                    q2 < candidates, best_2, tl.full((), -9223372036854775808, tl.int64)
                                 )
-                                strength_acc = tl.where(q2_mask, strength_acc_plus_best_2, strength_acc)
+                                best_2_term = (
+                                    kl.from_order_key(best_2_term >> 32) * tl.where(best_2_term & 1 == 0, 1.0, -1.0)
+                                )
+                                strength_acc = tl.where(q2_mask, strength_acc + best_2_term, strength_acc)
                             strength = tl.sum(strength_acc, 3, keep_dims=True)
                             keys = tl.cast(kl.order_key(strength), tl.int64) << 32
                             strength_int = (
@@ -1250,10 +1121,11 @@ def grouped_routing_forward_radix_7(
                             keys = tl.cast(keys | (tl.cast(2147483647 - g, tl.int64) << 1 | strength_int), tl.int64)
                             keys = tl.where(g_mask, keys, kl.lowest(tl.int64))
                             weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
-                        weight_test = tl.sum(weight, 2, keep_dims=True) > q
+                        weight_sum = tl.sum(weight, 2, keep_dims=True)
                         above_min = tl.min(above, 2, keep_dims=True)
-                        low, high = kl.narrowed_bounds(
-                            low, high, weight_test, above_min, tl.max(below, 2, keep_dims=True)
+                        below_max = tl.max(below, 2, keep_dims=True)
+                        low, high, surplus, deficit = kl.narrowed_range(
+                            low, high, surplus, deficit, weight_sum, q, above_min, below_max
                         )
                     low_test = low == tl.full((), -9223372036854775808, tl.int64)
                     low_term = tl.where(low_test, -1, (~(low >> 1) & 2147483647).to(INT).to(INT))
@@ -1265,16 +1137,21 @@ def grouped_routing_forward_radix_7(
                 is_open = (row_max > 0).to(INT) > 0
 
                 # let score2 = sigmoid(logits[m, e]) + (bias[e] ?? 0.0)
-                score2 = tl.sigmoid(logits) + bias if HAS_BIAS else tl.sigmoid(logits)
+                score2 = kl.fast_sigmoid(logits)
+                if HAS_BIAS:
+                    score2 += bias
                 keys = tl.where(is_open, score2, float("-inf"))
                 score2_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
                 e_term = tl.cast(2147483647 - e, tl.int64) << 1 | score2_int
                 keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
                 keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
                 weight_2, above_2, below_2 = kl.add_sides(weight_2, above_2, below_2, keys, 1, pivot_2)
-            weight_test = tl.sum(weight_2, 3, keep_dims=True) > r
-            low = tl.min(above_2, 3, keep_dims=True)
-            low_2, high_2 = kl.narrowed_bounds(low_2, high_2, weight_test, low, tl.max(below_2, 3, keep_dims=True))
+            low = tl.sum(weight_2, 3, keep_dims=True)
+            above_min = tl.min(above_2, 3, keep_dims=True)
+            below_max = tl.max(below_2, 3, keep_dims=True)
+            low_2, high_2, surplus_2, deficit_2 = kl.narrowed_range(
+                low_2, high_2, surplus_2, deficit_2, low, r, above_min, below_max
+            )
 
         # let expert = argtop(e: score2 if is_open else -inf, r)
         low_test = low_2 == tl.full((), -9223372036854775808, tl.int64)
@@ -1283,7 +1160,7 @@ def grouped_routing_forward_radix_7(
         # let gate = sigmoid(logits[m, expert])
         logits_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
         logits = tl.load(logits_ptrs, m_mask & r_mask & (expert >= 0) & (expert < E)).to(tl.float32)
-        gate = tl.sigmoid(logits)
+        gate = kl.fast_sigmoid(logits)
 
         # gates[m, r] = scale * (gate / (sum(r: gate) + 1e-20) if normalise else gate)
         total_acc = tl.where(r_mask, total_acc + gate, total_acc)
@@ -1292,14 +1169,10 @@ def grouped_routing_forward_radix_7(
         r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
         r_mask = (r < K) | EVEN_R
 
-        # The key that is wanted lies between these two.
-        low_2 = tl.full((1, BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        high_2 = tl.where(
-            r >= 0, tl.full((1, BLOCK_M, BLOCK_R, 1), kl.highest(tl.int64), tl.int64),
-            tl.full((1, BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        )
+        # The key that is wanted lies between low and high.
+        low_2, high_2, surplus_2, deficit_2 = kl.whole_range(r, (1, BLOCK_M, BLOCK_R, 1), tl.int64)
         while kl.any(low_2 < high_2):
-            pivot_2 = kl.midpoint(low_2, high_2)
+            pivot_2 = kl.next_pivot(low_2, high_2, surplus_2, deficit_2)
             weight_2 = tl.zeros((1, BLOCK_M, BLOCK_R, BLOCK_E), INT)
             above_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.highest(tl.int64), tl.int64)
             below_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.lowest(tl.int64), tl.int64)
@@ -1316,14 +1189,10 @@ def grouped_routing_forward_radix_7(
                     q = q_start + tl.arange(0, BLOCK_Q).to(INT)[:, None, None, None]
                     q_mask = q < kept
 
-                    # The key that is wanted lies between these two.
-                    low = tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.lowest(tl.int64), tl.int64)
-                    high = tl.where(
-                        q >= 0, tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.highest(tl.int64), tl.int64),
-                        tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.lowest(tl.int64), tl.int64)
-                    )
+                    # The key that is wanted lies between low and high.
+                    low, high, surplus, deficit = kl.whole_range(q, (BLOCK_Q, BLOCK_M, 1, 1), tl.int64)
                     while kl.any(low < high):
-                        pivot = kl.midpoint(low, high)
+                        pivot = kl.next_pivot(low, high, surplus, deficit)
                         weight = tl.zeros((BLOCK_Q, BLOCK_M, BLOCK_G, 1), INT)
                         above = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.highest(tl.int64), tl.int64)
                         below = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.lowest(tl.int64), tl.int64)
@@ -1332,6 +1201,8 @@ def grouped_routing_forward_radix_7(
                             g = g_start + tl.arange(0, BLOCK_G).to(INT)[None, None, :, None]
                             g_mask = g < groups
                             strength_acc = tl.zeros((1, BLOCK_M, BLOCK_G, BLOCK_Q2), tl.float32)
+                            candidates_ptrs = candidates_ptr + m * candidates_stride_0 + g * candidates_stride_1
+                            candidates = tl.load(candidates_ptrs, m_mask & g_mask, other=0).to(INT)
                             for q2_start in tl.range(0, 2, BLOCK_Q2, num_stages=STAGES):
                                 q2 = q2_start + tl.arange(0, BLOCK_Q2).to(INT)[None, None, None, :]
                                 q2_mask = (q2 < 2) | EVEN_Q2
@@ -1342,11 +1213,13 @@ def grouped_routing_forward_radix_7(
                                 best_2 = tl.load(best_2_ptrs, m_mask & g_mask & q2_mask, other=0)
 
                                 # let strength = sum(q2 < 2: top(i < E // groups: score, q2))
-                                strength_acc_plus_best_2 = (
-                                    strength_acc
-                                    + kl.from_order_key(best_2 >> 32) * tl.where(best_2 & 1 == 0, 1.0, -1.0)
+                                best_2_term = tl.where(
+                                    q2 < candidates, best_2, tl.full((), -9223372036854775808, tl.int64)
                                 )
-                                strength_acc = tl.where(q2_mask, strength_acc_plus_best_2, strength_acc)
+                                best_2_term = (
+                                    kl.from_order_key(best_2_term >> 32) * tl.where(best_2_term & 1 == 0, 1.0, -1.0)
+                                )
+                                strength_acc = tl.where(q2_mask, strength_acc + best_2_term, strength_acc)
                             strength = tl.sum(strength_acc, 3, keep_dims=True)
                             keys = tl.cast(kl.order_key(strength), tl.int64) << 32
                             strength_int = (
@@ -1355,10 +1228,11 @@ def grouped_routing_forward_radix_7(
                             keys = tl.cast(keys | (tl.cast(2147483647 - g, tl.int64) << 1 | strength_int), tl.int64)
                             keys = tl.where(g_mask, keys, kl.lowest(tl.int64))
                             weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
-                        weight_test = tl.sum(weight, 2, keep_dims=True) > q
+                        weight_sum = tl.sum(weight, 2, keep_dims=True)
                         above_min = tl.min(above, 2, keep_dims=True)
-                        low, high = kl.narrowed_bounds(
-                            low, high, weight_test, above_min, tl.max(below, 2, keep_dims=True)
+                        below_max = tl.max(below, 2, keep_dims=True)
+                        low, high, surplus, deficit = kl.narrowed_range(
+                            low, high, surplus, deficit, weight_sum, q, above_min, below_max
                         )
                     low_test = low == tl.full((), -9223372036854775808, tl.int64)
                     low_term = tl.where(low_test, -1, (~(low >> 1) & 2147483647).to(INT).to(INT))
@@ -1370,16 +1244,21 @@ def grouped_routing_forward_radix_7(
                 is_open = (row_max > 0).to(INT) > 0
 
                 # let score2 = sigmoid(logits[m, e]) + (bias[e] ?? 0.0)
-                score2 = tl.sigmoid(logits) + bias if HAS_BIAS else tl.sigmoid(logits)
+                score2 = kl.fast_sigmoid(logits)
+                if HAS_BIAS:
+                    score2 += bias
                 keys = tl.where(is_open, score2, float("-inf"))
                 score2_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
                 e_term = tl.cast(2147483647 - e, tl.int64) << 1 | score2_int
                 keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
                 keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
                 weight_2, above_2, below_2 = kl.add_sides(weight_2, above_2, below_2, keys, 1, pivot_2)
-            weight_test = tl.sum(weight_2, 3, keep_dims=True) > r
-            low = tl.min(above_2, 3, keep_dims=True)
-            low_2, high_2 = kl.narrowed_bounds(low_2, high_2, weight_test, low, tl.max(below_2, 3, keep_dims=True))
+            low = tl.sum(weight_2, 3, keep_dims=True)
+            above_min = tl.min(above_2, 3, keep_dims=True)
+            below_max = tl.max(below_2, 3, keep_dims=True)
+            low_2, high_2, surplus_2, deficit_2 = kl.narrowed_range(
+                low_2, high_2, surplus_2, deficit_2, low, r, above_min, below_max
+            )
 
         # let expert = argtop(e: score2 if is_open else -inf, r)
         low_test = low_2 == tl.full((), -9223372036854775808, tl.int64)
@@ -1389,7 +1268,7 @@ def grouped_routing_forward_radix_7(
         logits_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
         logits_mask = m_mask & r_mask & (expert >= 0) & (expert < E)
         logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
-        gate = tl.sigmoid(logits)
+        gate = kl.fast_sigmoid(logits)
 
         # ids[m, r] = expert
         ids_ptrs = ids_ptr + kl.multiple_of(m * ids_stride_0, ALIGN) + r * ids_stride_1
@@ -1409,17 +1288,18 @@ def grouped_routing_forward_radix_7(
 
 @triton.jit(do_not_specialize=["M"])
 def grouped_routing_forward_merged(
-    logits_ptr, bias_ptr, runs_ptr,
+    logits_ptr, bias_ptr, runs_2_ptr,
     logits_stride_0, logits_stride_1, bias_stride_0,
-    runs_stride_0, runs_stride_1, runs_stride_2,
+    runs_2_stride_0, runs_2_stride_1, runs_2_stride_2,
     i_run_tiles, g_tiles, E, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_I_RUN: tl.constexpr,
-    BLOCK_RANK_IN_RUN: tl.constexpr, EVEN_RANK_IN_RUN: tl.constexpr, USED_RANK_IN_RUN: tl.constexpr,
-    BLOCK_I_IN_RUN: tl.constexpr, EVEN_I_IN_RUN: tl.constexpr, USED_I_IN_RUN: tl.constexpr, OVERLAP: tl.constexpr,
-    ALIGN: tl.constexpr, I_IN_RUN_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr, EVICT: tl.constexpr,
-    RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr,
+    BLOCK_RANK_IN_RUN: tl.constexpr, EVEN_RANK_IN_RUN: tl.constexpr, FULL_RANK_IN_RUN: tl.constexpr,
+    USED_RANK_IN_RUN: tl.constexpr, BLOCK_I_IN_RUN: tl.constexpr, EVEN_I_IN_RUN: tl.constexpr,
+    FULL_I_IN_RUN: tl.constexpr, USED_I_IN_RUN: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
+    I_IN_RUN_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr, EVICT: tl.constexpr, RANKS: tl.constexpr,
+    BEST: tl.constexpr, ALL_RANKS: tl.constexpr,
 ):
-    """Programs sort runs of each row, which are then merged. Writes runs."""
+    """Programs sort runs of each row, which are then merged. Writes runs_2."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // i_run_tiles // g_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
@@ -1431,9 +1311,11 @@ def grouped_routing_forward_merged(
     i_run = pid_i_run * BLOCK_I_RUN + tl.arange(0, BLOCK_I_RUN).to(INT)[None, None, :, None]
     i_run_mask = i_run < tl.cdiv(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), 4096)
     rank_in_run = tl.arange(0, BLOCK_RANK_IN_RUN).to(INT)[None, None, None, :]
-    rank_in_run_mask = ((rank_in_run < 4096) | EVEN_RANK_IN_RUN) & (rank_in_run < USED_RANK_IN_RUN)
+    rank_in_run_mask = (rank_in_run < 4096) | EVEN_RANK_IN_RUN | (rank_in_run < FULL_RANK_IN_RUN)
+    rank_in_run_mask &= rank_in_run < USED_RANK_IN_RUN
     i_in_run = tl.arange(0, BLOCK_I_IN_RUN).to(INT)[None, None, None, :]
-    i_in_run_mask = ((i_in_run < 4096) | EVEN_I_IN_RUN) & (i_in_run < USED_I_IN_RUN)
+    i_in_run_mask = (i_in_run < 4096) | EVEN_I_IN_RUN | (i_in_run < FULL_I_IN_RUN)
+    i_in_run_mask &= i_in_run < USED_I_IN_RUN
     if OVERLAP == "prefetch":
         g_term = g * kl.floor_div(tl.cast(E, INT), groups)
         i_in_run_sector = tl.arange(0, I_IN_RUN_SECTORS).to(INT)[None, None, None, :] * 16
@@ -1460,7 +1342,9 @@ def grouped_routing_forward_merged(
     logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
     bias = tl.load(bias_ptr + t * bias_stride_0, g_mask & i_run_mask & i_in_run_mask & (t < E)) if HAS_BIAS else 0.0
     mask = i_run_plus_i_in_run < tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)
-    score = tl.sigmoid(logits) + bias if HAS_BIAS else tl.sigmoid(logits)
+    score = kl.fast_sigmoid(logits)
+    if HAS_BIAS:
+        score += bias
     keys = (score.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
     keys = tl.cast(2147483647 - i_run_plus_i_in_run, tl.int64) << 1 | keys
     keys = tl.cast(tl.cast(kl.order_key(score), tl.int64) << 32 | keys, tl.int64)
@@ -1474,18 +1358,19 @@ def grouped_routing_forward_merged(
             keys_best_of, selected_if_all_ranks, 3, (BLOCK_M, BLOCK_G, BLOCK_I_RUN, BLOCK_RANK_IN_RUN)
         )
     i_run_plus_rank_in_run = i_run * 4096 + rank_in_run
-    runs_ptrs = (
-        runs_ptr + kl.multiple_of(m * runs_stride_0 + g * runs_stride_1, ALIGN) + i_run_plus_rank_in_run * runs_stride_2
+    runs_2_ptrs = (
+        runs_2_ptr + kl.multiple_of(m * runs_2_stride_0 + g * runs_2_stride_1, ALIGN)
+        + i_run_plus_rank_in_run * runs_2_stride_2
     )
     rank_in_run_test = i_run_plus_rank_in_run < tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)
-    runs_mask = m_mask & g_mask & i_run_mask & rank_in_run_mask & rank_in_run_test
-    tl.store(runs_ptrs, selected.to(tl.int64), runs_mask)
+    runs_2_mask = m_mask & g_mask & i_run_mask & rank_in_run_mask & rank_in_run_test
+    tl.store(runs_2_ptrs, selected.to(tl.int64), runs_2_mask)
 
 
 @triton.jit(do_not_specialize=["M"])
 def grouped_routing_forward_merged_2(
-    runs_ptr, merged_ptr,
-    runs_stride_0, runs_stride_1, runs_stride_2,
+    runs_2_ptr, merged_ptr,
+    runs_2_stride_0, runs_2_stride_1, runs_2_stride_2,
     merged_stride_0, merged_stride_1, merged_stride_2,
     sorted_tiles, g_tiles, E, run_bits, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_SORTED: tl.constexpr,
@@ -1504,28 +1389,30 @@ def grouped_routing_forward_merged_2(
     sorted_mask = sorted < kl.multiple_of(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), ALIGN)
     sorted_mask |= EVEN_SORTED
     kl.pdl_wait(OVERLAP)
-    runs_ptrs = runs_ptr + kl.multiple_of(m * runs_stride_0 + g * runs_stride_1, ALIGN) + sorted * runs_stride_2
-    runs_mask = m_mask & g_mask & sorted_mask
-    runs = tl.load(runs_ptrs, runs_mask, other=0)
+    runs_2_ptrs = (
+        runs_2_ptr + kl.multiple_of(m * runs_2_stride_0 + g * runs_2_stride_1, ALIGN) + sorted * runs_2_stride_2
+    )
+    runs_2_mask = m_mask & g_mask & sorted_mask
+    runs_2 = tl.load(runs_2_ptrs, runs_2_mask, other=0)
     place = kl.merged_place(
-        runs, runs_ptrs, runs_mask, sorted, kl.multiple_of(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), ALIGN),
-        run_bits, 3
+        runs_2, runs_2_ptrs, runs_2_mask, sorted, 0,
+        kl.multiple_of(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), ALIGN), run_bits
     )
     merged_ptrs = merged_ptr + m * merged_stride_0 + g * merged_stride_1 + place * merged_stride_2
     merged_mask = place < kl.multiple_of(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), ALIGN)
     merged_mask = m_mask & g_mask & sorted_mask & (place >= 0) & merged_mask
-    tl.store(merged_ptrs, tl.load(runs_ptrs, runs_mask, other=0.0), merged_mask)
+    tl.store(merged_ptrs, tl.load(runs_2_ptrs, runs_2_mask, other=0.0), merged_mask)
 
 
 @triton.jit(do_not_specialize=["M", "logits_stride_0"])
 def grouped_routing_forward_merged_3(
-    logits_ptr, bias_ptr, ids_ptr, gates_ptr, saved_expert_ptr, runs_ptr, merged_ptr,
+    logits_ptr, bias_ptr, ids_ptr, gates_ptr, saved_expert_ptr, runs_2_ptr, merged_ptr,
     scale: tl.float32,
     logits_stride_0, logits_stride_1, bias_stride_0, ids_stride_0, ids_stride_1, gates_stride_0, gates_stride_1,
     saved_expert_stride_0, saved_expert_stride_1,
-    runs_stride_0, runs_stride_1, runs_stride_2,
+    runs_2_stride_0, runs_2_stride_1, runs_2_stride_2,
     merged_stride_0, merged_stride_1, merged_stride_2,
-    M,
+    merges, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr,
     EVEN_R: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, ALIGN: tl.constexpr,
     HAS_BIAS: tl.constexpr, BLOCK_Q: tl.constexpr, kept: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr,
@@ -1543,14 +1430,10 @@ def grouped_routing_forward_merged_3(
         r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
         r_mask = (r < K) | EVEN_R
 
-        # The key that is wanted lies between these two.
-        low_2 = tl.full((1, BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        high_2 = tl.where(
-            r >= 0, tl.full((1, BLOCK_M, BLOCK_R, 1), kl.highest(tl.int64), tl.int64),
-            tl.full((1, BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        )
+        # The key that is wanted lies between low and high.
+        low_2, high_2, surplus_2, deficit_2 = kl.whole_range(r, (1, BLOCK_M, BLOCK_R, 1), tl.int64)
         while kl.any(low_2 < high_2):
-            pivot_2 = kl.midpoint(low_2, high_2)
+            pivot_2 = kl.next_pivot(low_2, high_2, surplus_2, deficit_2)
             weight_2 = tl.zeros((1, BLOCK_M, BLOCK_R, BLOCK_E), INT)
             above_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.highest(tl.int64), tl.int64)
             below_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.lowest(tl.int64), tl.int64)
@@ -1567,17 +1450,14 @@ def grouped_routing_forward_merged_3(
                     q = q_start + tl.arange(0, BLOCK_Q).to(INT)[:, None, None, None]
                     q_mask = q < kept
 
-                    # The key that is wanted lies between these two.
-                    low = tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.lowest(tl.int64), tl.int64)
-                    high = tl.where(
-                        q >= 0, tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.highest(tl.int64), tl.int64),
-                        tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.lowest(tl.int64), tl.int64)
-                    )
+                    # The key that is wanted lies between low and high.
+                    low, high, surplus, deficit = kl.whole_range(q, (BLOCK_Q, BLOCK_M, 1, 1), tl.int64)
                     while kl.any(low < high):
-                        pivot = kl.midpoint(low, high)
+                        pivot = kl.next_pivot(low, high, surplus, deficit)
                         weight = tl.zeros((BLOCK_Q, BLOCK_M, BLOCK_G, 1), INT)
                         above = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.highest(tl.int64), tl.int64)
                         below = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.lowest(tl.int64), tl.int64)
+                        runs_2_offset = m * runs_2_stride_0
                         merged_offset = m * merged_stride_0
                         for g_start in range(0, groups, BLOCK_G):
                             g = g_start + tl.arange(0, BLOCK_G).to(INT)[None, None, :, None]
@@ -1586,11 +1466,11 @@ def grouped_routing_forward_merged_3(
                             for q2_start in tl.range(0, 2, BLOCK_Q2, num_stages=STAGES):
                                 q2 = q2_start + tl.arange(0, BLOCK_Q2).to(INT)[None, None, None, :]
                                 q2_mask = (q2 < 2) | EVEN_Q2
-                                runs_ptrs = (
-                                    runs_ptr + kl.multiple_of(m * runs_stride_0 + g * runs_stride_1, ALIGN)
-                                    + q2 * runs_stride_2
+                                runs_2_ptrs = (
+                                    runs_2_ptr + kl.multiple_of(runs_2_offset + g * runs_2_stride_1, ALIGN)
+                                    + q2 * runs_2_stride_2
                                 )
-                                runs = tl.load(runs_ptrs, m_mask & g_mask & q2_mask, other=0)
+                                runs_2 = tl.load(runs_2_ptrs, m_mask & g_mask & q2_mask, other=0)
                                 merged_ptrs = (
                                     merged_ptr + kl.multiple_of(merged_offset + g * merged_stride_1, ALIGN)
                                     + q2 * merged_stride_2
@@ -1599,23 +1479,13 @@ def grouped_routing_forward_merged_3(
 
                                 # let strength = sum(q2 < 2: top(i < E // groups: score, q2))
                                 q2_test = q2 < tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)
-                                runs_int64 = tl.cast(
-                                    tl.where(
-                                        (tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0) > 4096).to(INT)
-                                        + (tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0) > 32768).to(INT)
-                                        + (tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0) > 262144).to(INT)
-                                        + (tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0) > 2097152).to(INT)
-                                        + (tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0) > 16777216).to(INT)
-                                        + (tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0) > 134217728).to(INT)
-                                        + (tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0) > 1073741824).to(INT)
-                                        & 1
-                                        == 0,
-                                        runs, merged
-                                    ),
-                                    tl.int64
+                                runs_2_int64 = tl.cast(tl.where(merges & 1 == 0, runs_2, merged), tl.int64)
+                                runs_2_term = tl.where(
+                                    q2_test, runs_2_int64, tl.full((), -9223372036854775808, tl.int64)
                                 )
-                                runs_term = tl.where(q2_test, runs_int64, tl.full((), -9223372036854775808, tl.int64))
-                                q2_term = kl.from_order_key(runs_term >> 32) * tl.where(runs_term & 1 == 0, 1.0, -1.0)
+                                q2_term = (
+                                    kl.from_order_key(runs_2_term >> 32) * tl.where(runs_2_term & 1 == 0, 1.0, -1.0)
+                                )
                                 strength_acc = tl.where(q2_mask, strength_acc + q2_term, strength_acc)
                             strength = tl.sum(strength_acc, 3, keep_dims=True)
                             keys = tl.cast(kl.order_key(strength), tl.int64) << 32
@@ -1625,10 +1495,11 @@ def grouped_routing_forward_merged_3(
                             keys = tl.cast(keys | (tl.cast(2147483647 - g, tl.int64) << 1 | strength_int), tl.int64)
                             keys = tl.where(g_mask, keys, kl.lowest(tl.int64))
                             weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
-                        weight_test = tl.sum(weight, 2, keep_dims=True) > q
+                        weight_sum = tl.sum(weight, 2, keep_dims=True)
                         above_min = tl.min(above, 2, keep_dims=True)
-                        low, high = kl.narrowed_bounds(
-                            low, high, weight_test, above_min, tl.max(below, 2, keep_dims=True)
+                        below_max = tl.max(below, 2, keep_dims=True)
+                        low, high, surplus, deficit = kl.narrowed_range(
+                            low, high, surplus, deficit, weight_sum, q, above_min, below_max
                         )
                     low_test = low == tl.full((), -9223372036854775808, tl.int64)
                     low_term = tl.where(low_test, -1, (~(low >> 1) & 2147483647).to(INT).to(INT))
@@ -1640,16 +1511,21 @@ def grouped_routing_forward_merged_3(
                 is_open = (row_max > 0).to(INT) > 0
 
                 # let score2 = sigmoid(logits[m, e]) + (bias[e] ?? 0.0)
-                score2 = tl.sigmoid(logits) + bias if HAS_BIAS else tl.sigmoid(logits)
+                score2 = kl.fast_sigmoid(logits)
+                if HAS_BIAS:
+                    score2 += bias
                 keys = tl.where(is_open, score2, float("-inf"))
                 score2_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
                 e_term = tl.cast(2147483647 - e, tl.int64) << 1 | score2_int
                 keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
                 keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
                 weight_2, above_2, below_2 = kl.add_sides(weight_2, above_2, below_2, keys, 1, pivot_2)
-            weight_test = tl.sum(weight_2, 3, keep_dims=True) > r
-            low = tl.min(above_2, 3, keep_dims=True)
-            low_2, high_2 = kl.narrowed_bounds(low_2, high_2, weight_test, low, tl.max(below_2, 3, keep_dims=True))
+            low = tl.sum(weight_2, 3, keep_dims=True)
+            above_min = tl.min(above_2, 3, keep_dims=True)
+            below_max = tl.max(below_2, 3, keep_dims=True)
+            low_2, high_2, surplus_2, deficit_2 = kl.narrowed_range(
+                low_2, high_2, surplus_2, deficit_2, low, r, above_min, below_max
+            )
 
         # let expert = argtop(e: score2 if is_open else -inf, r)
         low_test = low_2 == tl.full((), -9223372036854775808, tl.int64)
@@ -1658,7 +1534,7 @@ def grouped_routing_forward_merged_3(
         # let gate = sigmoid(logits[m, expert])
         logits_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
         logits = tl.load(logits_ptrs, m_mask & r_mask & (expert >= 0) & (expert < E)).to(tl.float32)
-        gate = tl.sigmoid(logits)
+        gate = kl.fast_sigmoid(logits)
 
         # gates[m, r] = scale * (gate / (sum(r: gate) + 1e-20) if normalise else gate)
         total_acc = tl.where(r_mask, total_acc + gate, total_acc)
@@ -1667,14 +1543,10 @@ def grouped_routing_forward_merged_3(
         r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
         r_mask = (r < K) | EVEN_R
 
-        # The key that is wanted lies between these two.
-        low_2 = tl.full((1, BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        high_2 = tl.where(
-            r >= 0, tl.full((1, BLOCK_M, BLOCK_R, 1), kl.highest(tl.int64), tl.int64),
-            tl.full((1, BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        )
+        # The key that is wanted lies between low and high.
+        low_2, high_2, surplus_2, deficit_2 = kl.whole_range(r, (1, BLOCK_M, BLOCK_R, 1), tl.int64)
         while kl.any(low_2 < high_2):
-            pivot_2 = kl.midpoint(low_2, high_2)
+            pivot_2 = kl.next_pivot(low_2, high_2, surplus_2, deficit_2)
             weight_2 = tl.zeros((1, BLOCK_M, BLOCK_R, BLOCK_E), INT)
             above_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.highest(tl.int64), tl.int64)
             below_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.lowest(tl.int64), tl.int64)
@@ -1691,17 +1563,14 @@ def grouped_routing_forward_merged_3(
                     q = q_start + tl.arange(0, BLOCK_Q).to(INT)[:, None, None, None]
                     q_mask = q < kept
 
-                    # The key that is wanted lies between these two.
-                    low = tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.lowest(tl.int64), tl.int64)
-                    high = tl.where(
-                        q >= 0, tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.highest(tl.int64), tl.int64),
-                        tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.lowest(tl.int64), tl.int64)
-                    )
+                    # The key that is wanted lies between low and high.
+                    low, high, surplus, deficit = kl.whole_range(q, (BLOCK_Q, BLOCK_M, 1, 1), tl.int64)
                     while kl.any(low < high):
-                        pivot = kl.midpoint(low, high)
+                        pivot = kl.next_pivot(low, high, surplus, deficit)
                         weight = tl.zeros((BLOCK_Q, BLOCK_M, BLOCK_G, 1), INT)
                         above = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.highest(tl.int64), tl.int64)
                         below = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.lowest(tl.int64), tl.int64)
+                        runs_2_offset = m * runs_2_stride_0
                         merged_offset = m * merged_stride_0
                         for g_start in range(0, groups, BLOCK_G):
                             g = g_start + tl.arange(0, BLOCK_G).to(INT)[None, None, :, None]
@@ -1710,11 +1579,11 @@ def grouped_routing_forward_merged_3(
                             for q2_start in tl.range(0, 2, BLOCK_Q2, num_stages=STAGES):
                                 q2 = q2_start + tl.arange(0, BLOCK_Q2).to(INT)[None, None, None, :]
                                 q2_mask = (q2 < 2) | EVEN_Q2
-                                runs_ptrs = (
-                                    runs_ptr + kl.multiple_of(m * runs_stride_0 + g * runs_stride_1, ALIGN)
-                                    + q2 * runs_stride_2
+                                runs_2_ptrs = (
+                                    runs_2_ptr + kl.multiple_of(runs_2_offset + g * runs_2_stride_1, ALIGN)
+                                    + q2 * runs_2_stride_2
                                 )
-                                runs = tl.load(runs_ptrs, m_mask & g_mask & q2_mask, other=0)
+                                runs_2 = tl.load(runs_2_ptrs, m_mask & g_mask & q2_mask, other=0)
                                 merged_ptrs = (
                                     merged_ptr + kl.multiple_of(merged_offset + g * merged_stride_1, ALIGN)
                                     + q2 * merged_stride_2
@@ -1723,23 +1592,13 @@ def grouped_routing_forward_merged_3(
 
                                 # let strength = sum(q2 < 2: top(i < E // groups: score, q2))
                                 q2_test = q2 < tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)
-                                runs_int64 = tl.cast(
-                                    tl.where(
-                                        (tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0) > 4096).to(INT)
-                                        + (tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0) > 32768).to(INT)
-                                        + (tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0) > 262144).to(INT)
-                                        + (tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0) > 2097152).to(INT)
-                                        + (tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0) > 16777216).to(INT)
-                                        + (tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0) > 134217728).to(INT)
-                                        + (tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0) > 1073741824).to(INT)
-                                        & 1
-                                        == 0,
-                                        runs, merged
-                                    ),
-                                    tl.int64
+                                runs_2_int64 = tl.cast(tl.where(merges & 1 == 0, runs_2, merged), tl.int64)
+                                runs_2_term = tl.where(
+                                    q2_test, runs_2_int64, tl.full((), -9223372036854775808, tl.int64)
                                 )
-                                runs_term = tl.where(q2_test, runs_int64, tl.full((), -9223372036854775808, tl.int64))
-                                q2_term = kl.from_order_key(runs_term >> 32) * tl.where(runs_term & 1 == 0, 1.0, -1.0)
+                                q2_term = (
+                                    kl.from_order_key(runs_2_term >> 32) * tl.where(runs_2_term & 1 == 0, 1.0, -1.0)
+                                )
                                 strength_acc = tl.where(q2_mask, strength_acc + q2_term, strength_acc)
                             strength = tl.sum(strength_acc, 3, keep_dims=True)
                             keys = tl.cast(kl.order_key(strength), tl.int64) << 32
@@ -1749,10 +1608,11 @@ def grouped_routing_forward_merged_3(
                             keys = tl.cast(keys | (tl.cast(2147483647 - g, tl.int64) << 1 | strength_int), tl.int64)
                             keys = tl.where(g_mask, keys, kl.lowest(tl.int64))
                             weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
-                        weight_test = tl.sum(weight, 2, keep_dims=True) > q
+                        weight_sum = tl.sum(weight, 2, keep_dims=True)
                         above_min = tl.min(above, 2, keep_dims=True)
-                        low, high = kl.narrowed_bounds(
-                            low, high, weight_test, above_min, tl.max(below, 2, keep_dims=True)
+                        below_max = tl.max(below, 2, keep_dims=True)
+                        low, high, surplus, deficit = kl.narrowed_range(
+                            low, high, surplus, deficit, weight_sum, q, above_min, below_max
                         )
                     low_test = low == tl.full((), -9223372036854775808, tl.int64)
                     low_term = tl.where(low_test, -1, (~(low >> 1) & 2147483647).to(INT).to(INT))
@@ -1764,16 +1624,21 @@ def grouped_routing_forward_merged_3(
                 is_open = (row_max > 0).to(INT) > 0
 
                 # let score2 = sigmoid(logits[m, e]) + (bias[e] ?? 0.0)
-                score2 = tl.sigmoid(logits) + bias if HAS_BIAS else tl.sigmoid(logits)
+                score2 = kl.fast_sigmoid(logits)
+                if HAS_BIAS:
+                    score2 += bias
                 keys = tl.where(is_open, score2, float("-inf"))
                 score2_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
                 e_term = tl.cast(2147483647 - e, tl.int64) << 1 | score2_int
                 keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
                 keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
                 weight_2, above_2, below_2 = kl.add_sides(weight_2, above_2, below_2, keys, 1, pivot_2)
-            weight_test = tl.sum(weight_2, 3, keep_dims=True) > r
-            low = tl.min(above_2, 3, keep_dims=True)
-            low_2, high_2 = kl.narrowed_bounds(low_2, high_2, weight_test, low, tl.max(below_2, 3, keep_dims=True))
+            low = tl.sum(weight_2, 3, keep_dims=True)
+            above_min = tl.min(above_2, 3, keep_dims=True)
+            below_max = tl.max(below_2, 3, keep_dims=True)
+            low_2, high_2, surplus_2, deficit_2 = kl.narrowed_range(
+                low_2, high_2, surplus_2, deficit_2, low, r, above_min, below_max
+            )
 
         # let expert = argtop(e: score2 if is_open else -inf, r)
         low_test = low_2 == tl.full((), -9223372036854775808, tl.int64)
@@ -1783,7 +1648,7 @@ def grouped_routing_forward_merged_3(
         logits_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
         logits_mask = m_mask & r_mask & (expert >= 0) & (expert < E)
         logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
-        gate = tl.sigmoid(logits)
+        gate = kl.fast_sigmoid(logits)
 
         # ids[m, r] = expert
         ids_ptrs = ids_ptr + kl.multiple_of(m * ids_stride_0, ALIGN) + r * ids_stride_1
@@ -1861,7 +1726,9 @@ def grouped_routing_forward_streamed(
                             logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + t * logits_stride_1
                             logits = tl.load(logits_ptrs, m_mask & g_mask & i_mask).to(tl.float32)
                             bias = tl.load(bias_ptr + t * bias_stride_0, g_mask & i_mask) if HAS_BIAS else 0.0
-                            score = tl.sigmoid(logits) + bias if HAS_BIAS else tl.sigmoid(logits)
+                            score = kl.fast_sigmoid(logits)
+                            if HAS_BIAS:
+                                score += bias
                             keys = (score.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
                             keys = tl.cast(2147483647 - i, tl.int64) << 1 | keys
                             keys = tl.cast(tl.cast(kl.order_key(score), tl.int64) << 32 | keys, tl.int64)
@@ -1889,7 +1756,7 @@ def grouped_routing_forward_streamed(
             is_open = (row_max > 0).to(INT) > 0
 
             # let score2 = sigmoid(logits[m, e]) + (bias[e] ?? 0.0)
-            score2 = tl.sigmoid(logits_e)
+            score2 = kl.fast_sigmoid(logits_e)
             if HAS_BIAS:
                 score2 += bias_e
             keys = tl.where(is_open, score2, float("-inf"))
@@ -1908,7 +1775,7 @@ def grouped_routing_forward_streamed(
         logits_expert_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
         logits_expert_mask = m_mask & r_mask & (expert >= 0) & (expert < E)
         logits_expert = tl.load(logits_expert_ptrs, logits_expert_mask).to(tl.float32)
-        gate = tl.sigmoid(logits_expert)
+        gate = kl.fast_sigmoid(logits_expert)
 
         # gates[m, r] = scale * (gate / (sum(r: gate) + 1e-20) if normalise else gate)
         total_acc = tl.where(r_mask, total_acc + gate, total_acc)
@@ -1954,7 +1821,9 @@ def grouped_routing_forward_streamed(
                                 logits_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT
                             ).to(tl.float32)
                             bias = tl.load(bias_ptr + t * bias_stride_0, g_mask & i_mask) if HAS_BIAS else 0.0
-                            score = tl.sigmoid(logits) + bias if HAS_BIAS else tl.sigmoid(logits)
+                            score = kl.fast_sigmoid(logits)
+                            if HAS_BIAS:
+                                score += bias
                             keys = (score.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
                             keys = tl.cast(2147483647 - i, tl.int64) << 1 | keys
                             keys = tl.cast(tl.cast(kl.order_key(score), tl.int64) << 32 | keys, tl.int64)
@@ -1982,7 +1851,7 @@ def grouped_routing_forward_streamed(
             is_open = (row_max > 0).to(INT) > 0
 
             # let score2 = sigmoid(logits[m, e]) + (bias[e] ?? 0.0)
-            score2 = tl.sigmoid(logits_e)
+            score2 = kl.fast_sigmoid(logits_e)
             if HAS_BIAS:
                 score2 += bias_e
             keys = tl.where(is_open, score2, float("-inf"))
@@ -2001,7 +1870,7 @@ def grouped_routing_forward_streamed(
         logits_expert_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
         logits_expert_mask = m_mask & r_mask & (expert >= 0) & (expert < E)
         logits_expert = tl.load(logits_expert_ptrs, logits_expert_mask, eviction_policy=EVICT).to(tl.float32)
-        gate = tl.sigmoid(logits_expert)
+        gate = kl.fast_sigmoid(logits_expert)
 
         # ids[m, r] = expert
         ids_ptrs = ids_ptr + kl.multiple_of(m * ids_stride_0, ALIGN) + r * ids_stride_1
@@ -2043,14 +1912,10 @@ def grouped_routing_forward_looped(
         r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
         r_mask = (r < K) | EVEN_R
 
-        # The key that is wanted lies between these two.
-        low_2 = tl.full((1, BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        high_2 = tl.where(
-            r >= 0, tl.full((1, BLOCK_M, BLOCK_R, 1), kl.highest(tl.int64), tl.int64),
-            tl.full((1, BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        )
+        # The key that is wanted lies between low and high.
+        low_2, high_2, surplus_2, deficit_2 = kl.whole_range(r, (1, BLOCK_M, BLOCK_R, 1), tl.int64)
         while kl.any(low_2 < high_2):
-            pivot_2 = kl.midpoint(low_2, high_2)
+            pivot_2 = kl.next_pivot(low_2, high_2, surplus_2, deficit_2)
             weight_2 = tl.zeros((1, BLOCK_M, BLOCK_R, BLOCK_E), INT)
             above_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.highest(tl.int64), tl.int64)
             below_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.lowest(tl.int64), tl.int64)
@@ -2068,14 +1933,10 @@ def grouped_routing_forward_looped(
                     q = q_start + tl.arange(0, BLOCK_Q).to(INT)[:, None, None, None]
                     q_mask = q < kept
 
-                    # The key that is wanted lies between these two.
-                    low = tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.lowest(tl.int64), tl.int64)
-                    high = tl.where(
-                        q >= 0, tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.highest(tl.int64), tl.int64),
-                        tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.lowest(tl.int64), tl.int64)
-                    )
+                    # The key that is wanted lies between low and high.
+                    low, high, surplus, deficit = kl.whole_range(q, (BLOCK_Q, BLOCK_M, 1, 1), tl.int64)
                     while kl.any(low < high):
-                        pivot = kl.midpoint(low, high)
+                        pivot = kl.next_pivot(low, high, surplus, deficit)
                         weight = tl.zeros((BLOCK_Q, BLOCK_M, BLOCK_G, 1), INT)
                         above = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.highest(tl.int64), tl.int64)
                         below = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.lowest(tl.int64), tl.int64)
@@ -2103,7 +1964,9 @@ def grouped_routing_forward_looped(
                                     )
                                     logits = tl.load(logits_ptrs, m_mask & g_mask & i_mask).to(tl.float32)
                                     bias = tl.load(bias_ptr + t * bias_stride_0, g_mask & i_mask) if HAS_BIAS else 0.0
-                                    score = tl.sigmoid(logits) + bias if HAS_BIAS else tl.sigmoid(logits)
+                                    score = kl.fast_sigmoid(logits)
+                                    if HAS_BIAS:
+                                        score += bias
                                     keys = (
                                         score.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648
                                     ).to(INT)
@@ -2126,10 +1989,11 @@ def grouped_routing_forward_looped(
                             keys = tl.cast(keys | (tl.cast(2147483647 - g, tl.int64) << 1 | strength_int), tl.int64)
                             keys = tl.where(g_mask, keys, kl.lowest(tl.int64))
                             weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
-                        weight_test = tl.sum(weight, 2, keep_dims=True) > q
+                        weight_sum = tl.sum(weight, 2, keep_dims=True)
                         above_min = tl.min(above, 2, keep_dims=True)
-                        low, high = kl.narrowed_bounds(
-                            low, high, weight_test, above_min, tl.max(below, 2, keep_dims=True)
+                        below_max = tl.max(below, 2, keep_dims=True)
+                        low, high, surplus, deficit = kl.narrowed_range(
+                            low, high, surplus, deficit, weight_sum, q, above_min, below_max
                         )
                     low_test = low == tl.full((), -9223372036854775808, tl.int64)
                     low_term = tl.where(low_test, -1, (~(low >> 1) & 2147483647).to(INT).to(INT))
@@ -2141,7 +2005,7 @@ def grouped_routing_forward_looped(
                 is_open = (row_max > 0).to(INT) > 0
 
                 # let score2 = sigmoid(logits[m, e]) + (bias[e] ?? 0.0)
-                score2 = tl.sigmoid(logits_e)
+                score2 = kl.fast_sigmoid(logits_e)
                 if HAS_BIAS:
                     score2 += bias_e
                 keys = tl.where(is_open, score2, float("-inf"))
@@ -2150,9 +2014,12 @@ def grouped_routing_forward_looped(
                 keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
                 keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
                 weight_2, above_2, below_2 = kl.add_sides(weight_2, above_2, below_2, keys, 1, pivot_2)
-            weight_test = tl.sum(weight_2, 3, keep_dims=True) > r
-            low = tl.min(above_2, 3, keep_dims=True)
-            low_2, high_2 = kl.narrowed_bounds(low_2, high_2, weight_test, low, tl.max(below_2, 3, keep_dims=True))
+            low = tl.sum(weight_2, 3, keep_dims=True)
+            above_min = tl.min(above_2, 3, keep_dims=True)
+            below_max = tl.max(below_2, 3, keep_dims=True)
+            low_2, high_2, surplus_2, deficit_2 = kl.narrowed_range(
+                low_2, high_2, surplus_2, deficit_2, low, r, above_min, below_max
+            )
 
         # let expert = argtop(e: score2 if is_open else -inf, r)
         low_test = low_2 == tl.full((), -9223372036854775808, tl.int64)
@@ -2162,7 +2029,7 @@ def grouped_routing_forward_looped(
         logits_expert_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
         logits_expert_mask = m_mask & r_mask & (expert >= 0) & (expert < E)
         logits_expert = tl.load(logits_expert_ptrs, logits_expert_mask).to(tl.float32)
-        gate = tl.sigmoid(logits_expert)
+        gate = kl.fast_sigmoid(logits_expert)
 
         # gates[m, r] = scale * (gate / (sum(r: gate) + 1e-20) if normalise else gate)
         total_acc = tl.where(r_mask, total_acc + gate, total_acc)
@@ -2171,14 +2038,10 @@ def grouped_routing_forward_looped(
         r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
         r_mask = (r < K) | EVEN_R
 
-        # The key that is wanted lies between these two.
-        low_2 = tl.full((1, BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        high_2 = tl.where(
-            r >= 0, tl.full((1, BLOCK_M, BLOCK_R, 1), kl.highest(tl.int64), tl.int64),
-            tl.full((1, BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        )
+        # The key that is wanted lies between low and high.
+        low_2, high_2, surplus_2, deficit_2 = kl.whole_range(r, (1, BLOCK_M, BLOCK_R, 1), tl.int64)
         while kl.any(low_2 < high_2):
-            pivot_2 = kl.midpoint(low_2, high_2)
+            pivot_2 = kl.next_pivot(low_2, high_2, surplus_2, deficit_2)
             weight_2 = tl.zeros((1, BLOCK_M, BLOCK_R, BLOCK_E), INT)
             above_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.highest(tl.int64), tl.int64)
             below_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.lowest(tl.int64), tl.int64)
@@ -2196,14 +2059,10 @@ def grouped_routing_forward_looped(
                     q = q_start + tl.arange(0, BLOCK_Q).to(INT)[:, None, None, None]
                     q_mask = q < kept
 
-                    # The key that is wanted lies between these two.
-                    low = tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.lowest(tl.int64), tl.int64)
-                    high = tl.where(
-                        q >= 0, tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.highest(tl.int64), tl.int64),
-                        tl.full((BLOCK_Q, BLOCK_M, 1, 1), kl.lowest(tl.int64), tl.int64)
-                    )
+                    # The key that is wanted lies between low and high.
+                    low, high, surplus, deficit = kl.whole_range(q, (BLOCK_Q, BLOCK_M, 1, 1), tl.int64)
                     while kl.any(low < high):
-                        pivot = kl.midpoint(low, high)
+                        pivot = kl.next_pivot(low, high, surplus, deficit)
                         weight = tl.zeros((BLOCK_Q, BLOCK_M, BLOCK_G, 1), INT)
                         above = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.highest(tl.int64), tl.int64)
                         below = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.lowest(tl.int64), tl.int64)
@@ -2231,7 +2090,9 @@ def grouped_routing_forward_looped(
                                     )
                                     logits = tl.load(logits_ptrs, m_mask & g_mask & i_mask).to(tl.float32)
                                     bias = tl.load(bias_ptr + t * bias_stride_0, g_mask & i_mask) if HAS_BIAS else 0.0
-                                    score = tl.sigmoid(logits) + bias if HAS_BIAS else tl.sigmoid(logits)
+                                    score = kl.fast_sigmoid(logits)
+                                    if HAS_BIAS:
+                                        score += bias
                                     keys = (
                                         score.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648
                                     ).to(INT)
@@ -2254,10 +2115,11 @@ def grouped_routing_forward_looped(
                             keys = tl.cast(keys | (tl.cast(2147483647 - g, tl.int64) << 1 | strength_int), tl.int64)
                             keys = tl.where(g_mask, keys, kl.lowest(tl.int64))
                             weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
-                        weight_test = tl.sum(weight, 2, keep_dims=True) > q
+                        weight_sum = tl.sum(weight, 2, keep_dims=True)
                         above_min = tl.min(above, 2, keep_dims=True)
-                        low, high = kl.narrowed_bounds(
-                            low, high, weight_test, above_min, tl.max(below, 2, keep_dims=True)
+                        below_max = tl.max(below, 2, keep_dims=True)
+                        low, high, surplus, deficit = kl.narrowed_range(
+                            low, high, surplus, deficit, weight_sum, q, above_min, below_max
                         )
                     low_test = low == tl.full((), -9223372036854775808, tl.int64)
                     low_term = tl.where(low_test, -1, (~(low >> 1) & 2147483647).to(INT).to(INT))
@@ -2269,7 +2131,7 @@ def grouped_routing_forward_looped(
                 is_open = (row_max > 0).to(INT) > 0
 
                 # let score2 = sigmoid(logits[m, e]) + (bias[e] ?? 0.0)
-                score2 = tl.sigmoid(logits_e)
+                score2 = kl.fast_sigmoid(logits_e)
                 if HAS_BIAS:
                     score2 += bias_e
                 keys = tl.where(is_open, score2, float("-inf"))
@@ -2278,9 +2140,12 @@ def grouped_routing_forward_looped(
                 keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
                 keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
                 weight_2, above_2, below_2 = kl.add_sides(weight_2, above_2, below_2, keys, 1, pivot_2)
-            weight_test = tl.sum(weight_2, 3, keep_dims=True) > r
-            low = tl.min(above_2, 3, keep_dims=True)
-            low_2, high_2 = kl.narrowed_bounds(low_2, high_2, weight_test, low, tl.max(below_2, 3, keep_dims=True))
+            low = tl.sum(weight_2, 3, keep_dims=True)
+            above_min = tl.min(above_2, 3, keep_dims=True)
+            below_max = tl.max(below_2, 3, keep_dims=True)
+            low_2, high_2, surplus_2, deficit_2 = kl.narrowed_range(
+                low_2, high_2, surplus_2, deficit_2, low, r, above_min, below_max
+            )
 
         # let expert = argtop(e: score2 if is_open else -inf, r)
         low_test = low_2 == tl.full((), -9223372036854775808, tl.int64)
@@ -2290,7 +2155,7 @@ def grouped_routing_forward_looped(
         logits_expert_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
         logits_expert_mask = m_mask & r_mask & (expert >= 0) & (expert < E)
         logits_expert = tl.load(logits_expert_ptrs, logits_expert_mask, eviction_policy=EVICT).to(tl.float32)
-        gate = tl.sigmoid(logits_expert)
+        gate = kl.fast_sigmoid(logits_expert)
 
         # ids[m, r] = expert
         ids_ptrs = ids_ptr + kl.multiple_of(m * ids_stride_0, ALIGN) + r * ids_stride_1
@@ -2308,4 +2173,4 @@ def grouped_routing_forward_looped(
         tl.store(saved_expert_ptrs, expert.to(tl.int32), m_mask & r_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(grouped_routing_forward, DESCRIPTION, digest="a680daf02e41")
+KERNEL = runtime.Kernel(grouped_routing_forward, DESCRIPTION, digest="f9aaf9f8097b")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="grouped_routing",
-    digest="7e6985c0e388",
+    digest="b724c1601e89",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -59,7 +59,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="row",
-            digest="8bcb1ac2962f",
+            digest="113518eb6028",
             applies=(
                 "next_power_of_2(max(min(2, E // groups), 1)) <= 4096"
                 " and next_power_of_2(max(min(kept, groups), 1)) <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
@@ -109,13 +109,39 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m) * max(tile.m * next_power_of_2(K), tile.m *"
-                        " next_power_of_2(groups) * next_power_of_2(E // groups), next_power_of_2(2) * tile.m *"
-                        " next_power_of_2(groups), next_power_of_2(kept) * tile.m * next_power_of_2(E)) > 16384 *"
-                        " gpu.sms and cdiv(M, tile.m) * max(tile.m * next_power_of_2(K), tile.m *"
-                        " next_power_of_2(groups) * next_power_of_2(E // groups), next_power_of_2(2) * tile.m *"
-                        " next_power_of_2(groups), next_power_of_2(kept) * tile.m * next_power_of_2(E)) <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if cdiv(M, tile.m) * max(tile.m *"
+                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m * next_power_of_2(groups) *"
+                        " cdiv(max(E // groups, 1), cdiv(next_power_of_2(E // groups), 8"
+                        " if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups) else 4)"
+                        " if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups)) *"
+                        " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
+                        " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
+                        " else next_power_of_2(E // groups)), next_power_of_2(2) * tile.m * next_power_of_2(groups),"
+                        " next_power_of_2(kept) * tile.m *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * max(tile.m *"
+                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m * next_power_of_2(groups) *"
+                        " cdiv(max(E // groups, 1), cdiv(next_power_of_2(E // groups), 8"
+                        " if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups) else 4)"
+                        " if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups)) *"
+                        " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
+                        " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
+                        " else next_power_of_2(E // groups)), next_power_of_2(2) * tile.m * next_power_of_2(groups),"
+                        " next_power_of_2(kept) * tile.m *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -124,17 +150,17 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 +"
                 " float(min(M * groups * (E // groups) + M * E + M * K, M * E) * bytes_of(T)) +"
                 " (float(min(groups * (E // groups) + E, E) * 4) if given.bias else 0.0) +"
-                " (0.0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part34 /"
-                " rate.clock, estimate.part58, (estimate.part59 *"
-                " (estimate.part60 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part26)) * estimate.part51 + log2(float(estimate.part38)) *"
-                " 1.0 + log2(float(estimate.part21)) * estimate.part54 + log2(float(estimate.part44)) * 1.0 +"
-                " log2(float(min(config.warps * gpu.warp_size, estimate.part19))) * 4.0 + log2(float(estimate.part30))"
-                " * 1.0)) * fitted.nest_shuffle_latency + estimate.part57 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part34) +"
-                " max(estimate.part59 * estimate.part60 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part61) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part34 / rate.clock + estimate.part58 + estimate.part61))"
+                " (0.0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part36 /"
+                " rate.clock, estimate.part60, (estimate.part61 *"
+                " (estimate.part62 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part27)) * estimate.part53 + log2(float(estimate.part40)) *"
+                " 1.0 + log2(float(estimate.part21)) * estimate.part56 + log2(float(estimate.part46)) * 1.0 +"
+                " log2(float(min(config.warps * gpu.warp_size, estimate.part19))) * 4.0 + log2(float(estimate.part32))"
+                " * 1.0)) * fitted.nest_shuffle_latency + estimate.part59 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part36) +"
+                " max(estimate.part61 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part63) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part36 / rate.clock + estimate.part60 + estimate.part63))"
             ),
             terms=(
                 (
@@ -179,7 +205,14 @@ DESCRIPTION = runtime.Description(
                         " else 1, next_power_of_2(E // groups)))"
                     ),
                 ),
-                ("estimate.part17", "cdiv(next_power_of_2(E // groups), 8)"),
+                (
+                    "estimate.part17",
+                    (
+                        "cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
+                        " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
+                        " else next_power_of_2(E // groups)"
+                    ),
+                ),
                 (
                     "estimate.part18",
                     (
@@ -193,9 +226,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part20",
                     (
-                        "cdiv(cdiv(E // groups, estimate.part17) * estimate.part17"
-                        " if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups)"
-                        " else next_power_of_2(E // groups), min(config.warps * gpu.warp_size, estimate.part19))"
+                        "cdiv(cdiv(max(E // groups, 1), estimate.part17) * estimate.part17,"
+                        " min(config.warps * gpu.warp_size, estimate.part19))"
                     ),
                 ),
                 (
@@ -229,58 +261,62 @@ DESCRIPTION = runtime.Description(
                         " else 1, next_power_of_2(E)))"
                     ),
                 ),
-                ("estimate.part26", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
                 (
-                    "estimate.part27",
+                    "estimate.part26",
                     (
-                        "cdiv(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                        " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), estimate.part26)"
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
                     ),
                 ),
+                ("estimate.part27", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
+                ("estimate.part28", "cdiv(cdiv(max(E, 1), estimate.part26) * estimate.part26, estimate.part27)"),
                 (
-                    "estimate.part28",
+                    "estimate.part29",
                     (
                         "min(min(estimate.part13 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
                         " else 1, next_power_of_2(E))"
                     ),
                 ),
                 (
-                    "estimate.part29",
+                    "estimate.part30",
                     (
                         "min(min(1 if estimate.part11 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
                         " if stride2.logits == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part30", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part18))"),
                 (
                     "estimate.part31",
                     (
-                        "cdiv(cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                        " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K), estimate.part30) *"
-                        " estimate.part23"
+                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
                     ),
                 ),
+                ("estimate.part32", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part18))"),
                 (
-                    "estimate.part32",
+                    "estimate.part33",
+                    "cdiv(cdiv(max(K, 1), estimate.part31) * estimate.part31, estimate.part32) * estimate.part23",
+                ),
+                (
+                    "estimate.part34",
                     (
                         "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1"
                         " else fitted.nest_scalar_registers) * float(estimate.part22 * estimate.part23) +"
                         " ((1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) * float(estimate.part22)"
                         " if given.bias else 0.0) + (float(bytes_of(T)) / 4.0 if estimate.part25 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part27 * estimate.part23) +"
-                        " ((1.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) * float(estimate.part27)"
-                        " if given.bias else 0.0) + (float(bytes_of(T)) / 4.0 if estimate.part29 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part31) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part22 * estimate.part23, estimate.part22, estimate.part27 *"
-                        " estimate.part23, estimate.part27, estimate.part31))) + 1.0"
+                        " else fitted.nest_scalar_registers) * float(estimate.part28 * estimate.part23) +"
+                        " ((1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) * float(estimate.part28)"
+                        " if given.bias else 0.0) + (float(bytes_of(T)) / 4.0 if estimate.part30 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part33) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part22 * estimate.part23, estimate.part22, estimate.part28 *"
+                        " estimate.part23, estimate.part28, estimate.part33))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part33",
-                    "min(min(estimate.part32, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part35",
+                    "min(min(estimate.part34, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part36",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part5 *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part6, estimate.part7 *"
@@ -305,51 +341,51 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if stride2.gates == 1 else 1.0),"
                         " float(max(K, 1)) * (estimate.part4 if float(max(K, 1)) >= float(stride2.gates) else 1.0)"
                         " if stride1.gates == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part32 - estimate.part33) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part34 - estimate.part35) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part35", "max(K, 1) if K <= 16 else 0"),
-                ("estimate.part36", "next_power_of_2(max(min(K, E), 1))"),
+                ("estimate.part37", "max(K, 1) if K <= 16 else 0"),
+                ("estimate.part38", "next_power_of_2(max(min(K, E), 1))"),
                 (
-                    "estimate.part37",
+                    "estimate.part39",
                     (
-                        "(log2(float(estimate.part36)) * (log2(float(estimate.part36)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part36)) + 1.0 if next_power_of_2(E) > estimate.part36 else 0.0)) *"
-                        " max(float(estimate.part36) / float(next_power_of_2(E)), 1.0)"
+                        "(log2(float(estimate.part38)) * (log2(float(estimate.part38)) + 1.0) / 2.0 +"
+                        " (log2(float(estimate.part38)) + 1.0 if next_power_of_2(E) > estimate.part38 else 0.0)) *"
+                        " max(float(estimate.part38) / float(next_power_of_2(E)), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part38",
+                    "estimate.part40",
                     (
                         "min(next_power_of_2(kept), cdiv(config.warps * gpu.warp_size * estimate.part18, tile.m *"
                         " next_power_of_2(E)))"
                     ),
                 ),
-                ("estimate.part39", "estimate.part23 * cdiv(next_power_of_2(kept), estimate.part38)"),
-                ("estimate.part40", "cdiv(next_power_of_2(groups), estimate.part21) * estimate.part23"),
-                ("estimate.part41", "max(kept, 1) if kept <= 16 else 0"),
-                ("estimate.part42", "next_power_of_2(max(min(kept, groups), 1))"),
+                ("estimate.part41", "estimate.part23 * cdiv(next_power_of_2(kept), estimate.part40)"),
+                ("estimate.part42", "cdiv(next_power_of_2(groups), estimate.part21) * estimate.part23"),
+                ("estimate.part43", "max(kept, 1) if kept <= 16 else 0"),
+                ("estimate.part44", "next_power_of_2(max(min(kept, groups), 1))"),
                 (
-                    "estimate.part43",
+                    "estimate.part45",
                     (
-                        "(log2(float(estimate.part42)) * (log2(float(estimate.part42)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part42)) + 1.0 if next_power_of_2(groups) > estimate.part42 else 0.0))"
-                        " * max(float(estimate.part42) / float(next_power_of_2(groups)), 1.0)"
+                        "(log2(float(estimate.part44)) * (log2(float(estimate.part44)) + 1.0) / 2.0 +"
+                        " (log2(float(estimate.part44)) + 1.0 if next_power_of_2(groups) > estimate.part44 else 0.0))"
+                        " * max(float(estimate.part44) / float(next_power_of_2(groups)), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part44",
+                    "estimate.part46",
                     (
                         "min(next_power_of_2(2), cdiv(config.warps * gpu.warp_size * estimate.part18, tile.m *"
                         " next_power_of_2(groups)))"
                     ),
                 ),
-                ("estimate.part45", "estimate.part40 * cdiv(next_power_of_2(2), estimate.part44)"),
-                ("estimate.part46", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part47", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part31)"),
+                ("estimate.part47", "estimate.part42 * cdiv(next_power_of_2(2), estimate.part46)"),
+                ("estimate.part48", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part49", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part33)"),
                 (
-                    "estimate.part48",
+                    "estimate.part50",
                     (
                         "max(min(min(estimate.part13 if gcd(16, stride1.ids, M) < 16"
                         " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
@@ -358,7 +394,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part49",
+                    "estimate.part51",
                     (
                         "max(min(min(estimate.part13 if gcd(16, stride1.gates, M) < 16"
                         " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
@@ -366,108 +402,113 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, next_power_of_2(K)))"
                     ),
                 ),
-                ("estimate.part50", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
-                (
-                    "estimate.part51",
-                    (
-                        "float(estimate.part35 * 2) if estimate.part35 > 0"
-                        " else estimate.part37 / log2(float(max(next_power_of_2(E), 2)))"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    "min(next_power_of_2(kept), cdiv(gpu.warp_size * estimate.part18, tile.m * next_power_of_2(E)))",
-                ),
+                ("estimate.part52", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
                 (
                     "estimate.part53",
-                    "min(next_power_of_2(groups), cdiv(gpu.warp_size * estimate.part18, next_power_of_2(E // groups)))",
+                    (
+                        "float(estimate.part37 * 2) if estimate.part37 > 0"
+                        " else fitted.select_exchange_crossings * estimate.part39 /"
+                        " log2(float(max(next_power_of_2(E), 2)))"
+                    ),
                 ),
                 (
                     "estimate.part54",
-                    (
-                        "float(estimate.part41 * 2) if estimate.part41 > 0"
-                        " else estimate.part43 / log2(float(max(next_power_of_2(groups), 2)))"
-                    ),
+                    "min(next_power_of_2(kept), cdiv(gpu.warp_size * estimate.part18, tile.m * next_power_of_2(E)))",
                 ),
                 (
                     "estimate.part55",
-                    "min(next_power_of_2(2), cdiv(gpu.warp_size * estimate.part18, tile.m * next_power_of_2(groups)))",
+                    "min(next_power_of_2(groups), cdiv(gpu.warp_size * estimate.part18, next_power_of_2(E // groups)))",
                 ),
-                ("estimate.part56", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part18))"),
+                (
+                    "estimate.part56",
+                    (
+                        "float(estimate.part43 * 2) if estimate.part43 > 0"
+                        " else fitted.select_exchange_crossings * estimate.part45 /"
+                        " log2(float(max(next_power_of_2(groups), 2)))"
+                    ),
+                ),
                 (
                     "estimate.part57",
+                    "min(next_power_of_2(2), cdiv(gpu.warp_size * estimate.part18, tile.m * next_power_of_2(groups)))",
+                ),
+                ("estimate.part58", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part18))"),
+                (
+                    "estimate.part59",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part23 * (1 if normalise else 0) + estimate.part31 *"
-                        " (25 + (10 if normalise else 0))) + float(estimate.part27 * estimate.part23) *"
-                        " (0.0 + (0.0 + (float(3 * estimate.part35) if estimate.part35 > 0 else 6.0 * estimate.part37)"
-                        " * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 + 1.0 + 16.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0) +"
-                        " (1.0 if given.bias else 0.0)) + float(estimate.part27 * 24) +"
-                        " float(estimate.part27 * estimate.part23 * cdiv(next_power_of_2(kept), estimate.part38) * 4)"
-                        " + 0.0 + float(estimate.part39 * 6) + float(estimate.part40) *"
-                        " (0.0 + (0.0 + (float(3 * estimate.part41) if estimate.part41 > 0 else 6.0 * estimate.part43)"
-                        " * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 + 1.0 + 0.0)) +"
-                        " float(cdiv(next_power_of_2(groups), estimate.part21) * 4) + float(estimate.part45 * 11) +"
-                        " 0.0 + float(estimate.part22 * estimate.part23) * (41.0 + (1.0 if given.bias else 0.0)) +"
-                        " float(estimate.part20 * 3) + float(estimate.part22 * 2)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part22 * estimate.part23, estimate.part16))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part22, estimate.part24)) +"
+                        " (fitted.nest_issue * (float(estimate.part23 * (1 if normalise else 0) + estimate.part33 *"
+                        " (25 + (10 if normalise else 0))) + float(estimate.part28 * estimate.part23) *"
+                        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part37) if estimate.part37 > 0"
+                        " else fitted.select_exchange * estimate.part39) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 +"
+                        " 1.0 + 16.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0) + (1.0 if given.bias else 0.0)) +"
+                        " float(estimate.part28 * 24) + float(estimate.part28 * estimate.part23 *"
+                        " cdiv(next_power_of_2(kept), estimate.part40) * 4) + 0.0 + float(estimate.part41 * 6) +"
+                        " float(estimate.part42) * (0.0 +"
+                        " (0.0 + (fitted.select_extract * float(estimate.part43) if estimate.part43 > 0"
+                        " else fitted.select_exchange * estimate.part45) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 +"
+                        " 1.0 + 0.0)) + float(cdiv(next_power_of_2(groups), estimate.part21) * 4) +"
+                        " float(estimate.part47 * 11) + 0.0 + float(estimate.part22 * estimate.part23) *"
+                        " (0.0 + (0.0 + fitted.select_extract * 2.0 * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 16.0 + 1.0 +"
+                        " 1.0 + 1.0 + 1.0 + 0.0) + (1.0 if given.bias else 0.0)) + float(estimate.part20 * 3) +"
+                        " float(estimate.part22 * 2)) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part22 * estimate.part23, estimate.part16)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part22, estimate.part24)) +"
                         " (0.0 if min(estimate.part24, cdiv(next_power_of_2(E // groups) * next_power_of_2(groups),"
                         " config.warps * gpu.warp_size)) == estimate.part18"
                         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22))) / 1.0"
                         " if given.bias else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part27 * estimate.part23, estimate.part25)) +"
+                        " float(cdiv(estimate.part28 * estimate.part23, estimate.part25)) +"
                         " (0.0 if min(estimate.part25, cdiv(next_power_of_2(E) * tile.m, config.warps *"
                         " gpu.warp_size)) == estimate.part18"
                         " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part27 * estimate.part23))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part27, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, cdiv(next_power_of_2(E), config.warps * gpu.warp_size)) =="
+                        " float(estimate.part28 * estimate.part23))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part28, estimate.part29)) +"
+                        " (0.0 if min(estimate.part29, cdiv(next_power_of_2(E), config.warps * gpu.warp_size)) =="
                         " estimate.part18 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part27))) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part31, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, estimate.part46) == 0 else estimate.part47)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part31, estimate.part48)) +"
-                        " (0.0 if min(estimate.part48, estimate.part46) == estimate.part18 else estimate.part47)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part31, estimate.part49)) +"
-                        " (0.0 if min(estimate.part49, estimate.part46) == estimate.part18 else estimate.part47)) /"
-                        " 1.0) + (0.0 + float(estimate.part31) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part50)) +"
-                        " (fitted.nest_across_warps if estimate.part26 > estimate.part50 else 0.0)) * estimate.part51"
-                        " + float(estimate.part27 * estimate.part23) *"
+                        " float(estimate.part28))) / 1.0 if given.bias else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part30)) +"
+                        " (0.0 if min(estimate.part30, estimate.part48) == 0 else estimate.part49)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part50)) +"
+                        " (0.0 if min(estimate.part50, estimate.part48) == estimate.part18 else estimate.part49)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part33, estimate.part51)) +"
+                        " (0.0 if min(estimate.part51, estimate.part48) == estimate.part18 else estimate.part49)) /"
+                        " 1.0) + (0.0 + float(estimate.part33) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part52)) +"
-                        " (fitted.nest_across_warps if estimate.part38 > estimate.part52 else 0.0)) * 1.0 +"
-                        " float(estimate.part39) * (fitted.nest_shuffle * log2(float(estimate.part53)) +"
-                        " (fitted.nest_across_warps if estimate.part21 > estimate.part53 else 0.0)) * estimate.part54"
-                        " + float(estimate.part40) * (fitted.nest_shuffle * log2(float(estimate.part55)) +"
-                        " (fitted.nest_across_warps if estimate.part44 > estimate.part55 else 0.0)) * 1.0 +"
-                        " float(estimate.part45) * (fitted.nest_shuffle *"
+                        " (fitted.nest_across_warps if estimate.part27 > estimate.part52 else 0.0)) * estimate.part53"
+                        " + float(estimate.part28 * estimate.part23) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part54)) +"
+                        " (fitted.nest_across_warps if estimate.part40 > estimate.part54 else 0.0)) * 1.0 +"
+                        " float(estimate.part41) * (fitted.nest_shuffle * log2(float(estimate.part55)) +"
+                        " (fitted.nest_across_warps if estimate.part21 > estimate.part55 else 0.0)) * estimate.part56"
+                        " + float(estimate.part42) * (fitted.nest_shuffle * log2(float(estimate.part57)) +"
+                        " (fitted.nest_across_warps if estimate.part46 > estimate.part57 else 0.0)) * 1.0 +"
+                        " float(estimate.part47) * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, estimate.part19))) +"
                         " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part19) >"
                         " min(gpu.warp_size, estimate.part19) else 0.0)) * 4.0 + float(estimate.part23) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part56)) +"
-                        " (fitted.nest_across_warps if estimate.part30 > estimate.part56 else 0.0)) * 1.0) + 0.0))"
+                        " (fitted.nest_shuffle * log2(float(estimate.part58)) +"
+                        " (fitted.nest_across_warps if estimate.part32 > estimate.part58 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part58",
+                    "estimate.part60",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part57 /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part59 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part59",
+                    "estimate.part61",
                     (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part33, rate.threads) /"
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part35, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part5 + (estimate.part3 * 4.0 if given.bias else 0.0) +"
                         " estimate.part9 + (estimate.part8 * 4.0 if given.bias else 0.0) + estimate.part10 *"
                         " float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part60", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part61", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part62", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part63", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -485,8 +526,11 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
+                ("fitted.select_exchange_crossings", "3.0"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
+                ("fitted.select_extract", "11.0"),
+                ("fitted.select_exchange", "13.0"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
@@ -521,22 +565,46 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(K)",
                         "K",
                         (
-                            "divides(cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                            " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K), K)"
+                            "divides(cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)), K)"
                         ),
                         (
-                            "cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                            " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K)"
+                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)) -"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+                        ),
+                        (
+                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
                         ),
                         "next_power_of_2(E)",
                         "E",
                         (
-                            "divides(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), E)"
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
-                            "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E)"
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "next_power_of_2(kept)",
                         "kept",
@@ -552,14 +620,32 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, E // groups, E, K, stride2.logits, stride2.ids, stride2.gates) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(E // groups, cdiv(next_power_of_2(E // groups), 8)) *"
-                            " cdiv(next_power_of_2(E // groups), 8) if next_power_of_2(E // groups) >= 1024"
-                            " and divides(64, E // groups) else next_power_of_2(E // groups), E // groups)"
+                            "divides(cdiv(max(E // groups, 1),"
+                            " cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
+                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
+                            " else next_power_of_2(E // groups)) *"
+                            " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
+                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
+                            " else next_power_of_2(E // groups)), E // groups)"
                         ),
                         (
-                            "cdiv(E // groups, cdiv(next_power_of_2(E // groups), 8)) *"
-                            " cdiv(next_power_of_2(E // groups), 8) if next_power_of_2(E // groups) >= 1024"
-                            " and divides(64, E // groups) else next_power_of_2(E // groups)"
+                            "cdiv(max(E // groups, 1), cdiv(next_power_of_2(E // groups), 8"
+                            " if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups) else 4)"
+                            " if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups)) *"
+                            " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
+                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
+                            " else next_power_of_2(E // groups)) -"
+                            " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
+                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
+                            " else next_power_of_2(E // groups))"
+                        ),
+                        (
+                            "cdiv(max(E // groups, 1), cdiv(next_power_of_2(E // groups), 8"
+                            " if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups) else 4)"
+                            " if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups)) *"
+                            " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
+                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
+                            " else next_power_of_2(E // groups))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(E // groups), 16)",

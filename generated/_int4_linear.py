@@ -130,7 +130,7 @@ def int4_linear_product(
                 scale_ptrs = scale_ptr + k_run * scale_stride_0 + n * scale_stride_1
                 k_run_mask = (k_run < kl.multiple_of(K, ALIGN) // Z) | EVEN_K
                 scales = kl.repeat(tl.load(scale_ptrs, n_mask & k_run_mask, other=0.0), BLOCK_K)
-                w = tl.where(k_mask, kl.half_multiply(codes, scales, NATIVE), tl.zeros((), T))
+                w = tl.where(k_mask, kl.half_multiply(codes, scales, NATIVE), tl.cast(0.0, T))
                 acc = tl.dot(w, x.T, acc) if SWAP else tl.dot(x, w.T, acc)
                 acc = kl.wait_for_dot(acc, WAIT)
         if SWAP:
@@ -184,6 +184,325 @@ def int4_linear_product_merge(
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, total.to(T), m_mask & n_mask)
 
 
+@gluon.jit(do_not_specialize=["splits", "m_tiles", "n_tiles", "M"])
+def int4_linear_hopper(
+    x_ptr, w_ptr, scale_ptr, zero_ptr, y_ptr, partial_ptr,
+    x_stride_0, x_stride_1, w_stride_0, w_stride_1, scale_stride_0, scale_stride_1, zero_stride_0, zero_stride_1,
+    y_stride_0, y_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    K, N, splits, m_tiles, n_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, PARTS: tl.constexpr,
+    BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr, BLOCK_N: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, HAS_ZERO: tl.constexpr,
+    BLOCK_K_RUN: tl.constexpr, RUN: tl.constexpr, Z: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr, EVEN_K: tl.constexpr, NATIVE: tl.constexpr, PIECES: tl.constexpr,
+    EVEN_N: tl.constexpr,
+    x_desc, x_rest_desc, w_desc, y_desc, y_rest_desc,
+):
+    """One warp group loads, and two multiply. Writes y."""
+    x_tiles = hopper.allocate_parts(T, STAGES, (MAIN, REST)[:PARTS], BLOCK_K, X_TRANSPOSED)
+    w_tiles = hopper.allocate_parts(tl.uint8, STAGES, (BLOCK_N,), BLOCK_K // 2, W_TRANSPOSED)
+    ring = hopper.make_operand_ring(x_tiles + w_tiles, True, False, 1 if PINGPONG else 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                int4_linear_hopper_producer,
+                (
+                    ring, scale_ptr, zero_ptr, scale_stride_0, scale_stride_1, zero_stride_0, zero_stride_1, K, N,
+                    splits, m_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BLOCK_N, BLOCK_K, PARTS, MAIN,
+                    REST, X_TRANSPOSED, W_TRANSPOSED, HAS_ZERO, BLOCK_K_RUN, RUN, Z, x_desc, x_rest_desc, w_desc
+                )
+            ),
+            (
+                int4_linear_hopper_consumer,
+                (
+                    0, ring, w_tiles, x_tiles, scale_ptr, zero_ptr, y_ptr, partial_ptr, scale_stride_0, scale_stride_1,
+                    zero_stride_0, zero_stride_1, y_stride_0, y_stride_1, partial_stride_1, partial_stride_2,
+                    partial_stride_3, K, N, splits, m_tiles, n_tiles, M, PINGPONG, MAIN_PIECE, PARTS, REST_PIECE, INT,
+                    SPLIT, GROUP, BACKS_UP, BLOCK_M, BLOCK_N, BLOCK_K, STACKED, MAIN, REST, UNROLL, HAS_ZERO,
+                    BLOCK_K_RUN, RUN, Z, W_TRANSPOSED, EVEN_K, T, NATIVE, X_TRANSPOSED, PIECES, EVEN_N, y_desc,
+                    y_rest_desc
+                )
+            ),
+            (
+                int4_linear_hopper_consumer,
+                (
+                    1, ring, w_tiles, x_tiles, scale_ptr, zero_ptr, y_ptr, partial_ptr, scale_stride_0, scale_stride_1,
+                    zero_stride_0, zero_stride_1, y_stride_0, y_stride_1, partial_stride_1, partial_stride_2,
+                    partial_stride_3, K, N, splits, m_tiles, n_tiles, M, PINGPONG, MAIN_PIECE, PARTS, REST_PIECE, INT,
+                    SPLIT, GROUP, BACKS_UP, BLOCK_M, BLOCK_N, BLOCK_K, STACKED, MAIN, REST, UNROLL, HAS_ZERO,
+                    BLOCK_K_RUN, RUN, Z, W_TRANSPOSED, EVEN_K, T, NATIVE, X_TRANSPOSED, PIECES, EVEN_N, y_desc,
+                    y_rest_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def int4_linear_hopper_producer(
+    ring,
+    scale_ptr, zero_ptr,
+    scale_stride_0, scale_stride_1, zero_stride_0, zero_stride_1,
+    K, N, splits, m_tiles, n_tiles, M,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, HAS_ZERO: tl.constexpr, BLOCK_K_RUN: tl.constexpr,
+    RUN: tl.constexpr, Z: tl.constexpr,
+    x_desc, x_rest_desc, w_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * n_tiles, tl.num_programs(0)):
+        batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        split = batch % parts
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        n_start = n_tile * BLOCK_N
+        k_first, k_end = kl.split_k_range(0, K, split, splits, BLOCK_K, SPLIT)
+        n_ahead = n_start + hopper.lanes(BLOCK_N, 0, hopper.COLUMN_LAYOUT, INT)
+        n_ahead_mask = n_ahead < N
+        for k_tile in range(k_first, k_end, BLOCK_K):
+            x_at = hopper.part_coordinates((), m_start, k_tile, (MAIN, REST)[:PARTS], X_TRANSPOSED)
+            w_at = hopper.part_coordinates((), n_start, k_tile // 2, (BLOCK_N,), W_TRANSPOSED)
+            hopper.tma_load(ring, step, (x_desc, x_rest_desc)[:PARTS] + (w_desc,), x_at + w_at)
+            if HAS_ZERO:
+                k_run = (
+                    (k_tile + hopper.lanes(BLOCK_K_RUN, 1, hopper.COLUMN_LAYOUT, INT) * (BLOCK_K // BLOCK_K_RUN)) // RUN
+                )
+                zero_ptrs = zero_ptr + k_run * zero_stride_0 + n_ahead * zero_stride_1
+                k_run_mask = k_run < K // Z
+                kl.prefetch(zero_ptrs, n_ahead_mask & k_run_mask)
+            k_run = (k_tile + hopper.lanes(BLOCK_K_RUN, 1, hopper.COLUMN_LAYOUT, INT) * (BLOCK_K // BLOCK_K_RUN)) // RUN
+            scale_ptrs = scale_ptr + k_run * scale_stride_0 + n_ahead * scale_stride_1
+            k_run_mask = k_run < K // Z
+            kl.prefetch(scale_ptrs, n_ahead_mask & k_run_mask)
+            step += 1
+
+
+@gluon.jit
+def int4_linear_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, w_tiles, x_tiles,
+    scale_ptr, zero_ptr, y_ptr, partial_ptr,
+    scale_stride_0, scale_stride_1, zero_stride_0, zero_stride_1, y_stride_0, y_stride_1, partial_stride_1,
+    partial_stride_2, partial_stride_3,
+    K, N, splits, m_tiles, n_tiles, M,
+    PINGPONG: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, INT: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr,
+    HAS_ZERO: tl.constexpr, BLOCK_K_RUN: tl.constexpr, RUN: tl.constexpr, Z: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    EVEN_K: tl.constexpr, T: tl.constexpr, NATIVE: tl.constexpr, X_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr,
+    EVEN_N: tl.constexpr,
+    y_desc, y_rest_desc,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_WIDTHS: tl.constexpr = (64, 64)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, True), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, True)
+    )
+    y_staging = hopper.allocate_staging((y_desc, y_rest_desc)[:PARTS]) if y_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * n_tiles, tl.num_programs(0)):
+        batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        split = batch % parts
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        n_start = n_tile * BLOCK_N
+        k_first, k_end = kl.split_k_range(0, K, split, splits, BLOCK_K, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], True)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                scales_ahead = ()
+                for ahead_2 in tl.static_range(COUNT * STACKED):
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                    first_plus_ahead = first + ahead_2 // STACKED * BLOCK_K
+                    k_run_2 = (
+                        (
+                            first_plus_ahead
+                            + hopper.lanes(BLOCK_K_RUN, 1, hopper.operand_layout(BLOCK_K, BLOCK_K_RUN), INT)
+                            * (BLOCK_K // BLOCK_K_RUN)
+                        )
+                        // RUN
+                    )
+                    n_start_plus_half_2 = n_start + (HALF * STACKED + ahead_2 % STACKED) * 64
+                    n_shared_2 = (
+                        n_start_plus_half_2 + hopper.lanes(64, 0, hopper.operand_layout(BLOCK_K, BLOCK_K_RUN), INT)
+                    )
+                    n_shared_mask_2 = n_shared_2 < N
+                    k_run_mask_2 = k_run_2 < K // Z
+                    if HAS_ZERO:
+                        zero_2 = tl.load(
+                            zero_ptr + k_run_2 * zero_stride_0 + n_shared_2 * zero_stride_1,
+                            n_shared_mask_2 & k_run_mask_2, other=0.0
+                        )
+                    else:
+                        zero_2 = gl.zeros((64, BLOCK_K_RUN), tl.uint8, hopper.operand_layout(BLOCK_K, BLOCK_K_RUN))
+                    scale_ptrs_2 = scale_ptr + k_run_2 * scale_stride_0 + n_shared_2 * scale_stride_1
+                    scales_ahead += (zero_2, tl.load(scale_ptrs_2, n_shared_mask_2 & k_run_mask_2, other=0.0))
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                for k_tile in range(first, end, COUNT * BLOCK_K):
+                    scales = hopper.taken(scales_ahead, step)
+                    hopper.wait_full(ring, step, True)
+                    scales_ahead = ()
+                    for ahead in tl.static_range(COUNT * STACKED):
+                        k_tile_plus_ahead = k_tile + COUNT * BLOCK_K + ahead // STACKED * BLOCK_K
+                        k_run = (
+                            (
+                                k_tile_plus_ahead
+                                + hopper.lanes(BLOCK_K_RUN, 1, hopper.operand_layout(BLOCK_K, BLOCK_K_RUN), INT)
+                                * (BLOCK_K // BLOCK_K_RUN)
+                            )
+                            // RUN
+                        )
+                        n_start_plus_half = n_start + (HALF * STACKED + ahead % STACKED) * 64
+                        n_shared = (
+                            n_start_plus_half + hopper.lanes(64, 0, hopper.operand_layout(BLOCK_K, BLOCK_K_RUN), INT)
+                        )
+                        n_shared_mask = n_shared < N
+                        k_run_mask = k_run < K // Z
+                        if HAS_ZERO:
+                            zero = tl.load(
+                                zero_ptr + k_run * zero_stride_0 + n_shared * zero_stride_1, n_shared_mask & k_run_mask,
+                                other=0.0
+                            )
+                        else:
+                            zero = gl.zeros((64, BLOCK_K_RUN), tl.uint8, hopper.operand_layout(BLOCK_K, BLOCK_K_RUN))
+                        scale_ptrs = scale_ptr + k_run * scale_stride_0 + n_shared * scale_stride_1
+                        scales_ahead += (zero, tl.load(scale_ptrs, n_shared_mask & k_run_mask, other=0.0))
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            w = hopper.first_operand(
+                                ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                            ).load(hopper.operand_layout(BLOCK_K, BLOCK_K // 2))
+                            k = (
+                                k_tile + chunk * BLOCK_K
+                                + hopper.lanes(BLOCK_K, 1, hopper.operand_layout(BLOCK_K, BLOCK_K), INT)
+                            )
+                            k_mask = (k < K) | EVEN_K
+                            words = w.to(INT)
+                            codes = hopper.as_terms(kl.unpack_as(words, (0, 4), 4, 1, 0, T, NATIVE))
+                            scales_convert = kl.convert(scales[(chunk * STACKED + stack) * 2].to(INT), T)
+                            if HAS_ZERO:
+                                codes = kl.half_subtract(codes, hopper.repeat(scales_convert, BLOCK_K, BLOCK_K), NATIVE)
+                            else:
+                                codes = hopper.as_terms(kl.unpack_as(words, (0, 4), 4, 1, 8, T, NATIVE))
+                            scales_2 = hopper.repeat(scales[(chunk * STACKED + stack) * 2 + 1], BLOCK_K, BLOCK_K)
+                            w = tl.where(k_mask, kl.half_multiply(codes, scales_2, NATIVE), tl.cast(0.0, T))
+                            b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                            total_acc = hopper.multiply_into(
+                                total_acc, stack, w, b, True, 0 if chunk * STACKED + stack == COUNT * STACKED - 1 else 1
+                            )
+                            if stack == 0 and chunk > 0:
+                                hopper.release(ring, number - 1)
+                    hopper.release(ring, step + (COUNT - 1))
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = m_start + (subtile % PARTS * MAIN + piece * MAIN_PIECE)
+                        m_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        m_out_mask = m_out < M
+                        first_column = n_start + (HALF * STACKED + subtile // PARTS) * 64
+                        n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        n_out = first_column + n_out
+                        n_out_mask = (n_out < N) | EVEN_N
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + n_out * partial_stride_3
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, True
+                            ),
+                            m_out_mask & n_out_mask
+                        )
+                    else:
+                        first_row = m_start + (subtile % PARTS * MAIN + piece * MAIN_PIECE)
+                        first_column = n_start + (HALF * STACKED + subtile // PARTS) * 64
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, True
+                        )
+                        m_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        n_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        n_moved = first_column + n_moved
+                        m_moved_mask = m_moved < M
+                        n_moved_mask = (n_moved < N) | EVEN_N
+
+                        # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
+                        if y_desc is not None:
+                            hopper.tma_store(
+                                (y_desc, y_rest_desc)[subtile % PARTS], (first_row, first_column), total.to(T),
+                                y_staging[subtile % PARTS]
+                            )
+                        else:
+                            y_ptrs = y_ptr + kl.unfold(m_moved, y_stride_0) + n_moved * y_stride_1
+                            y_mask = m_moved_mask & n_moved_mask
+                            tl.store(
+                                y_ptrs,
+                                gl.convert_layout(total.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                y_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_K)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "splits"])
+def int4_linear_hopper_merge(
+    y_ptr, partial_ptr,
+    y_stride_0, y_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, m_tiles, n_tiles, M, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes y."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, n_tile = kl.grouped_order(pid, m_tiles, n_tiles, 1)
+    m_start = m_tile * BLOCK_M
+    n_start = n_tile * BLOCK_N
+    m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_mask = n < N
+    partial_ptrs = partial_ptr + m * partial_stride_2 + n * partial_stride_3
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, splits, tl.float32)
+
+    # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
+    tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, total.to(T), m_mask & n_mask)
+
+
 @triton.jit
 def int4_linear_w_staged_tiled(
     w_ptr, scale_ptr, zero_ptr, w_staged_ptr,
@@ -204,8 +523,6 @@ def int4_linear_w_staged_tiled(
     k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
-            w_ptrs = w_ptr + n * w_stride_0 + k // 2 * w_stride_1
-            kl.prefetch(w_ptrs, n_mask & k_mask)
             if HAS_ZERO:
                 k_multiple_of = kl.multiple_of(k // Z * zero_stride_0, ALIGN)
                 n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[:, None] * 16
@@ -335,145 +652,274 @@ def int4_linear_staged_operands_product_merge(
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, total.to(T), m_mask & n_mask)
 
 
-@gluon.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
+@gluon.jit(do_not_specialize=["splits", "m_tiles", "n_tiles", "M"])
 def int4_linear_staged_operands_hopper(
-    x_ptr, y_ptr, w_staged_ptr,
-    x_stride_0, x_stride_1, y_stride_0, y_stride_1, w_staged_stride_0, w_staged_stride_1,
-    N, K, m_tiles, n_tiles, M,
-    REST: tl.constexpr, STAGES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
-    W_STAGED_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr,
-    BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BITS: tl.constexpr,
-    SUBTILES: tl.constexpr, STACKED: tl.constexpr, T: tl.constexpr,
-    x_desc, w_staged_desc, y_desc, w_staged_rest_desc, y_rest_desc,
+    x_ptr, y_ptr, partial_ptr, w_staged_ptr,
+    x_stride_0, x_stride_1, y_stride_0, y_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    w_staged_stride_0, w_staged_stride_1,
+    N, K, splits, m_tiles, n_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr, BLOCK_N: tl.constexpr,
+    W_STAGED_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_N: tl.constexpr,
+    x_desc, x_rest_desc, w_staged_desc, w_staged_rest_desc, y_desc, y_rest_desc,
 ):
     """With w_staged in scratch from earlier launches, one warp group loads, and two multiply. Writes y."""
-    ring = hopper.make_ring(
-        (
-            hopper.allocate(x_desc.dtype, STAGES, BLOCK_M, BLOCK_K),
-            hopper.allocate(
-                w_staged_desc.dtype, STAGES, BLOCK_K if W_STAGED_TRANSPOSED else MAIN,
-                MAIN if W_STAGED_TRANSPOSED else BLOCK_K
-            ),
-            hopper.allocate(
-                w_staged_desc.dtype, STAGES, BLOCK_K if W_STAGED_TRANSPOSED else REST,
-                REST if W_STAGED_TRANSPOSED else BLOCK_K
-            )
-        )
-        if REST > 0
-        else (
-            hopper.allocate(x_desc.dtype, STAGES, BLOCK_M, BLOCK_K),
-            hopper.allocate(
-                w_staged_desc.dtype, STAGES, BLOCK_K if W_STAGED_TRANSPOSED else MAIN,
-                MAIN if W_STAGED_TRANSPOSED else BLOCK_K
-            )
-        ),
-        True, 2
+    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_K, X_TRANSPOSED)
+    w_staged_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_K, W_STAGED_TRANSPOSED
     )
-    if REST > 0:
-        staging = (hopper.allocate(y_desc.dtype, 2, 64, MAIN), hopper.allocate(y_desc.dtype, 2, 64, REST))
-    else:
-        staging = (hopper.allocate(y_desc.dtype, 2, 64, MAIN),)
+    ring = hopper.make_operand_ring(x_tiles + w_staged_tiles, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 int4_linear_staged_operands_hopper_producer,
                 (
-                    ring, N, K, m_tiles, n_tiles, M, INT, BACKS_UP, GROUP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, REST,
-                    W_STAGED_TRANSPOSED, MAIN, x_desc, w_staged_desc, w_staged_rest_desc
+                    ring, N, K, splits, m_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N,
+                    BLOCK_K, SWAP, PARTS, MAIN, REST, X_TRANSPOSED, W_STAGED_TRANSPOSED, x_desc, x_rest_desc,
+                    w_staged_desc, w_staged_rest_desc
                 )
             ),
             (
                 int4_linear_staged_operands_hopper_consumer,
                 (
-                    0, ring, staging, N, K, m_tiles, n_tiles, M, MAIN, REST, BITS, INT, BACKS_UP, GROUP, BLOCK_M,
-                    BACKS_LEFT, BLOCK_N, BLOCK_K, SUBTILES, STACKED, W_STAGED_TRANSPOSED, T, y_rest_desc, y_desc
+                    0, ring, w_staged_tiles, x_tiles, y_ptr, partial_ptr, y_stride_0, y_stride_1, partial_stride_1,
+                    partial_stride_2, partial_stride_3, N, K, splits, m_tiles, n_tiles, M, PINGPONG, SWAP, MAIN_PIECE,
+                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, STACKED,
+                    MAIN, REST, UNROLL, W_STAGED_TRANSPOSED, X_TRANSPOSED, PIECES, EVEN_N, T, y_desc, y_rest_desc
                 )
             ),
             (
                 int4_linear_staged_operands_hopper_consumer,
                 (
-                    1, ring, staging, N, K, m_tiles, n_tiles, M, MAIN, REST, BITS, INT, BACKS_UP, GROUP, BLOCK_M,
-                    BACKS_LEFT, BLOCK_N, BLOCK_K, SUBTILES, STACKED, W_STAGED_TRANSPOSED, T, y_rest_desc, y_desc
+                    1, ring, w_staged_tiles, x_tiles, y_ptr, partial_ptr, y_stride_0, y_stride_1, partial_stride_1,
+                    partial_stride_2, partial_stride_3, N, K, splits, m_tiles, n_tiles, M, PINGPONG, SWAP, MAIN_PIECE,
+                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, STACKED,
+                    MAIN, REST, UNROLL, W_STAGED_TRANSPOSED, X_TRANSPOSED, PIECES, EVEN_N, T, y_desc, y_rest_desc
                 )
             ),
         ],
         [4, 4],
-        (232, 232),
+        (REGISTERS, REGISTERS),
     )
 
 
 @gluon.jit
 def int4_linear_staged_operands_hopper_producer(
     ring,
-    N, K, m_tiles, n_tiles, M,
-    INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, REST: tl.constexpr, W_STAGED_TRANSPOSED: tl.constexpr,
-    MAIN: tl.constexpr,
-    x_desc, w_staged_desc, w_staged_rest_desc,
+    N, K, splits, m_tiles, n_tiles, M,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, X_TRANSPOSED: tl.constexpr, W_STAGED_TRANSPOSED: tl.constexpr,
+    x_desc, x_rest_desc, w_staged_desc, w_staged_rest_desc,
 ):
     """Keeps the ring full."""
     step = 0
-    for tile in range(tl.program_id(0).to(INT), m_tiles * n_tiles, tl.num_programs(0)):
-        _, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * n_tiles, tl.num_programs(0)):
+        batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        split = batch % parts
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_LEFT else n_tile * BLOCK_N
-        for k_tile in range(0, K, BLOCK_K):
-            main_at = (k_tile, n_start) if W_STAGED_TRANSPOSED else (n_start, k_tile)
-            rest_at = (k_tile, n_start + MAIN) if W_STAGED_TRANSPOSED else (n_start + MAIN, k_tile)
+        k_first, k_end = kl.split_k_range(0, K, split, splits, BLOCK_K, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_K):
+            x_at = hopper.part_coordinates(
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+            )
+            w_staged_at = hopper.part_coordinates(
+                (), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], W_STAGED_TRANSPOSED
+            )
             hopper.tma_load(
-                ring, step, (x_desc, w_staged_desc, w_staged_rest_desc) if REST > 0 else (x_desc, w_staged_desc),
-                ((m_start, k_tile), main_at, rest_at) if REST > 0 else ((m_start, k_tile), main_at)
+                ring, step,
+                (x_desc, x_rest_desc)[:1 if not SWAP else PARTS]
+                + (w_staged_desc, w_staged_rest_desc)[:1 if SWAP else PARTS],
+                x_at + w_staged_at
             )
             step += 1
 
 
 @gluon.jit
 def int4_linear_staged_operands_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, staging,
-    N, K, m_tiles, n_tiles, M,
-    MAIN: tl.constexpr, REST: tl.constexpr, BITS: tl.constexpr, INT: tl.constexpr, BACKS_UP: tl.constexpr,
-    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    SUBTILES: tl.constexpr, STACKED: tl.constexpr, W_STAGED_TRANSPOSED: tl.constexpr, T: tl.constexpr,
-    y_rest_desc, y_desc,
+    CONSUMER: tl.constexpr, ring, w_staged_tiles, x_tiles,
+    y_ptr, partial_ptr,
+    y_stride_0, y_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, K, splits, m_tiles, n_tiles, M,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, UNROLL: tl.constexpr, W_STAGED_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr,
+    y_desc, y_rest_desc,
 ):
-    """Works out half of each tile's rows."""
-    WIDTHS: tl.constexpr = (MAIN, REST if REST > 0 else MAIN)
-    LAYOUTS: tl.constexpr = (hopper.mma_layout(WIDTHS[0], BITS), hopper.mma_layout(WIDTHS[1], BITS))
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    y_staging = hopper.allocate_staging((y_desc, y_rest_desc)[:PARTS]) if y_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
     step = 0
-    for tile in range(tl.program_id(0).to(INT), m_tiles * n_tiles, tl.num_programs(0)):
-        _, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * n_tiles, tl.num_programs(0)):
+        batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        split = batch % parts
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_LEFT else n_tile * BLOCK_N
-        totals = (gl.zeros((64, WIDTHS[0]), tl.float32, LAYOUTS[0]), gl.zeros((64, WIDTHS[1]), tl.float32, LAYOUTS[1]))
-        for k_tile in range(0, K, BLOCK_K):
-            for subtile in tl.static_range(SUBTILES):
-                if subtile == 0:
-                    hopper.wait_full(ring, step, True)
-                tiles = hopper.tiles(ring, step)
-                a = tiles[0].slice((CONSUMER * STACKED + subtile % STACKED) * 64, 64)
-                if W_STAGED_TRANSPOSED:
-                    b = tiles[subtile // STACKED + 1]
-                else:
-                    b = tiles[subtile // STACKED + 1].permute((1, 0))
-                totals = hopper.multiply_into(totals, subtile, a, b)
-                if subtile == 0 and k_tile > 0:
-                    hopper.release(ring, step - 1)
-            step += 1
-        for subtile in tl.static_range(SUBTILES):
-            total = totals[subtile]
-            total = hopper.wait(0, total)
-            if subtile == 0:
-                hopper.release(ring, step - 1)
-            first_row = m_start + (CONSUMER * STACKED + subtile % STACKED) * 64
-            first_column = n_start + subtile // STACKED * MAIN
+        k_first, k_end = kl.split_k_range(0, K, split, splits, BLOCK_K, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
 
             # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
-            hopper.tma_store(
-                y_rest_desc if REST > 0 and subtile // STACKED == 1 else y_desc, (first_row, first_column), total.to(T),
-                staging[subtile // STACKED].index(CONSUMER)
-            )
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                for k_tile in range(first, end, COUNT * BLOCK_K):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, w_staged_tiles, (HALF * STACKED + stack) * 64, W_STAGED_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, w_staged_tiles, W_STAGED_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            m_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        m_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        m_out_mask = m_out < M
+                        first_column = (
+                            n_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        n_out = first_column + n_out
+                        n_out_mask = (n_out < N) | EVEN_N
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + n_out * partial_stride_3
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            m_out_mask & n_out_mask
+                        )
+                    else:
+                        first_row = (
+                            m_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            n_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        m_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        n_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        n_moved = first_column + n_moved
+                        m_moved_mask = m_moved < M
+                        n_moved_mask = (n_moved < N) | EVEN_N
+
+                        # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
+                        if y_desc is not None:
+                            hopper.tma_store(
+                                (y_desc, y_rest_desc)[subtile % PARTS], (first_row, first_column), total.to(T),
+                                y_staging[subtile % PARTS]
+                            )
+                        else:
+                            y_ptrs = y_ptr + kl.unfold(m_moved, y_stride_0) + n_moved * y_stride_1
+                            y_mask = m_moved_mask & n_moved_mask
+                            tl.store(
+                                y_ptrs,
+                                gl.convert_layout(total.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                y_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_K)
+        turn += 1
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="e5a419832e2f")
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "splits"])
+def int4_linear_staged_operands_hopper_merge(
+    y_ptr, partial_ptr,
+    y_stride_0, y_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, m_tiles, n_tiles, M, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes y."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, n_tile = kl.grouped_order(pid, m_tiles, n_tiles, 1)
+    m_start = m_tile * BLOCK_M
+    n_start = n_tile * BLOCK_N
+    m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_mask = n < N
+    partial_ptrs = partial_ptr + m * partial_stride_2 + n * partial_stride_3
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, splits, tl.float32)
+
+    # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
+    tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, total.to(T), m_mask & n_mask)
+
+
+KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="089706f93553")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="int4_linear",
-    digest="e5a419832e2f",
+    digest="089706f93553",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -37,7 +37,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="f7a7dea4cedd",
+            digest="1065ab93c7a0",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -120,46 +120,48 @@ DESCRIPTION = runtime.Description(
                     "tile.k",
                     (16, 32, 64, 128, 256, 512),
                     (
-                        "max(fit(launch.length, min((256 if gpu.shared_bytes > 160000 else 128) if tile.m <= 32"
-                        " else 64, (gpu.shared_bytes - 16384) // (2 * (tile.m + tile.n) * launch.bytes))), 32)"
+                        "max(fit(launch.length, min(((256 if launch.length % 256 == 0 else 64"
+                        " if launch.length % 128 == 64 else 128) if gpu.shared_bytes > 160000 else 128)"
+                        " if tile.m <= 32 else 64, (gpu.shared_bytes - 16384) //"
+                        " (2 * (tile.m + tile.n) * launch.bytes))), 32)"
                     ),
                 ),
                 runtime.Knob(
                     "split.k",
                     (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
                     (
-                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
+                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps, 64),"
+                        " min(gpu.sms // max(launch.tiles, 1), launch.steps, 64)), 3 *"
+                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3,"
+                        " min(gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3) *"
+                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps, 64) >= 3)"
+                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps, 64) < 16 else 1)"
                     ),
                     alternatives=(
                         "1",
                         (
-                            "max(fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                            " if min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
+                            "max(fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps, 64),"
+                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps, 64)), 3 *"
+                            " fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3,"
+                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3) *"
+                            " int(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) >= 3)"
+                            " if min(2 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) < 16 else 1)"
                         ),
                         (
-                            "max(fit(min(4 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                            " min(4 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min(4 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                            " min(4 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min(4 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                            " if min(4 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
+                            "max(fit(min(4 * gpu.sms // max(launch.tiles, 1), launch.steps, 64),"
+                            " min(4 * gpu.sms // max(launch.tiles, 1), launch.steps, 64)), 3 *"
+                            " fit(min(4 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3,"
+                            " min(4 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3) *"
+                            " int(min(4 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) >= 3)"
+                            " if min(4 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) < 16 else 1)"
                         ),
                         (
-                            "max(fit(min(8 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                            " min(8 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min(8 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                            " min(8 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min(8 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                            " if min(8 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
+                            "max(fit(min(8 * gpu.sms // max(launch.tiles, 1), launch.steps, 64),"
+                            " min(8 * gpu.sms // max(launch.tiles, 1), launch.steps, 64)), 3 *"
+                            " fit(min(8 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3,"
+                            " min(8 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3) *"
+                            " int(min(8 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) >= 3)"
+                            " if min(8 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) < 16 else 1)"
                         ),
                     ),
                 ),
@@ -413,8 +415,9 @@ DESCRIPTION = runtime.Description(
                         "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float(cdiv(cdiv(K, tile.k), split.k) * cdiv(tile.k, 128) if launch.accumulators > 1 else 0)"
-                        " + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.k == 1"
                         " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.m * tile.n) *"
                         " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
@@ -453,6 +456,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_unpack", "3.35"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
                 ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
                 ("fitted.gemm_stalls", "0.994"),
                 ("fitted.gemm_flat_tile_cycles", "1540.0"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
@@ -477,7 +481,7 @@ DESCRIPTION = runtime.Description(
                 "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
                 "tile.k <= max(next_power_of_2(launch.length), 32)",
                 "tile.k * launch.bytes >= min(64, launch.length)",
-                "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms",
+                "split.k == 1 or split.k <= launch.steps and split.k * launch.tiles <= 8 * gpu.sms",
                 "config.warps == 4 or launch.registers >= 4",
                 "launch.registers <= 128 * launch.accumulators",
                 "not launch.resident or launch.resident * gpu.sms < split.k * launch.tiles",
@@ -733,8 +737,686 @@ DESCRIPTION = runtime.Description(
             ),
         ),
         runtime.Variant(
+            name="hopper",
+            digest="56d18d4c8d89",
+            applies=(
+                "gpu.capability == 90 and gpu.tma and"
+                " (1 if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else aligned.x)"
+                " and (((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x)"
+                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1"
+                " and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1 else K) > 0"
+                " and describable(K if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1"
+                " else M, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x)"
+                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1 else (cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x, bytes.x) and aligned.w"
+                " and (stride2.w if stride2.w == 1 else stride1.w) == 1 and (N if stride2.w == 1 else K / 2) > 0"
+                " and describable(K / 2 if stride2.w == 1 else N, stride1.w if stride2.w == 1 else stride2.w, bytes.w)"
+            ),
+            preferred="True",
+            knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and gpu.tma and aligned.x"
+                        " and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                        " and (M if folded2.x == 1 else K) > 0"
+                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                        " else folded2.x, bytes.x) and aligned.w"
+                        " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                        " and (N if stride2.w == 1 else K / 2) > 0"
+                        " and describable(K / 2 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
+                        " else stride2.w, bytes.w) else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.x and"
+                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                            " and stride1.x * bytes.x % 16 == 0)) else 'given' if gpu.capability == 90 and gpu.tma"
+                            " and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                            " and (M if folded2.x == 1 else K) > 0"
+                            " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                            " else folded2.x, bytes.x) and aligned.w"
+                            " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                            " and (N if stride2.w == 1 else K / 2) > 0"
+                            " and describable(K / 2 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
+                            " else stride2.w, bytes.w) else 'aligned'"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    "fit(max(launch.height, 8), 128)",
+                    alternatives=(
+                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                        "fit(max(launch.height, 8), 256)",
+                        "160 if launch.height > 128 else fit(max(launch.height, 8), 128)",
+                        "192 if launch.height > 128 else fit(max(launch.height, 8), 128)",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.n",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (
+                        "max(next_power_of_2(min(128, 128 if tile.m > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(next_power_of_2(min(256, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(160, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(144, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("swap", ("yes",), "'yes'"),
+                runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.n if launch.swap else tile.m) == 64 else 'no'"),
+                runtime.Knob(
+                    "tile.k",
+                    (64, 128, 256),
+                    (
+                        "min(256 if (tile.m if launch.swap else tile.n) *"
+                        " ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
+                        " else 128 if (tile.m if launch.swap else tile.n) <= 128"
+                        " else 64, max(launch.length & -launch.length, 64))"
+                    ),
+                ),
+                runtime.Knob(
+                    "split.k",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    "1",
+                    alternatives=(
+                        (
+                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
+                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
+                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
+                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((2 if (tile.n if launch.swap else tile.m) //"
+                            " ((1 if config.pingpong == 'yes' else 2) * 64) * (tile.m if launch.swap else tile.n) // 2"
+                            " <= 16 and (tile.n if launch.swap else tile.m) //"
+                            " ((1 if config.pingpong == 'yes' else 2) * 64) == 1 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 2, 64),"
+                            " min((2 if (tile.n if launch.swap else tile.m) //"
+                            " ((1 if config.pingpong == 'yes' else 2) * 64) * (tile.m if launch.swap else tile.n) // 2"
+                            " <= 16 and (tile.n if launch.swap else tile.m) //"
+                            " ((1 if config.pingpong == 'yes' else 2) * 64) == 1 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
+                            " fit(min((2 if (tile.n if launch.swap else tile.m) //"
+                            " ((1 if config.pingpong == 'yes' else 2) * 64) * (tile.m if launch.swap else tile.n) // 2"
+                            " <= 16 and (tile.n if launch.swap else tile.m) //"
+                            " ((1 if config.pingpong == 'yes' else 2) * 64) == 1 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
+                            " min((2 if (tile.n if launch.swap else tile.m) //"
+                            " ((1 if config.pingpong == 'yes' else 2) * 64) * (tile.m if launch.swap else tile.n) // 2"
+                            " <= 16 and (tile.n if launch.swap else tile.m) //"
+                            " ((1 if config.pingpong == 'yes' else 2) * 64) == 1 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
+                            " int(min((2 if (tile.n if launch.swap else tile.m) //"
+                            " ((1 if config.pingpong == 'yes' else 2) * 64) * (tile.m if launch.swap else tile.n) // 2"
+                            " <= 16 and (tile.n if launch.swap else tile.m) //"
+                            " ((1 if config.pingpong == 'yes' else 2) * 64) == 1 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
+                            " if min((2 if (tile.n if launch.swap else tile.m) //"
+                            " ((1 if config.pingpong == 'yes' else 2) * 64) * (tile.m if launch.swap else tile.n) // 2"
+                            " <= 16 and (tile.n if launch.swap else tile.m) //"
+                            " ((1 if config.pingpong == 'yes' else 2) * 64) == 1 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "grid",
+                    ("persistent", "paired"),
+                    (
+                        "'paired' if (tile.n if launch.swap else tile.m) //"
+                        " ((1 if config.pingpong == 'yes' else 2) * 64) * (tile.m if launch.swap else tile.n) // 2 <="
+                        " 16 and (tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)"
+                        " == 1 and split.k * launch.tiles > gpu.sms else 'persistent'"
+                    ),
+                ),
+                runtime.Knob(
+                    "unroll",
+                    (1, 2),
+                    (
+                        "2 if (tile.m if launch.swap else tile.n) < 256"
+                        " and (tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " launch.resident == 1 else 1"
+                    ),
+                ),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * 2 <= hopper.room - 4 *"
+                        " launch.stage_bytes else 2 if 128 *"
+                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * 2 <= hopper.room"
+                        " - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4, 5, 6, 7, 8),
+                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+                ),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 2.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped((fitted.gemm_hopper_start_cycles +"
+                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.k) / float(gpu.sms))) * estimate.gemm.tile)"
+                " / rate.clock, fitted.gemm_hopper_memory *"
+                " (0.0 + 1.0 * float(M * K * 2) + 1.0 * float(min(N * K, N * (K / 2))) +"
+                " (1.0 * float(estimate.part0) if given.zero else 0.0) + 1.0 * float(estimate.part0 * 2) + 1.0 *"
+                " float(M * N * 2)) / rate.memory)) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
+            ),
+            terms=(
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "2"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
+                    ),
+                ),
+                (
+                    "operands.folded2.x",
+                    (
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
+                    ),
+                ),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "2 if config.grid == 'paired' else 1"),
+                ("launch.height", "M"),
+                ("launch.width", "N"),
+                ("launch.length", "K"),
+                ("launch.batches", "1"),
+                ("launch.bytes", "2"),
+                ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
+                ("launch.steps", "cdiv(launch.length, tile.k)"),
+                ("launch.column_tiles", "tiles(launch.width, tile.n)"),
+                ("hopper.main", "fit(tile.m if launch.swap else tile.n, tile.m if launch.swap else tile.n)"),
+                ("hopper.rest", "(tile.m if launch.swap else tile.n) - hopper.main"),
+                (
+                    "hopper.is_eager",
+                    (
+                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.m if launch.swap else tile.n) // 2 + config.unroll *"
+                        " ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.m if launch.swap else tile.n) // 2) <= 192"
+                    ),
+                ),
+                (
+                    "hopper.registers",
+                    (
+                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.m if launch.swap else tile.n) // 2 +"
+                        " min((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " config.unroll, 2) * tile.k // 4"
+                    ),
+                ),
+                ("launch.stage_bytes", "tile.m * tile.k * 2 + tile.n * (tile.k // 2)"),
+                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
+                (
+                    "launch.result_bytes",
+                    (
+                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
+                        " min(hopper.rest, hopper.main // config.pieces)) * 2"
+                    ),
+                ),
+                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(N, tile.n))"),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
+                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
+                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "estimate.gemm.steps * float((tile.n if launch.swap else tile.m) *"
+                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (0.0 + float(tile.k * 2) / rate.mma)"
+                    ),
+                ),
+                ("estimate.gemm.narrow", "0"),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * float(tile.n) +"
+                        " fitted.gemm_hopper_zero_fill * float(max(tile.m - M, 0)) * float(tile.k) *"
+                        " float(launch.bytes) + fitted.gemm_hopper_load * float(launch.stage_bytes) *"
+                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.l2 +"
+                        " (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.k) * float(launch.bytes) * 0.0 +"
+                        " fitted.gemm_hopper_gather * float(tile.n * tile.k) * float(launch.bytes) * 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.computing",
+                    (
+                        "estimate.gemm.steps * (0.0 + float(tile.n * tile.k) * (fitted.gemm_hopper_unpack + 0.0) /"
+                        " rate.lanes) + 0.0"
+                    ),
+                ),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(config.stages - 1))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
+                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
+                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
+                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(M, folded2.y, bytes.y) or aligned.y"
+                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
+                        " and M % 16 == 0 and stride1.y % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0))))) /"
+                        " estimate.gemm.turns + max(2.0 *"
+                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(M, folded2.y, bytes.y) or aligned.y"
+                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
+                        " and M % 16 == 0 and stride1.y % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0))))) -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
+                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
+                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
+                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(M, folded2.y, bytes.y) or aligned.y"
+                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
+                        " and M % 16 == 0 and stride1.y % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))))"
+                    ),
+                ),
+                ("hopper.promotes", "False"),
+                ("estimate.part0", "min(N * K, K / Z * N)"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.25"),
+                ("fitted.gemm_launch_cycles", "2640.0"),
+                ("fitted.gemm_hopper_start_cycles", "2730.0"),
+                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_merge_cycles", "1520.0"),
+                ("fitted.gemm_partial_traffic", "1.79"),
+                ("fitted.gemm_hopper_word_row", "2.54"),
+                ("fitted.gemm_hopper_zero_fill", "0.0499"),
+                ("fitted.gemm_hopper_load", "0.282"),
+                ("fitted.gemm_hopper_gather", "0.00892"),
+                ("fitted.gemm_hopper_unpack", "5.37"),
+                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
+                ("fitted.gemm_hopper_steps", "1.07"),
+                ("fitted.gemm_hopper_load_power", "0.0631"),
+                ("fitted.gemm_hopper_contention", "0.0934"),
+                ("fitted.gemm_hopper_step_cycles", "52.9"),
+                ("fitted.gemm_hopper_wait_cycles", "172.0"),
+                ("fitted.gemm_hopper_gather_cycles", "665.0"),
+                ("fitted.gemm_hopper_tile_cycles", "601.0"),
+                ("fitted.gemm_hopper_partials", "3.46"),
+                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_store", "0.0384"),
+                ("fitted.gemm_narrow_cycles", "0.0906"),
+                ("fitted.gemm_sector_cycles", "0.575"),
+                ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "N"),
+            ),
+            legal=(
+                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+                (
+                    "(tile.n if launch.swap else tile.m) == 128 or (tile.n if launch.swap else tile.m) == 256"
+                    " or config.pingpong == 'yes' and (tile.n if launch.swap else tile.m) == 64"
+                ),
+                "config.stages > config.unroll",
+                "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                "tile.k * launch.bytes >= 128",
+                "hopper.main >= 32 * (config.pieces - 1)",
+                (
+                    "(((tile.n if launch.swap else tile.m) if not launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.folded2.x == 1"
+                    " else tile.k) * 2 >= 32"
+                ),
+                (
+                    "(((tile.n if launch.swap else tile.m) if launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride2.w == 1 else tile.k // 2)"
+                    " >= 32"
+                ),
+                (
+                    "(64 if launch.swap else min(hopper.rest if 1 + min(hopper.rest, 1) > 1"
+                    " else hopper.main, hopper.main // config.pieces)) * 2 >= 32"
+                ),
+                (
+                    "gpu.capability == 90 and gpu.tma and operands.aligned.x"
+                    " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                    " and (M if operands.folded2.x == 1 else K) > 0"
+                    " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                    " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) and aligned.w"
+                    " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                    " and (N if stride2.w == 1 else K / 2) > 0"
+                    " and describable(K / 2 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
+                    " else stride2.w, bytes.w)"
+                ),
+            ),
+            sensible=(
+                "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
+                (
+                    "(tile.m if launch.swap else tile.n) >= min(launch.height if launch.swap else launch.width, 64)"
+                    " or launch.tiles <= 2 * gpu.sms"
+                ),
+                "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 4 * gpu.sms",
+                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                    " and stride1.x * bytes.x % 16 == 0))"
+                ),
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "x_aligned",
+                    "T",
+                    ("M", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                        " and stride1.x * bytes.x % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor("partial", "f32", ("1", "split.k", "M", "N"), role="scratch", exists="split.k > 1"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "int4_linear_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "int4_linear_hopper",
+                    programs=(
+                        "min(split.k * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
+                        " if launch.resident else split.k * tiles(M, tile.m) * launch.column_tiles"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x_aligned", "w", "scale", "zero", "y", "partial"),
+                    scalars=(),
+                    values=(
+                        "K",
+                        "N",
+                        "split.k",
+                        "tiles(M, tile.m)",
+                        "tiles(N, tile.n)",
+                        "M",
+                        "dtype(T)",
+                        "config.stages",
+                        "hopper.main",
+                        "hopper.rest",
+                        "1 + min(hopper.rest, 1)",
+                        "tile.k",
+                        "gpu.tma and operands.folded2.x == 1",
+                        "tile.n",
+                        "gpu.tma and stride2.w == 1",
+                        "config.pingpong == 'yes'",
+                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
+                        "104 if launch.resident > 1 else 232",
+                        "dtype(call.int)",
+                        "split.k > 1",
+                        "config.group",
+                        "gpu.tma and not (gpu.tma and operands.folded2.x == 1)",
+                        "tile.m",
+                        "given.zero",
+                        "max(tile.k // ((tile.k | Z) & -(tile.k | Z)), min(0, tile.k // 16))",
+                        "Z",
+                        "Z",
+                        "min(hopper.main, hopper.main // config.pieces)",
+                        "min(hopper.rest, hopper.main // config.pieces)",
+                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                        "config.unroll",
+                        "divides(tile.k, K)",
+                        "gpu.capability >= 80",
+                        "config.pieces",
+                        "divides(tile.n, N)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
+                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
+                            strides=(
+                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
+                            ),
+                            block=(
+                                (
+                                    "tile.k if operands.folded2.x == 1 else (tile.n if launch.swap else tile.m)"
+                                    " if not launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main)"
+                                    " if operands.folded2.x == 1 else tile.k"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if not launch.swap else hopper.rest) > 0",
+                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
+                            strides=(
+                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
+                            ),
+                            block=(
+                                "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest",
+                                "(0 if not launch.swap else hopper.rest) if operands.folded2.x == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w",
+                            when="((tile.n if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
+                            shape=("K / 2 if stride2.w == 1 else N", "N if stride2.w == 1 else K / 2"),
+                            strides=(
+                                "stride1.w if stride2.w == 1 else stride2.w",
+                                "stride2.w if stride2.w == 1 else stride1.w",
+                            ),
+                            block=(
+                                (
+                                    "tile.k // 2 if stride2.w == 1 else (tile.n if launch.swap else tile.m)"
+                                    " if launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.n if launch.swap else tile.m) if launch.swap else hopper.main)"
+                                    " if stride2.w == 1 else tile.k // 2"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "y",
+                            when=(
+                                "split.k == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
+                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                                " and describable(M, folded2.y, bytes.y)"
+                            ),
+                            shape=("M", "N"),
+                            strides=("folded2.y", "stride1.y"),
+                            block=(
+                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "y",
+                            when=(
+                                "split.k == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
+                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                                " and describable(M, folded2.y, bytes.y)"
+                            ),
+                            shape=("M", "N"),
+                            strides=("folded2.y", "stride1.y"),
+                            block=(
+                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "80 if launch.resident > 1 else 168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "int4_linear_hopper_merge",
+                    programs="tiles(M, 4) * tiles(N, fit(launch.width, 128)) if split.k > 1 else 0",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("y", "partial"),
+                    scalars=(),
+                    values=(
+                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 128))", "M", "split.k", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
+                    ),
+                ),
+            ),
+            is_portable=False,
+        ),
+        runtime.Variant(
             name="staged_operands_product",
-            digest="c83a3ee40c1f",
+            digest="69e69e6b7130",
             applies="N * K <= 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144)",
             preferred="True",
             knobs=(
@@ -742,6 +1424,15 @@ DESCRIPTION = runtime.Description(
                     "tile.k_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64))",
+                    alternatives=(
+                        (
+                            "fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64)) *"
+                            " cdiv(K, fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64)))"
+                            " else min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64))"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -1362,8 +2053,9 @@ DESCRIPTION = runtime.Description(
                         "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float(cdiv(cdiv(K, tile.k), split.k) * cdiv(tile.k, 128) if launch.accumulators > 1 else 0)"
-                        " + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.k == 1"
                         " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.m * tile.n) *"
                         " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
@@ -1400,6 +2092,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_address", "0.188"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
                 ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
                 ("fitted.gemm_stalls", "0.994"),
                 ("fitted.gemm_flat_tile_cycles", "1540.0"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
@@ -1743,7 +2436,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_hopper",
-            digest="457cc2fcc097",
+            digest="829f36132320",
             applies=(
                 "N * K <= 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144) and gpu.capability == 90"
                 " and gpu.tma and (1 if not (aligned.x"
@@ -1774,11 +2467,7 @@ DESCRIPTION = runtime.Description(
                 " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
                 " and (N if stride2.w_staged == 1 else K) > 0"
                 " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged if stride2.w_staged == 1"
-                " else stride2.w_staged, bytes.w_staged) and N * bytes.y % 16 == 0 and aligned.y"
-                " and stride1.y == 1 and N > 0 and describable(M, folded2.y, bytes.y)"
-                " and not (gpu.tma and ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1)"
+                " else stride2.w_staged, bytes.w_staged)"
             ),
             preferred="M > 64",
             knobs=(
@@ -1786,6 +2475,15 @@ DESCRIPTION = runtime.Description(
                     "tile.k_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64))",
+                    alternatives=(
+                        (
+                            "fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64)) *"
+                            " cdiv(K, fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64)))"
+                            " else min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64))"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -1829,9 +2527,7 @@ DESCRIPTION = runtime.Description(
                         " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
                         " and (N if stride2.w_staged == 1 else K) > 0"
                         " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
-                        " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged)"
-                        " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) and not (gpu.tma and folded2.x == 1) else 'aligned'"
+                        " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged) else 'aligned'"
                     ),
                     alternatives=(
                         (
@@ -1845,35 +2541,151 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
                             " and (N if stride2.w_staged == 1 else K) > 0"
                             " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
-                            " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged)"
-                            " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                            " and describable(M, folded2.y, bytes.y) and not (gpu.tma and folded2.x == 1)"
-                            " else 'aligned'"
+                            " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged) else 'aligned'"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.m",
-                    (128, 256),
-                    "128",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    "fit(max(launch.height, 8), 128)",
                     alternatives=(
-                        "256",
+                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                        "fit(max(launch.height, 8), 256)",
+                        (
+                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) // 2 +"
+                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
+                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) > 64 else"
+                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)), 256)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.n",
-                    (64, 80, 96, 128, 144, 160, 192),
-                    "128",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (
+                        "max(next_power_of_2(min(128, 128 if tile.m > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                        " if not (tile.m == 128 or tile.m == 256)"
+                        " else min(128, 128 if tile.m > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)"
+                    ),
                     alternatives=(
-                        "96 if tile.m == 128 else 128",
-                        "160 if tile.m == 128 else 128",
-                        "192 if tile.m == 128 else 128",
+                        (
+                            "max(next_power_of_2(min(256, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(256, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(192, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(160, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(160, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(144, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(144, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.m == 128 or tile.m == 256) else 'no'"),
+                runtime.Knob(
+                    "pingpong",
+                    ("no", "yes"),
+                    (
+                        "'yes' if (tile.n if launch.swap else tile.m) == 64"
+                        " or (tile.n if launch.swap else tile.m) == 128"
+                        " and ((tile.m if launch.swap else tile.n) == 128"
+                        " or (tile.m if launch.swap else tile.n) == 192) else 'no'"
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.k",
+                    (64, 128, 256),
+                    (
+                        "(2 if (tile.m if launch.swap else tile.n) *"
+                        " ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
+                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
+                    ),
+                ),
+                runtime.Knob(
+                    "split.k",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    "1",
+                    alternatives=(
+                        (
+                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
+                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
+                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
+                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob("unroll", (1, 2), "1"),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * 2 <= hopper.room - 4 *"
+                        " launch.stage_bytes else 2 if 128 *"
+                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * 2 <= hopper.room"
+                        " - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
                     ),
                 ),
                 runtime.Knob(
                     "stages",
                     (2, 3, 4, 5, 6, 7, 8),
-                    "(gpu.shared_bytes - 1024 - 128 * tile.n * 2) // ((tile.m + tile.n) * 128)",
+                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
                 ),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
@@ -1897,23 +2709,13 @@ DESCRIPTION = runtime.Description(
                 " and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
                 " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped((fitted.gemm_hopper_start_cycles +"
-                " ceil(float(tiles(M, tile.m) * tiles(N, tile.n)) / float(gpu.sms)) *"
-                " (fitted.gemm_hopper_steps * (0.0 + float(cdiv(K, 64)) *"
-                " overlapped(1.0 * float(tile.m) * float((max(main_tile(tile.n, 16), 32 + main_tile(tile.n, 16) // 2)"
-                " if main_tile(tile.n, 16) > 0 else 0) +"
-                " (max(rest_tile(tile.n, 16), 32 + rest_tile(tile.n, 16) // 2) if rest_tile(tile.n, 16) > 0 else 0)) *"
-                " (128.0 / rate.mma), fitted.gemm_load *"
-                " (float((tile.m * 64 * 16 + tile.n * 64 * 16) // 8) + fitted.gemm_zero_fill *"
-                " float(max(tile.m - M, 0) * 64 * 2 if gpu.tma else 0)) / (rate.l2 / (rate.clock * float(gpu.sms)))))"
-                " + fitted.gemm_hopper_tile_cycles + float(tile.m * tile.n) *"
-                " (0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                " and describable(M, folded2.y, bytes.y) or aligned.y"
-                " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1 and M % 16 == 0"
-                " and stride1.y % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0))))) / rate.clock,"
-                " fitted.gemm_memory * (0.0 + 1.0 * float(M * K * 2) + 1.0 * float(N * K * 2) + 1.0 *"
-                " float(M * N * 2)) / rate.memory)))"
+                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.k) / float(gpu.sms))) * estimate.gemm.tile)"
+                " / rate.clock, fitted.gemm_hopper_memory *"
+                " (0.0 + 1.0 * float(M * K * 2) + 1.0 * float(N * K * 2) + 1.0 * float(M * N * 2)) / rate.memory)) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1"
+                " else 0.0))"
             ),
             terms=(
                 ("aligned.w_staged", "True"),
@@ -2110,27 +2912,179 @@ DESCRIPTION = runtime.Description(
                         " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
                     ),
                 ),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "2 if config.grid == 'paired' else 1"),
+                ("launch.height", "M"),
+                ("launch.width", "N"),
+                ("launch.length", "K"),
+                ("launch.batches", "1"),
+                ("launch.bytes", "2"),
                 ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
+                ("launch.steps", "cdiv(launch.length, tile.k)"),
+                ("launch.column_tiles", "tiles(launch.width, tile.n)"),
+                ("hopper.main", "fit(tile.m if launch.swap else tile.n, tile.m if launch.swap else tile.n)"),
+                ("hopper.rest", "(tile.m if launch.swap else tile.n) - hopper.main"),
+                (
+                    "hopper.is_eager",
+                    (
+                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.m if launch.swap else tile.n) // 2 + config.unroll *"
+                        " ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.m if launch.swap else tile.n) // 2) <= 192"
+                    ),
+                ),
+                (
+                    "hopper.registers",
+                    (
+                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.m if launch.swap else tile.n) // 2"
+                    ),
+                ),
+                ("launch.stage_bytes", "tile.m * tile.k * 2 + tile.n * tile.k * 2"),
+                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
+                (
+                    "launch.result_bytes",
+                    (
+                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
+                        " min(hopper.rest, hopper.main // config.pieces)) * 2"
+                    ),
+                ),
+                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(N, tile.n))"),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
+                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
+                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "estimate.gemm.steps * float((tile.n if launch.swap else tile.m) *"
+                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (0.0 + float(tile.k * 2) / rate.mma)"
+                    ),
+                ),
+                ("estimate.gemm.narrow", "0"),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+                        " float(max(tile.m - M, 0)) * float(tile.k) * float(launch.bytes) + fitted.gemm_hopper_load *"
+                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) *"
+                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.k) *"
+                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.n * tile.k) *"
+                        " float(launch.bytes) * 0.0))"
+                    ),
+                ),
+                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(config.stages - 1))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
+                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(M, folded2.y, bytes.y) or aligned.y"
+                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
+                        " and M % 16 == 0 and stride1.y % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0))))) /"
+                        " estimate.gemm.turns + max(2.0 *"
+                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(M, folded2.y, bytes.y) or aligned.y"
+                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
+                        " and M % 16 == 0 and stride1.y % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0))))) -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
+                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(M, folded2.y, bytes.y) or aligned.y"
+                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
+                        " and M % 16 == 0 and stride1.y % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))))"
+                    ),
+                ),
+                ("hopper.promotes", "False"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "1910.0"),
-                ("fitted.gemm_hopper_steps", "0.988"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_hopper_tile_cycles", "1120.0"),
+                ("fitted.gemm_hopper_start_cycles", "2730.0"),
+                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_merge_cycles", "1520.0"),
+                ("fitted.gemm_partial_traffic", "1.79"),
+                ("fitted.gemm_hopper_word_row", "2.54"),
+                ("fitted.gemm_hopper_zero_fill", "0.0499"),
+                ("fitted.gemm_hopper_load", "0.282"),
+                ("fitted.gemm_hopper_gather", "0.00892"),
+                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
+                ("fitted.gemm_hopper_steps", "1.07"),
+                ("fitted.gemm_hopper_load_power", "0.0631"),
+                ("fitted.gemm_hopper_contention", "0.0934"),
+                ("fitted.gemm_hopper_step_cycles", "52.9"),
+                ("fitted.gemm_hopper_wait_cycles", "172.0"),
+                ("fitted.gemm_hopper_gather_cycles", "665.0"),
+                ("fitted.gemm_hopper_tile_cycles", "601.0"),
+                ("fitted.gemm_hopper_partials", "3.46"),
+                ("fitted.gemm_hopper_epilogue", "0.324"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_memory", "1.17"),
                 ("invariance.outgrows_plan", "N * K > 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144)"),
                 ("invariance.batch", "M"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),
             ),
             legal=(
-                "config.stages * (tile.m + tile.n) * 128 <= gpu.shared_bytes - 1024 - 128 * tile.n * 2",
-                "tile.m == 128 or rest_tile(tile.n, 16) == 0",
+                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+                (
+                    "(tile.n if launch.swap else tile.m) == 128 or (tile.n if launch.swap else tile.m) == 256"
+                    " or config.pingpong == 'yes' and (tile.n if launch.swap else tile.m) == 64"
+                ),
+                "config.stages > config.unroll",
+                "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                "tile.k * launch.bytes >= 128",
+                "hopper.main >= 32 * (config.pieces - 1)",
+                (
+                    "(((tile.n if launch.swap else tile.m) if not launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.folded2.x == 1"
+                    " else tile.k) * 2 >= 32"
+                ),
+                (
+                    "(((tile.n if launch.swap else tile.m) if launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride2.w_staged == 1"
+                    " else tile.k) * 2 >= 32"
+                ),
+                (
+                    "(64 if launch.swap else min(hopper.rest if 1 + min(hopper.rest, 1) > 1"
+                    " else hopper.main, hopper.main // config.pieces)) * 2 >= 32"
+                ),
                 (
                     "gpu.capability == 90 and gpu.tma and operands.aligned.x"
                     " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
@@ -2140,16 +3094,20 @@ DESCRIPTION = runtime.Description(
                     " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
                     " and (N if stride2.w_staged == 1 else K) > 0"
                     " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
-                    " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged) and N * bytes.y % 16 == 0"
-                    " and aligned.y and stride1.y == 1 and N > 0 and describable(M, folded2.y, bytes.y)"
-                    " and not (gpu.tma and operands.folded2.x == 1)"
+                    " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged)"
                 ),
                 "max(launch.elements_1, 1) <= 65536",
                 "config.warps_1 * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap_1 == 'none'",
             ),
             sensible=(
-                "tile.m < 2 * M",
+                "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
+                (
+                    "(tile.m if launch.swap else tile.n) >= min(launch.height if launch.swap else launch.width, 64)"
+                    " or launch.tiles <= 2 * gpu.sms"
+                ),
+                "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 4 * gpu.sms",
+                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
                 (
                     "config.operands == 'given' or not"
                     " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
@@ -2176,6 +3134,7 @@ DESCRIPTION = runtime.Description(
                     strides=("cdiv(K, 16) * 16", "1"),
                     otherwise="x",
                 ),
+                runtime.Tensor("partial", "f32", ("1", "split.k", "M", "N"), role="scratch", exists="split.k > 1"),
             ),
             launches=(
                 runtime.Launch(
@@ -2244,96 +3203,161 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "int4_linear_staged_operands_hopper",
-                    programs="min(launch.tiles, gpu.sms)",
+                    programs=(
+                        "min(split.k * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
+                        " if launch.resident else split.k * tiles(M, tile.m) * launch.column_tiles"
+                    ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x_aligned", "y", "w_staged"),
+                    tensors=("x_aligned", "y", "partial", "w_staged"),
                     scalars=(),
                     values=(
                         "N",
                         "K",
+                        "split.k",
                         "tiles(M, tile.m)",
                         "tiles(N, tile.n)",
                         "M",
-                        "rest_tile(tile.n, 16)",
-                        "config.stages",
-                        "tile.m",
-                        "64",
-                        "gpu.tma and stride2.w_staged == 1",
-                        "main_tile(tile.n, 16)",
-                        "config.overlap",
-                        "dtype(call.int)",
-                        "gpu.tma and not (gpu.tma and operands.folded2.x == 1)",
-                        "config.group",
-                        "gpu.tma and not (gpu.tma and operands.folded2.x == 1) and N % 8 == 0",
-                        "tile.n",
-                        "16",
-                        "tile.m // 128 + min(rest_tile(tile.n, 16), 1)",
-                        "tile.m // 128",
                         "dtype(T)",
+                        "config.stages",
+                        "launch.swap",
+                        "tile.m",
+                        "hopper.main",
+                        "hopper.rest",
+                        "1 + min(hopper.rest, 1)",
+                        "tile.k",
+                        "gpu.tma and operands.folded2.x == 1",
+                        "tile.n",
+                        "gpu.tma and stride2.w_staged == 1",
+                        "config.pingpong == 'yes'",
+                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
+                        "104 if launch.resident > 1 else 232",
+                        "dtype(call.int)",
+                        "split.k > 1",
+                        "config.group",
+                        "gpu.tma and not (gpu.tma and operands.folded2.x == 1)",
+                        "gpu.tma and not (gpu.tma and operands.folded2.x == 1) and N % 8 == 0",
+                        "min(hopper.main, hopper.main // config.pieces)",
+                        "min(hopper.rest, hopper.main // config.pieces)",
+                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                        "config.unroll",
+                        "config.pieces",
+                        "divides(tile.n, N)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
                             "x_aligned",
-                            when="True",
+                            when="((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
                             shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
                             strides=(
                                 "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
                                 "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
                             ),
                             block=(
-                                "64 if operands.folded2.x == 1 else tile.m",
-                                "tile.m if operands.folded2.x == 1 else 64",
+                                (
+                                    "tile.k if operands.folded2.x == 1 else (tile.n if launch.swap else tile.m)"
+                                    " if not launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main)"
+                                    " if operands.folded2.x == 1 else tile.k"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if not launch.swap else hopper.rest) > 0",
+                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
+                            strides=(
+                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
+                            ),
+                            block=(
+                                "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest",
+                                "(0 if not launch.swap else hopper.rest) if operands.folded2.x == 1 else tile.k",
                             ),
                             offset="0",
                         ),
                         runtime.Descriptor(
                             "w_staged",
-                            when="True",
+                            when="((tile.n if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
                             shape=("K if stride2.w_staged == 1 else N", "N if stride2.w_staged == 1 else K"),
                             strides=(
                                 "stride1.w_staged if stride2.w_staged == 1 else stride2.w_staged",
                                 "stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged",
                             ),
                             block=(
-                                "64 if stride2.w_staged == 1 else main_tile(tile.n, 16)",
-                                "main_tile(tile.n, 16) if stride2.w_staged == 1 else 64",
+                                (
+                                    "tile.k if stride2.w_staged == 1 else (tile.n if launch.swap else tile.m)"
+                                    " if launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.n if launch.swap else tile.m) if launch.swap else hopper.main)"
+                                    " if stride2.w_staged == 1 else tile.k"
+                                ),
                             ),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "y",
-                            when="True",
-                            shape=("M", "N"),
-                            strides=("folded2.y", "stride1.y"),
-                            block=("64", "main_tile(tile.n, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
                             "w_staged",
-                            when="rest_tile(tile.n, 16) > 0",
+                            when="(0 if launch.swap else hopper.rest) > 0",
                             shape=("K if stride2.w_staged == 1 else N", "N if stride2.w_staged == 1 else K"),
                             strides=(
                                 "stride1.w_staged if stride2.w_staged == 1 else stride2.w_staged",
                                 "stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged",
                             ),
                             block=(
-                                "64 if stride2.w_staged == 1 else rest_tile(tile.n, 16)",
-                                "rest_tile(tile.n, 16) if stride2.w_staged == 1 else 64",
+                                "tile.k if stride2.w_staged == 1 else 0 if launch.swap else hopper.rest",
+                                "(0 if launch.swap else hopper.rest) if stride2.w_staged == 1 else tile.k",
                             ),
                             offset="0",
                         ),
                         runtime.Descriptor(
                             "y",
-                            when="rest_tile(tile.n, 16) > 0",
+                            when=(
+                                "split.k == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
+                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                                " and describable(M, folded2.y, bytes.y)"
+                            ),
                             shape=("M", "N"),
                             strides=("folded2.y", "stride1.y"),
-                            block=("64", "rest_tile(tile.n, 16)"),
+                            block=(
+                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "y",
+                            when=(
+                                "split.k == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
+                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                                " and describable(M, folded2.y, bytes.y)"
+                            ),
+                            shape=("M", "N"),
+                            strides=("folded2.y", "stride1.y"),
+                            block=(
+                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                            ),
                             offset="0",
                         ),
                     ),
                     options=(
-                        ("maxnreg", "168"),
+                        ("maxnreg", "80 if launch.resident > 1 else 168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "int4_linear_staged_operands_hopper_merge",
+                    programs="tiles(M, 4) * tiles(N, fit(launch.width, 128)) if split.k > 1 else 0",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("y", "partial"),
+                    scalars=(),
+                    values=(
+                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 128))", "M", "split.k", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
                     ),
                 ),
             ),

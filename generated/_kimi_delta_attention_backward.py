@@ -798,59 +798,50 @@ def kimi_delta_attention_backward_dg_tokens_row_flat_2(
     t9_stride_0, t9_stride_1, t9_stride_2,
     readout_2_stride_0, readout_2_stride_1,
     dkey_stride_0, dkey_stride_1, dkey_stride_2,
-    h_tiles, H, D, N, B,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_D: tl.constexpr, USED_D: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr, D_SECTORS: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr,
-    EVICT_STORES: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, HAS_DK: tl.constexpr,
+    D, N, B,
+    INT: tl.constexpr, BLOCK_T_H: tl.constexpr, H: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr,
+    D_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr,
+    HAS_DBETA: tl.constexpr, U: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr,
+    HAS_DK: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers, with adjacent dimensions taken as one.
     Writes dbeta, dq, dk."""
-    pid = tl.program_id(0).to(INT)
-    pid_t = pid // h_tiles
-    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
-    t_mask = t < N
-    pid_h = pid % h_tiles
-    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
-    h_mask = h < H
-    d = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-    mask = ((d < kl.multiple_of(D, ALIGN)) | EVEN_D) & (d < USED_D)
-    t9_offset = t * t9_stride_0 + h * t9_stride_1
-    d_shift = t9_offset % PEEL
+    pid_t_h = tl.program_id(0).to(INT)
+    t_h = pid_t_h * BLOCK_T_H + tl.arange(0, BLOCK_T_H).to(INT)[:, None]
+    t_h_mask = t_h < N * H
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    mask = ((d < kl.multiple_of(D, ALIGN)) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    d_shift = t_h * t9_stride_1 % PEEL
     d_mask, d_tile = kl.peel(mask, 0, d, d_shift, kl.multiple_of(D, ALIGN), PEEL)
     if OVERLAP == "prefetch":
-        kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_h == 0))
-        q_offset = t * q_stride_0 + h * q_stride_1
-        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
-        q_ptrs = q_ptr + kl.multiple_of(q_offset, ALIGN) + d_sector * q_stride_2
-        kl.prefetch(q_ptrs, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
-        k_offset = t * k_stride_0 + h * k_stride_1
-        k_ptrs = k_ptr + kl.multiple_of(k_offset, ALIGN) + d_sector * k_stride_2
-        kl.prefetch(k_ptrs, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        kl.prefetch(cu_ptr + B * cu_stride_0, pid_t_h == 0)
+        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, :] * 16
+        q_ptrs = q_ptr + kl.multiple_of(t_h * q_stride_1, ALIGN) + d_sector * q_stride_2
+        kl.prefetch(q_ptrs, t_h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        k_ptrs = k_ptr + kl.multiple_of(t_h * k_stride_1, ALIGN) + d_sector * k_stride_2
+        kl.prefetch(k_ptrs, t_h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
-    readout_2_ptrs = readout_2_ptr + t * readout_2_stride_0 + h * readout_2_stride_1
-    readout_2 = tl.load(readout_2_ptrs, t_mask & h_mask & (t < cu))
-    t9_ptrs = t9_ptr + kl.multiple_of(t9_offset, ROW_ALIGN) + d * t9_stride_2
-    t9 = kl.load_row(t9_ptrs, t_mask & h_mask & (t < cu), d_tile, "")
+    readout_2 = tl.load(readout_2_ptr + t_h * readout_2_stride_1, t_h_mask)
+    t9_ptrs = t9_ptr + kl.multiple_of(t_h * t9_stride_1, ROW_ALIGN) + d * t9_stride_2
+    t9 = kl.load_row(t9_ptrs, t_h_mask, d_tile, "")
 
     # let query = q[t, h, d] * t6
-    q_offset = t * q_stride_0 + h * q_stride_1
-    q_ptrs = q_ptr + kl.multiple_of(q_offset, ROW_ALIGN) + d * q_stride_2
-    q = kl.load_row(q_ptrs, t_mask & h_mask & (t < cu), d_tile, EVICT).to(tl.float32)
-    dkey_ptrs = dkey_ptr + kl.multiple_of(t * dkey_stride_0 + h * dkey_stride_1, ROW_ALIGN) + d * dkey_stride_2
-    dkey = kl.load_row(dkey_ptrs, t_mask & h_mask & (t < cu), d_tile, "")
+    q_ptrs = q_ptr + kl.multiple_of(t_h * q_stride_1, ROW_ALIGN) + d * q_stride_2
+    q = kl.load_row(q_ptrs, t_h_mask, d_tile, EVICT).to(tl.float32)
+    dkey_ptrs = dkey_ptr + kl.multiple_of(t_h * dkey_stride_1, ROW_ALIGN) + d * dkey_stride_2
+    dkey = kl.load_row(dkey_ptrs, t_h_mask, d_tile, "")
 
     # let key = k[t, h, d] * t3
-    k_offset = t * k_stride_0 + h * k_stride_1
-    k_ptrs = k_ptr + kl.multiple_of(k_offset, ROW_ALIGN) + d * k_stride_2
-    k = kl.load_row(k_ptrs, t_mask & h_mask & (t < cu), d_tile, EVICT).to(tl.float32)
+    k_ptrs = k_ptr + kl.multiple_of(t_h * k_stride_1, ROW_ALIGN) + d * k_stride_2
+    k = kl.load_row(k_ptrs, t_h_mask, d_tile, EVICT).to(tl.float32)
 
     # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
-    total, total_2 = kl.sum_both(tl.where(d_mask, t9 * q, 0.0), tl.where(d_mask, q * q, 0.0), 2)
+    total, total_2 = kl.sum_both(tl.where(d_mask, t9 * q, 0.0), tl.where(d_mask, q * q, 0.0), 1)
 
     # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
-    total_3, total_4 = kl.sum_both(tl.where(d_mask, dkey * k, 0.0), tl.where(d_mask, k * k, 0.0), 2)
+    total_3, total_4 = kl.sum_both(tl.where(d_mask, dkey * k, 0.0), tl.where(d_mask, k * k, 0.0), 1)
 
     # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
     t5 = tl.rsqrt(total_2 + 1e-06)
@@ -868,19 +859,19 @@ def kimi_delta_attention_backward_dg_tokens_row_flat_2(
     t12 = -(0.5 * total_3 * t2 * t2 * t2 * (2.0 * k)) if normalise else 0.0
     if HAS_DBETA:
         # dbeta[t, h] = sum(e: dchange * t4)
-        dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1
-        tl.store(dbeta_ptrs, tl.where(t < cu, readout_2, 0.0).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
+        dbeta_out = tl.where(t_h // H < cu, readout_2, 0.0).to(U)
+        tl.store(dbeta_ptr + t_h * dbeta_stride_1, dbeta_out, t_h_mask, eviction_policy=EVICT_STORES)
     if HAS_DQ:
         # dq[t, h, d] = dquery * t6 + (-t10 if normalise else 0.0)
-        dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ROW_ALIGN) + d * dq_stride_2
+        dq_ptrs = dq_ptr + kl.multiple_of(t_h * dq_stride_1, ROW_ALIGN) + d * dq_stride_2
         dq = (-t10 if normalise else 0.0) + (dquery * t5 if normalise else dquery)
-        dq_out = tl.where(t < cu, dq, 0.0).to(T)
-        kl.store_row(dq_ptrs, dq_out, t_mask & h_mask, d_tile, EVICT_STORES)
+        dq_out = tl.where(t_h // H < cu, dq, 0.0).to(T)
+        kl.store_row(dq_ptrs, dq_out, t_h_mask, d_tile, EVICT_STORES)
     if HAS_DK:
         # dk[t, h, d] = dkey * t3 + t12
-        dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ROW_ALIGN) + d * dk_stride_2
-        dk_out = tl.where(t < cu, t12 + (dkey * t2 if normalise else dkey), 0.0).to(T)
-        kl.store_row(dk_ptrs, dk_out, t_mask & h_mask, d_tile, EVICT_STORES)
+        dk_ptrs = dk_ptr + kl.multiple_of(t_h * dk_stride_1, ROW_ALIGN) + d * dk_stride_2
+        dk_out = tl.where(t_h // H < cu, t12 + (dkey * t2 if normalise else dkey), 0.0).to(T)
+        kl.store_row(dk_ptrs, dk_out, t_h_mask, d_tile, EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["N", "B"])
@@ -895,70 +886,56 @@ def kimi_delta_attention_backward_dg_tokens_flat(
     dbeta_stride_0, dbeta_stride_1, readout_2_stride_0, readout_2_stride_1,
     t9_stride_0, t9_stride_1, t9_stride_2,
     dkey_stride_0, dkey_stride_1, dkey_stride_2,
-    h_tiles, H, D, N, B,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
+    D, N, B,
+    INT: tl.constexpr, BLOCK_T_H: tl.constexpr, H: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
     D_SECTORS: tl.constexpr, BLOCK_D: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr,
     ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr,
     EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr,
 ):
     """Programs share out the rows of all segments, with adjacent dimensions taken as one. Writes dbeta, dq, dk."""
-    pid = tl.program_id(0).to(INT)
-    pid_t = pid // h_tiles
-    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
-    t_mask = t < N
-    pid_h = pid % h_tiles
-    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
-    h_mask = h < H
+    pid_t_h = tl.program_id(0).to(INT)
+    t_h = pid_t_h * BLOCK_T_H + tl.arange(0, BLOCK_T_H).to(INT)[:, None]
+    t_h_mask = t_h < N * H
     if OVERLAP == "prefetch":
-        kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_h == 0))
-        q_offset = t * q_stride_0 + h * q_stride_1
-        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
-        q_ptrs_2 = q_ptr + kl.multiple_of(q_offset, ALIGN) + d_sector * q_stride_2
-        kl.prefetch(q_ptrs_2, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
-        k_offset = t * k_stride_0 + h * k_stride_1
-        k_ptrs_2 = k_ptr + kl.multiple_of(k_offset, ALIGN) + d_sector * k_stride_2
-        kl.prefetch(k_ptrs_2, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        kl.prefetch(cu_ptr + B * cu_stride_0, pid_t_h == 0)
+        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, :] * 16
+        q_ptrs_2 = q_ptr + kl.multiple_of(t_h * q_stride_1, ALIGN) + d_sector * q_stride_2
+        kl.prefetch(q_ptrs_2, t_h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        k_ptrs_2 = k_ptr + kl.multiple_of(t_h * k_stride_1, ALIGN) + d_sector * k_stride_2
+        kl.prefetch(k_ptrs_2, t_h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
-    readout_2_ptrs = readout_2_ptr + t * readout_2_stride_0 + h * readout_2_stride_1
-    readout_2 = tl.load(readout_2_ptrs, t_mask & h_mask & (t < cu))
-    total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
-    total_acc_2 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
-    total_acc_3 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
-    total_acc_4 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
-    d_lanes = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-    t9_offset = t * t9_stride_0 + h * t9_stride_1
-    d_shift = t9_offset % PEEL
-    t_multiple_of = kl.multiple_of(t9_offset, ROW_ALIGN)
+    readout_2 = tl.load(readout_2_ptr + t_h * readout_2_stride_1, t_h_mask)
+    total_acc = tl.zeros((BLOCK_T_H, BLOCK_D), tl.float32)
+    total_acc_2 = tl.zeros((BLOCK_T_H, BLOCK_D), tl.float32)
+    total_acc_3 = tl.zeros((BLOCK_T_H, BLOCK_D), tl.float32)
+    total_acc_4 = tl.zeros((BLOCK_T_H, BLOCK_D), tl.float32)
+    d_lanes = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_shift = t_h * t9_stride_1 % PEEL
+    t_h_multiple_of = kl.multiple_of(t_h * t9_stride_1, ROW_ALIGN)
     t9_offset = d_lanes * t9_stride_2
-    t9_mask = t_mask & h_mask & (t < cu)
-    q_offset = t * q_stride_0 + h * q_stride_1
-    t_multiple_of_2 = kl.multiple_of(q_offset, ROW_ALIGN)
+    t_h_multiple_of_2 = kl.multiple_of(t_h * q_stride_1, ROW_ALIGN)
     q_offset = d_lanes * q_stride_2
-    q_mask = t_mask & h_mask & (t < cu)
-    t_multiple_of_3 = kl.multiple_of(t * dkey_stride_0 + h * dkey_stride_1, ROW_ALIGN)
+    t_h_multiple_of_3 = kl.multiple_of(t_h * dkey_stride_1, ROW_ALIGN)
     dkey_offset = d_lanes * dkey_stride_2
-    dkey_mask = t_mask & h_mask & (t < cu)
-    k_offset = t * k_stride_0 + h * k_stride_1
-    t_multiple_of_4 = kl.multiple_of(k_offset, ROW_ALIGN)
+    t_h_multiple_of_4 = kl.multiple_of(t_h * k_stride_1, ROW_ALIGN)
     k_offset = d_lanes * k_stride_2
-    k_mask = t_mask & h_mask & (t < cu)
     for d_start in tl.range(0, kl.multiple_of(D, ALIGN) + (PEEL - 1), BLOCK_D, num_stages=STAGES):
-        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :]
         d_test = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
         d_mask, d_tile = kl.peel(d_test, d_start, d_lanes, d_shift, kl.multiple_of(D, ALIGN), PEEL)
-        t9_ptrs = t9_ptr + (t_multiple_of + d_start * t9_stride_2) + t9_offset
-        t9 = kl.load_row(t9_ptrs, t9_mask, d_tile, "")
+        t9_ptrs = t9_ptr + (t_h_multiple_of + d_start * t9_stride_2) + t9_offset
+        t9 = kl.load_row(t9_ptrs, t_h_mask, d_tile, "")
 
         # let query = q[t, h, d] * t6
-        q_ptrs = q_ptr + (t_multiple_of_2 + d_start * q_stride_2) + q_offset
-        q = kl.load_row(q_ptrs, q_mask, d_tile, "").to(tl.float32)
-        dkey_ptrs = dkey_ptr + (t_multiple_of_3 + d_start * dkey_stride_2) + dkey_offset
-        dkey = kl.load_row(dkey_ptrs, dkey_mask, d_tile, "")
+        q_ptrs = q_ptr + (t_h_multiple_of_2 + d_start * q_stride_2) + q_offset
+        q = kl.load_row(q_ptrs, t_h_mask, d_tile, "").to(tl.float32)
+        dkey_ptrs = dkey_ptr + (t_h_multiple_of_3 + d_start * dkey_stride_2) + dkey_offset
+        dkey = kl.load_row(dkey_ptrs, t_h_mask, d_tile, "")
 
         # let key = k[t, h, d] * t3
-        k_ptrs = k_ptr + (t_multiple_of_4 + d_start * k_stride_2) + k_offset
-        k = kl.load_row(k_ptrs, k_mask, d_tile, "").to(tl.float32)
+        k_ptrs = k_ptr + (t_h_multiple_of_4 + d_start * k_stride_2) + k_offset
+        k = kl.load_row(k_ptrs, t_h_mask, d_tile, "").to(tl.float32)
 
         # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
         total_acc = tl.where(d_mask, total_acc + t9 * q, total_acc)
@@ -971,10 +948,10 @@ def kimi_delta_attention_backward_dg_tokens_flat(
 
         # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
         total_acc_4 = tl.where(d_mask, total_acc_4 + k * k, total_acc_4)
-    total = tl.sum(total_acc, 2, keep_dims=True)
-    total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
-    total_3 = tl.sum(total_acc_3, 2, keep_dims=True)
-    total_4 = tl.sum(total_acc_4, 2, keep_dims=True)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    total_2 = tl.sum(total_acc_2, 1, keep_dims=True)
+    total_3 = tl.sum(total_acc_3, 1, keep_dims=True)
+    total_4 = tl.sum(total_acc_4, 1, keep_dims=True)
 
     # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
     t5 = tl.rsqrt(total_2 + 1e-06)
@@ -982,21 +959,21 @@ def kimi_delta_attention_backward_dg_tokens_flat(
     # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
     t2 = tl.rsqrt(total_4 + 1e-06)
     for d_start in tl.range(0, kl.multiple_of(D, ALIGN) + (PEEL - 1), BLOCK_D, num_stages=STAGES):
-        q_ptrs = q_ptr + (t_multiple_of_2 + d_start * q_stride_2) + q_offset
-        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+        q_ptrs = q_ptr + (t_h_multiple_of_2 + d_start * q_stride_2) + q_offset
+        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :]
         d_test = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
         _, d_tile = kl.peel(d_test, d_start, d_lanes, d_shift, kl.multiple_of(D, ALIGN), PEEL)
 
         # let query = q[t, h, d] * t6
-        q = kl.load_row(q_ptrs, q_mask, d_tile, EVICT).to(tl.float32)
-        t9_ptrs = t9_ptr + (t_multiple_of + d_start * t9_stride_2) + t9_offset
-        t9 = kl.load_row(t9_ptrs, t9_mask, d_tile, "")
+        q = kl.load_row(q_ptrs, t_h_mask, d_tile, EVICT).to(tl.float32)
+        t9_ptrs = t9_ptr + (t_h_multiple_of + d_start * t9_stride_2) + t9_offset
+        t9 = kl.load_row(t9_ptrs, t_h_mask, d_tile, "")
 
         # let key = k[t, h, d] * t3
-        k_ptrs = k_ptr + (t_multiple_of_4 + d_start * k_stride_2) + k_offset
-        k = kl.load_row(k_ptrs, k_mask, d_tile, EVICT).to(tl.float32)
-        dkey_ptrs = dkey_ptr + (t_multiple_of_3 + d_start * dkey_stride_2) + dkey_offset
-        dkey = kl.load_row(dkey_ptrs, dkey_mask, d_tile, "")
+        k_ptrs = k_ptr + (t_h_multiple_of_4 + d_start * k_stride_2) + k_offset
+        k = kl.load_row(k_ptrs, t_h_mask, d_tile, EVICT).to(tl.float32)
+        dkey_ptrs = dkey_ptr + (t_h_multiple_of_3 + d_start * dkey_stride_2) + dkey_offset
+        dkey = kl.load_row(dkey_ptrs, t_h_mask, d_tile, "")
 
         # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
         t10 = 0.5 * (total * scale) * t5 * t5 * t5 * (2.0 * q)
@@ -1009,104 +986,42 @@ def kimi_delta_attention_backward_dg_tokens_flat(
         if HAS_DQ:
             # dq[t, h, d] = dquery * t6 + (-t10 if normalise else 0.0)
             dq_ptrs = (
-                dq_ptr + (kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ROW_ALIGN) + d_start * dq_stride_2)
-                + d_lanes * dq_stride_2
+                dq_ptr + (kl.multiple_of(t_h * dq_stride_1, ROW_ALIGN) + d_start * dq_stride_2) + d_lanes * dq_stride_2
             )
             dq = (-t10 if normalise else 0.0) + (dquery * t5 if normalise else dquery)
-            dq_out = tl.where(t < cu, dq, 0.0).to(T)
-            kl.store_row(dq_ptrs, dq_out, t_mask & h_mask, d_tile, EVICT_STORES)
+            dq_out = tl.where(t_h // H < cu, dq, 0.0).to(T)
+            kl.store_row(dq_ptrs, dq_out, t_h_mask, d_tile, EVICT_STORES)
         if HAS_DK:
             # dk[t, h, d] = dkey * t3 + t12
             dk_ptrs = (
-                dk_ptr + (kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ROW_ALIGN) + d_start * dk_stride_2)
-                + d_lanes * dk_stride_2
+                dk_ptr + (kl.multiple_of(t_h * dk_stride_1, ROW_ALIGN) + d_start * dk_stride_2) + d_lanes * dk_stride_2
             )
-            dk_out = tl.where(t < cu, t12 + (dkey * t2 if normalise else dkey), 0.0).to(T)
-            kl.store_row(dk_ptrs, dk_out, t_mask & h_mask, d_tile, EVICT_STORES)
+            dk_out = tl.where(t_h // H < cu, t12 + (dkey * t2 if normalise else dkey), 0.0).to(T)
+            kl.store_row(dk_ptrs, dk_out, t_h_mask, d_tile, EVICT_STORES)
     if HAS_DBETA:
         # dbeta[t, h] = sum(e: dchange * t4)
-        dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1
-        tl.store(dbeta_ptrs, tl.where(t < cu, readout_2, 0.0).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
-
-
-@triton.jit(do_not_specialize=["N", "B"])
-def kimi_delta_attention_backward_dg_tokens_row(
-    g_ptr, cu_ptr, dg_ptr, readout_ptr,
-    g_stride_0, g_stride_1, g_stride_2,
-    cu_stride_0,
-    dg_stride_0, dg_stride_1, dg_stride_2,
-    readout_stride_0, readout_stride_1, readout_stride_2,
-    d_tiles, h_tiles, H, D, N, B,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr,
-    ALIGN: tl.constexpr, BLOCK_D: tl.constexpr, D_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVEN_D: tl.constexpr,
-    PEEL: tl.constexpr, EVICT: tl.constexpr, HAS_DG: tl.constexpr, EVICT_STORES: tl.constexpr,
-):
-    """Programs share out the rows of all segments, and hold each in registers. Writes dg."""
-    pid = tl.program_id(0).to(INT)
-    pid_t = pid // d_tiles // h_tiles
-    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
-    t_mask = t < N
-    pid_h = pid // d_tiles % h_tiles
-    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
-    h_mask = h < H
-    pid_d = pid % d_tiles
-    if OVERLAP == "prefetch":
-        if tl.program_id(0).to(INT) < FIRST_WAVE:
-            kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_h == 0) & (pid_d == 0))
-            g_offset = t * g_stride_0 + h * g_stride_1
-            d_sector = pid_d * BLOCK_D + tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
-            g_ptrs = g_ptr + kl.multiple_of(g_offset, ALIGN) + d_sector * g_stride_2
-            kl.prefetch(g_ptrs, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
-    kl.pdl_wait(OVERLAP)
-    cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
-    d_shift = t * readout_stride_0 + h * readout_stride_1
-    d_lanes = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-    readout_ptrs = (
-        readout_ptr + (kl.multiple_of(d_shift, ROW_ALIGN) + pid_d * BLOCK_D * readout_stride_2)
-        + d_lanes * readout_stride_2
-    )
-    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-    d_test = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
-    d_shift = d_shift % PEEL
-    _, d_tile = kl.peel(d_test, pid_d * BLOCK_D, d_lanes, d_shift, kl.multiple_of(D, ALIGN), PEEL)
-    readout = kl.load_row(readout_ptrs, t_mask & h_mask & (t < cu), d_tile, "")
-
-    # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
-    g_offset = t * g_stride_0 + h * g_stride_1
-    g_ptrs = g_ptr + (kl.multiple_of(g_offset, ROW_ALIGN) + pid_d * BLOCK_D * g_stride_2) + d_lanes * g_stride_2
-    g = kl.load_row(g_ptrs, t_mask & h_mask & (t < cu), d_tile, EVICT)
-    if HAS_DG:
-        # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
-        dg_ptrs = (
-            dg_ptr + (kl.multiple_of(t * dg_stride_0 + h * dg_stride_1, ROW_ALIGN) + pid_d * BLOCK_D * dg_stride_2)
-            + d_lanes * dg_stride_2
-        )
-        dg = tl.where(t < cu, readout * tl.exp(g), 0.0)
-        kl.store_row(dg_ptrs, dg, t_mask & h_mask, d_tile, EVICT_STORES)
+        dbeta_out = tl.where(t_h // H < cu, readout_2, 0.0).to(U)
+        tl.store(dbeta_ptr + t_h * dbeta_stride_1, dbeta_out, t_h_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["B", "N", "split_t"])
-def kimi_delta_attention_backward_dg_split(
+def kimi_delta_attention_backward_dg_split_flat(
     g_ptr, cu_ptr, dg_ptr, readout_ptr,
     g_stride_0, g_stride_1, g_stride_2,
     cu_stride_0,
     dg_stride_0, dg_stride_1, dg_stride_2,
     readout_stride_0, readout_stride_1, readout_stride_2,
-    t_part_tiles, b_tiles, d_tiles, H, D, B, N, split_t,
-    INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_D: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DG: tl.constexpr, ALIGN_2: tl.constexpr,
+    t_part_tiles, h_d_tiles, H, D, B, N, split_t,
+    INT: tl.constexpr, BLOCK_H_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_H_D: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DG: tl.constexpr, ALIGN_2: tl.constexpr,
     EVICT_STORES: tl.constexpr, EVICT: tl.constexpr,
 ):
-    """Several programs share each row. Writes dg."""
+    """Several programs share each row, with adjacent dimensions taken as one. Writes dg."""
     pid = tl.program_id(0).to(INT)
-    pid_d = pid // t_part_tiles // b_tiles
-    pid_h = pid_d // d_tiles
-    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
-    h_mask = h < H
-    pid_d = pid_d % d_tiles
-    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
-    b = pid // t_part_tiles % b_tiles
+    b = pid // t_part_tiles // h_d_tiles
+    pid_h_d = pid // t_part_tiles % h_d_tiles
+    h_d = pid_h_d * BLOCK_H_D + tl.arange(0, BLOCK_H_D).to(INT)[None, :]
+    h_d_mask = (h_d < kl.multiple_of(H * D, ALIGN)) | EVEN_H_D
     t_part = pid % t_part_tiles
     kl.pdl_wait(OVERLAP)
 
@@ -1119,12 +1034,12 @@ def kimi_delta_attention_backward_dg_split(
         t_hi = tl.where(b < B, cu_next, N)
         t_first = cu + t_part * BLOCK_T
         for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
-            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
             t_mask = t < t_hi
             if HAS_DG:
                 # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
-                dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0 + h * dg_stride_1, ALIGN_2) + d * dg_stride_2
-                tl.store(dg_ptrs, tl.cast(0.0, tl.float32), t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES)
+                dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0, ALIGN_2) + h_d * dg_stride_2
+                tl.store(dg_ptrs, tl.cast(0.0, tl.float32), t_mask & h_d_mask, eviction_policy=EVICT_STORES)
         return
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
     cu_next_index = b + 1
@@ -1133,25 +1048,24 @@ def kimi_delta_attention_backward_dg_split(
     t_hi = tl.where(b < B, cu_next, N)
     t_first = cu + t_part * BLOCK_T
     for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
-        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
         t_mask = t < t_hi
-        readout_ptrs = (
-            readout_ptr + kl.multiple_of(t * readout_stride_0 + h * readout_stride_1, ALIGN) + d * readout_stride_2
-        )
-        readout = tl.load(readout_ptrs, t_mask & h_mask & d_mask)
+        readout_ptrs = readout_ptr + kl.multiple_of(t * readout_stride_0, ALIGN) + h_d * readout_stride_2
+        readout = tl.load(readout_ptrs, t_mask & h_d_mask)
 
         # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
-        g_ptrs = g_ptr + kl.multiple_of(t * g_stride_0 + h * g_stride_1, ALIGN) + d * g_stride_2
-        g = tl.load(g_ptrs, t_mask & h_mask & d_mask, eviction_policy=EVICT)
+        g_ptrs = g_ptr + kl.multiple_of(t * g_stride_0, ALIGN) + h_d * g_stride_2
+        g = tl.load(g_ptrs, t_mask & h_d_mask, eviction_policy=EVICT)
         if HAS_DG:
             # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
-            dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0 + h * dg_stride_1, ALIGN) + d * dg_stride_2
-            dg = tl.where(b < B, readout * tl.exp(g), 0.0)
-            tl.store(dg_ptrs, dg, t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES)
+            dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0, ALIGN) + h_d * dg_stride_2
+            tl.store(
+                dg_ptrs, tl.where(b < B, readout * tl.exp(g), 0.0), t_mask & h_d_mask, eviction_policy=EVICT_STORES
+            )
 
 
 @triton.jit(do_not_specialize=["B", "N", "split_t"])
-def kimi_delta_attention_backward_dg_split_2(
+def kimi_delta_attention_backward_dg_split_flat_2(
     q_ptr, k_ptr, cu_ptr, dq_ptr, dk_ptr, dbeta_ptr, readout_2_ptr, t9_ptr, dkey_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2,
@@ -1168,7 +1082,7 @@ def kimi_delta_attention_backward_dg_split_2(
     EVEN_D: tl.constexpr, HAS_DQ: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr, HAS_DK: tl.constexpr,
     EVICT: tl.constexpr, normalise: tl.constexpr,
 ):
-    """Several programs share each row. Writes dbeta, dq, dk."""
+    """Several programs share each row, with adjacent dimensions taken as one. Writes dbeta, dq, dk."""
     pid = tl.program_id(0).to(INT)
     pid_h = pid // t_part_tiles // b_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
@@ -1305,324 +1219,6 @@ def kimi_delta_attention_backward_dg_split_2(
                 dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ALIGN) + d_2 * dk_stride_2
                 dk_out = tl.where(b < B, t12 + (dkey_2 * t2 if normalise else dkey_2), 0.0).to(T)
                 tl.store(dk_ptrs, dk_out, t_mask & h_mask & d_mask_2, eviction_policy=EVICT_STORES)
-
-
-@triton.jit(do_not_specialize=["B", "N", "split_t"])
-def kimi_delta_attention_backward_dg_row(
-    q_ptr, k_ptr, g_ptr, cu_ptr, dq_ptr, dk_ptr, dg_ptr, dbeta_ptr, readout_ptr, readout_2_ptr, t9_ptr, dkey_ptr,
-    scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2,
-    k_stride_0, k_stride_1, k_stride_2,
-    g_stride_0, g_stride_1, g_stride_2,
-    cu_stride_0,
-    dq_stride_0, dq_stride_1, dq_stride_2,
-    dk_stride_0, dk_stride_1, dk_stride_2,
-    dg_stride_0, dg_stride_1, dg_stride_2,
-    dbeta_stride_0, dbeta_stride_1,
-    readout_stride_0, readout_stride_1, readout_stride_2,
-    readout_2_stride_0, readout_2_stride_1,
-    t9_stride_0, t9_stride_1, t9_stride_2,
-    dkey_stride_0, dkey_stride_1, dkey_stride_2,
-    t_part_tiles, b_tiles, H, D, B, N, split_t,
-    INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_D: tl.constexpr,
-    USED_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DG: tl.constexpr,
-    ALIGN_2: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr, HAS_DQ: tl.constexpr,
-    T: tl.constexpr, HAS_DK: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr,
-):
-    """Each row is read once and held in registers. Writes dg, dbeta, dq, dk."""
-    pid = tl.program_id(0).to(INT)
-    pid_h = pid // t_part_tiles // b_tiles
-    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
-    h_mask = h < H
-    b = pid // t_part_tiles % b_tiles
-    t_part = pid % t_part_tiles
-    d = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-    d_mask = ((d < kl.multiple_of(D, ALIGN)) | EVEN_D) & (d < USED_D)
-    kl.pdl_wait(OVERLAP)
-
-    # No point of this tile is in the domain.
-    if ~(b < B):
-        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
-        cu_next_index = b + 1
-        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
-        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
-        t_hi = tl.where(b < B, cu_next, N)
-        t_first = cu + t_part * BLOCK_T
-        for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
-            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
-            t_mask = t < t_hi
-            if HAS_DG:
-                # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
-                dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0 + h * dg_stride_1, ALIGN_2) + d * dg_stride_2
-                tl.store(dg_ptrs, tl.cast(0.0, tl.float32), t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES)
-            if HAS_DBETA:
-                # dbeta[t, h] = sum(e: dchange * t4)
-                dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1
-                tl.store(dbeta_ptrs, tl.cast(0.0, tl.float32).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
-            if HAS_DQ:
-                # dq[t, h, d] = dquery * t6 + (-t10 if normalise else 0.0)
-                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN_2) + d * dq_stride_2
-                tl.store(
-                    dq_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES
-                )
-            if HAS_DK:
-                # dk[t, h, d] = dkey * t3 + t12
-                dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ALIGN_2) + d * dk_stride_2
-                tl.store(
-                    dk_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES
-                )
-        return
-    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
-    cu_next_index = b + 1
-    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
-    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
-    t_hi = tl.where(b < B, cu_next, N)
-    t_first = cu + t_part * BLOCK_T
-    for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
-        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
-        t_mask = t < t_hi
-        readout_ptrs = (
-            readout_ptr + kl.multiple_of(t * readout_stride_0 + h * readout_stride_1, ALIGN) + d * readout_stride_2
-        )
-        readout = tl.load(readout_ptrs, t_mask & h_mask & d_mask)
-
-        # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
-        g_ptrs = g_ptr + kl.multiple_of(t * g_stride_0 + h * g_stride_1, ALIGN) + d * g_stride_2
-        g = tl.load(g_ptrs, t_mask & h_mask & d_mask, eviction_policy=EVICT)
-        readout_2_ptrs = readout_2_ptr + t * readout_2_stride_0 + h * readout_2_stride_1
-        readout_2 = tl.load(readout_2_ptrs, t_mask & h_mask)
-        t9_ptrs = t9_ptr + kl.multiple_of(t * t9_stride_0 + h * t9_stride_1, ALIGN) + d * t9_stride_2
-        t9 = tl.load(t9_ptrs, t_mask & h_mask & d_mask)
-
-        # let query = q[t, h, d] * t6
-        q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d * q_stride_2
-        q = tl.load(q_ptrs, t_mask & h_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
-        dkey_ptrs = dkey_ptr + kl.multiple_of(t * dkey_stride_0 + h * dkey_stride_1, ALIGN) + d * dkey_stride_2
-        dkey = tl.load(dkey_ptrs, t_mask & h_mask & d_mask)
-
-        # let key = k[t, h, d] * t3
-        k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + h * k_stride_1, ALIGN) + d * k_stride_2
-        k = tl.load(k_ptrs, t_mask & h_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
-
-        # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
-        total, total_2 = kl.sum_both(tl.where(d_mask, t9 * q, 0.0), tl.where(d_mask, q * q, 0.0), 2)
-
-        # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
-        total_3, total_4 = kl.sum_both(tl.where(d_mask, dkey * k, 0.0), tl.where(d_mask, k * k, 0.0), 2)
-
-        # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
-        t5 = tl.rsqrt(total_2 + 1e-06)
-
-        # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
-        t10 = 0.5 * (total * scale) * t5 * t5 * t5 * (2.0 * q)
-
-        # let dquery = t9 * scale
-        dquery = t9 * scale
-
-        # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
-        t2 = tl.rsqrt(total_4 + 1e-06)
-
-        # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
-        t12 = -(0.5 * total_3 * t2 * t2 * t2 * (2.0 * k)) if normalise else 0.0
-        if HAS_DG:
-            # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
-            dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0 + h * dg_stride_1, ALIGN) + d * dg_stride_2
-            dg = tl.where(b < B, readout * tl.exp(g), 0.0)
-            tl.store(dg_ptrs, dg, t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES)
-        if HAS_DBETA:
-            # dbeta[t, h] = sum(e: dchange * t4)
-            dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1
-            tl.store(dbeta_ptrs, tl.where(b < B, readout_2, 0.0).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
-        if HAS_DQ:
-            # dq[t, h, d] = dquery * t6 + (-t10 if normalise else 0.0)
-            dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN) + d * dq_stride_2
-            dq = dquery * t5 if normalise else dquery
-            dq_out = tl.where(b < B, (-t10 if normalise else 0.0) + dq, 0.0).to(T)
-            tl.store(dq_ptrs, dq_out, t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES)
-        if HAS_DK:
-            # dk[t, h, d] = dkey * t3 + t12
-            dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ALIGN) + d * dk_stride_2
-            dk_out = tl.where(b < B, t12 + (dkey * t2 if normalise else dkey), 0.0).to(T)
-            tl.store(dk_ptrs, dk_out, t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES)
-
-
-@triton.jit(do_not_specialize=["B", "N", "split_t"])
-def kimi_delta_attention_backward_dg_looped(
-    q_ptr, k_ptr, g_ptr, cu_ptr, dq_ptr, dk_ptr, dg_ptr, dbeta_ptr, readout_ptr, t9_ptr, dkey_ptr, readout_2_ptr,
-    scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2,
-    k_stride_0, k_stride_1, k_stride_2,
-    g_stride_0, g_stride_1, g_stride_2,
-    cu_stride_0,
-    dq_stride_0, dq_stride_1, dq_stride_2,
-    dk_stride_0, dk_stride_1, dk_stride_2,
-    dg_stride_0, dg_stride_1, dg_stride_2,
-    dbeta_stride_0, dbeta_stride_1,
-    readout_stride_0, readout_stride_1, readout_stride_2,
-    t9_stride_0, t9_stride_1, t9_stride_2,
-    dkey_stride_0, dkey_stride_1, dkey_stride_2,
-    readout_2_stride_0, readout_2_stride_1,
-    t_part_tiles, b_tiles, H, D, B, N, split_t,
-    INT: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DG: tl.constexpr, ALIGN_2: tl.constexpr,
-    EVICT_STORES: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, HAS_DK: tl.constexpr, HAS_DBETA: tl.constexpr,
-    U: tl.constexpr, normalise: tl.constexpr,
-):
-    """Each program loops along its rows. Writes dg, dbeta, dq, dk."""
-    pid = tl.program_id(0).to(INT)
-    pid_h = pid // t_part_tiles // b_tiles
-    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
-    h_mask = h < H
-    b = pid // t_part_tiles % b_tiles
-    t_part = pid % t_part_tiles
-    kl.pdl_wait(OVERLAP)
-
-    # No point of this tile is in the domain.
-    if ~(b < B):
-        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
-        cu_next_index = b + 1
-        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
-        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
-        t_hi = tl.where(b < B, cu_next, N)
-        t_first = cu + t_part * BLOCK_T
-        for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
-            d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-            d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
-            for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
-                t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
-                t_mask = t < t_hi
-                if HAS_DG:
-                    # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
-                    dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0 + h * dg_stride_1, ALIGN_2) + d * dg_stride_2
-                    tl.store(dg_ptrs, tl.cast(0.0, tl.float32), t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES)
-                if HAS_DQ:
-                    # dq[t, h, d] = dquery * t6 + (-t10 if normalise else 0.0)
-                    dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN_2) + d * dq_stride_2
-                    tl.store(
-                        dq_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES
-                    )
-                if HAS_DK:
-                    # dk[t, h, d] = dkey * t3 + t12
-                    dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ALIGN_2) + d * dk_stride_2
-                    tl.store(
-                        dk_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES
-                    )
-        for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
-            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
-            t_mask = t < t_hi
-            if HAS_DBETA:
-                # dbeta[t, h] = sum(e: dchange * t4)
-                dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1
-                tl.store(dbeta_ptrs, tl.cast(0.0, tl.float32).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
-        return
-    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
-    cu_next_index = b + 1
-    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
-    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
-    t_hi = tl.where(b < B, cu_next, N)
-    t_first = cu + t_part * BLOCK_T
-    for d_start_2 in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
-        d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-        d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
-        for t_start in range(t_first, t_hi, split_t * BLOCK_T):
-            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
-            t_mask = t < t_hi
-            readout_ptrs = (
-                readout_ptr + kl.multiple_of(t * readout_stride_0 + h * readout_stride_1, ALIGN)
-                + d_2 * readout_stride_2
-            )
-            readout = tl.load(readout_ptrs, t_mask & h_mask & d_mask_2)
-
-            # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
-            g_ptrs = g_ptr + kl.multiple_of(t * g_stride_0 + h * g_stride_1, ALIGN) + d_2 * g_stride_2
-            g = tl.load(g_ptrs, t_mask & h_mask & d_mask_2)
-
-            # let query = q[t, h, d] * t6
-            q_ptrs_2 = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d_2 * q_stride_2
-            q_2 = tl.load(q_ptrs_2, t_mask & h_mask & d_mask_2).to(tl.float32)
-            t9_ptrs_2 = t9_ptr + kl.multiple_of(t * t9_stride_0 + h * t9_stride_1, ALIGN) + d_2 * t9_stride_2
-            t9_2 = tl.load(t9_ptrs_2, t_mask & h_mask & d_mask_2)
-
-            # let key = k[t, h, d] * t3
-            k_ptrs_2 = k_ptr + kl.multiple_of(t * k_stride_0 + h * k_stride_1, ALIGN) + d_2 * k_stride_2
-            k_2 = tl.load(k_ptrs_2, t_mask & h_mask & d_mask_2).to(tl.float32)
-            dkey_ptrs_2 = dkey_ptr + kl.multiple_of(t * dkey_stride_0 + h * dkey_stride_1, ALIGN) + d_2 * dkey_stride_2
-            dkey_2 = tl.load(dkey_ptrs_2, t_mask & h_mask & d_mask_2)
-            total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
-            total_acc_2 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
-            total_acc_3 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
-            total_acc_4 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
-            for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
-                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-                d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
-                t9_ptrs = t9_ptr + kl.multiple_of(t * t9_stride_0 + h * t9_stride_1, ALIGN) + d * t9_stride_2
-                t9 = tl.load(t9_ptrs, t_mask & h_mask & d_mask)
-
-                # let query = q[t, h, d] * t6
-                q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d * q_stride_2
-                q = tl.load(q_ptrs, t_mask & h_mask & d_mask).to(tl.float32)
-                dkey_ptrs = dkey_ptr + kl.multiple_of(t * dkey_stride_0 + h * dkey_stride_1, ALIGN) + d * dkey_stride_2
-                dkey = tl.load(dkey_ptrs, t_mask & h_mask & d_mask)
-
-                # let key = k[t, h, d] * t3
-                k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + h * k_stride_1, ALIGN) + d * k_stride_2
-                k = tl.load(k_ptrs, t_mask & h_mask & d_mask).to(tl.float32)
-
-                # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
-                total_acc = tl.where(d_mask, total_acc + t9 * q, total_acc)
-
-                # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
-                total_acc_2 = tl.where(d_mask, total_acc_2 + q * q, total_acc_2)
-
-                # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
-                total_acc_3 = tl.where(d_mask, total_acc_3 + dkey * k, total_acc_3)
-
-                # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
-                total_acc_4 = tl.where(d_mask, total_acc_4 + k * k, total_acc_4)
-            total = tl.sum(total_acc, 2, keep_dims=True)
-            total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
-            total_3 = tl.sum(total_acc_3, 2, keep_dims=True)
-            total_4 = tl.sum(total_acc_4, 2, keep_dims=True)
-
-            # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
-            t5 = tl.rsqrt(total_2 + 1e-06)
-
-            # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
-            t10 = 0.5 * (total * scale) * t5 * t5 * t5 * (2.0 * q_2)
-
-            # let dquery = t9 * scale
-            dquery = t9_2 * scale
-
-            # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
-            t2 = tl.rsqrt(total_4 + 1e-06)
-
-            # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
-            t12 = -(0.5 * total_3 * t2 * t2 * t2 * (2.0 * k_2)) if normalise else 0.0
-            if HAS_DG:
-                # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
-                dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0 + h * dg_stride_1, ALIGN) + d_2 * dg_stride_2
-                dg = tl.where(b < B, readout * tl.exp(g), 0.0)
-                tl.store(dg_ptrs, dg, t_mask & h_mask & d_mask_2, eviction_policy=EVICT_STORES)
-            if HAS_DQ:
-                # dq[t, h, d] = dquery * t6 + (-t10 if normalise else 0.0)
-                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN) + d_2 * dq_stride_2
-                dq = dquery * t5 if normalise else dquery
-                dq_out = tl.where(b < B, (-t10 if normalise else 0.0) + dq, 0.0).to(T)
-                tl.store(dq_ptrs, dq_out, t_mask & h_mask & d_mask_2, eviction_policy=EVICT_STORES)
-            if HAS_DK:
-                # dk[t, h, d] = dkey * t3 + t12
-                dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ALIGN) + d_2 * dk_stride_2
-                dk_out = tl.where(b < B, t12 + (dkey_2 * t2 if normalise else dkey_2), 0.0).to(T)
-                tl.store(dk_ptrs, dk_out, t_mask & h_mask & d_mask_2, eviction_policy=EVICT_STORES)
-    for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
-        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
-        t_mask = t < t_hi
-        readout_2_ptrs = readout_2_ptr + t * readout_2_stride_0 + h * readout_2_stride_1
-        readout_2 = tl.load(readout_2_ptrs, t_mask & h_mask)
-        if HAS_DBETA:
-            # dbeta[t, h] = sum(e: dchange * t4)
-            dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1
-            tl.store(dbeta_ptrs, tl.where(b < B, readout_2, 0.0).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["B", "N"])
@@ -2349,9 +1945,9 @@ def kimi_delta_attention_backward_dk_tokens_row(
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
     h_tiles, H, D, E, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr,
-    E_SECTORS: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr, HAS_DK: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr, HAS_DG: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr,
+    BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr,
+    OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr, HAS_DK: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DG: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers. Writes dk, dg, dbeta."""
     pid = tl.program_id(0).to(INT)
@@ -2364,7 +1960,7 @@ def kimi_delta_attention_backward_dk_tokens_row(
     d = tl.arange(0, BLOCK_D).to(INT)[None, None, :, None]
     d_mask = (d < D) | EVEN_D
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
-    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E) & (e < USED_E)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
         kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_h == 0))
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
@@ -2444,35 +2040,30 @@ def kimi_delta_attention_backward_dk_tokens_row(
 
     # let t4 = v[t, h, e] - sum(d: key * old)
     t4 = v - readout_3
+
+    # let t8 = dchange * beta[t, h]
     t7_term = tl.where(e_mask, t7 * t4 - dchange * tl.exp(g) * s_steps, 0.0)
-    total = tl.sum(t7_term, 3, keep_dims=True)
-
-    # let dkey = sum(e: t11)
-    dkey = tl.where(kl.multiple_of(E, ALIGN) > 0, total * beta, 0.0)
-
-    # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
-    total = tl.sum(tl.where(d_mask, dkey * k, 0.0), 2, keep_dims=True)
+    t8 = dchange * beta
 
     # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
     t2 = tl.rsqrt(total_2 + 1e-06)
-
-    # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
-    t12 = -(0.5 * total * t2 * t2 * t2 * (2.0 * k)) if normalise else 0.0
-
-    # let t8 = dchange * beta[t, h]
-    t8 = dchange * beta
 
     # let key = k[t, h, d] * t3
     key = k * t2 if normalise else k
 
     # let dold = t7 - t8 * key
     dold = t7 - t8 * key
+    total, total_2 = kl.sum_both(t7_term, tl.where(e_mask, dold * s_steps, 0.0), 3)
 
-    # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
-    total = tl.sum(tl.where(e_mask, dold * s_steps, 0.0), 3, keep_dims=True)
+    # let dkey = sum(e: t11)
+    dkey = tl.where(kl.multiple_of(E, ALIGN) > 0, total * beta, 0.0)
+
+    # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
+    total = tl.sum(tl.where(d_mask, dkey * k, 0.0), 2, keep_dims=True)
+    t12 = -(0.5 * total * t2 * t2 * t2 * (2.0 * k)) if normalise else 0.0
 
     # dbeta[t, h] = sum(e: dchange * t4)
-    total_2 = tl.sum(tl.where(e_mask, dchange * t4, 0.0), 3, keep_dims=True)
+    total = tl.sum(tl.where(e_mask, dchange * t4, 0.0), 3, keep_dims=True)
     if HAS_DK:
         # dk[t, h, d] = dkey * t3 + t12
         dk_ptrs = dk_ptr + t * dk_stride_0 + h * dk_stride_1 + d * dk_stride_2
@@ -2481,12 +2072,12 @@ def kimi_delta_attention_backward_dk_tokens_row(
     if HAS_DG:
         # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
         dg_ptrs = dg_ptr + t * dg_stride_0 + h * dg_stride_1 + d * dg_stride_2
-        dg = tl.where(t < cu, total * tl.exp(g), 0.0)
+        dg = tl.where(t < cu, total_2 * tl.exp(g), 0.0)
         tl.store(dg_ptrs, dg, t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES)
     if HAS_DBETA:
         # dbeta[t, h] = sum(e: dchange * t4)
         dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1
-        tl.store(dbeta_ptrs, tl.where(t < cu, total_2, 0.0).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
+        tl.store(dbeta_ptrs, tl.where(t < cu, total, 0.0).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["N", "B"])
@@ -2772,9 +2363,9 @@ def kimi_delta_attention_backward_dk_row(
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
     t_part_tiles, h_tiles, H, D, E, B, N, split_t,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
-    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
-    STAGES: tl.constexpr, HAS_DK: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DG: tl.constexpr,
-    HAS_DBETA: tl.constexpr, U: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DK: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_DG: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dk, dg, dbeta."""
     pid = tl.program_id(0).to(INT)
@@ -2786,7 +2377,7 @@ def kimi_delta_attention_backward_dk_row(
     d = tl.arange(0, BLOCK_D).to(INT)[None, None, :, None]
     d_mask = (d < D) | EVEN_D
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
-    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E) & (e < USED_E)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     kl.pdl_wait(OVERLAP)
 
     # No point of this tile is in the domain.
@@ -2878,35 +2469,30 @@ def kimi_delta_attention_backward_dk_row(
 
         # let t4 = v[t, h, e] - sum(d: key * old)
         t4 = v - readout_3
+
+        # let t8 = dchange * beta[t, h]
         t7_term = tl.where(e_mask, t7 * t4 - dchange * tl.exp(g) * s_steps, 0.0)
-        total = tl.sum(t7_term, 3, keep_dims=True)
-
-        # let dkey = sum(e: t11)
-        dkey = tl.where(kl.multiple_of(E, ALIGN) > 0, total * beta, 0.0)
-
-        # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
-        total = tl.sum(tl.where(d_mask, dkey * k, 0.0), 2, keep_dims=True)
+        t8 = dchange * beta
 
         # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
         t2 = tl.rsqrt(total_2 + 1e-06)
-
-        # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
-        t12 = -(0.5 * total * t2 * t2 * t2 * (2.0 * k)) if normalise else 0.0
-
-        # let t8 = dchange * beta[t, h]
-        t8 = dchange * beta
 
         # let key = k[t, h, d] * t3
         key = k * t2 if normalise else k
 
         # let dold = t7 - t8 * key
         dold = t7 - t8 * key
+        total, total_2 = kl.sum_both(t7_term, tl.where(e_mask, dold * s_steps, 0.0), 3)
 
-        # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
-        total = tl.sum(tl.where(e_mask, dold * s_steps, 0.0), 3, keep_dims=True)
+        # let dkey = sum(e: t11)
+        dkey = tl.where(kl.multiple_of(E, ALIGN) > 0, total * beta, 0.0)
+
+        # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
+        total = tl.sum(tl.where(d_mask, dkey * k, 0.0), 2, keep_dims=True)
+        t12 = -(0.5 * total * t2 * t2 * t2 * (2.0 * k)) if normalise else 0.0
 
         # dbeta[t, h] = sum(e: dchange * t4)
-        total_2 = tl.sum(tl.where(e_mask, dchange * t4, 0.0), 3, keep_dims=True)
+        total = tl.sum(tl.where(e_mask, dchange * t4, 0.0), 3, keep_dims=True)
         if HAS_DK:
             # dk[t, h, d] = dkey * t3 + t12
             dk_ptrs = dk_ptr + t * dk_stride_0 + h * dk_stride_1 + d * dk_stride_2
@@ -2915,12 +2501,12 @@ def kimi_delta_attention_backward_dk_row(
         if HAS_DG:
             # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
             dg_ptrs = dg_ptr + t * dg_stride_0 + h * dg_stride_1 + d * dg_stride_2
-            dg = tl.where(b < B, total * tl.exp(g), 0.0)
+            dg = tl.where(b < B, total_2 * tl.exp(g), 0.0)
             tl.store(dg_ptrs, dg, t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES)
         if HAS_DBETA:
             # dbeta[t, h] = sum(e: dchange * t4)
             dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1
-            tl.store(dbeta_ptrs, tl.where(b < B, total_2, 0.0).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
+            tl.store(dbeta_ptrs, tl.where(b < B, total, 0.0).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["B", "N", "split_t"])
@@ -3213,4 +2799,4 @@ def kimi_delta_attention_backward_dk_looped(
             tl.store(dbeta_ptrs, tl.where(b < B, total, 0.0).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(kimi_delta_attention_backward, DESCRIPTION, digest="3b652f1489c8")
+KERNEL = runtime.Kernel(kimi_delta_attention_backward, DESCRIPTION, digest="1b78ee96c17d")

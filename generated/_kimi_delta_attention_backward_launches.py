@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="kimi_delta_attention_backward",
-    digest="3b652f1489c8",
+    digest="1b78ee96c17d",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -59,8 +59,19 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="checkpointed_loop",
-            digest="7057458c72fa",
-            applies="next_power_of_2(D) <= 32768",
+            digest="e1eb300e0894",
+            applies=(
+                "next_power_of_2(D) <= 32768 and ((stride3.g == stride1.g * H * D or N == 1)"
+                " and (stride2.g == stride1.g * D or H == 1)"
+                " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                " and (stride2.dg == stride1.dg * D or H == 1)) and (stride3.q == stride2.q * H or N == 1)"
+                " and (stride3.k == stride2.k * H or N == 1)"
+                " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
+                " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                " or (stride2.g == stride1.g * D or H == 1)"
+                " and (not want_dg or stride2.dg == stride1.dg * D or H == 1))"
+            ),
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -156,256 +167,158 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
                 runtime.Knob(
                     "variant_2",
-                    ("tokens_row_flat", "tokens_flat", "tokens_row", "tokens", "split", "row", "looped"),
+                    ("tokens_row_flat", "tokens_flat", "split_flat"),
                     (
-                        "'tokens_row_flat' if (stride3.readout == stride1.readout * H * D or N == 1)"
-                        " and (stride2.readout == stride1.readout * D or H == 1)"
-                        " and (stride3.g == stride1.g * H * D or N == 1)"
+                        "'tokens_row_flat' if (stride3.g == stride1.g * H * D or N == 1)"
                         " and (stride2.g == stride1.g * D or H == 1)"
                         " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                        " and (stride2.dg == stride1.dg * D or H == 1)) and max(1, next_power_of_2(D)) <= 16384"
-                        " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_flat'"
-                        " if (stride3.readout == stride1.readout * H * D or N == 1)"
-                        " and (stride2.readout == stride1.readout * D or H == 1)"
-                        " and (stride3.g == stride1.g * H * D or N == 1)"
-                        " and (stride2.g == stride1.g * D or H == 1)"
+                        " and (stride2.dg == stride1.dg * D or H == 1)) and (stride3.q == stride2.q * H or N == 1)"
+                        " and (stride3.k == stride2.k * H or N == 1)"
+                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                        " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
+                        " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                        " and max(1, next_power_of_2(D)) <= 16384"
+                        " and (not divides(fit(64, max(16, 2 * D - 1)), D)"
+                        " or not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_flat'"
+                        " if (stride3.g == stride1.g * H * D or N == 1) and (stride2.g == stride1.g * D or H == 1)"
                         " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                        " and (stride2.dg == stride1.dg * D or H == 1))"
-                        " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_row'"
-                        " if max(1, next_power_of_2(D)) <= 16384"
-                        " and not ((stride3.readout == stride1.readout * H * D or N == 1)"
-                        " and (stride2.readout == stride1.readout * D or H == 1)"
-                        " and (stride3.g == stride1.g * H * D or N == 1)"
-                        " and (stride2.g == stride1.g * D or H == 1)"
+                        " and (stride2.dg == stride1.dg * D or H == 1)) and (stride3.q == stride2.q * H or N == 1)"
+                        " and (stride3.k == stride2.k * H or N == 1)"
+                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                        " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
+                        " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                        " and (not divides(fit(64, max(16, 2 * D - 1)), D)"
+                        " or not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
+                        " if (stride3.g == stride1.g * H * D or N == 1) and (stride2.g == stride1.g * D or H == 1)"
                         " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                        " and (stride2.dg == stride1.dg * D or H == 1))"
-                        " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens'"
-                        " if not ((stride3.readout == stride1.readout * H * D or N == 1)"
-                        " and (stride2.readout == stride1.readout * D or H == 1)"
-                        " and (stride3.g == stride1.g * H * D or N == 1)"
-                        " and (stride2.g == stride1.g * D or H == 1)"
+                        " and (stride2.dg == stride1.dg * D or H == 1)) and (stride3.q == stride2.q * H or N == 1)"
+                        " and (stride3.k == stride2.k * H or N == 1)"
+                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                        " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
+                        " and (not want_dk or stride3.dk == stride2.dk * H or N == 1) else 'tokens_flat'"
+                        " if (stride3.g == stride1.g * H * D or N == 1) and (stride2.g == stride1.g * D or H == 1)"
                         " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                        " and (stride2.dg == stride1.dg * D or H == 1))"
-                        " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_row_flat'"
-                        " if (stride3.readout == stride1.readout * H * D or N == 1)"
-                        " and (stride2.readout == stride1.readout * D or H == 1)"
-                        " and (stride3.g == stride1.g * H * D or N == 1)"
-                        " and (stride2.g == stride1.g * D or H == 1)"
-                        " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                        " and (stride2.dg == stride1.dg * D or H == 1)) else 'tokens_flat'"
-                        " if (stride3.readout == stride1.readout * H * D or N == 1)"
-                        " and (stride2.readout == stride1.readout * D or H == 1)"
-                        " and (stride3.g == stride1.g * H * D or N == 1)"
-                        " and (stride2.g == stride1.g * D or H == 1)"
-                        " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                        " and (stride2.dg == stride1.dg * D or H == 1)) else 'tokens_row'"
+                        " and (stride2.dg == stride1.dg * D or H == 1)) and (stride3.q == stride2.q * H or N == 1)"
+                        " and (stride3.k == stride2.k * H or N == 1)"
+                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                        " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
+                        " and (not want_dk or stride3.dk == stride2.dk * H or N == 1) else 'split_flat'"
+                        " if (stride2.g == stride1.g * D or H == 1)"
+                        " and (not want_dg or stride2.dg == stride1.dg * D or H == 1) else 'tokens_row_flat'"
                     ),
                     alternatives=(
                         (
-                            "'tokens_row_flat' if (stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
+                            "'tokens_row_flat' if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
                             " and max(1, next_power_of_2(D)) <= 16384"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_row_flat'"
-                            " if (stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
+                            " and (not divides(fit(64, max(16, 2 * D - 1)), D)"
+                            " or not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
+                            " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
                             " and max(1, next_power_of_2(D)) <= 16384"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_flat'"
-                            " if (stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
+                            " and (not divides(fit(64, max(16, 2 * D - 1)), D)"
+                            " or not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_flat'"
+                            " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_row'"
-                            " if max(1, next_power_of_2(D)) <= 16384"
-                            " and not ((stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not divides(fit(64, max(16, 2 * D - 1)), D)"
+                            " or not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
+                            " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens'"
-                            " if not ((stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1) else 'tokens_flat'"
+                            " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_row_flat'"
-                            " if (stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
-                            " and (stride2.g == stride1.g * D or H == 1)"
-                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                            " and (stride2.dg == stride1.dg * D or H == 1)) else 'tokens_flat'"
-                            " if (stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
-                            " and (stride2.g == stride1.g * D or H == 1)"
-                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                            " and (stride2.dg == stride1.dg * D or H == 1)) else 'tokens_row'"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1) else 'split_flat'"
+                            " if (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * D or H == 1) else 'tokens_row_flat'"
                         ),
                         (
-                            "'tokens_flat' if (stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
+                            "'tokens_flat' if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_row_flat'"
-                            " if (stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not divides(fit(64, max(16, 2 * D - 1)), D)"
+                            " or not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
+                            " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
                             " and max(1, next_power_of_2(D)) <= 16384"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_flat'"
-                            " if (stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
+                            " and (not divides(fit(64, max(16, 2 * D - 1)), D)"
+                            " or not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_flat'"
+                            " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_row'"
-                            " if max(1, next_power_of_2(D)) <= 16384"
-                            " and not ((stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not divides(fit(64, max(16, 2 * D - 1)), D)"
+                            " or not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
+                            " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens'"
-                            " if not ((stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1) else 'tokens_flat'"
+                            " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_row_flat'"
-                            " if (stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
-                            " and (stride2.g == stride1.g * D or H == 1)"
-                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                            " and (stride2.dg == stride1.dg * D or H == 1)) else 'tokens_flat'"
-                            " if (stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
-                            " and (stride2.g == stride1.g * D or H == 1)"
-                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                            " and (stride2.dg == stride1.dg * D or H == 1)) else 'tokens_row'"
-                        ),
-                        (
-                            "'tokens_row' if max(1, next_power_of_2(D)) <= 16384"
-                            " and not ((stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
-                            " and (stride2.g == stride1.g * D or H == 1)"
-                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                            " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_row_flat'"
-                            " if (stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
-                            " and (stride2.g == stride1.g * D or H == 1)"
-                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                            " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and max(1, next_power_of_2(D)) <= 16384"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_flat'"
-                            " if (stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
-                            " and (stride2.g == stride1.g * D or H == 1)"
-                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                            " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_row'"
-                            " if max(1, next_power_of_2(D)) <= 16384"
-                            " and not ((stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
-                            " and (stride2.g == stride1.g * D or H == 1)"
-                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                            " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens'"
-                            " if not ((stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
-                            " and (stride2.g == stride1.g * D or H == 1)"
-                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                            " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_row_flat'"
-                            " if (stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
-                            " and (stride2.g == stride1.g * D or H == 1)"
-                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                            " and (stride2.dg == stride1.dg * D or H == 1)) else 'tokens_flat'"
-                            " if (stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
-                            " and (stride2.g == stride1.g * D or H == 1)"
-                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                            " and (stride2.dg == stride1.dg * D or H == 1)) else 'tokens_row'"
-                        ),
-                        (
-                            "'tokens' if not ((stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
-                            " and (stride2.g == stride1.g * D or H == 1)"
-                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                            " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_row_flat'"
-                            " if (stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
-                            " and (stride2.g == stride1.g * D or H == 1)"
-                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                            " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and max(1, next_power_of_2(D)) <= 16384"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_flat'"
-                            " if (stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
-                            " and (stride2.g == stride1.g * D or H == 1)"
-                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                            " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_row'"
-                            " if max(1, next_power_of_2(D)) <= 16384"
-                            " and not ((stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
-                            " and (stride2.g == stride1.g * D or H == 1)"
-                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                            " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens'"
-                            " if not ((stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
-                            " and (stride2.g == stride1.g * D or H == 1)"
-                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                            " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_row_flat'"
-                            " if (stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
-                            " and (stride2.g == stride1.g * D or H == 1)"
-                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                            " and (stride2.dg == stride1.dg * D or H == 1)) else 'tokens_flat'"
-                            " if (stride3.readout == stride1.readout * H * D or N == 1)"
-                            " and (stride2.readout == stride1.readout * D or H == 1)"
-                            " and (stride3.g == stride1.g * H * D or N == 1)"
-                            " and (stride2.g == stride1.g * D or H == 1)"
-                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                            " and (stride2.dg == stride1.dg * D or H == 1)) else 'tokens_row'"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1) else 'split_flat'"
+                            " if (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * D or H == 1) else 'tokens_row_flat'"
                         ),
                     ),
                     group="_2",
@@ -423,113 +336,27 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("cache_2", ("default", "stream", "bypass"), "'default'", group="_2"),
                 runtime.Knob(
-                    "tile.d_2",
+                    "tile.h_d_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "1 if config.variant_2 == 'tokens_row_flat' else fit(D, 2 * gpu.tile)"
-                        " if config.variant_2 == 'tokens_flat'"
-                        " else fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
-                        " if config.variant_2 == 'tokens_row'"
-                        " else fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
-                        " if config.variant_2 == 'tokens' else fit(D, 2 * gpu.tile)"
-                        " if config.variant_2 == 'split' else 1 if config.variant_2 == 'row' else fit(D, 2 * gpu.tile)"
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else fit(H * D, 2 * gpu.tile)"
                     ),
                     alternatives=(
                         (
-                            "1 if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(D, 8192 if D > 8192 else 2 * gpu.tile)"
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
                             " if config.variant_2 == 'tokens_flat'"
-                            " else fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)), 64)"
-                            " if stride1.readout > 1 or stride1.g > 1"
-                            " or 4 * D < 3 * fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))) *"
-                            " cdiv(D, fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
-                            " if config.variant_2 == 'tokens_row'"
-                            " else fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)), 64)"
-                            " if stride1.readout > 1 or stride1.g > 1"
-                            " or 4 * D < 3 * fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))) *"
-                            " cdiv(D, fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
-                            " if config.variant_2 == 'tokens'"
-                            " else fit(D, min(2 * gpu.tile, 64) if stride1.readout > 1 or stride1.g > 1"
-                            " or 4 * D < 3 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                            " if config.variant_2 == 'split' else 1 if config.variant_2 == 'row'"
-                            " else fit(D, 8192 if D > 8192 else 2 * gpu.tile)"
+                            " else fit(H * D, min(2 * gpu.tile, 64) if stride1.readout > 1 or stride1.g > 1"
+                            " or 5 * H * D < 4 * fit(H * D, 2 * gpu.tile) * cdiv(H * D, fit(H * D, 2 * gpu.tile))"
+                            " else 2 * gpu.tile)"
                         ),
                         (
-                            "1 if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(D, 16384 if D > 8192 else 2 * gpu.tile)"
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
                             " if config.variant_2 == 'tokens_flat'"
-                            " else fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)), 64)"
-                            " if stride1.readout > 1 or stride1.g > 1"
-                            " or 4 * D < 3 * fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))) *"
-                            " cdiv(D, fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
-                            " if config.variant_2 == 'tokens_row'"
-                            " else fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)), 64)"
-                            " if stride1.readout > 1 or stride1.g > 1"
-                            " or 4 * D < 3 * fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))) *"
-                            " cdiv(D, fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
-                            " if config.variant_2 == 'tokens'"
-                            " else fit(D, min(2 * gpu.tile, 64) if stride1.readout > 1 or stride1.g > 1"
-                            " or 4 * D < 3 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                            " if config.variant_2 == 'split' else 1 if config.variant_2 == 'row'"
-                            " else fit(D, 8192 if D > 8192 else 2 * gpu.tile)"
-                        ),
-                        (
-                            "1 if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(D, 32768 if D > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens_flat'"
-                            " else fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)), 64)"
-                            " if stride1.readout > 1 or stride1.g > 1"
-                            " or 4 * D < 3 * fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))) *"
-                            " cdiv(D, fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
-                            " if config.variant_2 == 'tokens_row'"
-                            " else fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)), 64)"
-                            " if stride1.readout > 1 or stride1.g > 1"
-                            " or 4 * D < 3 * fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))) *"
-                            " cdiv(D, fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
-                            " if config.variant_2 == 'tokens'"
-                            " else fit(D, min(2 * gpu.tile, 64) if stride1.readout > 1 or stride1.g > 1"
-                            " or 4 * D < 3 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                            " if config.variant_2 == 'split' else 1 if config.variant_2 == 'row'"
-                            " else fit(D, 8192 if D > 8192 else 2 * gpu.tile)"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "tile.h_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(H, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // next_power_of_2(D))"
-                        " if config.variant_2 == 'tokens_row_flat'"
-                        " else fit(H, min(2 * gpu.tile // tile.d_2, H * N // (2 * gpu.sms)))"
-                        " if config.variant_2 == 'tokens_flat'"
-                        " else fit(H, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // tile.d_2)"
-                        " if config.variant_2 == 'tokens_row'"
-                        " else fit(H, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // tile.d_2)"
-                        " if config.variant_2 == 'tokens' else fit(H, 2 * gpu.tile // tile.d_2)"
-                        " if config.variant_2 == 'split' else fit(H, 2 * gpu.tile // next_power_of_2(D))"
-                        " if config.variant_2 == 'row' else fit(H, 2 * gpu.tile // tile.d_2)"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(H, min(min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // next_power_of_2(D),"
-                            " gpu.tile // 2 // next_power_of_2(D))) if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(H, min(2 * gpu.tile // tile.d_2, gpu.tile // 2 // tile.d_2, H * N //"
-                            " (2 * gpu.sms))) if config.variant_2 == 'tokens_flat'"
-                            " else fit(H, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // tile.d_2)"
-                            " if config.variant_2 == 'tokens_row'"
-                            " else fit(H, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // tile.d_2)"
-                            " if config.variant_2 == 'tokens' else fit(H, 2 * gpu.tile // tile.d_2)"
-                            " if config.variant_2 == 'split'"
-                            " else fit(H, min(2 * gpu.tile // next_power_of_2(D), gpu.tile // 2 //"
-                            " next_power_of_2(D))) if config.variant_2 == 'row'"
-                            " else fit(H, min(2 * gpu.tile // tile.d_2, gpu.tile // 2 // tile.d_2))"
+                            " else fit(H * D, min(2 * gpu.tile, 64 if 8 * H * D >= 448 * cdiv(H * D, 64) else 32"
+                            " if 8 * H * D >= 224 * cdiv(H * D, 32) else 16)"
+                            " if 5 * H * D < 4 * fit(H * D, 2 * gpu.tile) * cdiv(H * D, fit(H * D, 2 * gpu.tile))"
+                            " else 2 * gpu.tile)"
                         ),
                     ),
                     group="_2",
@@ -538,63 +365,8 @@ DESCRIPTION = runtime.Description(
                     "tile.t_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(N, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) //"
-                        " (tile.h_2 * next_power_of_2(D))) if config.variant_2 == 'tokens_row_flat'"
-                        " else fit(N, min(2 * gpu.tile // (tile.h_2 * tile.d_2), N * cdiv(H, tile.h_2) //"
-                        " (2 * gpu.sms))) if config.variant_2 == 'tokens_flat'"
-                        " else fit(N, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // (tile.h_2 * tile.d_2))"
-                        " if config.variant_2 == 'tokens_row'"
-                        " else fit(N, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // (tile.h_2 * tile.d_2))"
-                        " if config.variant_2 == 'tokens'"
-                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h_2 * tile.d_2))"
-                        " if config.variant_2 == 'split' else"
-                        " fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h_2 * next_power_of_2(D)))"
-                        " if config.variant_2 == 'row' else"
-                        " fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h_2 * tile.d_2))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(N, min(min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) //"
-                            " (tile.h_2 * next_power_of_2(D)), gpu.tile // 2 // (tile.h_2 * next_power_of_2(D))))"
-                            " if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(N, min(2 * gpu.tile // (tile.h_2 * tile.d_2), gpu.tile // 2 //"
-                            " (tile.h_2 * tile.d_2), N * cdiv(H, tile.h_2) // (2 * gpu.sms)))"
-                            " if config.variant_2 == 'tokens_flat'"
-                            " else fit(N, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) //"
-                            " (tile.h_2 * tile.d_2)) if config.variant_2 == 'tokens_row'"
-                            " else fit(N, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) //"
-                            " (tile.h_2 * tile.d_2)) if config.variant_2 == 'tokens'"
-                            " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h_2 * tile.d_2))"
-                            " if config.variant_2 == 'split'"
-                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.h_2 * next_power_of_2(D)),"
-                            " gpu.tile // 2 // (tile.h_2 * next_power_of_2(D)))) if config.variant_2 == 'row'"
-                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.h_2 * tile.d_2), gpu.tile // 2 //"
-                            " (tile.h_2 * tile.d_2)))"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "stages_2",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if config.variant_2 == 'tokens_row_flat'"
-                        " else (1 if (4 if gcd(16, N * H * D) < 4 and tile.t_h_d_2 >= 512 and N * H * D > 0"
-                        " and stride1.readout == 1 and aligned.readout > 0 and stride1.g == 1 and aligned.g > 0"
-                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0) else 1) > 1 else 3"
-                        " if launch.elements_tokens_flat_2 <= 2048 else 1) if config.variant_2 == 'tokens_flat'"
-                        " else 1 if config.variant_2 == 'tokens_row'"
-                        " else (1 if (4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
-                        " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
-                        " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
-                        " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
-                        " and stride2.g % 4 == stride2.readout % 4"
-                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
-                        " and (stride3.dg if want_dg else 0) >= 0"
-                        " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
-                        " and (stride2.dg if want_dg else 0) >= 0"
-                        " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1) > 1 else 3"
-                        " if launch.elements_tokens_2 <= 2048 else 1) if config.variant_2 == 'tokens' else 1"
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // tile.h_d_2)"
                     ),
                     group="_2",
                 ),
@@ -603,64 +375,60 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
                         "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
-                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
-                        " else fit(cdiv(N, tile.t_2), 4 * gpu.sms //"
-                        " max(cdiv(H, tile.h_2) * cdiv(D, tile.d_2) * (B + 1), 1)) if config.variant_2 == 'split'"
-                        " else fit(cdiv(N, tile.t_2), 2 * gpu.sms // max(cdiv(H, tile.h_2) * (B + 1), 1))"
-                        " if config.variant_2 == 'row' else"
-                        " fit(cdiv(N, tile.t_2), 4 * gpu.sms // max(cdiv(H, tile.h_2) * (B + 1), 1))"
+                        " else fit(cdiv(N, tile.t_2), 4 * gpu.sms // max((B + 1) * cdiv(H * D, tile.h_d_2), 1))"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'tokens_row_flat' else 1"
-                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
-                            " else 1 if config.variant_2 == 'tokens'"
+                            " if config.variant_2 == 'tokens_flat'"
                             " else fit(cdiv(N, tile.t_2), 4 *"
-                            " (4 * gpu.sms // max(cdiv(H, tile.h_2) * cdiv(D, tile.d_2) * (B + 1), 1)))"
-                            " if config.variant_2 == 'split'"
-                            " else fit(cdiv(N, tile.t_2), 4 * (2 * gpu.sms // max(cdiv(H, tile.h_2) * (B + 1), 1)))"
-                            " if config.variant_2 == 'row' else"
-                            " fit(cdiv(N, tile.t_2), 4 * (4 * gpu.sms // max(cdiv(H, tile.h_2) * (B + 1), 1)))"
+                            " (4 * gpu.sms // max((B + 1) * cdiv(H * D, tile.h_d_2), 1)))"
                         ),
                     ),
                     group="_2",
                 ),
                 runtime.Knob(
-                    "warps_2",
-                    (1, 2, 4, 8, 16, 32),
+                    "tile.d_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(16, max(launch.elements_tokens_row_flat_2 // 512,"
-                        " min(launch.elements_tokens_row_flat_2 // 128, 4)))"
-                        " if config.variant_2 == 'tokens_row_flat'"
-                        " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
-                        " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
-                        " else fit(16, max(launch.elements_tokens_row_2 // 512,"
-                        " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
-                        " else fit(16, max(launch.elements_tokens_2 // 512, min(launch.elements_tokens_2 // 128, 4)))"
-                        " if config.variant_2 == 'tokens'"
-                        " else (fit(32, launch.elements_split_2 // 1024) if gpu.tile < launch.elements_split_2"
-                        " else fit(16, max(launch.elements_split_2 // 512, min(launch.elements_split_2 // 128, 4))))"
-                        " if config.variant_2 == 'split' else"
-                        " (fit(32, launch.elements_row_2 // 1024) if gpu.tile < launch.elements_row_2"
-                        " else fit(16, max(launch.elements_row_2 // 512, min(launch.elements_row_2 // 128, 4))))"
-                        " if config.variant_2 == 'row' else fit(32, launch.elements_looped_2 // 1024)"
-                        " if gpu.tile < launch.elements_looped_2"
-                        " else fit(16, max(launch.elements_looped_2 // 512, min(launch.elements_looped_2 // 128, 4)))"
+                        "1 if config.variant_2 == 'tokens_row_flat' else fit(D, 2 * gpu.tile)"
+                        " if config.variant_2 == 'tokens_flat' else fit(D, 2 * gpu.tile // tile.t_2)"
                     ),
                     alternatives=(
                         (
-                            "fit(16, max(launch.elements_tokens_row_flat_2 // 512,"
-                            " min(launch.elements_tokens_row_flat_2 // 128, 4)))"
-                            " if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
-                            " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
-                            " else fit(16, max(launch.elements_tokens_row_2 // 512,"
-                            " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
-                            " else fit(16, max(launch.elements_tokens_2 // 512,"
-                            " min(launch.elements_tokens_2 // 128, 4))) if config.variant_2 == 'tokens'"
-                            " else fit(32, launch.elements_split_2 // 1024) if config.variant_2 == 'split'"
-                            " else fit(32, launch.elements_row_2 // 1024) if config.variant_2 == 'row'"
-                            " else fit(32, launch.elements_looped_2 // 1024)"
+                            "1 if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(D, 8192 if D > 8192 else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(D, 8192 if D > 8192 else 2 * gpu.tile // tile.t_2)"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(D, 16384 if D > 8192 else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(D, min(2 * gpu.tile // tile.t_2, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.t_2) *"
+                            " cdiv(D, fit(D, 2 * gpu.tile // tile.t_2)) else 2 * gpu.tile // tile.t_2)"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(D, 32768 if D > 8192 else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(D, min(2 * gpu.tile // tile.t_2, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.t_2) *"
+                            " cdiv(D, fit(D, 2 * gpu.tile // tile.t_2)) else 2 * gpu.tile // tile.t_2)"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(D, min(2 * gpu.tile // tile.t_2, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.t_2) *"
+                            " cdiv(D, fit(D, 2 * gpu.tile // tile.t_2)) else 2 * gpu.tile // tile.t_2)"
                         ),
                     ),
                     group="_2",
@@ -675,32 +443,84 @@ DESCRIPTION = runtime.Description(
                         " else (('late' if cdiv(N * H * D, tile.t_h_d_2) * tile.t_h_d_2 > 16384 * gpu.sms"
                         " and cdiv(N * H * D, tile.t_h_d_2) * tile.t_h_d_2 <= 32768 * gpu.sms else 'prefetch')"
                         " if gpu.pdl else 'none') if config.variant_2 == 'tokens_flat'"
-                        " else (('late' if cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * cdiv(D, tile.d_2) * tile.t_2 *"
-                        " tile.h_2 * tile.d_2 > 16384 * gpu.sms"
-                        " and cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * cdiv(D, tile.d_2) * tile.t_2 * tile.h_2 *"
-                        " tile.d_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
-                        " if config.variant_2 == 'tokens_row'"
-                        " else (('late' if cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * cdiv(D, tile.d_2) * tile.t_2 *"
-                        " tile.h_2 * tile.d_2 > 16384 * gpu.sms"
-                        " and cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * cdiv(D, tile.d_2) * tile.t_2 * tile.h_2 *"
-                        " tile.d_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
-                        " if config.variant_2 == 'tokens'"
-                        " else (('late' if (cdiv(H, tile.h_2) * cdiv(D, tile.d_2) * (B + 1) * split.t_2 * tile.t_2 *"
-                        " tile.h_2 * tile.d_2 > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2) > 2)"
-                        " and cdiv(H, tile.h_2) * cdiv(D, tile.d_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 *"
-                        " tile.d_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
-                        " if config.variant_2 == 'split' else"
-                        " (('late' if (cdiv(H, tile.h_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 *"
-                        " next_power_of_2(D) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2) > 2)"
-                        " and cdiv(H, tile.h_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 * next_power_of_2(D) <="
-                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'row'"
-                        " else ('late' if (cdiv(H, tile.h_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 * tile.d_2 >"
-                        " 16384 * gpu.sms or max(cdiv(D, tile.d_2),"
-                        " cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)) > 2)"
-                        " and cdiv(H, tile.h_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 * tile.d_2 <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " else ('late' if ((B + 1) * cdiv(H * D, tile.h_d_2) * split.t_2 * tile.t_2 * tile.h_d_2 >"
+                        " 16384 * gpu.sms or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2) > 2)"
+                        " and (B + 1) * cdiv(H * D, tile.h_d_2) * split.t_2 * tile.t_2 * tile.h_d_2 <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.t_h_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(N * H, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // next_power_of_2(D))"
+                        " if config.variant_2 == 'tokens_row_flat'"
+                        " else fit(N * H, min(2 * gpu.tile // tile.d_2, N * H // (2 * gpu.sms)))"
+                        " if config.variant_2 == 'tokens_flat' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(N * H, min(min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // next_power_of_2(D),"
+                            " gpu.tile // 2 // next_power_of_2(D))) if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(N * H, min(2 * gpu.tile // tile.d_2, gpu.tile // 2 // tile.d_2, N * H //"
+                            " (2 * gpu.sms))) if config.variant_2 == 'tokens_flat' else 1"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.h_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else fit(H, min(2 * gpu.tile // (tile.t_2 * tile.d_2), H * (B + 1) // (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(H, min(2 * gpu.tile // (tile.t_2 * tile.d_2), gpu.tile // 2 //"
+                            " (tile.t_2 * tile.d_2), H * (B + 1) // (2 * gpu.sms)))"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "stages_2",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat'"
+                        " else (1 if (4 if gcd(16, N * H * D) < 4 and tile.t_h_d_2 >= 512 and N * H * D > 0"
+                        " and stride1.readout == 1 and aligned.readout > 0 and stride1.g == 1 and aligned.g > 0"
+                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0) else 1) > 1 else 3"
+                        " if launch.elements_tokens_flat_2 <= 2048 else 1) if config.variant_2 == 'tokens_flat' else 1"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "warps_2",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(16, max(launch.elements_tokens_row_flat_2 // 512,"
+                        " min(launch.elements_tokens_row_flat_2 // 128, 4)))"
+                        " if config.variant_2 == 'tokens_row_flat'"
+                        " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
+                        " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
+                        " else fit(32, launch.elements_split_flat_2 // 1024)"
+                        " if gpu.tile < launch.elements_split_flat_2"
+                        " else fit(16, max(launch.elements_split_flat_2 // 512,"
+                        " min(launch.elements_split_flat_2 // 128, 4)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(16, max(launch.elements_tokens_row_flat_2 // 512,"
+                            " min(launch.elements_tokens_row_flat_2 // 128, 4)))"
+                            " if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
+                            " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
+                            " else fit(32, launch.elements_split_flat_2 // 1024)"
+                        ),
                     ),
                     group="_2",
                 ),
@@ -771,198 +591,100 @@ DESCRIPTION = runtime.Description(
                 " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
                 " (0.0 + (estimate.part0_tokens_row_flat_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_row_flat_2 +"
-                " estimate.part2_tokens_row_flat_2 *"
-                " max(1.0 - estimate.part3_tokens_row_flat_2 / max(estimate.part2_tokens_row_flat_2, 1.0), 0.0) +"
-                " estimate.part2_tokens_row_flat_2 + (0.0 + (estimate.part2_tokens_row_flat_2 if want_dg else 0.0))) /"
-                " rate.memory, estimate.part20_tokens_row_flat_2, estimate.part26_tokens_row_flat_2,"
-                " (estimate.part27_tokens_row_flat_2 *"
-                " (estimate.part28_tokens_row_flat_2 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part25_tokens_row_flat_2 * estimate.part29_tokens_row_flat_2 +"
-                " estimate.part19_tokens_row_flat_2) +"
-                " max(estimate.part27_tokens_row_flat_2 * estimate.part28_tokens_row_flat_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part30_tokens_row_flat_2) + fitted.nest_not_overlapped"
-                " * (estimate.part20_tokens_row_flat_2 + estimate.part26_tokens_row_flat_2 +"
-                " estimate.part30_tokens_row_flat_2) if want_dg else 0.0) +"
+                " estimate.part4_tokens_row_flat_2 + estimate.part2_tokens_row_flat_2 +"
+                " (0.0 + (estimate.part2_tokens_row_flat_2 if want_dg else 0.0))) / rate.memory,"
+                " estimate.part21_tokens_row_flat_2, estimate.part27_tokens_row_flat_2,"
+                " (estimate.part28_tokens_row_flat_2 *"
+                " (estimate.part29_tokens_row_flat_2 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part26_tokens_row_flat_2 * estimate.part30_tokens_row_flat_2 +"
+                " estimate.part20_tokens_row_flat_2) +"
+                " max(estimate.part28_tokens_row_flat_2 * estimate.part29_tokens_row_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part31_tokens_row_flat_2) + fitted.nest_not_overlapped"
+                " * (estimate.part21_tokens_row_flat_2 + estimate.part27_tokens_row_flat_2 +"
+                " estimate.part31_tokens_row_flat_2) if want_dg else 0.0) +"
                 " (estimate.part0_tokens_row_flat_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_row_flat_2 *"
                 " max(1.0 - estimate.part3_tokens_row_flat_2 / max(estimate.part1_tokens_row_flat_2, 1.0), 0.0) +"
-                " float(estimate.part31_tokens_row_flat_2 * 4) *"
-                " max(1.0 - estimate.part3_tokens_row_flat_2 / max(float(estimate.part31_tokens_row_flat_2 * 4), 1.0),"
-                " 0.0) + estimate.part33_tokens_row_flat_2 + float(estimate.part32_tokens_row_flat_2 * bytes_of(T)) +"
-                " estimate.part33_tokens_row_flat_2 + float(estimate.part32_tokens_row_flat_2 * bytes_of(T)) +"
-                " (0.0 + (float(estimate.part31_tokens_row_flat_2 * bytes_of(U)) if want_dbeta else 0.0) +"
-                " (float(estimate.part32_tokens_row_flat_2 * bytes_of(T)) if want_dq else 0.0) +"
-                " (float(estimate.part32_tokens_row_flat_2 * bytes_of(T)) if want_dk else 0.0))) / rate.memory,"
-                " estimate.part56_tokens_row_flat_2, estimate.part76_tokens_row_flat_2,"
-                " (estimate.part77_tokens_row_flat_2 *"
-                " (estimate.part28_tokens_row_flat_2 * fitted.nest_memory_latency +"
+                " estimate.part32_tokens_row_flat_2 *"
+                " max(1.0 - estimate.part3_tokens_row_flat_2 / max(estimate.part32_tokens_row_flat_2, 1.0), 0.0) +"
+                " estimate.part4_tokens_row_flat_2 + estimate.part33_tokens_row_flat_2 +"
+                " estimate.part4_tokens_row_flat_2 + estimate.part33_tokens_row_flat_2 +"
+                " (0.0 + (float(N * H * bytes_of(U)) if want_dbeta else 0.0) +"
+                " (estimate.part33_tokens_row_flat_2 if want_dq else 0.0) +"
+                " (estimate.part33_tokens_row_flat_2 if want_dk else 0.0))) / rate.memory,"
+                " estimate.part59_tokens_row_flat_2, estimate.part74_tokens_row_flat_2,"
+                " (estimate.part75_tokens_row_flat_2 *"
+                " (estimate.part29_tokens_row_flat_2 * fitted.nest_memory_latency +"
                 " (0.0 + 1.0 * (0.0 + log2(float(estimate.part48_tokens_row_flat_2)) * 1.0 +"
                 " log2(float(estimate.part48_tokens_row_flat_2)) * 1.0 +"
                 " log2(float(estimate.part48_tokens_row_flat_2)) * 1.0 +"
                 " log2(float(estimate.part48_tokens_row_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part75_tokens_row_flat_2 * estimate.part29_tokens_row_flat_2 +"
-                " estimate.part55_tokens_row_flat_2) +"
-                " max(estimate.part77_tokens_row_flat_2 * estimate.part28_tokens_row_flat_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part78_tokens_row_flat_2) + fitted.nest_not_overlapped"
-                " * (estimate.part56_tokens_row_flat_2 + estimate.part76_tokens_row_flat_2 +"
-                " estimate.part78_tokens_row_flat_2) if want_dbeta or want_dq or want_dk else 0.0)"
+                " estimate.part73_tokens_row_flat_2 * estimate.part30_tokens_row_flat_2 +"
+                " estimate.part58_tokens_row_flat_2) +"
+                " max(estimate.part75_tokens_row_flat_2 * estimate.part29_tokens_row_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part76_tokens_row_flat_2) + fitted.nest_not_overlapped"
+                " * (estimate.part59_tokens_row_flat_2 + estimate.part74_tokens_row_flat_2 +"
+                " estimate.part76_tokens_row_flat_2) if want_dbeta or want_dq or want_dk else 0.0)"
                 " if config.variant_2 == 'tokens_row_flat'"
                 " else 0.0 + (estimate.part0_tokens_flat_2 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_flat_2 + estimate.part2_tokens_flat_2 *"
-                " max(1.0 - estimate.part3_tokens_flat_2 / max(estimate.part2_tokens_flat_2, 1.0), 0.0) +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_flat_2 + estimate.part4_tokens_flat_2 +"
                 " estimate.part2_tokens_flat_2 + (0.0 + (estimate.part2_tokens_flat_2 if want_dg else 0.0))) /"
-                " rate.memory, estimate.part20_tokens_flat_2, estimate.part26_tokens_flat_2,"
-                " (estimate.part27_tokens_flat_2 * ((0.0 + estimate.part28_tokens_flat_2) * fitted.nest_memory_latency"
-                " + 0.0 * fitted.nest_shuffle_latency + estimate.part25_tokens_flat_2 * estimate.part29_tokens_flat_2"
-                " + estimate.part19_tokens_flat_2) +"
-                " max(estimate.part27_tokens_flat_2 * (0.0 + estimate.part28_tokens_flat_2) - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part30_tokens_flat_2) + fitted.nest_not_overlapped *"
-                " (estimate.part20_tokens_flat_2 + estimate.part26_tokens_flat_2 + estimate.part30_tokens_flat_2)"
+                " rate.memory, estimate.part21_tokens_flat_2, estimate.part27_tokens_flat_2,"
+                " (estimate.part28_tokens_flat_2 * ((0.0 + estimate.part29_tokens_flat_2) * fitted.nest_memory_latency"
+                " + 0.0 * fitted.nest_shuffle_latency + estimate.part26_tokens_flat_2 * estimate.part30_tokens_flat_2"
+                " + estimate.part20_tokens_flat_2) +"
+                " max(estimate.part28_tokens_flat_2 * (0.0 + estimate.part29_tokens_flat_2) - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part31_tokens_flat_2) + fitted.nest_not_overlapped *"
+                " (estimate.part21_tokens_flat_2 + estimate.part27_tokens_flat_2 + estimate.part31_tokens_flat_2)"
                 " if want_dg else 0.0) + (estimate.part0_tokens_flat_2 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part61_tokens_flat_2 + estimate.part62_tokens_flat_2 +"
-                " estimate.part61_tokens_flat_2 + estimate.part62_tokens_flat_2 + estimate.part1_tokens_flat_2 *"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part64_tokens_flat_2 + estimate.part66_tokens_flat_2 +"
+                " estimate.part64_tokens_flat_2 + estimate.part66_tokens_flat_2 + estimate.part1_tokens_flat_2 *"
                 " max(1.0 - estimate.part3_tokens_flat_2 / max(estimate.part1_tokens_flat_2, 1.0), 0.0) +"
-                " float(estimate.part63_tokens_flat_2 * 4) *"
-                " max(1.0 - estimate.part3_tokens_flat_2 / max(float(estimate.part63_tokens_flat_2 * 4), 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part31_tokens_flat_2 * bytes_of(T)) if want_dq else 0.0) +"
-                " (float(estimate.part31_tokens_flat_2 * bytes_of(T)) if want_dk else 0.0) +"
-                " (float(estimate.part63_tokens_flat_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
-                " estimate.part70_tokens_flat_2, estimate.part94_tokens_flat_2,"
-                " (estimate.part95_tokens_flat_2 * (estimate.part97_tokens_flat_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part41_tokens_flat_2)) * 1.0 +"
-                " log2(float(estimate.part41_tokens_flat_2)) * 1.0 + log2(float(estimate.part41_tokens_flat_2)) * 1.0"
-                " + log2(float(estimate.part41_tokens_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part93_tokens_flat_2 * estimate.part29_tokens_flat_2 + estimate.part69_tokens_flat_2) +"
-                " max(estimate.part95_tokens_flat_2 * estimate.part97_tokens_flat_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part98_tokens_flat_2) + fitted.nest_not_overlapped *"
-                " (estimate.part70_tokens_flat_2 + estimate.part94_tokens_flat_2 + estimate.part98_tokens_flat_2)"
+                " estimate.part67_tokens_flat_2 * max(1.0 - estimate.part3_tokens_flat_2 /"
+                " max(estimate.part67_tokens_flat_2, 1.0), 0.0) +"
+                " (0.0 + (estimate.part65_tokens_flat_2 if want_dq else 0.0) +"
+                " (estimate.part65_tokens_flat_2 if want_dk else 0.0) +"
+                " (float(N * H * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory, estimate.part74_tokens_flat_2,"
+                " estimate.part92_tokens_flat_2, (estimate.part93_tokens_flat_2 *"
+                " (estimate.part95_tokens_flat_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42_tokens_flat_2)) * 1.0 +"
+                " log2(float(estimate.part42_tokens_flat_2)) * 1.0 + log2(float(estimate.part42_tokens_flat_2)) * 1.0"
+                " + log2(float(estimate.part42_tokens_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part91_tokens_flat_2 * estimate.part30_tokens_flat_2 + estimate.part73_tokens_flat_2) +"
+                " max(estimate.part93_tokens_flat_2 * estimate.part95_tokens_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part96_tokens_flat_2) + fitted.nest_not_overlapped *"
+                " (estimate.part74_tokens_flat_2 + estimate.part92_tokens_flat_2 + estimate.part96_tokens_flat_2)"
                 " if want_dbeta or want_dq or want_dk else 0.0) if config.variant_2 == 'tokens_flat'"
-                " else 0.0 + (estimate.part0_tokens_row_2 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_row_2 + estimate.part2_tokens_row_2 *"
-                " max(1.0 - estimate.part3_tokens_row_2 / max(estimate.part2_tokens_row_2, 1.0), 0.0) +"
-                " estimate.part2_tokens_row_2 + (0.0 + (estimate.part2_tokens_row_2 if want_dg else 0.0))) /"
-                " rate.memory, estimate.part22_tokens_row_2, estimate.part32_tokens_row_2,"
-                " (estimate.part33_tokens_row_2 * (estimate.part34_tokens_row_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part31_tokens_row_2 * estimate.part35_tokens_row_2 +"
-                " estimate.part21_tokens_row_2) + max(estimate.part33_tokens_row_2 * estimate.part34_tokens_row_2 -"
-                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part36_tokens_row_2) +"
-                " fitted.nest_not_overlapped * (estimate.part22_tokens_row_2 + estimate.part32_tokens_row_2 +"
-                " estimate.part36_tokens_row_2) if want_dg else 0.0) +"
-                " (estimate.part0_tokens_row_2 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1_tokens_row_2 *"
-                " max(1.0 - estimate.part3_tokens_row_2 / max(estimate.part1_tokens_row_2, 1.0), 0.0) +"
-                " float(estimate.part37_tokens_row_2 * 4) *"
-                " max(1.0 - estimate.part3_tokens_row_2 / max(float(estimate.part37_tokens_row_2 * 4), 1.0), 0.0) +"
-                " estimate.part39_tokens_row_2 + float(estimate.part38_tokens_row_2 * bytes_of(T)) +"
-                " estimate.part39_tokens_row_2 + float(estimate.part38_tokens_row_2 * bytes_of(T)) +"
-                " (0.0 + (float(estimate.part37_tokens_row_2 * bytes_of(U)) if want_dbeta else 0.0) +"
-                " (float(estimate.part38_tokens_row_2 * bytes_of(T)) if want_dq else 0.0) +"
-                " (float(estimate.part38_tokens_row_2 * bytes_of(T)) if want_dk else 0.0))) / rate.memory,"
-                " estimate.part59_tokens_row_2, estimate.part79_tokens_row_2,"
-                " (estimate.part80_tokens_row_2 * (estimate.part34_tokens_row_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part51_tokens_row_2)) * 1.0 +"
-                " log2(float(estimate.part51_tokens_row_2)) * 1.0 + log2(float(estimate.part51_tokens_row_2)) * 1.0 +"
-                " log2(float(estimate.part51_tokens_row_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part78_tokens_row_2 * estimate.part35_tokens_row_2 + estimate.part58_tokens_row_2) +"
-                " max(estimate.part80_tokens_row_2 * estimate.part34_tokens_row_2 - 1.0, 0.0) * fitted.nest_queueing)"
-                " / rate.clock, estimate.part81_tokens_row_2) + fitted.nest_not_overlapped *"
-                " (estimate.part59_tokens_row_2 + estimate.part79_tokens_row_2 + estimate.part81_tokens_row_2)"
-                " if want_dbeta or want_dq or want_dk else 0.0) if config.variant_2 == 'tokens_row'"
-                " else 0.0 + (estimate.part0_tokens_2 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_2 + estimate.part2_tokens_2 *"
-                " max(1.0 - estimate.part3_tokens_2 / max(estimate.part2_tokens_2, 1.0), 0.0) +"
-                " estimate.part2_tokens_2 + (0.0 + (estimate.part2_tokens_2 if want_dg else 0.0))) / rate.memory,"
-                " estimate.part23_tokens_2, estimate.part33_tokens_2,"
-                " (estimate.part34_tokens_2 * ((0.0 + estimate.part35_tokens_2) * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part32_tokens_2 * estimate.part36_tokens_2 +"
-                " estimate.part22_tokens_2) + max(estimate.part34_tokens_2 * (0.0 + estimate.part35_tokens_2) - 1.0,"
-                " 0.0) * fitted.nest_queueing) / rate.clock, estimate.part37_tokens_2) + fitted.nest_not_overlapped *"
-                " (estimate.part23_tokens_2 + estimate.part33_tokens_2 + estimate.part37_tokens_2) if want_dg"
-                " else 0.0) + (estimate.part0_tokens_2 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part63_tokens_2 + estimate.part64_tokens_2 +"
-                " estimate.part63_tokens_2 + estimate.part64_tokens_2 + estimate.part1_tokens_2 *"
-                " max(1.0 - estimate.part3_tokens_2 / max(estimate.part1_tokens_2, 1.0), 0.0) +"
-                " float(estimate.part65_tokens_2 * 4) *"
-                " max(1.0 - estimate.part3_tokens_2 / max(float(estimate.part65_tokens_2 * 4), 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part38_tokens_2 * bytes_of(T)) if want_dq else 0.0) +"
-                " (float(estimate.part38_tokens_2 * bytes_of(T)) if want_dk else 0.0) +"
-                " (float(estimate.part65_tokens_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
-                " estimate.part72_tokens_2, estimate.part95_tokens_2,"
-                " (estimate.part96_tokens_2 * (estimate.part98_tokens_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part99_tokens_2 + estimate.part99_tokens_2 + estimate.part99_tokens_2 +"
-                " estimate.part99_tokens_2)) * fitted.nest_shuffle_latency + estimate.part94_tokens_2 *"
-                " estimate.part36_tokens_2 + estimate.part71_tokens_2) +"
-                " max(estimate.part96_tokens_2 * estimate.part98_tokens_2 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part100_tokens_2) + fitted.nest_not_overlapped *"
-                " (estimate.part72_tokens_2 + estimate.part95_tokens_2 + estimate.part100_tokens_2) if want_dbeta"
-                " or want_dq or want_dk else 0.0) if config.variant_2 == 'tokens'"
-                " else 0.0 + (estimate.part0_split_2 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_split_2 *"
-                " max(1.0 - estimate.part2_split_2 / max(estimate.part1_split_2, 1.0), 0.0) + estimate.part1_split_2 +"
-                " (0.0 + (estimate.part1_split_2 if want_dg else 0.0))) / rate.memory, estimate.part21_split_2,"
-                " estimate.part31_split_2, (estimate.part33_split_2 *"
-                " (estimate.part35_split_2 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
-                " estimate.part30_split_2 * estimate.part36_split_2 + estimate.part20_split_2) +"
-                " max(estimate.part33_split_2 * estimate.part35_split_2 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part37_split_2) + fitted.nest_not_overlapped *"
-                " (estimate.part21_split_2 + estimate.part31_split_2 + estimate.part37_split_2) if want_dg else 0.0) +"
-                " (estimate.part0_split_2 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(estimate.part38_split_2 * 4) *"
-                " max(1.0 - estimate.part2_split_2 / max(float(estimate.part38_split_2 * 4), 1.0), 0.0) +"
-                " estimate.part62_split_2 + estimate.part63_split_2 + estimate.part62_split_2 +"
-                " estimate.part63_split_2 + (0.0 + (float(estimate.part38_split_2 * bytes_of(U)) if want_dbeta"
-                " else 0.0) + (float(estimate.part39_split_2 * bytes_of(T)) if want_dq else 0.0) +"
-                " (float(estimate.part39_split_2 * bytes_of(T)) if want_dk else 0.0))) / rate.memory,"
-                " estimate.part71_split_2, estimate.part92_split_2,"
-                " (estimate.part93_split_2 * (estimate.part95_split_2 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part69_split_2 * (0.0 + estimate.part96_split_2 + estimate.part96_split_2 +"
-                " estimate.part96_split_2 + estimate.part96_split_2) + 0.0 + 0.0) * fitted.nest_shuffle_latency +"
-                " estimate.part91_split_2 * estimate.part36_split_2 + estimate.part70_split_2) +"
-                " max(estimate.part93_split_2 * estimate.part95_split_2 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part97_split_2) + fitted.nest_not_overlapped *"
-                " (estimate.part71_split_2 + estimate.part92_split_2 + estimate.part97_split_2) if want_dbeta"
-                " or want_dq or want_dk else 0.0) if config.variant_2 == 'split'"
-                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part2_row_2 + float(estimate.part0_row_2 * 4) +"
-                " float(estimate.part3_row_2 * 4) *"
-                " max(1.0 - estimate.part1_row_2 / max(float(estimate.part3_row_2 * 4), 1.0), 0.0) +"
-                " estimate.part2_row_2 + float(estimate.part0_row_2 * bytes_of(T)) + estimate.part2_row_2 +"
-                " float(estimate.part0_row_2 * bytes_of(T)) +"
-                " (0.0 + (float(estimate.part0_row_2 * 4) if want_dg else 0.0) +"
-                " (float(estimate.part3_row_2 * bytes_of(U)) if want_dbeta else 0.0) +"
-                " (float(estimate.part0_row_2 * bytes_of(T)) if want_dq else 0.0) +"
-                " (float(estimate.part0_row_2 * bytes_of(T)) if want_dk else 0.0))) / rate.memory,"
-                " estimate.part28_row_2, estimate.part52_row_2,"
-                " (estimate.part53_row_2 * (estimate.part54_row_2 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part5_row_2) *"
-                " (0.0 + log2(float(estimate.part15_row_2)) * 1.0 + log2(float(estimate.part15_row_2)) * 1.0 +"
-                " log2(float(estimate.part15_row_2)) * 1.0 + log2(float(estimate.part15_row_2)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part51_row_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part27_row_2) +"
-                " max(estimate.part53_row_2 * estimate.part54_row_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part55_row_2) + fitted.nest_not_overlapped *"
-                " (estimate.part28_row_2 + estimate.part52_row_2 + estimate.part55_row_2) if want_dg or want_dbeta"
-                " or want_dq or want_dk else 0.0) if config.variant_2 == 'row'"
-                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part33_looped_2 + estimate.part34_looped_2 +"
-                " estimate.part33_looped_2 + estimate.part34_looped_2 + estimate.part2_looped_2 +"
-                " float(estimate.part0_looped_2 * 4) + float(estimate.part35_looped_2 * 4) *"
-                " max(1.0 - estimate.part1_looped_2 / max(float(estimate.part35_looped_2 * 4), 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part0_looped_2 * 4) if want_dg else 0.0) +"
-                " (float(estimate.part0_looped_2 * bytes_of(T)) if want_dq else 0.0) +"
-                " (float(estimate.part0_looped_2 * bytes_of(T)) if want_dk else 0.0) +"
-                " (float(estimate.part35_looped_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
-                " estimate.part44_looped_2, estimate.part70_looped_2,"
-                " (estimate.part71_looped_2 * (estimate.part74_looped_2 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part42_looped_2 *"
-                " (0.0 + log2(float(estimate.part8_looped_2)) * 1.0 + log2(float(estimate.part8_looped_2)) * 1.0 +"
-                " log2(float(estimate.part8_looped_2)) * 1.0 + log2(float(estimate.part8_looped_2)) * 1.0) + 0.0 + 0.0"
-                " + 0.0) * fitted.nest_shuffle_latency + estimate.part69_looped_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part43_looped_2) +"
-                " max(estimate.part71_looped_2 * estimate.part74_looped_2 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part75_looped_2) + fitted.nest_not_overlapped *"
-                " (estimate.part44_looped_2 + estimate.part70_looped_2 + estimate.part75_looped_2) if want_dg"
-                " or want_dbeta or want_dq or want_dk else 0.0))"
+                " else 0.0 + (estimate.part0_split_flat_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_split_flat_2 *"
+                " max(1.0 - estimate.part2_split_flat_2 / max(estimate.part1_split_flat_2, 1.0), 0.0) +"
+                " estimate.part1_split_flat_2 + (0.0 + (estimate.part1_split_flat_2 if want_dg else 0.0))) /"
+                " rate.memory, estimate.part20_split_flat_2, estimate.part29_split_flat_2,"
+                " (estimate.part31_split_flat_2 * (estimate.part33_split_flat_2 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part28_split_flat_2 * estimate.part34_split_flat_2 +"
+                " estimate.part19_split_flat_2) + max(estimate.part31_split_flat_2 * estimate.part33_split_flat_2 -"
+                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part35_split_flat_2) +"
+                " fitted.nest_not_overlapped * (estimate.part20_split_flat_2 + estimate.part29_split_flat_2 +"
+                " estimate.part35_split_flat_2) if want_dg else 0.0) +"
+                " (estimate.part0_split_flat_2 + overlapped(fitted.nest_dram *"
+                " (0.0 + float(estimate.part36_split_flat_2 * 4) *"
+                " max(1.0 - estimate.part2_split_flat_2 / max(float(estimate.part36_split_flat_2 * 4), 1.0), 0.0) +"
+                " estimate.part63_split_flat_2 + estimate.part64_split_flat_2 + estimate.part63_split_flat_2 +"
+                " estimate.part64_split_flat_2 + (0.0 +"
+                " (float(estimate.part36_split_flat_2 * bytes_of(U)) if want_dbeta else 0.0) +"
+                " (float(estimate.part37_split_flat_2 * bytes_of(T)) if want_dq else 0.0) +"
+                " (float(estimate.part37_split_flat_2 * bytes_of(T)) if want_dk else 0.0))) / rate.memory,"
+                " estimate.part72_split_flat_2, estimate.part94_split_flat_2,"
+                " (estimate.part95_split_flat_2 * (estimate.part97_split_flat_2 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part70_split_flat_2 *"
+                " (0.0 + log2(float(estimate.part45_split_flat_2)) * 1.0 + log2(float(estimate.part45_split_flat_2)) *"
+                " 1.0 + log2(float(estimate.part45_split_flat_2)) * 1.0 + log2(float(estimate.part45_split_flat_2)) *"
+                " 1.0) + 0.0 + 0.0) * fitted.nest_shuffle_latency + estimate.part93_split_flat_2 *"
+                " estimate.part34_split_flat_2 + estimate.part71_split_flat_2) +"
+                " max(estimate.part95_split_flat_2 * estimate.part97_split_flat_2 - 1.0, 0.0) * fitted.nest_queueing)"
+                " / rate.clock, estimate.part98_split_flat_2) + fitted.nest_not_overlapped *"
+                " (estimate.part72_split_flat_2 + estimate.part94_split_flat_2 + estimate.part98_split_flat_2)"
+                " if want_dbeta or want_dq or want_dk else 0.0))"
             ),
             terms=(
                 ("aligned.s_checkpoints", "True"),
@@ -1175,7 +897,7 @@ DESCRIPTION = runtime.Description(
                         " float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
-                ("launch.elements_tokens_row_flat_2", "max(tile.t_h_d_2, tile.t_2 * tile.h_2 * next_power_of_2(D))"),
+                ("launch.elements_tokens_row_flat_2", "max(tile.t_h_d_2, tile.t_h_2 * next_power_of_2(D))"),
                 (
                     "estimate.part0_tokens_row_flat_2",
                     "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
@@ -1189,242 +911,220 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part4_tokens_row_flat_2", "gcd(16, N * H * D)"),
-                ("estimate.part5_tokens_row_flat_2", "N * H * D > 0"),
                 (
-                    "estimate.part6_tokens_row_flat_2",
+                    "estimate.part4_tokens_row_flat_2",
                     (
-                        "4 if estimate.part4_tokens_row_flat_2 < 4 and tile.t_h_d_2 >= 512"
-                        " and estimate.part5_tokens_row_flat_2 and stride1.readout == 1 and aligned.readout > 0"
+                        "estimate.part2_tokens_row_flat_2 *"
+                        " max(1.0 - estimate.part3_tokens_row_flat_2 / max(estimate.part2_tokens_row_flat_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part5_tokens_row_flat_2", "gcd(16, N * H * D)"),
+                ("estimate.part6_tokens_row_flat_2", "N * H * D > 0"),
+                (
+                    "estimate.part7_tokens_row_flat_2",
+                    (
+                        "4 if estimate.part5_tokens_row_flat_2 < 4 and tile.t_h_d_2 >= 512"
+                        " and estimate.part6_tokens_row_flat_2 and stride1.readout == 1 and aligned.readout > 0"
                         " and stride1.g == 1 and aligned.g > 0"
                         " and (not want_dg or stride1.dg == 1 and aligned.dg > 0) else 1"
                     ),
                 ),
                 (
-                    "estimate.part7_tokens_row_flat_2",
-                    "tiles(N * H * D + (estimate.part6_tokens_row_flat_2 - 1), tile.t_h_d_2)",
+                    "estimate.part8_tokens_row_flat_2",
+                    "tiles(N * H * D + (estimate.part7_tokens_row_flat_2 - 1), tile.t_h_d_2)",
                 ),
                 (
-                    "estimate.part8_tokens_row_flat_2",
+                    "estimate.part9_tokens_row_flat_2",
                     (
                         "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
                         " (fitted.nest_l1_hit if estimate.part1_tokens_row_flat_2 <= float(gpu.shared_bytes // 2)"
                         " else 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part9_tokens_row_flat_2", "max(float(N * H) * float(D), 1.0)"),
-                ("estimate.part10_tokens_row_flat_2", "max(N * H * D, 1)"),
-                (
-                    "estimate.part11_tokens_row_flat_2",
-                    (
-                        "(estimate.part9_tokens_row_flat_2"
-                        " if abs(estimate.part9_tokens_row_flat_2) >= 4.611686018427388e+18"
-                        " else float(estimate.part10_tokens_row_flat_2)) /"
-                        " float(cdiv(estimate.part10_tokens_row_flat_2, tile.t_h_d_2))"
-                    ),
-                ),
+                ("estimate.part10_tokens_row_flat_2", "max(float(N * H) * float(D), 1.0)"),
+                ("estimate.part11_tokens_row_flat_2", "max(N * H * D, 1)"),
                 (
                     "estimate.part12_tokens_row_flat_2",
                     (
-                        "min(max(1 if estimate.part6_tokens_row_flat_2 > 1 else 0 if stride1.readout == 1"
-                        " and stride1.g == 1 and (not want_dg or stride1.dg == 1)"
-                        " and estimate.part5_tokens_row_flat_2 and N * H * D % 2 == 1"
-                        " else estimate.part4_tokens_row_flat_2 if estimate.part4_tokens_row_flat_2 < 16 else 1, 1)"
-                        " if estimate.part4_tokens_row_flat_2 < 16 else estimate.part4_tokens_row_flat_2, 16, 4)"
+                        "(estimate.part10_tokens_row_flat_2"
+                        " if abs(estimate.part10_tokens_row_flat_2) >= 4.611686018427388e+18"
+                        " else float(estimate.part11_tokens_row_flat_2)) /"
+                        " float(cdiv(estimate.part11_tokens_row_flat_2, tile.t_h_d_2))"
                     ),
                 ),
                 (
                     "estimate.part13_tokens_row_flat_2",
                     (
-                        "max(min(estimate.part12_tokens_row_flat_2 if stride1.readout == 1 else 1, tile.t_h_d_2),"
-                        " min(estimate.part6_tokens_row_flat_2, 4))"
+                        "min(max(1 if estimate.part7_tokens_row_flat_2 > 1 else 0 if stride1.readout == 1"
+                        " and stride1.g == 1 and (not want_dg or stride1.dg == 1)"
+                        " and estimate.part6_tokens_row_flat_2 and N * H * D % 2 == 1"
+                        " else estimate.part5_tokens_row_flat_2, 1) if estimate.part5_tokens_row_flat_2 < 16"
+                        " else estimate.part5_tokens_row_flat_2, 16, 4)"
                     ),
                 ),
                 (
                     "estimate.part14_tokens_row_flat_2",
-                    "max(min(estimate.part13_tokens_row_flat_2, tile.t_h_d_2 // (config.warps_2 * gpu.warp_size)), 1)",
+                    (
+                        "max(min(estimate.part13_tokens_row_flat_2 if stride1.readout == 1 else 1, tile.t_h_d_2),"
+                        " min(estimate.part7_tokens_row_flat_2, 4))"
+                    ),
                 ),
                 (
                     "estimate.part15_tokens_row_flat_2",
-                    (
-                        "cdiv(tile.t_h_d_2, min(config.warps_2 * gpu.warp_size,"
-                        " cdiv(tile.t_h_d_2, estimate.part14_tokens_row_flat_2)))"
-                    ),
+                    "max(min(estimate.part14_tokens_row_flat_2, tile.t_h_d_2 // (config.warps_2 * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part16_tokens_row_flat_2",
                     (
-                        "max(min(estimate.part12_tokens_row_flat_2 if stride1.g == 1 else 1, tile.t_h_d_2),"
-                        " min(estimate.part6_tokens_row_flat_2, 4))"
+                        "cdiv(tile.t_h_d_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.t_h_d_2, estimate.part15_tokens_row_flat_2)))"
                     ),
                 ),
                 (
                     "estimate.part17_tokens_row_flat_2",
                     (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part13_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15_tokens_row_flat_2) +"
-                        " (1.0 if estimate.part16_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15_tokens_row_flat_2) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part15_tokens_row_flat_2))) + 1.0"
+                        "max(min(estimate.part13_tokens_row_flat_2 if stride1.g == 1 else 1, tile.t_h_d_2),"
+                        " min(estimate.part7_tokens_row_flat_2, 4))"
                     ),
                 ),
-                ("estimate.part18_tokens_row_flat_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part19_tokens_row_flat_2",
+                    "estimate.part18_tokens_row_flat_2",
                     (
-                        "(0.0 + 1.0 * (estimate.part8_tokens_row_flat_2 + 1.0 * estimate.part11_tokens_row_flat_2 *"
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part14_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part16_tokens_row_flat_2) +"
+                        " (1.0 if estimate.part17_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part16_tokens_row_flat_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part16_tokens_row_flat_2))) + 1.0"
+                    ),
+                ),
+                ("estimate.part19_tokens_row_flat_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part20_tokens_row_flat_2",
+                    (
+                        "(0.0 + 1.0 * (estimate.part9_tokens_row_flat_2 + 1.0 * estimate.part12_tokens_row_flat_2 *"
                         " 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part11_tokens_row_flat_2 if stride1.readout == 1 else 1.0) * 4.0)) * 1.0"
-                        " / 1.0 + 1.0 * estimate.part11_tokens_row_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part11_tokens_row_flat_2"
+                        " (max(1.0, estimate.part12_tokens_row_flat_2 if stride1.readout == 1 else 1.0) * 4.0)) * 1.0"
+                        " / 1.0 + 1.0 * estimate.part12_tokens_row_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part12_tokens_row_flat_2"
                         " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part11_tokens_row_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11_tokens_row_flat_2"
+                        " (1.0 * estimate.part12_tokens_row_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part12_tokens_row_flat_2"
                         " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part17_tokens_row_flat_2 -"
-                        " min(min(estimate.part17_tokens_row_flat_2, 255.0), estimate.part18_tokens_row_flat_2)) *"
+                        " ((estimate.part18_tokens_row_flat_2 -"
+                        " min(min(estimate.part18_tokens_row_flat_2, 255.0), estimate.part19_tokens_row_flat_2)) *"
                         " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part20_tokens_row_flat_2",
+                    "estimate.part21_tokens_row_flat_2",
                     (
-                        "float(cdiv(estimate.part7_tokens_row_flat_2, gpu.sms)) * estimate.part19_tokens_row_flat_2 /"
+                        "float(cdiv(estimate.part8_tokens_row_flat_2, gpu.sms)) * estimate.part20_tokens_row_flat_2 /"
                         " rate.clock"
                     ),
                 ),
-                ("estimate.part21_tokens_row_flat_2", "0.0 + fitted.nest_access * 1.0 / 1.0"),
-                (
-                    "estimate.part22_tokens_row_flat_2",
-                    (
-                        "fitted.nest_peeled * float(estimate.part15_tokens_row_flat_2)"
-                        " if estimate.part6_tokens_row_flat_2 > 1 else 0.0"
-                    ),
-                ),
+                ("estimate.part22_tokens_row_flat_2", "0.0 + fitted.nest_access * 1.0 / 1.0"),
                 (
                     "estimate.part23_tokens_row_flat_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_tokens_row_flat_2)",
+                    (
+                        "fitted.nest_peeled * float(estimate.part16_tokens_row_flat_2)"
+                        " if estimate.part7_tokens_row_flat_2 > 1 else 0.0"
+                    ),
                 ),
                 (
                     "estimate.part24_tokens_row_flat_2",
-                    (
-                        "max(min(estimate.part12_tokens_row_flat_2 if stride1.dg == 1 else 1, tile.t_h_d_2),"
-                        " min(estimate.part6_tokens_row_flat_2, 4))"
-                    ),
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16_tokens_row_flat_2)",
                 ),
                 (
                     "estimate.part25_tokens_row_flat_2",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part15_tokens_row_flat_2 * (2 + (31 if want_dg else 0))"
-                        " + 1) + (estimate.part21_tokens_row_flat_2 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15_tokens_row_flat_2,"
-                        " estimate.part13_tokens_row_flat_2)) + estimate.part22_tokens_row_flat_2) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15_tokens_row_flat_2,"
-                        " estimate.part16_tokens_row_flat_2)) + estimate.part22_tokens_row_flat_2 +"
-                        " (0.0 if min(estimate.part16_tokens_row_flat_2,"
-                        " cdiv(tile.t_h_d_2, config.warps_2 * gpu.warp_size)) == estimate.part14_tokens_row_flat_2"
-                        " else estimate.part23_tokens_row_flat_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part15_tokens_row_flat_2,"
-                        " estimate.part24_tokens_row_flat_2)) + estimate.part22_tokens_row_flat_2 +"
-                        " (0.0 if min(estimate.part24_tokens_row_flat_2,"
-                        " cdiv(tile.t_h_d_2, config.warps_2 * gpu.warp_size)) == estimate.part14_tokens_row_flat_2"
-                        " else estimate.part23_tokens_row_flat_2)) / 1.0 if want_dg else 0.0)) + 0.0 + 0.0))"
+                        "max(min(estimate.part13_tokens_row_flat_2 if stride1.dg == 1 else 1, tile.t_h_d_2),"
+                        " min(estimate.part7_tokens_row_flat_2, 4))"
                     ),
                 ),
                 (
                     "estimate.part26_tokens_row_flat_2",
                     (
-                        "float(cdiv(estimate.part7_tokens_row_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part25_tokens_row_flat_2 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part16_tokens_row_flat_2 * (2 + (31 if want_dg else 0))"
+                        " + 1) + (estimate.part22_tokens_row_flat_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16_tokens_row_flat_2,"
+                        " estimate.part14_tokens_row_flat_2)) + estimate.part23_tokens_row_flat_2) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16_tokens_row_flat_2,"
+                        " estimate.part17_tokens_row_flat_2)) + estimate.part23_tokens_row_flat_2 +"
+                        " (0.0 if min(estimate.part17_tokens_row_flat_2,"
+                        " cdiv(tile.t_h_d_2, config.warps_2 * gpu.warp_size)) == estimate.part15_tokens_row_flat_2"
+                        " else estimate.part24_tokens_row_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part16_tokens_row_flat_2,"
+                        " estimate.part25_tokens_row_flat_2)) + estimate.part23_tokens_row_flat_2 +"
+                        " (0.0 if min(estimate.part25_tokens_row_flat_2,"
+                        " cdiv(tile.t_h_d_2, config.warps_2 * gpu.warp_size)) == estimate.part15_tokens_row_flat_2"
+                        " else estimate.part24_tokens_row_flat_2)) / 1.0 if want_dg else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part27_tokens_row_flat_2",
                     (
-                        "max(float(cdiv(estimate.part7_tokens_row_flat_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part17_tokens_row_flat_2, 255.0), estimate.part18_tokens_row_flat_2),"
-                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + 1.0 * estimate.part11_tokens_row_flat_2 * 4.0 + 1.0 *"
-                        " estimate.part11_tokens_row_flat_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                        "float(cdiv(estimate.part8_tokens_row_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part26_tokens_row_flat_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part28_tokens_row_flat_2",
-                    "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+                    (
+                        "max(float(cdiv(estimate.part8_tokens_row_flat_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part18_tokens_row_flat_2, 255.0), estimate.part19_tokens_row_flat_2),"
+                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + 1.0 * estimate.part12_tokens_row_flat_2 * 4.0 + 1.0 *"
+                        " estimate.part12_tokens_row_flat_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
                 ),
                 (
                     "estimate.part29_tokens_row_flat_2",
-                    "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)",
+                    "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
                 ),
                 (
                     "estimate.part30_tokens_row_flat_2",
-                    "float(estimate.part7_tokens_row_flat_2) * fitted.nest_dispatch / rate.clock",
+                    "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)",
                 ),
-                ("estimate.part31_tokens_row_flat_2", "min(H * N, N * H)"),
-                ("estimate.part32_tokens_row_flat_2", "min(H * N * D, N * H * D)"),
                 (
-                    "estimate.part33_tokens_row_flat_2",
-                    (
-                        "float(estimate.part32_tokens_row_flat_2 * 4) *"
-                        " max(1.0 - estimate.part3_tokens_row_flat_2 /"
-                        " max(float(estimate.part32_tokens_row_flat_2 * 4), 1.0), 0.0)"
-                    ),
+                    "estimate.part31_tokens_row_flat_2",
+                    "float(estimate.part8_tokens_row_flat_2) * fitted.nest_dispatch / rate.clock",
                 ),
-                ("estimate.part34_tokens_row_flat_2", "tiles(N, tile.t_2) * tiles(H, tile.h_2)"),
-                ("estimate.part35_tokens_row_flat_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
-                ("estimate.part36_tokens_row_flat_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
-                (
-                    "estimate.part37_tokens_row_flat_2",
-                    "1.0 * estimate.part35_tokens_row_flat_2 * estimate.part36_tokens_row_flat_2 * 4.0",
-                ),
+                ("estimate.part32_tokens_row_flat_2", "float(N * H * 4)"),
+                ("estimate.part33_tokens_row_flat_2", "float(N * H * D * bytes_of(T))"),
+                ("estimate.part34_tokens_row_flat_2", "cdiv(tiles(N * H, tile.t_h_2), gpu.sms)"),
+                ("estimate.part35_tokens_row_flat_2", "float(max(N * H, 1)) / float(cdiv(max(N * H, 1), tile.t_h_2))"),
+                ("estimate.part36_tokens_row_flat_2", "1.0 * float(max(D, 1)) * estimate.part35_tokens_row_flat_2"),
+                ("estimate.part37_tokens_row_flat_2", "min(1 if gcd(16, N * H) < 16 else gcd(16, N * H), 16)"),
                 (
                     "estimate.part38_tokens_row_flat_2",
-                    "1.0 * float(max(D, 1)) * estimate.part35_tokens_row_flat_2 * estimate.part36_tokens_row_flat_2",
+                    "min(min(estimate.part37_tokens_row_flat_2, 4) if stride1.readout_2 == 1 else 1, tile.t_h_2)",
                 ),
-                (
-                    "estimate.part39_tokens_row_flat_2",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.readout_2, N) < 16"
-                        " else gcd(16, stride1.readout_2, N), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
-                        " min(min(1 if gcd(16, stride2.readout_2, H) < 16 else gcd(16, stride2.readout_2, H), 16, 4)"
-                        " if stride1.readout_2 == 1 else 1, tile.h_2))"
-                    ),
-                ),
+                ("estimate.part39_tokens_row_flat_2", "gcd(16, stride1.t9, N * H)"),
                 ("estimate.part40_tokens_row_flat_2", "16 // min(4, bytes_of(T))"),
                 (
                     "estimate.part41_tokens_row_flat_2",
                     (
                         "estimate.part40_tokens_row_flat_2"
-                        " if gcd(16, D, stride3.t9, stride2.t9) < estimate.part40_tokens_row_flat_2"
+                        " if gcd(16, D, stride2.t9) < estimate.part40_tokens_row_flat_2"
                         " and next_power_of_2(D) >= 512 and D + estimate.part40_tokens_row_flat_2 - 1 <="
-                        " next_power_of_2(D) and invariance.is_requested == 0 and stride1.t9 == 1"
-                        " and aligned.t9 > 0 and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1"
-                        " and aligned.q > 0 and stride3.q >= 0"
-                        " and stride3.q % estimate.part40_tokens_row_flat_2 == stride3.t9 %"
-                        " estimate.part40_tokens_row_flat_2 and stride2.q >= 0"
+                        " next_power_of_2(D) and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
+                        " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
                         " and stride2.q % estimate.part40_tokens_row_flat_2 == stride2.t9 %"
                         " estimate.part40_tokens_row_flat_2 and stride1.dkey == 1 and aligned.dkey > 0"
-                        " and stride3.dkey >= 0 and stride3.dkey % estimate.part40_tokens_row_flat_2 == stride3.t9 %"
-                        " estimate.part40_tokens_row_flat_2 and stride2.dkey >= 0"
-                        " and stride2.dkey % estimate.part40_tokens_row_flat_2 == stride2.t9 %"
+                        " and stride2.dkey >= 0 and stride2.dkey % estimate.part40_tokens_row_flat_2 == stride2.t9 %"
                         " estimate.part40_tokens_row_flat_2 and stride1.k == 1 and aligned.k > 0"
-                        " and stride3.k >= 0 and stride3.k % estimate.part40_tokens_row_flat_2 == stride3.t9 %"
-                        " estimate.part40_tokens_row_flat_2 and stride2.k >= 0"
-                        " and stride2.k % estimate.part40_tokens_row_flat_2 == stride2.t9 %"
+                        " and stride2.k >= 0 and stride2.k % estimate.part40_tokens_row_flat_2 == stride2.t9 %"
                         " estimate.part40_tokens_row_flat_2"
                         " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                        " and (stride3.dq if want_dq else 0) >= 0"
-                        " and (stride3.dq if want_dq else 0) % estimate.part40_tokens_row_flat_2 == stride3.t9 %"
-                        " estimate.part40_tokens_row_flat_2 and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) >= 0"
                         " and (stride2.dq if want_dq else 0) % estimate.part40_tokens_row_flat_2 == stride2.t9 %"
                         " estimate.part40_tokens_row_flat_2)"
                         " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                        " and (stride3.dk if want_dk else 0) >= 0"
-                        " and (stride3.dk if want_dk else 0) % estimate.part40_tokens_row_flat_2 == stride3.t9 %"
-                        " estimate.part40_tokens_row_flat_2 and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) >= 0"
                         " and (stride2.dk if want_dk else 0) % estimate.part40_tokens_row_flat_2 == stride2.t9 %"
                         " estimate.part40_tokens_row_flat_2) else 1"
                     ),
@@ -1432,9 +1132,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part42_tokens_row_flat_2",
                     (
-                        "gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q, stride3.dkey, stride2.dkey,"
-                        " stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq if want_dq"
-                        " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                        "gcd(16, D, stride2.t9, stride2.q, stride2.dkey, stride2.k, stride2.dq if want_dq"
+                        " else 0, stride2.dk if want_dk else 0)"
                     ),
                 ),
                 (
@@ -1450,34 +1149,34 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part44_tokens_row_flat_2",
                     (
-                        "max(min(min(estimate.part43_tokens_row_flat_2 if gcd(16, stride2.t9, stride1.t9, N) < 16"
-                        " else gcd(16, stride2.t9, stride1.t9, N), 16, 4) if stride3.t9 == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part43_tokens_row_flat_2 if gcd(16, stride3.t9, stride1.t9, H) < 16"
-                        " else gcd(16, stride3.t9, stride1.t9, H), 16, 4) if stride2.t9 == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part43_tokens_row_flat_2 if gcd(16, stride3.t9, stride2.t9, D) < 16"
-                        " else gcd(16, stride3.t9, stride2.t9, D), 16, 4) if stride1.t9 == 1"
-                        " else 1, next_power_of_2(D)), min(estimate.part41_tokens_row_flat_2, 4))"
+                        "max(min(min(estimate.part43_tokens_row_flat_2 if estimate.part39_tokens_row_flat_2 < 16"
+                        " else estimate.part39_tokens_row_flat_2, 16, 4) if stride2.t9 == 1 else 1, tile.t_h_2),"
+                        " min(min(estimate.part43_tokens_row_flat_2 if gcd(16, stride2.t9, D) < 16"
+                        " else gcd(16, stride2.t9, D), 16, 4) if stride1.t9 == 1 else 1, next_power_of_2(D)),"
+                        " min(estimate.part41_tokens_row_flat_2, 4))"
                     ),
                 ),
                 (
                     "estimate.part45_tokens_row_flat_2",
                     (
-                        "max(min(estimate.part44_tokens_row_flat_2, tile.t_2 * tile.h_2 * next_power_of_2(D) //"
+                        "max(min(estimate.part44_tokens_row_flat_2, tile.t_h_2 * next_power_of_2(D) //"
                         " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part46_tokens_row_flat_2",
                     (
-                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part45_tokens_row_flat_2, next_power_of_2(D))))"
+                        "cdiv(tile.t_h_2, min(tile.t_h_2,"
+                        " cdiv(config.warps_2 * gpu.warp_size * estimate.part45_tokens_row_flat_2,"
+                        " next_power_of_2(D))))"
                     ),
                 ),
                 (
                     "estimate.part47_tokens_row_flat_2",
                     (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part45_tokens_row_flat_2, tile.h_2 * next_power_of_2(D))))"
+                        "cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 and estimate.part41_tokens_row_flat_2 - 1 == 0"
+                        " else next_power_of_2(D)"
                     ),
                 ),
                 (
@@ -1487,318 +1186,245 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part49_tokens_row_flat_2",
                     (
-                        "cdiv(cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                        " if next_power_of_2(D) >= 1024 and divides(64, D)"
-                        " and estimate.part41_tokens_row_flat_2 - 1 == 0"
-                        " else next_power_of_2(D), estimate.part48_tokens_row_flat_2) *"
-                        " estimate.part46_tokens_row_flat_2 * estimate.part47_tokens_row_flat_2"
+                        "cdiv(cdiv(max(D, 1), estimate.part47_tokens_row_flat_2) * estimate.part47_tokens_row_flat_2,"
+                        " estimate.part48_tokens_row_flat_2) * estimate.part46_tokens_row_flat_2"
                     ),
                 ),
-                ("estimate.part50_tokens_row_flat_2", "min(estimate.part41_tokens_row_flat_2, 16 // bytes_of(T))"),
-                (
-                    "estimate.part51_tokens_row_flat_2",
-                    (
-                        "max(min(min(estimate.part43_tokens_row_flat_2 if gcd(16, stride2.q, stride1.q, N) < 16"
-                        " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
-                        " else 1, tile.t_2), min(min(estimate.part43_tokens_row_flat_2"
-                        " if gcd(16, stride3.q, stride1.q, H) < 16"
-                        " else gcd(16, stride3.q, stride1.q, H), 16, 16 // bytes_of(T)) if stride2.q == 1"
-                        " else 1, tile.h_2), min(min(estimate.part43_tokens_row_flat_2"
-                        " if gcd(16, stride3.q, stride2.q, D) < 16"
-                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
-                        " else 1, next_power_of_2(D)), estimate.part50_tokens_row_flat_2)"
-                    ),
-                ),
+                ("estimate.part50_tokens_row_flat_2", "gcd(16, stride1.q, N * H)"),
+                ("estimate.part51_tokens_row_flat_2", "min(estimate.part41_tokens_row_flat_2, 16 // bytes_of(T))"),
                 (
                     "estimate.part52_tokens_row_flat_2",
                     (
-                        "max(min(min(estimate.part43_tokens_row_flat_2"
-                        " if gcd(16, stride2.dkey, stride1.dkey, N) < 16"
-                        " else gcd(16, stride2.dkey, stride1.dkey, N), 16, 4) if stride3.dkey == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part43_tokens_row_flat_2"
-                        " if gcd(16, stride3.dkey, stride1.dkey, H) < 16"
-                        " else gcd(16, stride3.dkey, stride1.dkey, H), 16, 4) if stride2.dkey == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part43_tokens_row_flat_2"
-                        " if gcd(16, stride3.dkey, stride2.dkey, D) < 16"
-                        " else gcd(16, stride3.dkey, stride2.dkey, D), 16, 4) if stride1.dkey == 1"
-                        " else 1, next_power_of_2(D)), min(estimate.part41_tokens_row_flat_2, 4))"
+                        "max(min(min(estimate.part43_tokens_row_flat_2 if estimate.part50_tokens_row_flat_2 < 16"
+                        " else estimate.part50_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.t_h_2), min(min(estimate.part43_tokens_row_flat_2"
+                        " if gcd(16, stride2.q, D) < 16 else gcd(16, stride2.q, D), 16, 16 // bytes_of(T))"
+                        " if stride1.q == 1 else 1, next_power_of_2(D)), estimate.part51_tokens_row_flat_2)"
                     ),
                 ),
-                (
-                    "estimate.part53_tokens_row_flat_2",
-                    (
-                        "max(min(min(estimate.part43_tokens_row_flat_2 if gcd(16, stride2.k, stride1.k, N) < 16"
-                        " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
-                        " else 1, tile.t_2), min(min(estimate.part43_tokens_row_flat_2"
-                        " if gcd(16, stride3.k, stride1.k, H) < 16"
-                        " else gcd(16, stride3.k, stride1.k, H), 16, 16 // bytes_of(T)) if stride2.k == 1"
-                        " else 1, tile.h_2), min(min(estimate.part43_tokens_row_flat_2"
-                        " if gcd(16, stride3.k, stride2.k, D) < 16"
-                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
-                        " else 1, next_power_of_2(D)), estimate.part50_tokens_row_flat_2)"
-                    ),
-                ),
+                ("estimate.part53_tokens_row_flat_2", "gcd(16, stride1.dkey, N * H)"),
                 (
                     "estimate.part54_tokens_row_flat_2",
                     (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part39_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46_tokens_row_flat_2 * estimate.part47_tokens_row_flat_2) +"
-                        " (1.0 if estimate.part44_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part49_tokens_row_flat_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part51_tokens_row_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part49_tokens_row_flat_2) +"
-                        " (1.0 if estimate.part52_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part49_tokens_row_flat_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part53_tokens_row_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part49_tokens_row_flat_2) + 0.0 +"
-                        " fitted.nest_registers * float(max(1, estimate.part46_tokens_row_flat_2 *"
-                        " estimate.part47_tokens_row_flat_2, estimate.part49_tokens_row_flat_2))) + 1.0"
+                        "max(min(min(estimate.part43_tokens_row_flat_2 if estimate.part53_tokens_row_flat_2 < 16"
+                        " else estimate.part53_tokens_row_flat_2, 16, 4) if stride2.dkey == 1 else 1, tile.t_h_2),"
+                        " min(min(estimate.part43_tokens_row_flat_2 if gcd(16, stride2.dkey, D) < 16"
+                        " else gcd(16, stride2.dkey, D), 16, 4) if stride1.dkey == 1 else 1, next_power_of_2(D)),"
+                        " min(estimate.part41_tokens_row_flat_2, 4))"
+                    ),
+                ),
+                ("estimate.part55_tokens_row_flat_2", "gcd(16, stride1.k, N * H)"),
+                (
+                    "estimate.part56_tokens_row_flat_2",
+                    (
+                        "max(min(min(estimate.part43_tokens_row_flat_2 if estimate.part55_tokens_row_flat_2 < 16"
+                        " else estimate.part55_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.t_h_2), min(min(estimate.part43_tokens_row_flat_2"
+                        " if gcd(16, stride2.k, D) < 16 else gcd(16, stride2.k, D), 16, 16 // bytes_of(T))"
+                        " if stride1.k == 1 else 1, next_power_of_2(D)), estimate.part51_tokens_row_flat_2)"
                     ),
                 ),
                 (
-                    "estimate.part55_tokens_row_flat_2",
+                    "estimate.part57_tokens_row_flat_2",
                     (
-                        "(0.0 + 1.0 * (estimate.part8_tokens_row_flat_2 + estimate.part37_tokens_row_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part36_tokens_row_flat_2"
-                        " if stride2.readout_2 == 1 else 1.0), estimate.part35_tokens_row_flat_2 *"
-                        " (estimate.part36_tokens_row_flat_2"
-                        " if estimate.part35_tokens_row_flat_2 >= float(stride2.readout_2) else 1.0)"
-                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38_tokens_row_flat_2"
-                        " * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part36_tokens_row_flat_2 if stride3.t9 == 1 else 1.0),"
-                        " estimate.part35_tokens_row_flat_2 *"
-                        " (estimate.part36_tokens_row_flat_2"
-                        " if estimate.part35_tokens_row_flat_2 >= float(stride3.t9) else 1.0) if stride2.t9 == 1"
-                        " else 1.0), float(max(D, 1)) * (estimate.part35_tokens_row_flat_2"
-                        " if float(max(D, 1)) >= float(stride2.t9) else 1.0) if stride1.t9 == 1 else 1.0) * 4.0)) *"
-                        " 1.0 / 1.0 + estimate.part38_tokens_row_flat_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part36_tokens_row_flat_2"
-                        " if stride3.q == 1 else 1.0), estimate.part35_tokens_row_flat_2 *"
-                        " (estimate.part36_tokens_row_flat_2"
-                        " if estimate.part35_tokens_row_flat_2 >= float(stride3.q) else 1.0) if stride2.q == 1"
-                        " else 1.0), float(max(D, 1)) * (estimate.part35_tokens_row_flat_2"
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part38_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46_tokens_row_flat_2) +"
+                        " (1.0 if estimate.part44_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part49_tokens_row_flat_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part52_tokens_row_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part49_tokens_row_flat_2) +"
+                        " (1.0 if estimate.part54_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part49_tokens_row_flat_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part56_tokens_row_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part49_tokens_row_flat_2) + 0.0 +"
+                        " fitted.nest_registers * float(max(1, estimate.part46_tokens_row_flat_2,"
+                        " estimate.part49_tokens_row_flat_2))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part58_tokens_row_flat_2",
+                    (
+                        "(0.0 + 1.0 * (estimate.part9_tokens_row_flat_2 + 1.0 * estimate.part35_tokens_row_flat_2 *"
+                        " 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part35_tokens_row_flat_2 if stride1.readout_2 == 1 else 1.0) * 4.0)) *"
+                        " 1.0 / 1.0 + estimate.part36_tokens_row_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part35_tokens_row_flat_2"
+                        " if stride2.t9 == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part35_tokens_row_flat_2 if float(max(D, 1)) >= float(stride2.t9) else 1.0)"
+                        " if stride1.t9 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part36_tokens_row_flat_2 *"
+                        " float(bytes_of(T)) * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part35_tokens_row_flat_2 if stride2.q == 1 else 1.0),"
+                        " float(max(D, 1)) * (estimate.part35_tokens_row_flat_2"
                         " if float(max(D, 1)) >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part38_tokens_row_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part36_tokens_row_flat_2"
-                        " if stride3.dkey == 1 else 1.0), estimate.part35_tokens_row_flat_2 *"
-                        " (estimate.part36_tokens_row_flat_2"
-                        " if estimate.part35_tokens_row_flat_2 >= float(stride3.dkey) else 1.0)"
+                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part36_tokens_row_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part35_tokens_row_flat_2"
                         " if stride2.dkey == 1 else 1.0), float(max(D, 1)) *"
                         " (estimate.part35_tokens_row_flat_2 if float(max(D, 1)) >= float(stride2.dkey) else 1.0)"
-                        " if stride1.dkey == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38_tokens_row_flat_2 *"
+                        " if stride1.dkey == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part36_tokens_row_flat_2 *"
                         " float(bytes_of(T)) * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part36_tokens_row_flat_2 if stride3.k == 1 else 1.0),"
-                        " estimate.part35_tokens_row_flat_2 *"
-                        " (estimate.part36_tokens_row_flat_2"
-                        " if estimate.part35_tokens_row_flat_2 >= float(stride3.k) else 1.0) if stride2.k == 1"
-                        " else 1.0), float(max(D, 1)) * (estimate.part35_tokens_row_flat_2"
+                        " (max(max(1.0, estimate.part35_tokens_row_flat_2 if stride2.k == 1 else 1.0),"
+                        " float(max(D, 1)) * (estimate.part35_tokens_row_flat_2"
                         " if float(max(D, 1)) >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) *"
                         " float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part35_tokens_row_flat_2 * estimate.part36_tokens_row_flat_2 *"
-                        " float(bytes_of(U)) * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part36_tokens_row_flat_2 if stride2.dbeta == 1 else 1.0),"
-                        " estimate.part35_tokens_row_flat_2 *"
-                        " (estimate.part36_tokens_row_flat_2"
-                        " if estimate.part35_tokens_row_flat_2 >= float(stride2.dbeta) else 1.0)"
+                        " (1.0 * estimate.part35_tokens_row_flat_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part35_tokens_row_flat_2"
                         " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0) +"
-                        " (estimate.part38_tokens_row_flat_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part36_tokens_row_flat_2"
-                        " if stride3.dq == 1 else 1.0), estimate.part35_tokens_row_flat_2 *"
-                        " (estimate.part36_tokens_row_flat_2"
-                        " if estimate.part35_tokens_row_flat_2 >= float(stride3.dq) else 1.0) if stride2.dq == 1"
-                        " else 1.0), float(max(D, 1)) * (estimate.part35_tokens_row_flat_2"
-                        " if float(max(D, 1)) >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
-                        " float(bytes_of(T)))) if want_dq else 0.0) +"
-                        " (estimate.part38_tokens_row_flat_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part36_tokens_row_flat_2"
-                        " if stride3.dk == 1 else 1.0), estimate.part35_tokens_row_flat_2 *"
-                        " (estimate.part36_tokens_row_flat_2"
-                        " if estimate.part35_tokens_row_flat_2 >= float(stride3.dk) else 1.0) if stride2.dk == 1"
-                        " else 1.0), float(max(D, 1)) * (estimate.part35_tokens_row_flat_2"
-                        " if float(max(D, 1)) >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
-                        " float(bytes_of(T)))) if want_dk else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part54_tokens_row_flat_2 -"
-                        " min(min(estimate.part54_tokens_row_flat_2, 255.0), estimate.part18_tokens_row_flat_2)) *"
+                        " (estimate.part36_tokens_row_flat_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part35_tokens_row_flat_2"
+                        " if stride2.dq == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part35_tokens_row_flat_2 if float(max(D, 1)) >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part36_tokens_row_flat_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part35_tokens_row_flat_2"
+                        " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part35_tokens_row_flat_2 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part57_tokens_row_flat_2 -"
+                        " min(min(estimate.part57_tokens_row_flat_2, 255.0), estimate.part19_tokens_row_flat_2)) *"
                         " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part56_tokens_row_flat_2",
-                    (
-                        "float(cdiv(estimate.part34_tokens_row_flat_2, gpu.sms)) * estimate.part55_tokens_row_flat_2 /"
-                        " rate.clock"
-                    ),
-                ),
-                ("estimate.part57_tokens_row_flat_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
-                (
-                    "estimate.part58_tokens_row_flat_2",
-                    (
-                        "fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part46_tokens_row_flat_2 * estimate.part47_tokens_row_flat_2)"
-                    ),
-                ),
-                (
                     "estimate.part59_tokens_row_flat_2",
+                    "float(estimate.part34_tokens_row_flat_2) * estimate.part58_tokens_row_flat_2 / rate.clock",
+                ),
+                (
+                    "estimate.part60_tokens_row_flat_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part46_tokens_row_flat_2)",
+                ),
+                (
+                    "estimate.part61_tokens_row_flat_2",
                     (
                         "fitted.nest_peeled * float(estimate.part49_tokens_row_flat_2)"
                         " if estimate.part41_tokens_row_flat_2 > 1 else 0.0"
                     ),
                 ),
                 (
-                    "estimate.part60_tokens_row_flat_2",
-                    "cdiv(next_power_of_2(D) * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                    "estimate.part62_tokens_row_flat_2",
+                    "cdiv(next_power_of_2(D) * tile.t_h_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part61_tokens_row_flat_2",
+                    "estimate.part63_tokens_row_flat_2",
                     "fitted.nest_conversion + fitted.nest_converted * float(estimate.part49_tokens_row_flat_2)",
                 ),
-                ("estimate.part62_tokens_row_flat_2", "gcd(16, stride1.dbeta if want_dbeta else 0, N)"),
-                ("estimate.part63_tokens_row_flat_2", "gcd(16, stride2.dbeta if want_dbeta else 0, H)"),
                 (
                     "estimate.part64_tokens_row_flat_2",
                     (
-                        "max(min(min(1 if estimate.part62_tokens_row_flat_2 < 16"
-                        " else estimate.part62_tokens_row_flat_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
-                        " else 1, tile.t_2), min(min(1 if estimate.part63_tokens_row_flat_2 < 16"
-                        " else estimate.part63_tokens_row_flat_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
-                        " else 1, tile.h_2))"
+                        "min(min(estimate.part37_tokens_row_flat_2, 16 // bytes_of(U)) if stride1.dbeta == 1"
+                        " else 1, tile.t_h_2)"
                     ),
                 ),
-                (
-                    "estimate.part65_tokens_row_flat_2",
-                    "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)",
-                ),
-                (
-                    "estimate.part66_tokens_row_flat_2",
-                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, H)",
-                ),
+                ("estimate.part65_tokens_row_flat_2", "gcd(16, stride1.dq if want_dq else 0, N * H)"),
+                ("estimate.part66_tokens_row_flat_2", "gcd(16, stride2.dq if want_dq else 0, D)"),
                 (
                     "estimate.part67_tokens_row_flat_2",
-                    "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
-                ),
-                (
-                    "estimate.part68_tokens_row_flat_2",
                     (
                         "max(min(min(estimate.part43_tokens_row_flat_2 if estimate.part65_tokens_row_flat_2 < 16"
-                        " else estimate.part65_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
-                        " else 1, tile.t_2), min(min(estimate.part43_tokens_row_flat_2"
+                        " else estimate.part65_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.t_h_2), min(min(estimate.part43_tokens_row_flat_2"
                         " if estimate.part66_tokens_row_flat_2 < 16"
-                        " else estimate.part66_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
-                        " else 1, tile.h_2), min(min(estimate.part43_tokens_row_flat_2"
-                        " if estimate.part67_tokens_row_flat_2 < 16"
-                        " else estimate.part67_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
-                        " else 1, next_power_of_2(D)), estimate.part50_tokens_row_flat_2)"
+                        " else estimate.part66_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, next_power_of_2(D)), estimate.part51_tokens_row_flat_2)"
                     ),
                 ),
-                (
-                    "estimate.part69_tokens_row_flat_2",
-                    "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)",
-                ),
+                ("estimate.part68_tokens_row_flat_2", "gcd(16, stride1.dk if want_dk else 0, N * H)"),
+                ("estimate.part69_tokens_row_flat_2", "gcd(16, stride2.dk if want_dk else 0, D)"),
                 (
                     "estimate.part70_tokens_row_flat_2",
-                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)",
+                    (
+                        "max(min(min(estimate.part43_tokens_row_flat_2 if estimate.part68_tokens_row_flat_2 < 16"
+                        " else estimate.part68_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.t_h_2), min(min(estimate.part43_tokens_row_flat_2"
+                        " if estimate.part69_tokens_row_flat_2 < 16"
+                        " else estimate.part69_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, next_power_of_2(D)), estimate.part51_tokens_row_flat_2)"
+                    ),
                 ),
                 (
                     "estimate.part71_tokens_row_flat_2",
-                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
+                    "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part45_tokens_row_flat_2))",
                 ),
                 (
                     "estimate.part72_tokens_row_flat_2",
                     (
-                        "max(min(min(estimate.part43_tokens_row_flat_2 if estimate.part69_tokens_row_flat_2 < 16"
-                        " else estimate.part69_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
-                        " else 1, tile.t_2), min(min(estimate.part43_tokens_row_flat_2"
-                        " if estimate.part70_tokens_row_flat_2 < 16"
-                        " else estimate.part70_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
-                        " else 1, tile.h_2), min(min(estimate.part43_tokens_row_flat_2"
-                        " if estimate.part71_tokens_row_flat_2 < 16"
-                        " else estimate.part71_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
-                        " else 1, next_power_of_2(D)), estimate.part50_tokens_row_flat_2)"
+                        "float(estimate.part46_tokens_row_flat_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part71_tokens_row_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part48_tokens_row_flat_2 >"
+                        " estimate.part71_tokens_row_flat_2 else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part73_tokens_row_flat_2",
-                    "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part45_tokens_row_flat_2))",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part46_tokens_row_flat_2 *"
+                        " (27 + (1 if want_dbeta else 0) + (11 if want_dq and normalise else 0) +"
+                        " (11 if want_dk and normalise else 0)) + 1 + estimate.part49_tokens_row_flat_2 *"
+                        " ((4 if want_dq else 0) + (3 if want_dq and normalise else 0) + 19 + (4 if want_dk else 0) +"
+                        " (3 if want_dk and normalise else 0))) +"
+                        " (estimate.part22_tokens_row_flat_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part46_tokens_row_flat_2,"
+                        " estimate.part38_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part38_tokens_row_flat_2,"
+                        " cdiv(tile.t_h_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part60_tokens_row_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part49_tokens_row_flat_2,"
+                        " estimate.part44_tokens_row_flat_2)) + estimate.part61_tokens_row_flat_2) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part49_tokens_row_flat_2,"
+                        " estimate.part52_tokens_row_flat_2)) + estimate.part61_tokens_row_flat_2 +"
+                        " (0.0 if min(estimate.part52_tokens_row_flat_2, estimate.part62_tokens_row_flat_2) =="
+                        " estimate.part45_tokens_row_flat_2 else estimate.part63_tokens_row_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part49_tokens_row_flat_2,"
+                        " estimate.part54_tokens_row_flat_2)) + estimate.part61_tokens_row_flat_2 +"
+                        " (0.0 if min(estimate.part54_tokens_row_flat_2, estimate.part62_tokens_row_flat_2) =="
+                        " estimate.part45_tokens_row_flat_2 else estimate.part63_tokens_row_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part49_tokens_row_flat_2,"
+                        " estimate.part56_tokens_row_flat_2)) + estimate.part61_tokens_row_flat_2 +"
+                        " (0.0 if min(estimate.part56_tokens_row_flat_2, estimate.part62_tokens_row_flat_2) =="
+                        " estimate.part45_tokens_row_flat_2 else estimate.part63_tokens_row_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part46_tokens_row_flat_2,"
+                        " estimate.part64_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part64_tokens_row_flat_2,"
+                        " cdiv(tile.t_h_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part60_tokens_row_flat_2)) / 1.0 if want_dbeta else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part49_tokens_row_flat_2,"
+                        " estimate.part67_tokens_row_flat_2)) + estimate.part61_tokens_row_flat_2 +"
+                        " (0.0 if min(estimate.part67_tokens_row_flat_2, estimate.part62_tokens_row_flat_2) =="
+                        " estimate.part45_tokens_row_flat_2 else estimate.part63_tokens_row_flat_2)) / 1.0"
+                        " if want_dq else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part49_tokens_row_flat_2, estimate.part70_tokens_row_flat_2)) +"
+                        " estimate.part61_tokens_row_flat_2 +"
+                        " (0.0 if min(estimate.part70_tokens_row_flat_2, estimate.part62_tokens_row_flat_2) =="
+                        " estimate.part45_tokens_row_flat_2 else estimate.part63_tokens_row_flat_2)) / 1.0"
+                        " if want_dk else 0.0)) + (0.0 + estimate.part72_tokens_row_flat_2 +"
+                        " estimate.part72_tokens_row_flat_2 + estimate.part72_tokens_row_flat_2 +"
+                        " estimate.part72_tokens_row_flat_2) + 0.0))"
+                    ),
                 ),
                 (
                     "estimate.part74_tokens_row_flat_2",
                     (
-                        "float(estimate.part46_tokens_row_flat_2 * estimate.part47_tokens_row_flat_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part73_tokens_row_flat_2)) +"
-                        " (fitted.nest_across_warps if estimate.part48_tokens_row_flat_2 >"
-                        " estimate.part73_tokens_row_flat_2 else 0.0)) * 1.0"
+                        "float(estimate.part34_tokens_row_flat_2 * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part73_tokens_row_flat_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part75_tokens_row_flat_2",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part47_tokens_row_flat_2 + 1 +"
-                        " estimate.part46_tokens_row_flat_2 * estimate.part47_tokens_row_flat_2 *"
-                        " (7 + (11 if want_dq and normalise else 0) + (11 if want_dk and normalise else 0)) +"
-                        " estimate.part49_tokens_row_flat_2 *"
-                        " ((4 if want_dq else 0) + (3 if want_dq and normalise else 0) + 19 + (4 if want_dk else 0) +"
-                        " (3 if want_dk and normalise else 0))) +"
-                        " (estimate.part21_tokens_row_flat_2 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part46_tokens_row_flat_2 *"
-                        " estimate.part47_tokens_row_flat_2, estimate.part39_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part39_tokens_row_flat_2, estimate.part57_tokens_row_flat_2) == 0"
-                        " else estimate.part58_tokens_row_flat_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part49_tokens_row_flat_2,"
-                        " estimate.part44_tokens_row_flat_2)) + estimate.part59_tokens_row_flat_2) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part49_tokens_row_flat_2,"
-                        " estimate.part51_tokens_row_flat_2)) + estimate.part59_tokens_row_flat_2 +"
-                        " (0.0 if min(estimate.part51_tokens_row_flat_2, estimate.part60_tokens_row_flat_2) =="
-                        " estimate.part45_tokens_row_flat_2 else estimate.part61_tokens_row_flat_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part49_tokens_row_flat_2,"
-                        " estimate.part52_tokens_row_flat_2)) + estimate.part59_tokens_row_flat_2 +"
-                        " (0.0 if min(estimate.part52_tokens_row_flat_2, estimate.part60_tokens_row_flat_2) =="
-                        " estimate.part45_tokens_row_flat_2 else estimate.part61_tokens_row_flat_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part49_tokens_row_flat_2,"
-                        " estimate.part53_tokens_row_flat_2)) + estimate.part59_tokens_row_flat_2 +"
-                        " (0.0 if min(estimate.part53_tokens_row_flat_2, estimate.part60_tokens_row_flat_2) =="
-                        " estimate.part45_tokens_row_flat_2 else estimate.part61_tokens_row_flat_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part46_tokens_row_flat_2 *"
-                        " estimate.part47_tokens_row_flat_2, estimate.part64_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part64_tokens_row_flat_2, estimate.part57_tokens_row_flat_2) == 0"
-                        " else estimate.part58_tokens_row_flat_2)) / 1.0 if want_dbeta else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part49_tokens_row_flat_2,"
-                        " estimate.part68_tokens_row_flat_2)) + estimate.part59_tokens_row_flat_2 +"
-                        " (0.0 if min(estimate.part68_tokens_row_flat_2, estimate.part60_tokens_row_flat_2) =="
-                        " estimate.part45_tokens_row_flat_2 else estimate.part61_tokens_row_flat_2)) / 1.0"
-                        " if want_dq else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part49_tokens_row_flat_2, estimate.part72_tokens_row_flat_2)) +"
-                        " estimate.part59_tokens_row_flat_2 +"
-                        " (0.0 if min(estimate.part72_tokens_row_flat_2, estimate.part60_tokens_row_flat_2) =="
-                        " estimate.part45_tokens_row_flat_2 else estimate.part61_tokens_row_flat_2)) / 1.0"
-                        " if want_dk else 0.0)) + (0.0 + estimate.part74_tokens_row_flat_2 +"
-                        " estimate.part74_tokens_row_flat_2 + estimate.part74_tokens_row_flat_2 +"
-                        " estimate.part74_tokens_row_flat_2) + 0.0))"
+                        "max(float(estimate.part34_tokens_row_flat_2) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part57_tokens_row_flat_2, 255.0), estimate.part19_tokens_row_flat_2),"
+                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + 1.0 * estimate.part35_tokens_row_flat_2 * 4.0 +"
+                        " estimate.part36_tokens_row_flat_2 * 4.0 + estimate.part36_tokens_row_flat_2 *"
+                        " float(bytes_of(T)) + estimate.part36_tokens_row_flat_2 * 4.0 +"
+                        " estimate.part36_tokens_row_flat_2 * float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part76_tokens_row_flat_2",
-                    (
-                        "float(cdiv(estimate.part34_tokens_row_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part75_tokens_row_flat_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part77_tokens_row_flat_2",
-                    (
-                        "max(float(cdiv(estimate.part34_tokens_row_flat_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part54_tokens_row_flat_2, 255.0), estimate.part18_tokens_row_flat_2),"
-                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part37_tokens_row_flat_2 + estimate.part38_tokens_row_flat_2 * 4.0"
-                        " + estimate.part38_tokens_row_flat_2 * float(bytes_of(T)) + estimate.part38_tokens_row_flat_2"
-                        " * 4.0 + estimate.part38_tokens_row_flat_2 * float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part78_tokens_row_flat_2",
-                    "float(estimate.part34_tokens_row_flat_2) * fitted.nest_dispatch / rate.clock",
+                    "float(tiles(N * H, tile.t_h_2)) * fitted.nest_dispatch / rate.clock",
                 ),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
@@ -1826,7 +1452,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_dispatch", "1.96"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
-                ("launch.elements_tokens_flat_2", "max(tile.t_h_d_2, tile.t_2 * tile.h_2 * tile.d_2)"),
+                ("launch.elements_tokens_flat_2", "max(tile.t_h_d_2, tile.t_h_2 * tile.d_2)"),
                 (
                     "estimate.part0_tokens_flat_2",
                     "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
@@ -1840,3672 +1466,1292 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part4_tokens_flat_2", "gcd(16, N * H * D)"),
-                ("estimate.part5_tokens_flat_2", "N * H * D > 0"),
                 (
-                    "estimate.part6_tokens_flat_2",
+                    "estimate.part4_tokens_flat_2",
                     (
-                        "4 if estimate.part4_tokens_flat_2 < 4 and tile.t_h_d_2 >= 512"
-                        " and estimate.part5_tokens_flat_2 and stride1.readout == 1 and aligned.readout > 0"
+                        "estimate.part2_tokens_flat_2 * max(1.0 - estimate.part3_tokens_flat_2 /"
+                        " max(estimate.part2_tokens_flat_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part5_tokens_flat_2", "gcd(16, N * H * D)"),
+                ("estimate.part6_tokens_flat_2", "N * H * D > 0"),
+                (
+                    "estimate.part7_tokens_flat_2",
+                    (
+                        "4 if estimate.part5_tokens_flat_2 < 4 and tile.t_h_d_2 >= 512"
+                        " and estimate.part6_tokens_flat_2 and stride1.readout == 1 and aligned.readout > 0"
                         " and stride1.g == 1 and aligned.g > 0"
                         " and (not want_dg or stride1.dg == 1 and aligned.dg > 0) else 1"
                     ),
                 ),
-                ("estimate.part7_tokens_flat_2", "tiles(N * H * D + (estimate.part6_tokens_flat_2 - 1), tile.t_h_d_2)"),
+                ("estimate.part8_tokens_flat_2", "tiles(N * H * D + (estimate.part7_tokens_flat_2 - 1), tile.t_h_d_2)"),
                 (
-                    "estimate.part8_tokens_flat_2",
+                    "estimate.part9_tokens_flat_2",
                     (
                         "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
                         " (fitted.nest_l1_hit if estimate.part1_tokens_flat_2 <= float(gpu.shared_bytes // 2)"
                         " else 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part9_tokens_flat_2", "max(float(N * H) * float(D), 1.0)"),
-                ("estimate.part10_tokens_flat_2", "max(N * H * D, 1)"),
-                (
-                    "estimate.part11_tokens_flat_2",
-                    (
-                        "(estimate.part9_tokens_flat_2 if abs(estimate.part9_tokens_flat_2) >= 4.611686018427388e+18"
-                        " else float(estimate.part10_tokens_flat_2)) /"
-                        " float(cdiv(estimate.part10_tokens_flat_2, tile.t_h_d_2))"
-                    ),
-                ),
+                ("estimate.part10_tokens_flat_2", "max(float(N * H) * float(D), 1.0)"),
+                ("estimate.part11_tokens_flat_2", "max(N * H * D, 1)"),
                 (
                     "estimate.part12_tokens_flat_2",
                     (
-                        "min(max(1 if estimate.part6_tokens_flat_2 > 1 else 0 if stride1.readout == 1"
-                        " and stride1.g == 1 and (not want_dg or stride1.dg == 1) and estimate.part5_tokens_flat_2"
-                        " and N * H * D % 2 == 1 else estimate.part4_tokens_flat_2"
-                        " if estimate.part4_tokens_flat_2 < 16 else 1, 1) if estimate.part4_tokens_flat_2 < 16"
-                        " else estimate.part4_tokens_flat_2, 16, 4)"
+                        "(estimate.part10_tokens_flat_2 if abs(estimate.part10_tokens_flat_2) >= 4.611686018427388e+18"
+                        " else float(estimate.part11_tokens_flat_2)) /"
+                        " float(cdiv(estimate.part11_tokens_flat_2, tile.t_h_d_2))"
                     ),
                 ),
                 (
                     "estimate.part13_tokens_flat_2",
                     (
-                        "max(min(estimate.part12_tokens_flat_2 if stride1.readout == 1 else 1, tile.t_h_d_2),"
-                        " min(estimate.part6_tokens_flat_2, 4))"
+                        "min(max(1 if estimate.part7_tokens_flat_2 > 1 else 0 if stride1.readout == 1"
+                        " and stride1.g == 1 and (not want_dg or stride1.dg == 1) and estimate.part6_tokens_flat_2"
+                        " and N * H * D % 2 == 1 else estimate.part5_tokens_flat_2, 1)"
+                        " if estimate.part5_tokens_flat_2 < 16 else estimate.part5_tokens_flat_2, 16, 4)"
                     ),
                 ),
                 (
                     "estimate.part14_tokens_flat_2",
-                    "max(min(estimate.part13_tokens_flat_2, tile.t_h_d_2 // (config.warps_2 * gpu.warp_size)), 1)",
+                    (
+                        "max(min(estimate.part13_tokens_flat_2 if stride1.readout == 1 else 1, tile.t_h_d_2),"
+                        " min(estimate.part7_tokens_flat_2, 4))"
+                    ),
                 ),
                 (
                     "estimate.part15_tokens_flat_2",
-                    (
-                        "cdiv(tile.t_h_d_2, min(config.warps_2 * gpu.warp_size,"
-                        " cdiv(tile.t_h_d_2, estimate.part14_tokens_flat_2)))"
-                    ),
+                    "max(min(estimate.part14_tokens_flat_2, tile.t_h_d_2 // (config.warps_2 * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part16_tokens_flat_2",
                     (
-                        "max(min(estimate.part12_tokens_flat_2 if stride1.g == 1 else 1, tile.t_h_d_2),"
-                        " min(estimate.part6_tokens_flat_2, 4))"
+                        "cdiv(tile.t_h_d_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.t_h_d_2, estimate.part15_tokens_flat_2)))"
                     ),
                 ),
                 (
                     "estimate.part17_tokens_flat_2",
                     (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part13_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15_tokens_flat_2) +"
-                        " (1.0 if estimate.part16_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15_tokens_flat_2) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part15_tokens_flat_2))) + 1.0"
+                        "max(min(estimate.part13_tokens_flat_2 if stride1.g == 1 else 1, tile.t_h_d_2),"
+                        " min(estimate.part7_tokens_flat_2, 4))"
                     ),
                 ),
-                ("estimate.part18_tokens_flat_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part19_tokens_flat_2",
+                    "estimate.part18_tokens_flat_2",
                     (
-                        "(0.0 + 1.0 * (estimate.part8_tokens_flat_2 + 1.0 * estimate.part11_tokens_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part11_tokens_flat_2"
-                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part11_tokens_flat_2"
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part14_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part16_tokens_flat_2) +"
+                        " (1.0 if estimate.part17_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part16_tokens_flat_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part16_tokens_flat_2))) + 1.0"
+                    ),
+                ),
+                ("estimate.part19_tokens_flat_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part20_tokens_flat_2",
+                    (
+                        "(0.0 + 1.0 * (estimate.part9_tokens_flat_2 + 1.0 * estimate.part12_tokens_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part12_tokens_flat_2"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part12_tokens_flat_2"
                         " * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part11_tokens_flat_2 if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part11_tokens_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11_tokens_flat_2"
+                        " (max(1.0, estimate.part12_tokens_flat_2 if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part12_tokens_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part12_tokens_flat_2"
                         " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part17_tokens_flat_2 -"
-                        " min(min(estimate.part17_tokens_flat_2, 255.0), estimate.part18_tokens_flat_2)) *"
+                        " ((estimate.part18_tokens_flat_2 -"
+                        " min(min(estimate.part18_tokens_flat_2, 255.0), estimate.part19_tokens_flat_2)) *"
                         " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part20_tokens_flat_2",
-                    "float(cdiv(estimate.part7_tokens_flat_2, gpu.sms)) * estimate.part19_tokens_flat_2 / rate.clock",
+                    "estimate.part21_tokens_flat_2",
+                    "float(cdiv(estimate.part8_tokens_flat_2, gpu.sms)) * estimate.part20_tokens_flat_2 / rate.clock",
                 ),
-                ("estimate.part21_tokens_flat_2", "0.0 + fitted.nest_access * 1.0 / 1.0"),
-                (
-                    "estimate.part22_tokens_flat_2",
-                    (
-                        "fitted.nest_peeled * float(estimate.part15_tokens_flat_2)"
-                        " if estimate.part6_tokens_flat_2 > 1 else 0.0"
-                    ),
-                ),
+                ("estimate.part22_tokens_flat_2", "0.0 + fitted.nest_access * 1.0 / 1.0"),
                 (
                     "estimate.part23_tokens_flat_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_tokens_flat_2)",
+                    (
+                        "fitted.nest_peeled * float(estimate.part16_tokens_flat_2)"
+                        " if estimate.part7_tokens_flat_2 > 1 else 0.0"
+                    ),
                 ),
                 (
                     "estimate.part24_tokens_flat_2",
-                    (
-                        "max(min(estimate.part12_tokens_flat_2 if stride1.dg == 1 else 1, tile.t_h_d_2),"
-                        " min(estimate.part6_tokens_flat_2, 4))"
-                    ),
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16_tokens_flat_2)",
                 ),
                 (
                     "estimate.part25_tokens_flat_2",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part15_tokens_flat_2 * (2 + (31 if want_dg else 0)) + 1)"
-                        " + (estimate.part21_tokens_flat_2 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15_tokens_flat_2,"
-                        " estimate.part13_tokens_flat_2)) + estimate.part22_tokens_flat_2) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15_tokens_flat_2,"
-                        " estimate.part16_tokens_flat_2)) + estimate.part22_tokens_flat_2 +"
-                        " (0.0 if min(estimate.part16_tokens_flat_2,"
-                        " cdiv(tile.t_h_d_2, config.warps_2 * gpu.warp_size)) == estimate.part14_tokens_flat_2"
-                        " else estimate.part23_tokens_flat_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part15_tokens_flat_2,"
-                        " estimate.part24_tokens_flat_2)) + estimate.part22_tokens_flat_2 +"
-                        " (0.0 if min(estimate.part24_tokens_flat_2,"
-                        " cdiv(tile.t_h_d_2, config.warps_2 * gpu.warp_size)) == estimate.part14_tokens_flat_2"
-                        " else estimate.part23_tokens_flat_2)) / 1.0 if want_dg else 0.0)) + 0.0 + 0.0))"
+                        "max(min(estimate.part13_tokens_flat_2 if stride1.dg == 1 else 1, tile.t_h_d_2),"
+                        " min(estimate.part7_tokens_flat_2, 4))"
                     ),
                 ),
                 (
                     "estimate.part26_tokens_flat_2",
                     (
-                        "float(cdiv(estimate.part7_tokens_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part25_tokens_flat_2 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part16_tokens_flat_2 * (2 + (31 if want_dg else 0)) + 1)"
+                        " + (estimate.part22_tokens_flat_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16_tokens_flat_2,"
+                        " estimate.part14_tokens_flat_2)) + estimate.part23_tokens_flat_2) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16_tokens_flat_2,"
+                        " estimate.part17_tokens_flat_2)) + estimate.part23_tokens_flat_2 +"
+                        " (0.0 if min(estimate.part17_tokens_flat_2,"
+                        " cdiv(tile.t_h_d_2, config.warps_2 * gpu.warp_size)) == estimate.part15_tokens_flat_2"
+                        " else estimate.part24_tokens_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part16_tokens_flat_2,"
+                        " estimate.part25_tokens_flat_2)) + estimate.part23_tokens_flat_2 +"
+                        " (0.0 if min(estimate.part25_tokens_flat_2,"
+                        " cdiv(tile.t_h_d_2, config.warps_2 * gpu.warp_size)) == estimate.part15_tokens_flat_2"
+                        " else estimate.part24_tokens_flat_2)) / 1.0 if want_dg else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part27_tokens_flat_2",
                     (
-                        "max(float(cdiv(estimate.part7_tokens_flat_2, gpu.sms)) /"
+                        "float(cdiv(estimate.part8_tokens_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part26_tokens_flat_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part28_tokens_flat_2",
+                    (
+                        "max(float(cdiv(estimate.part8_tokens_flat_2, gpu.sms)) /"
                         " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part17_tokens_flat_2, 255.0), estimate.part18_tokens_flat_2), rate.threads)"
+                        " min(min(estimate.part18_tokens_flat_2, 255.0), estimate.part19_tokens_flat_2), rate.threads)"
                         " / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + 1.0 * estimate.part11_tokens_flat_2 * 4.0 + 1.0 *"
-                        " estimate.part11_tokens_flat_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(0.0 * (4.0 + 1.0 * estimate.part12_tokens_flat_2 * 4.0 + 1.0 *"
+                        " estimate.part12_tokens_flat_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part28_tokens_flat_2", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part29_tokens_flat_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part29_tokens_flat_2", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part30_tokens_flat_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
                 (
-                    "estimate.part30_tokens_flat_2",
-                    "float(estimate.part7_tokens_flat_2) * fitted.nest_dispatch / rate.clock",
+                    "estimate.part31_tokens_flat_2",
+                    "float(estimate.part8_tokens_flat_2) * fitted.nest_dispatch / rate.clock",
                 ),
-                ("estimate.part31_tokens_flat_2", "min(H * N * D, N * H * D)"),
+                ("estimate.part32_tokens_flat_2", "min(1 if gcd(16, N * H) < 16 else gcd(16, N * H), 16)"),
                 (
-                    "estimate.part32_tokens_flat_2",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.readout_2, N) < 16"
-                        " else gcd(16, stride1.readout_2, N), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
-                        " min(min(1 if gcd(16, stride2.readout_2, H) < 16 else gcd(16, stride2.readout_2, H), 16, 4)"
-                        " if stride1.readout_2 == 1 else 1, tile.h_2))"
-                    ),
+                    "estimate.part33_tokens_flat_2",
+                    "min(min(estimate.part32_tokens_flat_2, 4) if stride1.readout_2 == 1 else 1, tile.t_h_2)",
                 ),
-                ("estimate.part33_tokens_flat_2", "16 // min(4, bytes_of(T))"),
-                (
-                    "estimate.part34_tokens_flat_2",
-                    (
-                        "estimate.part33_tokens_flat_2 if gcd(16, D, stride3.t9, stride2.t9) <"
-                        " estimate.part33_tokens_flat_2 and tile.d_2 >= 512 and D > 0"
-                        " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                        " and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
-                        " and stride3.q >= 0 and stride3.q % estimate.part33_tokens_flat_2 == stride3.t9 %"
-                        " estimate.part33_tokens_flat_2 and stride2.q >= 0"
-                        " and stride2.q % estimate.part33_tokens_flat_2 == stride2.t9 % estimate.part33_tokens_flat_2"
-                        " and stride1.dkey == 1 and aligned.dkey > 0 and stride3.dkey >= 0"
-                        " and stride3.dkey % estimate.part33_tokens_flat_2 == stride3.t9 %"
-                        " estimate.part33_tokens_flat_2 and stride2.dkey >= 0"
-                        " and stride2.dkey % estimate.part33_tokens_flat_2 == stride2.t9 %"
-                        " estimate.part33_tokens_flat_2 and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                        " and stride3.k % estimate.part33_tokens_flat_2 == stride3.t9 % estimate.part33_tokens_flat_2"
-                        " and stride2.k >= 0 and stride2.k % estimate.part33_tokens_flat_2 == stride2.t9 %"
-                        " estimate.part33_tokens_flat_2 and"
-                        " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                        " and (stride3.dq if want_dq else 0) >= 0"
-                        " and (stride3.dq if want_dq else 0) % estimate.part33_tokens_flat_2 == stride3.t9 %"
-                        " estimate.part33_tokens_flat_2 and (stride2.dq if want_dq else 0) >= 0"
-                        " and (stride2.dq if want_dq else 0) % estimate.part33_tokens_flat_2 == stride2.t9 %"
-                        " estimate.part33_tokens_flat_2) and"
-                        " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                        " and (stride3.dk if want_dk else 0) >= 0"
-                        " and (stride3.dk if want_dk else 0) % estimate.part33_tokens_flat_2 == stride3.t9 %"
-                        " estimate.part33_tokens_flat_2 and (stride2.dk if want_dk else 0) >= 0"
-                        " and (stride2.dk if want_dk else 0) % estimate.part33_tokens_flat_2 == stride2.t9 %"
-                        " estimate.part33_tokens_flat_2) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part35_tokens_flat_2",
-                    (
-                        "gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q, stride3.dkey, stride2.dkey,"
-                        " stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq if want_dq"
-                        " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
-                    ),
-                ),
+                ("estimate.part34_tokens_flat_2", "gcd(16, stride1.t9, N * H)"),
+                ("estimate.part35_tokens_flat_2", "16 // min(4, bytes_of(T))"),
                 (
                     "estimate.part36_tokens_flat_2",
                     (
-                        "max(1 if estimate.part34_tokens_flat_2 > 1 else 0 if stride1.t9 == 1 and stride1.q == 1"
-                        " and stride1.dkey == 1 and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
-                        " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
-                        " else estimate.part35_tokens_flat_2 if estimate.part35_tokens_flat_2 < 16 else 1, 1)"
+                        "estimate.part35_tokens_flat_2 if gcd(16, D, stride2.t9) < estimate.part35_tokens_flat_2"
+                        " and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9 == 1"
+                        " and aligned.t9 > 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
+                        " and stride2.q >= 0 and stride2.q % estimate.part35_tokens_flat_2 == stride2.t9 %"
+                        " estimate.part35_tokens_flat_2 and stride1.dkey == 1 and aligned.dkey > 0"
+                        " and stride2.dkey >= 0 and stride2.dkey % estimate.part35_tokens_flat_2 == stride2.t9 %"
+                        " estimate.part35_tokens_flat_2 and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
+                        " and stride2.k % estimate.part35_tokens_flat_2 == stride2.t9 % estimate.part35_tokens_flat_2"
+                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                        " and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) % estimate.part35_tokens_flat_2 == stride2.t9 %"
+                        " estimate.part35_tokens_flat_2) and"
+                        " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                        " and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) % estimate.part35_tokens_flat_2 == stride2.t9 %"
+                        " estimate.part35_tokens_flat_2) else 1"
                     ),
                 ),
                 (
                     "estimate.part37_tokens_flat_2",
                     (
-                        "max(min(min(estimate.part36_tokens_flat_2 if gcd(16, stride2.t9, stride1.t9, N) < 16"
-                        " else gcd(16, stride2.t9, stride1.t9, N), 16, 4) if stride3.t9 == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part36_tokens_flat_2 if gcd(16, stride3.t9, stride1.t9, H) < 16"
-                        " else gcd(16, stride3.t9, stride1.t9, H), 16, 4) if stride2.t9 == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part36_tokens_flat_2 if gcd(16, stride3.t9, stride2.t9, D) < 16"
-                        " else gcd(16, stride3.t9, stride2.t9, D), 16, 4) if stride1.t9 == 1 else 1, tile.d_2),"
-                        " min(estimate.part34_tokens_flat_2, 4))"
+                        "gcd(16, D, stride2.t9, stride2.q, stride2.dkey, stride2.k, stride2.dq if want_dq"
+                        " else 0, stride2.dk if want_dk else 0)"
                     ),
                 ),
                 (
                     "estimate.part38_tokens_flat_2",
                     (
-                        "max(min(estimate.part37_tokens_flat_2, tile.t_2 * tile.h_2 * tile.d_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
+                        "max(1 if estimate.part36_tokens_flat_2 > 1 else 0 if stride1.t9 == 1 and stride1.q == 1"
+                        " and stride1.dkey == 1 and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
+                        " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                        " else estimate.part37_tokens_flat_2 if estimate.part37_tokens_flat_2 < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part39_tokens_flat_2",
                     (
-                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part38_tokens_flat_2, tile.d_2)))"
+                        "max(min(min(estimate.part38_tokens_flat_2 if estimate.part34_tokens_flat_2 < 16"
+                        " else estimate.part34_tokens_flat_2, 16, 4) if stride2.t9 == 1 else 1, tile.t_h_2),"
+                        " min(min(estimate.part38_tokens_flat_2 if gcd(16, stride2.t9, D) < 16"
+                        " else gcd(16, stride2.t9, D), 16, 4) if stride1.t9 == 1 else 1, tile.d_2),"
+                        " min(estimate.part36_tokens_flat_2, 4))"
                     ),
                 ),
                 (
                     "estimate.part40_tokens_flat_2",
                     (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part38_tokens_flat_2, tile.h_2 * tile.d_2)))"
+                        "max(min(estimate.part39_tokens_flat_2, tile.t_h_2 * tile.d_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part41_tokens_flat_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.d_2, estimate.part38_tokens_flat_2))",
+                    (
+                        "cdiv(tile.t_h_2, min(tile.t_h_2,"
+                        " cdiv(config.warps_2 * gpu.warp_size * estimate.part40_tokens_flat_2, tile.d_2)))"
+                    ),
                 ),
                 (
                     "estimate.part42_tokens_flat_2",
-                    (
-                        "cdiv(tile.d_2, estimate.part41_tokens_flat_2) * estimate.part39_tokens_flat_2 *"
-                        " estimate.part40_tokens_flat_2"
-                    ),
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.d_2, estimate.part40_tokens_flat_2))",
                 ),
                 (
                     "estimate.part43_tokens_flat_2",
-                    (
-                        "(1.0 if estimate.part37_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part42_tokens_flat_2)"
-                    ),
-                ),
-                ("estimate.part44_tokens_flat_2", "min(estimate.part34_tokens_flat_2, 16 // bytes_of(T))"),
-                (
-                    "estimate.part45_tokens_flat_2",
-                    (
-                        "max(min(min(estimate.part36_tokens_flat_2 if gcd(16, stride2.q, stride1.q, N) < 16"
-                        " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
-                        " else 1, tile.t_2), min(min(estimate.part36_tokens_flat_2"
-                        " if gcd(16, stride3.q, stride1.q, H) < 16"
-                        " else gcd(16, stride3.q, stride1.q, H), 16, 16 // bytes_of(T)) if stride2.q == 1"
-                        " else 1, tile.h_2), min(min(estimate.part36_tokens_flat_2"
-                        " if gcd(16, stride3.q, stride2.q, D) < 16"
-                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
-                        " else 1, tile.d_2), estimate.part44_tokens_flat_2)"
-                    ),
+                    "float(cdiv(tile.d_2, estimate.part42_tokens_flat_2) * estimate.part41_tokens_flat_2)",
                 ),
                 (
-                    "estimate.part46_tokens_flat_2",
+                    "estimate.part44_tokens_flat_2",
                     (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part45_tokens_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part42_tokens_flat_2)"
+                        "(1.0 if estimate.part39_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part43_tokens_flat_2"
                     ),
                 ),
+                ("estimate.part45_tokens_flat_2", "gcd(16, stride1.q, N * H)"),
+                ("estimate.part46_tokens_flat_2", "min(estimate.part36_tokens_flat_2, 16 // bytes_of(T))"),
                 (
                     "estimate.part47_tokens_flat_2",
                     (
-                        "max(min(min(estimate.part36_tokens_flat_2 if gcd(16, stride2.dkey, stride1.dkey, N) < 16"
-                        " else gcd(16, stride2.dkey, stride1.dkey, N), 16, 4) if stride3.dkey == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part36_tokens_flat_2 if gcd(16, stride3.dkey, stride1.dkey, H) < 16"
-                        " else gcd(16, stride3.dkey, stride1.dkey, H), 16, 4) if stride2.dkey == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part36_tokens_flat_2 if gcd(16, stride3.dkey, stride2.dkey, D) < 16"
-                        " else gcd(16, stride3.dkey, stride2.dkey, D), 16, 4) if stride1.dkey == 1 else 1, tile.d_2),"
-                        " min(estimate.part34_tokens_flat_2, 4))"
+                        "max(min(min(estimate.part38_tokens_flat_2 if estimate.part45_tokens_flat_2 < 16"
+                        " else estimate.part45_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.t_h_2), min(min(estimate.part38_tokens_flat_2"
+                        " if gcd(16, stride2.q, D) < 16 else gcd(16, stride2.q, D), 16, 16 // bytes_of(T))"
+                        " if stride1.q == 1 else 1, tile.d_2), estimate.part46_tokens_flat_2)"
                     ),
                 ),
                 (
                     "estimate.part48_tokens_flat_2",
                     (
-                        "(1.0 if estimate.part47_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part42_tokens_flat_2)"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part47_tokens_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part43_tokens_flat_2"
                     ),
                 ),
-                (
-                    "estimate.part49_tokens_flat_2",
-                    (
-                        "max(min(min(estimate.part36_tokens_flat_2 if gcd(16, stride2.k, stride1.k, N) < 16"
-                        " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
-                        " else 1, tile.t_2), min(min(estimate.part36_tokens_flat_2"
-                        " if gcd(16, stride3.k, stride1.k, H) < 16"
-                        " else gcd(16, stride3.k, stride1.k, H), 16, 16 // bytes_of(T)) if stride2.k == 1"
-                        " else 1, tile.h_2), min(min(estimate.part36_tokens_flat_2"
-                        " if gcd(16, stride3.k, stride2.k, D) < 16"
-                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
-                        " else 1, tile.d_2), estimate.part44_tokens_flat_2)"
-                    ),
-                ),
+                ("estimate.part49_tokens_flat_2", "gcd(16, stride1.dkey, N * H)"),
                 (
                     "estimate.part50_tokens_flat_2",
                     (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part49_tokens_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part42_tokens_flat_2)"
+                        "max(min(min(estimate.part38_tokens_flat_2 if estimate.part49_tokens_flat_2 < 16"
+                        " else estimate.part49_tokens_flat_2, 16, 4) if stride2.dkey == 1 else 1, tile.t_h_2),"
+                        " min(min(estimate.part38_tokens_flat_2 if gcd(16, stride2.dkey, D) < 16"
+                        " else gcd(16, stride2.dkey, D), 16, 4) if stride1.dkey == 1 else 1, tile.d_2),"
+                        " min(estimate.part36_tokens_flat_2, 4))"
                     ),
                 ),
                 (
                     "estimate.part51_tokens_flat_2",
                     (
+                        "(1.0 if estimate.part50_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part43_tokens_flat_2"
+                    ),
+                ),
+                ("estimate.part52_tokens_flat_2", "gcd(16, stride1.k, N * H)"),
+                (
+                    "estimate.part53_tokens_flat_2",
+                    (
+                        "max(min(min(estimate.part38_tokens_flat_2 if estimate.part52_tokens_flat_2 < 16"
+                        " else estimate.part52_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.t_h_2), min(min(estimate.part38_tokens_flat_2"
+                        " if gcd(16, stride2.k, D) < 16 else gcd(16, stride2.k, D), 16, 16 // bytes_of(T))"
+                        " if stride1.k == 1 else 1, tile.d_2), estimate.part46_tokens_flat_2)"
+                    ),
+                ),
+                (
+                    "estimate.part54_tokens_flat_2",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part53_tokens_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part43_tokens_flat_2"
+                    ),
+                ),
+                (
+                    "estimate.part55_tokens_flat_2",
+                    (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part32_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part39_tokens_flat_2 * estimate.part40_tokens_flat_2) + 0.0 +"
-                        " fitted.nest_registers * float(max(1, estimate.part39_tokens_flat_2 *"
-                        " estimate.part40_tokens_flat_2))) +"
-                        " max(0.0 + estimate.part43_tokens_flat_2 + estimate.part46_tokens_flat_2 +"
-                        " estimate.part48_tokens_flat_2 + estimate.part50_tokens_flat_2 +"
-                        " float(estimate.part42_tokens_flat_2 + estimate.part42_tokens_flat_2 +"
-                        " estimate.part42_tokens_flat_2 + estimate.part42_tokens_flat_2) + fitted.nest_registers *"
-                        " float(estimate.part42_tokens_flat_2), 0.0 + estimate.part46_tokens_flat_2 +"
-                        " estimate.part43_tokens_flat_2 + estimate.part50_tokens_flat_2 +"
-                        " estimate.part48_tokens_flat_2 + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part42_tokens_flat_2))"
+                        " (1.0 if estimate.part33_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part41_tokens_flat_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part41_tokens_flat_2))) +"
+                        " max(0.0 + estimate.part44_tokens_flat_2 + estimate.part48_tokens_flat_2 +"
+                        " estimate.part51_tokens_flat_2 + estimate.part54_tokens_flat_2 +"
+                        " float(cdiv(tile.d_2, estimate.part42_tokens_flat_2) * estimate.part41_tokens_flat_2 +"
+                        " cdiv(tile.d_2, estimate.part42_tokens_flat_2) * estimate.part41_tokens_flat_2 +"
+                        " cdiv(tile.d_2, estimate.part42_tokens_flat_2) * estimate.part41_tokens_flat_2 +"
+                        " cdiv(tile.d_2, estimate.part42_tokens_flat_2) * estimate.part41_tokens_flat_2) +"
+                        " fitted.nest_registers * estimate.part43_tokens_flat_2, 0.0 + estimate.part48_tokens_flat_2 +"
+                        " estimate.part44_tokens_flat_2 + estimate.part54_tokens_flat_2 +"
+                        " estimate.part51_tokens_flat_2 + 0.0 + fitted.nest_registers * estimate.part43_tokens_flat_2)"
                     ),
                 ),
-                ("estimate.part52_tokens_flat_2", "config.stages_2 if estimate.part38_tokens_flat_2 > 1 else 1"),
-                ("estimate.part53_tokens_flat_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
-                ("estimate.part54_tokens_flat_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
-                ("estimate.part55_tokens_flat_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
+                ("estimate.part56_tokens_flat_2", "config.stages_2 if estimate.part40_tokens_flat_2 > 1 else 1"),
+                ("estimate.part57_tokens_flat_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part58_tokens_flat_2", "float(max(N * H, 1)) / float(cdiv(max(N * H, 1), tile.t_h_2))"),
                 (
-                    "estimate.part56_tokens_flat_2",
-                    (
-                        "1.0 * estimate.part53_tokens_flat_2 * estimate.part54_tokens_flat_2 *"
-                        " estimate.part55_tokens_flat_2"
-                    ),
+                    "estimate.part59_tokens_flat_2",
+                    "1.0 * estimate.part57_tokens_flat_2 * estimate.part58_tokens_flat_2 * 4.0",
                 ),
-                (
-                    "estimate.part57_tokens_flat_2",
-                    "1.0 * estimate.part54_tokens_flat_2 * estimate.part55_tokens_flat_2 * 4.0",
-                ),
-                (
-                    "estimate.part58_tokens_flat_2",
-                    (
-                        "max(min(min(min(rate.registers /"
-                        " min(min(estimate.part51_tokens_flat_2, 255.0), estimate.part18_tokens_flat_2), rate.threads)"
-                        " / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part52_tokens_flat_2 - 1) *"
-                        " (0.0 + estimate.part56_tokens_flat_2 * 4.0 + estimate.part56_tokens_flat_2 *"
-                        " float(bytes_of(T)) + estimate.part56_tokens_flat_2 * 4.0 + estimate.part56_tokens_flat_2 *"
-                        " float(bytes_of(T))), float(estimate.part52_tokens_flat_2 - 1) *"
-                        " (0.0 + estimate.part56_tokens_flat_2 * float(bytes_of(T)) + estimate.part56_tokens_flat_2 *"
-                        " 4.0 + estimate.part56_tokens_flat_2 * float(bytes_of(T)) + estimate.part56_tokens_flat_2 *"
-                        " 4.0)), 0.0 * (4.0 + estimate.part57_tokens_flat_2)), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part59_tokens_flat_2", "tiles(N, tile.t_2) * tiles(H, tile.h_2)"),
                 (
                     "estimate.part60_tokens_flat_2",
-                    "min(estimate.part58_tokens_flat_2 / float(cdiv(estimate.part59_tokens_flat_2, gpu.sms)), 1.0)",
+                    "1.0 * estimate.part57_tokens_flat_2 * estimate.part58_tokens_flat_2 * float(bytes_of(T))",
                 ),
                 (
                     "estimate.part61_tokens_flat_2",
                     (
-                        "float(estimate.part31_tokens_flat_2 * 4) *"
-                        " max(1.0 - estimate.part3_tokens_flat_2 / max(float(estimate.part31_tokens_flat_2 * 4), 1.0),"
-                        " 0.0) + 1.0 * float(estimate.part31_tokens_flat_2 * 4) *"
-                        " max(1.0 - estimate.part3_tokens_flat_2 /"
-                        " max(float(estimate.part31_tokens_flat_2 * 4) * estimate.part60_tokens_flat_2, 1.0), 0.0)"
+                        "max(min(min(min(rate.registers /"
+                        " min(min(estimate.part55_tokens_flat_2, 255.0), estimate.part19_tokens_flat_2), rate.threads)"
+                        " / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part56_tokens_flat_2 - 1) *"
+                        " (0.0 + estimate.part59_tokens_flat_2 + estimate.part60_tokens_flat_2 +"
+                        " estimate.part59_tokens_flat_2 + estimate.part60_tokens_flat_2),"
+                        " float(estimate.part56_tokens_flat_2 - 1) *"
+                        " (0.0 + estimate.part60_tokens_flat_2 + estimate.part59_tokens_flat_2 +"
+                        " estimate.part60_tokens_flat_2 + estimate.part59_tokens_flat_2)), 0.0 *"
+                        " (4.0 + 1.0 * estimate.part58_tokens_flat_2 * 4.0)), 1.0)), 32.0), 1.0)"
                     ),
                 ),
+                ("estimate.part62_tokens_flat_2", "cdiv(tiles(N * H, tile.t_h_2), gpu.sms)"),
                 (
-                    "estimate.part62_tokens_flat_2",
+                    "estimate.part63_tokens_flat_2",
+                    "min(estimate.part61_tokens_flat_2 / float(estimate.part62_tokens_flat_2), 1.0)",
+                ),
+                (
+                    "estimate.part64_tokens_flat_2",
                     (
-                        "float(estimate.part31_tokens_flat_2 * bytes_of(T)) + 1.0 *"
-                        " float(estimate.part31_tokens_flat_2 * bytes_of(T)) *"
+                        "estimate.part4_tokens_flat_2 + 1.0 * estimate.part2_tokens_flat_2 *"
                         " max(1.0 - estimate.part3_tokens_flat_2 /"
-                        " max(float(estimate.part31_tokens_flat_2 * bytes_of(T)) * estimate.part60_tokens_flat_2,"
-                        " 1.0), 0.0)"
+                        " max(estimate.part2_tokens_flat_2 * estimate.part63_tokens_flat_2, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part63_tokens_flat_2", "min(H * N, N * H)"),
-                ("estimate.part64_tokens_flat_2", "cdiv(D + (estimate.part34_tokens_flat_2 - 1), tile.d_2)"),
+                ("estimate.part65_tokens_flat_2", "float(N * H * D * bytes_of(T))"),
                 (
-                    "estimate.part65_tokens_flat_2",
+                    "estimate.part66_tokens_flat_2",
                     (
-                        "estimate.part56_tokens_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part55_tokens_flat_2"
-                        " if stride3.t9 == 1 else 1.0), estimate.part54_tokens_flat_2 *"
-                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride3.t9)"
-                        " else 1.0) if stride2.t9 == 1 else 1.0), estimate.part53_tokens_flat_2 *"
-                        " (estimate.part54_tokens_flat_2 if estimate.part53_tokens_flat_2 >= float(stride2.t9)"
+                        "estimate.part65_tokens_flat_2 + 1.0 * estimate.part65_tokens_flat_2 *"
+                        " max(1.0 - estimate.part3_tokens_flat_2 /"
+                        " max(estimate.part65_tokens_flat_2 * estimate.part63_tokens_flat_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part67_tokens_flat_2", "float(N * H * 4)"),
+                ("estimate.part68_tokens_flat_2", "cdiv(D + (estimate.part36_tokens_flat_2 - 1), tile.d_2)"),
+                (
+                    "estimate.part69_tokens_flat_2",
+                    (
+                        "estimate.part59_tokens_flat_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part58_tokens_flat_2 if stride2.t9 == 1 else 1.0),"
+                        " estimate.part57_tokens_flat_2 *"
+                        " (estimate.part58_tokens_flat_2 if estimate.part57_tokens_flat_2 >= float(stride2.t9)"
                         " else 1.0) if stride1.t9 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part66_tokens_flat_2",
+                    "estimate.part70_tokens_flat_2",
                     (
-                        "estimate.part56_tokens_flat_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part55_tokens_flat_2"
-                        " if stride3.q == 1 else 1.0), estimate.part54_tokens_flat_2 *"
-                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride3.q)"
-                        " else 1.0) if stride2.q == 1 else 1.0), estimate.part53_tokens_flat_2 *"
-                        " (estimate.part54_tokens_flat_2 if estimate.part53_tokens_flat_2 >= float(stride2.q)"
+                        "estimate.part60_tokens_flat_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part58_tokens_flat_2 if stride2.q == 1 else 1.0),"
+                        " estimate.part57_tokens_flat_2 *"
+                        " (estimate.part58_tokens_flat_2 if estimate.part57_tokens_flat_2 >= float(stride2.q)"
                         " else 1.0) if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part67_tokens_flat_2",
-                    (
-                        "estimate.part56_tokens_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part55_tokens_flat_2"
-                        " if stride3.dkey == 1 else 1.0), estimate.part54_tokens_flat_2 *"
-                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride3.dkey)"
-                        " else 1.0) if stride2.dkey == 1 else 1.0), estimate.part53_tokens_flat_2 *"
-                        " (estimate.part54_tokens_flat_2 if estimate.part53_tokens_flat_2 >= float(stride2.dkey)"
-                        " else 1.0) if stride1.dkey == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part68_tokens_flat_2",
-                    (
-                        "estimate.part56_tokens_flat_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part55_tokens_flat_2"
-                        " if stride3.k == 1 else 1.0), estimate.part54_tokens_flat_2 *"
-                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride3.k)"
-                        " else 1.0) if stride2.k == 1 else 1.0), estimate.part53_tokens_flat_2 *"
-                        " (estimate.part54_tokens_flat_2 if estimate.part53_tokens_flat_2 >= float(stride2.k)"
-                        " else 1.0) if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part69_tokens_flat_2",
-                    (
-                        "(0.0 + float(estimate.part64_tokens_flat_2) *"
-                        " (0.0 + estimate.part65_tokens_flat_2 + estimate.part66_tokens_flat_2 +"
-                        " estimate.part67_tokens_flat_2 + estimate.part68_tokens_flat_2) +"
-                        " float(estimate.part64_tokens_flat_2) *"
-                        " (0.0 + estimate.part66_tokens_flat_2 + estimate.part65_tokens_flat_2 +"
-                        " estimate.part68_tokens_flat_2 + estimate.part67_tokens_flat_2 +"
-                        " (estimate.part56_tokens_flat_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part55_tokens_flat_2"
-                        " if stride3.dq == 1 else 1.0), estimate.part54_tokens_flat_2 *"
-                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride3.dq)"
-                        " else 1.0) if stride2.dq == 1 else 1.0), estimate.part53_tokens_flat_2 *"
-                        " (estimate.part54_tokens_flat_2 if estimate.part53_tokens_flat_2 >= float(stride2.dq)"
-                        " else 1.0) if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
-                        " (estimate.part56_tokens_flat_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part55_tokens_flat_2"
-                        " if stride3.dk == 1 else 1.0), estimate.part54_tokens_flat_2 *"
-                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride3.dk)"
-                        " else 1.0) if stride2.dk == 1 else 1.0), estimate.part53_tokens_flat_2 *"
-                        " (estimate.part54_tokens_flat_2 if estimate.part53_tokens_flat_2 >= float(stride2.dk)"
-                        " else 1.0) if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 1.0 *"
-                        " (estimate.part8_tokens_flat_2 + estimate.part57_tokens_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part55_tokens_flat_2"
-                        " if stride2.readout_2 == 1 else 1.0), estimate.part54_tokens_flat_2 *"
-                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride2.readout_2)"
-                        " else 1.0) if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part54_tokens_flat_2 * estimate.part55_tokens_flat_2 * float(bytes_of(U)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part55_tokens_flat_2"
-                        " if stride2.dbeta == 1 else 1.0), estimate.part54_tokens_flat_2 *"
-                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride2.dbeta)"
-                        " else 1.0) if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part51_tokens_flat_2 -"
-                        " min(min(estimate.part51_tokens_flat_2, 255.0), estimate.part18_tokens_flat_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part64_tokens_flat_2, 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part70_tokens_flat_2",
-                    "float(cdiv(estimate.part59_tokens_flat_2, gpu.sms)) * estimate.part69_tokens_flat_2 / rate.clock",
-                ),
-                (
                     "estimate.part71_tokens_flat_2",
                     (
-                        "fitted.nest_peeled * float(estimate.part42_tokens_flat_2)"
-                        " if estimate.part34_tokens_flat_2 > 1 else 0.0"
+                        "estimate.part59_tokens_flat_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part58_tokens_flat_2 if stride2.dkey == 1 else 1.0),"
+                        " estimate.part57_tokens_flat_2 *"
+                        " (estimate.part58_tokens_flat_2 if estimate.part57_tokens_flat_2 >= float(stride2.dkey)"
+                        " else 1.0) if stride1.dkey == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
                 (
                     "estimate.part72_tokens_flat_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part42_tokens_flat_2,"
-                        " estimate.part37_tokens_flat_2)) + estimate.part71_tokens_flat_2) / 1.0"
+                        "estimate.part60_tokens_flat_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part58_tokens_flat_2 if stride2.k == 1 else 1.0),"
+                        " estimate.part57_tokens_flat_2 *"
+                        " (estimate.part58_tokens_flat_2 if estimate.part57_tokens_flat_2 >= float(stride2.k)"
+                        " else 1.0) if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
                     "estimate.part73_tokens_flat_2",
-                    "cdiv(tile.d_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                    (
+                        "(0.0 + float(estimate.part68_tokens_flat_2) *"
+                        " (0.0 + estimate.part69_tokens_flat_2 + estimate.part70_tokens_flat_2 +"
+                        " estimate.part71_tokens_flat_2 + estimate.part72_tokens_flat_2) +"
+                        " float(estimate.part68_tokens_flat_2) *"
+                        " (0.0 + estimate.part70_tokens_flat_2 + estimate.part69_tokens_flat_2 +"
+                        " estimate.part72_tokens_flat_2 + estimate.part71_tokens_flat_2 +"
+                        " (estimate.part60_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part58_tokens_flat_2"
+                        " if stride2.dq == 1 else 1.0), estimate.part57_tokens_flat_2 *"
+                        " (estimate.part58_tokens_flat_2 if estimate.part57_tokens_flat_2 >= float(stride2.dq)"
+                        " else 1.0) if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part60_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part58_tokens_flat_2"
+                        " if stride2.dk == 1 else 1.0), estimate.part57_tokens_flat_2 *"
+                        " (estimate.part58_tokens_flat_2 if estimate.part57_tokens_flat_2 >= float(stride2.dk)"
+                        " else 1.0) if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 1.0 *"
+                        " (estimate.part9_tokens_flat_2 + 1.0 * estimate.part58_tokens_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part58_tokens_flat_2"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part58_tokens_flat_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58_tokens_flat_2"
+                        " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part55_tokens_flat_2 -"
+                        " min(min(estimate.part55_tokens_flat_2, 255.0), estimate.part19_tokens_flat_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part68_tokens_flat_2, 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
                 ),
                 (
                     "estimate.part74_tokens_flat_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part42_tokens_flat_2)",
+                    "float(estimate.part62_tokens_flat_2) * estimate.part73_tokens_flat_2 / rate.clock",
                 ),
                 (
                     "estimate.part75_tokens_flat_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part42_tokens_flat_2,"
-                        " estimate.part45_tokens_flat_2)) + estimate.part71_tokens_flat_2 +"
-                        " (0.0 if min(estimate.part45_tokens_flat_2, estimate.part73_tokens_flat_2) =="
-                        " estimate.part38_tokens_flat_2 else estimate.part74_tokens_flat_2)) / 1.0"
-                    ),
+                    "fitted.nest_peeled * estimate.part43_tokens_flat_2 if estimate.part36_tokens_flat_2 > 1 else 0.0",
                 ),
                 (
                     "estimate.part76_tokens_flat_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part42_tokens_flat_2,"
-                        " estimate.part47_tokens_flat_2)) + estimate.part71_tokens_flat_2 +"
-                        " (0.0 if min(estimate.part47_tokens_flat_2, estimate.part73_tokens_flat_2) =="
-                        " estimate.part38_tokens_flat_2 else estimate.part74_tokens_flat_2)) / 1.0"
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.d_2, estimate.part42_tokens_flat_2) *"
+                        " estimate.part41_tokens_flat_2, estimate.part39_tokens_flat_2)) +"
+                        " estimate.part75_tokens_flat_2) / 1.0"
                     ),
                 ),
-                (
-                    "estimate.part77_tokens_flat_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part42_tokens_flat_2,"
-                        " estimate.part49_tokens_flat_2)) + estimate.part71_tokens_flat_2 +"
-                        " (0.0 if min(estimate.part49_tokens_flat_2, estimate.part73_tokens_flat_2) =="
-                        " estimate.part38_tokens_flat_2 else estimate.part74_tokens_flat_2)) / 1.0"
-                    ),
-                ),
+                ("estimate.part77_tokens_flat_2", "cdiv(tile.d_2 * tile.t_h_2, config.warps_2 * gpu.warp_size)"),
                 (
                     "estimate.part78_tokens_flat_2",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part52_tokens_flat_2 > 1 else 0.0)",
+                    (
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.d_2, estimate.part42_tokens_flat_2) *"
+                        " estimate.part41_tokens_flat_2, estimate.part47_tokens_flat_2)) +"
+                        " estimate.part75_tokens_flat_2 +"
+                        " (0.0 if min(estimate.part47_tokens_flat_2, estimate.part77_tokens_flat_2) =="
+                        " estimate.part40_tokens_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part43_tokens_flat_2)) / 1.0"
+                    ),
                 ),
                 (
                     "estimate.part79_tokens_flat_2",
-                    "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)",
+                    (
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.d_2, estimate.part42_tokens_flat_2) *"
+                        " estimate.part41_tokens_flat_2, estimate.part50_tokens_flat_2)) +"
+                        " estimate.part75_tokens_flat_2 +"
+                        " (0.0 if min(estimate.part50_tokens_flat_2, estimate.part77_tokens_flat_2) =="
+                        " estimate.part40_tokens_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part43_tokens_flat_2)) / 1.0"
+                    ),
                 ),
                 (
                     "estimate.part80_tokens_flat_2",
-                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, H)",
+                    (
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.d_2, estimate.part42_tokens_flat_2) *"
+                        " estimate.part41_tokens_flat_2, estimate.part53_tokens_flat_2)) +"
+                        " estimate.part75_tokens_flat_2 +"
+                        " (0.0 if min(estimate.part53_tokens_flat_2, estimate.part77_tokens_flat_2) =="
+                        " estimate.part40_tokens_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part43_tokens_flat_2)) / 1.0"
+                    ),
                 ),
                 (
                     "estimate.part81_tokens_flat_2",
-                    "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part56_tokens_flat_2 > 1 else 0.0)",
                 ),
-                (
-                    "estimate.part82_tokens_flat_2",
-                    (
-                        "max(min(min(estimate.part36_tokens_flat_2 if estimate.part79_tokens_flat_2 < 16"
-                        " else estimate.part79_tokens_flat_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
-                        " else 1, tile.t_2), min(min(estimate.part36_tokens_flat_2"
-                        " if estimate.part80_tokens_flat_2 < 16"
-                        " else estimate.part80_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
-                        " else 1, tile.h_2), min(min(estimate.part36_tokens_flat_2"
-                        " if estimate.part81_tokens_flat_2 < 16"
-                        " else estimate.part81_tokens_flat_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
-                        " else 1, tile.d_2), estimate.part44_tokens_flat_2)"
-                    ),
-                ),
-                (
-                    "estimate.part83_tokens_flat_2",
-                    "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)",
-                ),
+                ("estimate.part82_tokens_flat_2", "gcd(16, stride1.dq if want_dq else 0, N * H)"),
+                ("estimate.part83_tokens_flat_2", "gcd(16, stride2.dq if want_dq else 0, D)"),
                 (
                     "estimate.part84_tokens_flat_2",
-                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)",
-                ),
-                (
-                    "estimate.part85_tokens_flat_2",
-                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
-                ),
-                (
-                    "estimate.part86_tokens_flat_2",
                     (
-                        "max(min(min(estimate.part36_tokens_flat_2 if estimate.part83_tokens_flat_2 < 16"
-                        " else estimate.part83_tokens_flat_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
-                        " else 1, tile.t_2), min(min(estimate.part36_tokens_flat_2"
-                        " if estimate.part84_tokens_flat_2 < 16"
-                        " else estimate.part84_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
-                        " else 1, tile.h_2), min(min(estimate.part36_tokens_flat_2"
-                        " if estimate.part85_tokens_flat_2 < 16"
-                        " else estimate.part85_tokens_flat_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
-                        " else 1, tile.d_2), estimate.part44_tokens_flat_2)"
+                        "max(min(min(estimate.part38_tokens_flat_2 if estimate.part82_tokens_flat_2 < 16"
+                        " else estimate.part82_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.t_h_2), min(min(estimate.part38_tokens_flat_2"
+                        " if estimate.part83_tokens_flat_2 < 16"
+                        " else estimate.part83_tokens_flat_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, tile.d_2), estimate.part46_tokens_flat_2)"
                     ),
                 ),
-                ("estimate.part87_tokens_flat_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                ("estimate.part85_tokens_flat_2", "gcd(16, stride1.dk if want_dk else 0, N * H)"),
+                ("estimate.part86_tokens_flat_2", "gcd(16, stride2.dk if want_dk else 0, D)"),
+                (
+                    "estimate.part87_tokens_flat_2",
+                    (
+                        "max(min(min(estimate.part38_tokens_flat_2 if estimate.part85_tokens_flat_2 < 16"
+                        " else estimate.part85_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.t_h_2), min(min(estimate.part38_tokens_flat_2"
+                        " if estimate.part86_tokens_flat_2 < 16"
+                        " else estimate.part86_tokens_flat_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, tile.d_2), estimate.part46_tokens_flat_2)"
+                    ),
+                ),
                 (
                     "estimate.part88_tokens_flat_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part41_tokens_flat_2)",
+                ),
+                (
+                    "estimate.part89_tokens_flat_2",
                     (
-                        "fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part39_tokens_flat_2 * estimate.part40_tokens_flat_2)"
+                        "min(min(estimate.part32_tokens_flat_2, 16 // bytes_of(U)) if stride1.dbeta == 1"
+                        " else 1, tile.t_h_2)"
                     ),
                 ),
-                ("estimate.part89_tokens_flat_2", "gcd(16, stride1.dbeta if want_dbeta else 0, N)"),
-                ("estimate.part90_tokens_flat_2", "gcd(16, stride2.dbeta if want_dbeta else 0, H)"),
+                (
+                    "estimate.part90_tokens_flat_2",
+                    (
+                        "float(estimate.part41_tokens_flat_2) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.d_2, estimate.part40_tokens_flat_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part42_tokens_flat_2 >"
+                        " min(gpu.warp_size, cdiv(tile.d_2, estimate.part40_tokens_flat_2)) else 0.0)) * 1.0"
+                    ),
+                ),
                 (
                     "estimate.part91_tokens_flat_2",
                     (
-                        "max(min(min(1 if estimate.part89_tokens_flat_2 < 16"
-                        " else estimate.part89_tokens_flat_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
-                        " else 1, tile.t_2), min(min(1 if estimate.part90_tokens_flat_2 < 16"
-                        " else estimate.part90_tokens_flat_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
-                        " else 1, tile.h_2))"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part68_tokens_flat_2) *"
+                        " (fitted.nest_issue * float(cdiv(tile.d_2, estimate.part42_tokens_flat_2) *"
+                        " estimate.part41_tokens_flat_2 * 16) +"
+                        " (0.0 + estimate.part76_tokens_flat_2 + estimate.part78_tokens_flat_2 +"
+                        " estimate.part79_tokens_flat_2 + estimate.part80_tokens_flat_2) + 0.0 +"
+                        " estimate.part81_tokens_flat_2) + float(estimate.part68_tokens_flat_2) *"
+                        " (fitted.nest_issue * float(cdiv(tile.d_2, estimate.part42_tokens_flat_2) *"
+                        " estimate.part41_tokens_flat_2 *"
+                        " ((4 if want_dq else 0) + (3 if want_dq and normalise else 0) + 7 + (4 if want_dk else 0) +"
+                        " (3 if want_dk and normalise else 0))) +"
+                        " (0.0 + estimate.part78_tokens_flat_2 + estimate.part76_tokens_flat_2 +"
+                        " estimate.part80_tokens_flat_2 + estimate.part79_tokens_flat_2 +"
+                        " ((fitted.nest_access * float(cdiv(cdiv(tile.d_2, estimate.part42_tokens_flat_2) *"
+                        " estimate.part41_tokens_flat_2, estimate.part84_tokens_flat_2)) +"
+                        " estimate.part75_tokens_flat_2 +"
+                        " (0.0 if min(estimate.part84_tokens_flat_2, estimate.part77_tokens_flat_2) =="
+                        " estimate.part40_tokens_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part43_tokens_flat_2)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(cdiv(tile.d_2, estimate.part42_tokens_flat_2) *"
+                        " estimate.part41_tokens_flat_2, estimate.part87_tokens_flat_2)) +"
+                        " estimate.part75_tokens_flat_2 +"
+                        " (0.0 if min(estimate.part87_tokens_flat_2, estimate.part77_tokens_flat_2) =="
+                        " estimate.part40_tokens_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part43_tokens_flat_2)) / 1.0 if want_dk else 0.0)) + 0.0 +"
+                        " estimate.part81_tokens_flat_2) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part41_tokens_flat_2 *"
+                        " (27 + (1 if want_dbeta else 0) + (11 if want_dq and normalise else 0) +"
+                        " (11 if want_dk and normalise else 0)) + 1) +"
+                        " (estimate.part22_tokens_flat_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part41_tokens_flat_2,"
+                        " estimate.part33_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part33_tokens_flat_2, cdiv(tile.t_h_2, config.warps_2 * gpu.warp_size))"
+                        " == 0 else estimate.part88_tokens_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part41_tokens_flat_2,"
+                        " estimate.part89_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part89_tokens_flat_2, cdiv(tile.t_h_2, config.warps_2 * gpu.warp_size))"
+                        " == 0 else estimate.part88_tokens_flat_2)) / 1.0 if want_dbeta else 0.0)) +"
+                        " (0.0 + estimate.part90_tokens_flat_2 + estimate.part90_tokens_flat_2 +"
+                        " estimate.part90_tokens_flat_2 + estimate.part90_tokens_flat_2) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part92_tokens_flat_2",
                     (
-                        "float(estimate.part39_tokens_flat_2 * estimate.part40_tokens_flat_2) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.d_2, estimate.part38_tokens_flat_2)))) +"
-                        " (fitted.nest_across_warps if estimate.part41_tokens_flat_2 >"
-                        " min(gpu.warp_size, cdiv(tile.d_2, estimate.part38_tokens_flat_2)) else 0.0)) * 1.0"
+                        "float(estimate.part62_tokens_flat_2 * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part91_tokens_flat_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part93_tokens_flat_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part64_tokens_flat_2) *"
-                        " (fitted.nest_issue * float(estimate.part42_tokens_flat_2 * 16) +"
-                        " (0.0 + estimate.part72_tokens_flat_2 + estimate.part75_tokens_flat_2 +"
-                        " estimate.part76_tokens_flat_2 + estimate.part77_tokens_flat_2) + 0.0 +"
-                        " estimate.part78_tokens_flat_2) + float(estimate.part64_tokens_flat_2) *"
-                        " (fitted.nest_issue * float(estimate.part42_tokens_flat_2 *"
-                        " ((4 if want_dq else 0) + (3 if want_dq and normalise else 0) + 7 + (4 if want_dk else 0) +"
-                        " (3 if want_dk and normalise else 0))) +"
-                        " (0.0 + estimate.part75_tokens_flat_2 + estimate.part72_tokens_flat_2 +"
-                        " estimate.part77_tokens_flat_2 + estimate.part76_tokens_flat_2 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part42_tokens_flat_2,"
-                        " estimate.part82_tokens_flat_2)) + estimate.part71_tokens_flat_2 +"
-                        " (0.0 if min(estimate.part82_tokens_flat_2, estimate.part73_tokens_flat_2) =="
-                        " estimate.part38_tokens_flat_2 else estimate.part74_tokens_flat_2)) / 1.0 if want_dq"
-                        " else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part42_tokens_flat_2, estimate.part86_tokens_flat_2)) +"
-                        " estimate.part71_tokens_flat_2 +"
-                        " (0.0 if min(estimate.part86_tokens_flat_2, estimate.part73_tokens_flat_2) =="
-                        " estimate.part38_tokens_flat_2 else estimate.part74_tokens_flat_2)) / 1.0 if want_dk"
-                        " else 0.0)) + 0.0 + estimate.part78_tokens_flat_2) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part40_tokens_flat_2 + 1 + estimate.part39_tokens_flat_2"
-                        " * estimate.part40_tokens_flat_2 *"
-                        " (7 + (11 if want_dq and normalise else 0) + (11 if want_dk and normalise else 0))) +"
-                        " (estimate.part21_tokens_flat_2 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part39_tokens_flat_2 *"
-                        " estimate.part40_tokens_flat_2, estimate.part32_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part32_tokens_flat_2, estimate.part87_tokens_flat_2) == 0"
-                        " else estimate.part88_tokens_flat_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part39_tokens_flat_2 *"
-                        " estimate.part40_tokens_flat_2, estimate.part91_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part91_tokens_flat_2, estimate.part87_tokens_flat_2) == 0"
-                        " else estimate.part88_tokens_flat_2)) / 1.0 if want_dbeta else 0.0)) +"
-                        " (0.0 + estimate.part92_tokens_flat_2 + estimate.part92_tokens_flat_2 +"
-                        " estimate.part92_tokens_flat_2 + estimate.part92_tokens_flat_2) + 0.0))"
-                    ),
+                    "max(float(estimate.part62_tokens_flat_2) / estimate.part61_tokens_flat_2, 1.0)",
                 ),
                 (
                     "estimate.part94_tokens_flat_2",
                     (
-                        "float(cdiv(estimate.part59_tokens_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part93_tokens_flat_2 / rate.lanes / rate.clock"
+                        "float(estimate.part68_tokens_flat_2) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part56_tokens_flat_2 - 1))))"
                     ),
                 ),
                 (
                     "estimate.part95_tokens_flat_2",
-                    "max(float(cdiv(estimate.part59_tokens_flat_2, gpu.sms)) / estimate.part58_tokens_flat_2, 1.0)",
+                    (
+                        "0.0 + estimate.part94_tokens_flat_2 + estimate.part94_tokens_flat_2 +"
+                        " estimate.part29_tokens_flat_2"
+                    ),
                 ),
                 (
                     "estimate.part96_tokens_flat_2",
-                    (
-                        "float(estimate.part64_tokens_flat_2) *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part52_tokens_flat_2 - 1))))"
-                    ),
-                ),
-                (
-                    "estimate.part97_tokens_flat_2",
-                    (
-                        "0.0 + estimate.part96_tokens_flat_2 + estimate.part96_tokens_flat_2 +"
-                        " estimate.part28_tokens_flat_2"
-                    ),
-                ),
-                (
-                    "estimate.part98_tokens_flat_2",
-                    "float(estimate.part59_tokens_flat_2) * fitted.nest_dispatch / rate.clock",
+                    "float(tiles(N * H, tile.t_h_2)) * fitted.nest_dispatch / rate.clock",
                 ),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
+                ("launch.elements_split_flat_2", "max(tile.t_2 * tile.h_d_2, tile.t_2 * tile.h_2 * tile.d_2)"),
                 (
-                    "launch.elements_tokens_row_2",
-                    "max(tile.t_2 * tile.h_2 * tile.d_2, tile.t_2 * tile.h_2 * next_power_of_2(D))",
-                ),
-                (
-                    "estimate.part0_tokens_row_2",
+                    "estimate.part0_split_flat_2",
                     "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
                 ),
-                ("estimate.part1_tokens_row_2", "float(min(1, B + 1) * 4)"),
-                ("estimate.part2_tokens_row_2", "float(min(H * D * N, N * H * D) * 4)"),
+                ("estimate.part1_split_flat_2", "float(min(N * H * D, N * H * D) * 4)"),
                 (
-                    "estimate.part3_tokens_row_2",
+                    "estimate.part2_split_flat_2",
                     (
                         "fitted.nest_l2_share * rate.l2_bytes *"
                         " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part4_tokens_row_2", "tiles(N, tile.t_2) * tiles(H, tile.h_2)"),
+                ("estimate.part3_split_flat_2", "tiles(B + 1, 1) * tiles(H * D, tile.h_d_2) * tiles(split.t_2, 1)"),
+                ("estimate.part4_split_flat_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
+                ("estimate.part5_split_flat_2", "float(max(H * D, 1)) / float(cdiv(max(H * D, 1), tile.h_d_2))"),
+                ("estimate.part6_split_flat_2", "max(cdiv(N, max(B, 1)), 1)"),
                 (
-                    "estimate.part5_tokens_row_2",
-                    (
-                        "4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512 and D > 0"
-                        " and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
-                        " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
-                        " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
-                        " and stride2.g % 4 == stride2.readout % 4"
-                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
-                        " and (stride3.dg if want_dg else 0) >= 0"
-                        " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
-                        " and (stride2.dg if want_dg else 0) >= 0"
-                        " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1"
-                    ),
+                    "estimate.part7_split_flat_2",
+                    "float(estimate.part6_split_flat_2) / float(cdiv(estimate.part6_split_flat_2, tile.t_2))",
                 ),
                 (
-                    "estimate.part6_tokens_row_2",
-                    "estimate.part4_tokens_row_2 * tiles(D + (estimate.part5_tokens_row_2 - 1), tile.d_2)",
+                    "estimate.part8_split_flat_2",
+                    "1.0 * estimate.part5_split_flat_2 * estimate.part7_split_flat_2 * 4.0",
                 ),
+                ("estimate.part9_split_flat_2", "16.0 + (0.0 + fitted.nest_registers * 1.0)"),
                 (
-                    "estimate.part7_tokens_row_2",
-                    (
-                        "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part1_tokens_row_2 <= float(gpu.shared_bytes // 2) else 1.0)"
-                        " / 1.0"
-                    ),
-                ),
-                ("estimate.part8_tokens_row_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
-                ("estimate.part9_tokens_row_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
-                ("estimate.part10_tokens_row_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
-                (
-                    "estimate.part11_tokens_row_2",
-                    (
-                        "1.0 * estimate.part8_tokens_row_2 * estimate.part9_tokens_row_2 *"
-                        " estimate.part10_tokens_row_2 * 4.0"
-                    ),
-                ),
-                (
-                    "estimate.part12_tokens_row_2",
-                    (
-                        "gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg if want_dg"
-                        " else 0, stride2.dg if want_dg else 0)"
-                    ),
-                ),
-                (
-                    "estimate.part13_tokens_row_2",
-                    (
-                        "max(1 if estimate.part5_tokens_row_2 > 1 else 0 if stride1.readout == 1"
-                        " and stride1.g == 1 and (not want_dg or stride1.dg == 1) and D > 0 and D % 2 == 1"
-                        " else estimate.part12_tokens_row_2 if estimate.part12_tokens_row_2 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part14_tokens_row_2",
-                    (
-                        "max(min(min(estimate.part13_tokens_row_2"
-                        " if gcd(16, stride2.readout, stride1.readout, N) < 16"
-                        " else gcd(16, stride2.readout, stride1.readout, N), 16, 4) if stride3.readout == 1"
-                        " else 1, tile.t_2), min(min(estimate.part13_tokens_row_2"
-                        " if gcd(16, stride3.readout, stride1.readout, H) < 16"
-                        " else gcd(16, stride3.readout, stride1.readout, H), 16, 4) if stride2.readout == 1"
-                        " else 1, tile.h_2), min(min(estimate.part13_tokens_row_2"
-                        " if gcd(16, stride3.readout, stride2.readout, D) < 16"
-                        " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
-                        " else 1, tile.d_2), min(estimate.part5_tokens_row_2, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part15_tokens_row_2",
-                    (
-                        "max(min(estimate.part14_tokens_row_2, tile.t_2 * tile.h_2 * tile.d_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part16_tokens_row_2",
-                    (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part15_tokens_row_2, tile.h_2 * tile.d_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part17_tokens_row_2",
-                    (
-                        "cdiv(tile.d_2, min(config.warps_2 * gpu.warp_size,"
-                        " cdiv(tile.d_2, estimate.part15_tokens_row_2))) *"
-                        " cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part15_tokens_row_2, tile.d_2))) * estimate.part16_tokens_row_2"
-                    ),
-                ),
-                (
-                    "estimate.part18_tokens_row_2",
-                    (
-                        "max(min(min(estimate.part13_tokens_row_2 if gcd(16, stride2.g, stride1.g, N) < 16"
-                        " else gcd(16, stride2.g, stride1.g, N), 16, 4) if stride3.g == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part13_tokens_row_2 if gcd(16, stride3.g, stride1.g, H) < 16"
-                        " else gcd(16, stride3.g, stride1.g, H), 16, 4) if stride2.g == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part13_tokens_row_2 if gcd(16, stride3.g, stride2.g, D) < 16"
-                        " else gcd(16, stride3.g, stride2.g, D), 16, 4) if stride1.g == 1 else 1, tile.d_2),"
-                        " min(estimate.part5_tokens_row_2, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part19_tokens_row_2",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part14_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part17_tokens_row_2) +"
-                        " (1.0 if estimate.part18_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part17_tokens_row_2) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part17_tokens_row_2))) + 1.0"
-                    ),
-                ),
-                ("estimate.part20_tokens_row_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
-                (
-                    "estimate.part21_tokens_row_2",
-                    (
-                        "(0.0 + 1.0 * (estimate.part7_tokens_row_2 + estimate.part11_tokens_row_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_row_2"
-                        " if stride3.readout == 1 else 1.0), estimate.part9_tokens_row_2 *"
-                        " (estimate.part10_tokens_row_2 if estimate.part9_tokens_row_2 >= float(stride3.readout)"
-                        " else 1.0) if stride2.readout == 1 else 1.0), estimate.part8_tokens_row_2 *"
-                        " (estimate.part9_tokens_row_2 if estimate.part8_tokens_row_2 >= float(stride2.readout)"
-                        " else 1.0) if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part11_tokens_row_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part10_tokens_row_2 if stride3.g == 1 else 1.0),"
-                        " estimate.part9_tokens_row_2 * (estimate.part10_tokens_row_2"
-                        " if estimate.part9_tokens_row_2 >= float(stride3.g) else 1.0) if stride2.g == 1 else 1.0),"
-                        " estimate.part8_tokens_row_2 * (estimate.part9_tokens_row_2"
-                        " if estimate.part8_tokens_row_2 >= float(stride2.g) else 1.0) if stride1.g == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0 + (estimate.part11_tokens_row_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10_tokens_row_2"
-                        " if stride3.dg == 1 else 1.0), estimate.part9_tokens_row_2 *"
-                        " (estimate.part10_tokens_row_2 if estimate.part9_tokens_row_2 >= float(stride3.dg) else 1.0)"
-                        " if stride2.dg == 1 else 1.0), estimate.part8_tokens_row_2 *"
-                        " (estimate.part9_tokens_row_2 if estimate.part8_tokens_row_2 >= float(stride2.dg) else 1.0)"
-                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part19_tokens_row_2 -"
-                        " min(min(estimate.part19_tokens_row_2, 255.0), estimate.part20_tokens_row_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part22_tokens_row_2",
-                    "float(cdiv(estimate.part6_tokens_row_2, gpu.sms)) * estimate.part21_tokens_row_2 / rate.clock",
-                ),
-                ("estimate.part23_tokens_row_2", "0.0 + fitted.nest_access * 1.0 / 1.0"),
-                (
-                    "estimate.part24_tokens_row_2",
-                    (
-                        "fitted.nest_peeled * float(estimate.part17_tokens_row_2)"
-                        " if estimate.part5_tokens_row_2 > 1 else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part25_tokens_row_2",
-                    "cdiv(tile.d_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part26_tokens_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part17_tokens_row_2)",
-                ),
-                (
-                    "estimate.part27_tokens_row_2",
-                    "gcd(16, stride2.dg if want_dg else 0, stride1.dg if want_dg else 0, N)",
-                ),
-                (
-                    "estimate.part28_tokens_row_2",
-                    "gcd(16, stride3.dg if want_dg else 0, stride1.dg if want_dg else 0, H)",
-                ),
-                (
-                    "estimate.part29_tokens_row_2",
-                    "gcd(16, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, D)",
-                ),
-                (
-                    "estimate.part30_tokens_row_2",
-                    (
-                        "max(min(min(estimate.part13_tokens_row_2 if estimate.part27_tokens_row_2 < 16"
-                        " else estimate.part27_tokens_row_2, 16, 4) if stride3.dg == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part13_tokens_row_2 if estimate.part28_tokens_row_2 < 16"
-                        " else estimate.part28_tokens_row_2, 16, 4) if stride2.dg == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part13_tokens_row_2 if estimate.part29_tokens_row_2 < 16"
-                        " else estimate.part29_tokens_row_2, 16, 4) if stride1.dg == 1 else 1, tile.d_2),"
-                        " min(estimate.part5_tokens_row_2, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part31_tokens_row_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part16_tokens_row_2 + 1 + estimate.part17_tokens_row_2 *"
-                        " ((10 if want_dg else 0) + 2)) +"
-                        " (estimate.part23_tokens_row_2 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17_tokens_row_2,"
-                        " estimate.part14_tokens_row_2)) + estimate.part24_tokens_row_2) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17_tokens_row_2,"
-                        " estimate.part18_tokens_row_2)) + estimate.part24_tokens_row_2 +"
-                        " (0.0 if min(estimate.part18_tokens_row_2, estimate.part25_tokens_row_2) =="
-                        " estimate.part15_tokens_row_2 else estimate.part26_tokens_row_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part17_tokens_row_2,"
-                        " estimate.part30_tokens_row_2)) + estimate.part24_tokens_row_2 +"
-                        " (0.0 if min(estimate.part30_tokens_row_2, estimate.part25_tokens_row_2) =="
-                        " estimate.part15_tokens_row_2 else estimate.part26_tokens_row_2)) / 1.0 if want_dg else 0.0))"
-                        " + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part32_tokens_row_2",
-                    (
-                        "float(cdiv(estimate.part6_tokens_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part31_tokens_row_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part33_tokens_row_2",
-                    (
-                        "max(float(cdiv(estimate.part6_tokens_row_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part19_tokens_row_2, 255.0), estimate.part20_tokens_row_2), rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part11_tokens_row_2 + estimate.part11_tokens_row_2), 1.0)), 32.0),"
-                        " 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part34_tokens_row_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part35_tokens_row_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
-                (
-                    "estimate.part36_tokens_row_2",
-                    "float(estimate.part6_tokens_row_2) * fitted.nest_dispatch / rate.clock",
-                ),
-                ("estimate.part37_tokens_row_2", "min(H * N, N * H)"),
-                ("estimate.part38_tokens_row_2", "min(H * N * D, N * H * D)"),
-                (
-                    "estimate.part39_tokens_row_2",
-                    (
-                        "float(estimate.part38_tokens_row_2 * 4) *"
-                        " max(1.0 - estimate.part3_tokens_row_2 / max(float(estimate.part38_tokens_row_2 * 4), 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part40_tokens_row_2",
-                    "1.0 * estimate.part9_tokens_row_2 * estimate.part10_tokens_row_2 * 4.0",
-                ),
-                (
-                    "estimate.part41_tokens_row_2",
-                    "1.0 * float(max(D, 1)) * estimate.part9_tokens_row_2 * estimate.part10_tokens_row_2",
-                ),
-                (
-                    "estimate.part42_tokens_row_2",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.readout_2, N) < 16"
-                        " else gcd(16, stride1.readout_2, N), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
-                        " min(min(1 if gcd(16, stride2.readout_2, H) < 16 else gcd(16, stride2.readout_2, H), 16, 4)"
-                        " if stride1.readout_2 == 1 else 1, tile.h_2))"
-                    ),
-                ),
-                ("estimate.part43_tokens_row_2", "16 // min(4, bytes_of(T))"),
-                (
-                    "estimate.part44_tokens_row_2",
-                    (
-                        "estimate.part43_tokens_row_2 if gcd(16, D, stride3.t9, stride2.t9) <"
-                        " estimate.part43_tokens_row_2 and next_power_of_2(D) >= 512"
-                        " and D + estimate.part43_tokens_row_2 - 1 <= next_power_of_2(D)"
-                        " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                        " and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
-                        " and stride3.q >= 0 and stride3.q % estimate.part43_tokens_row_2 == stride3.t9 %"
-                        " estimate.part43_tokens_row_2 and stride2.q >= 0"
-                        " and stride2.q % estimate.part43_tokens_row_2 == stride2.t9 % estimate.part43_tokens_row_2"
-                        " and stride1.dkey == 1 and aligned.dkey > 0 and stride3.dkey >= 0"
-                        " and stride3.dkey % estimate.part43_tokens_row_2 == stride3.t9 % estimate.part43_tokens_row_2"
-                        " and stride2.dkey >= 0 and stride2.dkey % estimate.part43_tokens_row_2 == stride2.t9 %"
-                        " estimate.part43_tokens_row_2 and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                        " and stride3.k % estimate.part43_tokens_row_2 == stride3.t9 % estimate.part43_tokens_row_2"
-                        " and stride2.k >= 0 and stride2.k % estimate.part43_tokens_row_2 == stride2.t9 %"
-                        " estimate.part43_tokens_row_2 and"
-                        " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                        " and (stride3.dq if want_dq else 0) >= 0"
-                        " and (stride3.dq if want_dq else 0) % estimate.part43_tokens_row_2 == stride3.t9 %"
-                        " estimate.part43_tokens_row_2 and (stride2.dq if want_dq else 0) >= 0"
-                        " and (stride2.dq if want_dq else 0) % estimate.part43_tokens_row_2 == stride2.t9 %"
-                        " estimate.part43_tokens_row_2) and"
-                        " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                        " and (stride3.dk if want_dk else 0) >= 0"
-                        " and (stride3.dk if want_dk else 0) % estimate.part43_tokens_row_2 == stride3.t9 %"
-                        " estimate.part43_tokens_row_2 and (stride2.dk if want_dk else 0) >= 0"
-                        " and (stride2.dk if want_dk else 0) % estimate.part43_tokens_row_2 == stride2.t9 %"
-                        " estimate.part43_tokens_row_2) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part45_tokens_row_2",
-                    (
-                        "gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q, stride3.dkey, stride2.dkey,"
-                        " stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq if want_dq"
-                        " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
-                    ),
-                ),
-                (
-                    "estimate.part46_tokens_row_2",
-                    (
-                        "max(1 if estimate.part44_tokens_row_2 > 1 else 0 if stride1.t9 == 1 and stride1.q == 1"
-                        " and stride1.dkey == 1 and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
-                        " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
-                        " else estimate.part45_tokens_row_2 if estimate.part45_tokens_row_2 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part47_tokens_row_2",
-                    (
-                        "max(min(min(estimate.part46_tokens_row_2 if gcd(16, stride2.t9, stride1.t9, N) < 16"
-                        " else gcd(16, stride2.t9, stride1.t9, N), 16, 4) if stride3.t9 == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part46_tokens_row_2 if gcd(16, stride3.t9, stride1.t9, H) < 16"
-                        " else gcd(16, stride3.t9, stride1.t9, H), 16, 4) if stride2.t9 == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part46_tokens_row_2 if gcd(16, stride3.t9, stride2.t9, D) < 16"
-                        " else gcd(16, stride3.t9, stride2.t9, D), 16, 4) if stride1.t9 == 1"
-                        " else 1, next_power_of_2(D)), min(estimate.part44_tokens_row_2, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part48_tokens_row_2",
-                    (
-                        "max(min(estimate.part47_tokens_row_2, tile.t_2 * tile.h_2 * next_power_of_2(D) //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part49_tokens_row_2",
-                    (
-                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part48_tokens_row_2, next_power_of_2(D))))"
-                    ),
-                ),
-                (
-                    "estimate.part50_tokens_row_2",
-                    (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part48_tokens_row_2, tile.h_2 * next_power_of_2(D))))"
-                    ),
-                ),
-                (
-                    "estimate.part51_tokens_row_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(D), estimate.part48_tokens_row_2))",
-                ),
-                (
-                    "estimate.part52_tokens_row_2",
-                    (
-                        "cdiv(cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                        " if next_power_of_2(D) >= 1024 and divides(64, D)"
-                        " and estimate.part44_tokens_row_2 - 1 == 0"
-                        " else next_power_of_2(D), estimate.part51_tokens_row_2) * estimate.part49_tokens_row_2 *"
-                        " estimate.part50_tokens_row_2"
-                    ),
-                ),
-                ("estimate.part53_tokens_row_2", "min(estimate.part44_tokens_row_2, 16 // bytes_of(T))"),
-                (
-                    "estimate.part54_tokens_row_2",
-                    (
-                        "max(min(min(estimate.part46_tokens_row_2 if gcd(16, stride2.q, stride1.q, N) < 16"
-                        " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
-                        " else 1, tile.t_2), min(min(estimate.part46_tokens_row_2"
-                        " if gcd(16, stride3.q, stride1.q, H) < 16"
-                        " else gcd(16, stride3.q, stride1.q, H), 16, 16 // bytes_of(T)) if stride2.q == 1"
-                        " else 1, tile.h_2), min(min(estimate.part46_tokens_row_2"
-                        " if gcd(16, stride3.q, stride2.q, D) < 16"
-                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
-                        " else 1, next_power_of_2(D)), estimate.part53_tokens_row_2)"
-                    ),
-                ),
-                (
-                    "estimate.part55_tokens_row_2",
-                    (
-                        "max(min(min(estimate.part46_tokens_row_2 if gcd(16, stride2.dkey, stride1.dkey, N) < 16"
-                        " else gcd(16, stride2.dkey, stride1.dkey, N), 16, 4) if stride3.dkey == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part46_tokens_row_2 if gcd(16, stride3.dkey, stride1.dkey, H) < 16"
-                        " else gcd(16, stride3.dkey, stride1.dkey, H), 16, 4) if stride2.dkey == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part46_tokens_row_2 if gcd(16, stride3.dkey, stride2.dkey, D) < 16"
-                        " else gcd(16, stride3.dkey, stride2.dkey, D), 16, 4) if stride1.dkey == 1"
-                        " else 1, next_power_of_2(D)), min(estimate.part44_tokens_row_2, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part56_tokens_row_2",
-                    (
-                        "max(min(min(estimate.part46_tokens_row_2 if gcd(16, stride2.k, stride1.k, N) < 16"
-                        " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
-                        " else 1, tile.t_2), min(min(estimate.part46_tokens_row_2"
-                        " if gcd(16, stride3.k, stride1.k, H) < 16"
-                        " else gcd(16, stride3.k, stride1.k, H), 16, 16 // bytes_of(T)) if stride2.k == 1"
-                        " else 1, tile.h_2), min(min(estimate.part46_tokens_row_2"
-                        " if gcd(16, stride3.k, stride2.k, D) < 16"
-                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
-                        " else 1, next_power_of_2(D)), estimate.part53_tokens_row_2)"
-                    ),
-                ),
-                (
-                    "estimate.part57_tokens_row_2",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part42_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part49_tokens_row_2 * estimate.part50_tokens_row_2) +"
-                        " (1.0 if estimate.part47_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part52_tokens_row_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part54_tokens_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part52_tokens_row_2) +"
-                        " (1.0 if estimate.part55_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part52_tokens_row_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part56_tokens_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part52_tokens_row_2) + 0.0 +"
-                        " fitted.nest_registers * float(max(1, estimate.part49_tokens_row_2 *"
-                        " estimate.part50_tokens_row_2, estimate.part52_tokens_row_2))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part58_tokens_row_2",
-                    (
-                        "(0.0 + 1.0 * (estimate.part7_tokens_row_2 + estimate.part40_tokens_row_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10_tokens_row_2"
-                        " if stride2.readout_2 == 1 else 1.0), estimate.part9_tokens_row_2 *"
-                        " (estimate.part10_tokens_row_2 if estimate.part9_tokens_row_2 >= float(stride2.readout_2)"
-                        " else 1.0) if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part41_tokens_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_row_2"
-                        " if stride3.t9 == 1 else 1.0), estimate.part9_tokens_row_2 *"
-                        " (estimate.part10_tokens_row_2 if estimate.part9_tokens_row_2 >= float(stride3.t9) else 1.0)"
-                        " if stride2.t9 == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part9_tokens_row_2 if float(max(D, 1)) >= float(stride2.t9) else 1.0)"
-                        " if stride1.t9 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part41_tokens_row_2 *"
-                        " float(bytes_of(T)) * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part10_tokens_row_2 if stride3.q == 1 else 1.0),"
-                        " estimate.part9_tokens_row_2 * (estimate.part10_tokens_row_2"
-                        " if estimate.part9_tokens_row_2 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
-                        " float(max(D, 1)) * (estimate.part9_tokens_row_2 if float(max(D, 1)) >= float(stride2.q)"
-                        " else 1.0) if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part41_tokens_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_row_2"
-                        " if stride3.dkey == 1 else 1.0), estimate.part9_tokens_row_2 *"
-                        " (estimate.part10_tokens_row_2 if estimate.part9_tokens_row_2 >= float(stride3.dkey)"
-                        " else 1.0) if stride2.dkey == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part9_tokens_row_2 if float(max(D, 1)) >= float(stride2.dkey) else 1.0)"
-                        " if stride1.dkey == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part41_tokens_row_2 *"
-                        " float(bytes_of(T)) * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part10_tokens_row_2 if stride3.k == 1 else 1.0),"
-                        " estimate.part9_tokens_row_2 * (estimate.part10_tokens_row_2"
-                        " if estimate.part9_tokens_row_2 >= float(stride3.k) else 1.0) if stride2.k == 1 else 1.0),"
-                        " float(max(D, 1)) * (estimate.part9_tokens_row_2 if float(max(D, 1)) >= float(stride2.k)"
-                        " else 1.0) if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part9_tokens_row_2 * estimate.part10_tokens_row_2 * float(bytes_of(U)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10_tokens_row_2"
-                        " if stride2.dbeta == 1 else 1.0), estimate.part9_tokens_row_2 *"
-                        " (estimate.part10_tokens_row_2 if estimate.part9_tokens_row_2 >= float(stride2.dbeta)"
-                        " else 1.0) if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0) +"
-                        " (estimate.part41_tokens_row_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10_tokens_row_2"
-                        " if stride3.dq == 1 else 1.0), estimate.part9_tokens_row_2 *"
-                        " (estimate.part10_tokens_row_2 if estimate.part9_tokens_row_2 >= float(stride3.dq) else 1.0)"
-                        " if stride2.dq == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part9_tokens_row_2 if float(max(D, 1)) >= float(stride2.dq) else 1.0)"
-                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
-                        " (estimate.part41_tokens_row_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10_tokens_row_2"
-                        " if stride3.dk == 1 else 1.0), estimate.part9_tokens_row_2 *"
-                        " (estimate.part10_tokens_row_2 if estimate.part9_tokens_row_2 >= float(stride3.dk) else 1.0)"
-                        " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part9_tokens_row_2 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
-                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part57_tokens_row_2 -"
-                        " min(min(estimate.part57_tokens_row_2, 255.0), estimate.part20_tokens_row_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part59_tokens_row_2",
-                    "float(cdiv(estimate.part4_tokens_row_2, gpu.sms)) * estimate.part58_tokens_row_2 / rate.clock",
-                ),
-                ("estimate.part60_tokens_row_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
-                (
-                    "estimate.part61_tokens_row_2",
-                    (
-                        "fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part49_tokens_row_2 * estimate.part50_tokens_row_2)"
-                    ),
-                ),
-                (
-                    "estimate.part62_tokens_row_2",
-                    (
-                        "fitted.nest_peeled * float(estimate.part52_tokens_row_2)"
-                        " if estimate.part44_tokens_row_2 > 1 else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part63_tokens_row_2",
-                    "cdiv(next_power_of_2(D) * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part64_tokens_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part52_tokens_row_2)",
-                ),
-                ("estimate.part65_tokens_row_2", "gcd(16, stride1.dbeta if want_dbeta else 0, N)"),
-                ("estimate.part66_tokens_row_2", "gcd(16, stride2.dbeta if want_dbeta else 0, H)"),
-                (
-                    "estimate.part67_tokens_row_2",
-                    (
-                        "max(min(min(1 if estimate.part65_tokens_row_2 < 16"
-                        " else estimate.part65_tokens_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
-                        " else 1, tile.t_2), min(min(1 if estimate.part66_tokens_row_2 < 16"
-                        " else estimate.part66_tokens_row_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
-                        " else 1, tile.h_2))"
-                    ),
-                ),
-                (
-                    "estimate.part68_tokens_row_2",
-                    "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)",
-                ),
-                (
-                    "estimate.part69_tokens_row_2",
-                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, H)",
-                ),
-                (
-                    "estimate.part70_tokens_row_2",
-                    "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
-                ),
-                (
-                    "estimate.part71_tokens_row_2",
-                    (
-                        "max(min(min(estimate.part46_tokens_row_2 if estimate.part68_tokens_row_2 < 16"
-                        " else estimate.part68_tokens_row_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
-                        " else 1, tile.t_2), min(min(estimate.part46_tokens_row_2"
-                        " if estimate.part69_tokens_row_2 < 16"
-                        " else estimate.part69_tokens_row_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
-                        " else 1, tile.h_2), min(min(estimate.part46_tokens_row_2"
-                        " if estimate.part70_tokens_row_2 < 16"
-                        " else estimate.part70_tokens_row_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
-                        " else 1, next_power_of_2(D)), estimate.part53_tokens_row_2)"
-                    ),
-                ),
-                (
-                    "estimate.part72_tokens_row_2",
-                    "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)",
-                ),
-                (
-                    "estimate.part73_tokens_row_2",
-                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)",
-                ),
-                (
-                    "estimate.part74_tokens_row_2",
-                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
-                ),
-                (
-                    "estimate.part75_tokens_row_2",
-                    (
-                        "max(min(min(estimate.part46_tokens_row_2 if estimate.part72_tokens_row_2 < 16"
-                        " else estimate.part72_tokens_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
-                        " else 1, tile.t_2), min(min(estimate.part46_tokens_row_2"
-                        " if estimate.part73_tokens_row_2 < 16"
-                        " else estimate.part73_tokens_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
-                        " else 1, tile.h_2), min(min(estimate.part46_tokens_row_2"
-                        " if estimate.part74_tokens_row_2 < 16"
-                        " else estimate.part74_tokens_row_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
-                        " else 1, next_power_of_2(D)), estimate.part53_tokens_row_2)"
-                    ),
-                ),
-                (
-                    "estimate.part76_tokens_row_2",
-                    "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part48_tokens_row_2))",
-                ),
-                (
-                    "estimate.part77_tokens_row_2",
-                    (
-                        "float(estimate.part49_tokens_row_2 * estimate.part50_tokens_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part76_tokens_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part51_tokens_row_2 > estimate.part76_tokens_row_2"
-                        " else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part78_tokens_row_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part50_tokens_row_2 + 1 + estimate.part49_tokens_row_2 *"
-                        " estimate.part50_tokens_row_2 * (7 + (11 if want_dq and normalise else 0) +"
-                        " (11 if want_dk and normalise else 0)) + estimate.part52_tokens_row_2 *"
-                        " ((4 if want_dq else 0) + (3 if want_dq and normalise else 0) + 19 + (4 if want_dk else 0) +"
-                        " (3 if want_dk and normalise else 0))) +"
-                        " (estimate.part23_tokens_row_2 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part49_tokens_row_2 *"
-                        " estimate.part50_tokens_row_2, estimate.part42_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part42_tokens_row_2, estimate.part60_tokens_row_2) == 0"
-                        " else estimate.part61_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part52_tokens_row_2,"
-                        " estimate.part47_tokens_row_2)) + estimate.part62_tokens_row_2) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part52_tokens_row_2,"
-                        " estimate.part54_tokens_row_2)) + estimate.part62_tokens_row_2 +"
-                        " (0.0 if min(estimate.part54_tokens_row_2, estimate.part63_tokens_row_2) =="
-                        " estimate.part48_tokens_row_2 else estimate.part64_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part52_tokens_row_2,"
-                        " estimate.part55_tokens_row_2)) + estimate.part62_tokens_row_2 +"
-                        " (0.0 if min(estimate.part55_tokens_row_2, estimate.part63_tokens_row_2) =="
-                        " estimate.part48_tokens_row_2 else estimate.part64_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part52_tokens_row_2,"
-                        " estimate.part56_tokens_row_2)) + estimate.part62_tokens_row_2 +"
-                        " (0.0 if min(estimate.part56_tokens_row_2, estimate.part63_tokens_row_2) =="
-                        " estimate.part48_tokens_row_2 else estimate.part64_tokens_row_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part49_tokens_row_2 *"
-                        " estimate.part50_tokens_row_2, estimate.part67_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part67_tokens_row_2, estimate.part60_tokens_row_2) == 0"
-                        " else estimate.part61_tokens_row_2)) / 1.0 if want_dbeta else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part52_tokens_row_2,"
-                        " estimate.part71_tokens_row_2)) + estimate.part62_tokens_row_2 +"
-                        " (0.0 if min(estimate.part71_tokens_row_2, estimate.part63_tokens_row_2) =="
-                        " estimate.part48_tokens_row_2 else estimate.part64_tokens_row_2)) / 1.0 if want_dq else 0.0)"
-                        " + ((fitted.nest_access * float(cdiv(estimate.part52_tokens_row_2,"
-                        " estimate.part75_tokens_row_2)) + estimate.part62_tokens_row_2 +"
-                        " (0.0 if min(estimate.part75_tokens_row_2, estimate.part63_tokens_row_2) =="
-                        " estimate.part48_tokens_row_2 else estimate.part64_tokens_row_2)) / 1.0 if want_dk else 0.0))"
-                        " + (0.0 + estimate.part77_tokens_row_2 + estimate.part77_tokens_row_2 +"
-                        " estimate.part77_tokens_row_2 + estimate.part77_tokens_row_2) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part79_tokens_row_2",
-                    (
-                        "float(cdiv(estimate.part4_tokens_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part78_tokens_row_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part80_tokens_row_2",
-                    (
-                        "max(float(cdiv(estimate.part4_tokens_row_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part57_tokens_row_2, 255.0), estimate.part20_tokens_row_2), rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part40_tokens_row_2 + estimate.part41_tokens_row_2 * 4.0 +"
-                        " estimate.part41_tokens_row_2 * float(bytes_of(T)) + estimate.part41_tokens_row_2 * 4.0 +"
-                        " estimate.part41_tokens_row_2 * float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part81_tokens_row_2",
-                    "float(estimate.part4_tokens_row_2) * fitted.nest_dispatch / rate.clock",
-                ),
-                ("launch.elements_tokens_2", "tile.t_2 * tile.h_2 * tile.d_2"),
-                (
-                    "estimate.part0_tokens_2",
-                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
-                ),
-                ("estimate.part1_tokens_2", "float(min(1, B + 1) * 4)"),
-                ("estimate.part2_tokens_2", "float(min(H * D * N, N * H * D) * 4)"),
-                (
-                    "estimate.part3_tokens_2",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part4_tokens_2", "tiles(N, tile.t_2) * tiles(H, tile.h_2)"),
-                (
-                    "estimate.part5_tokens_2",
-                    (
-                        "4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512 and D > 0"
-                        " and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
-                        " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
-                        " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
-                        " and stride2.g % 4 == stride2.readout % 4"
-                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
-                        " and (stride3.dg if want_dg else 0) >= 0"
-                        " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
-                        " and (stride2.dg if want_dg else 0) >= 0"
-                        " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part6_tokens_2",
-                    "estimate.part4_tokens_2 * tiles(D + (estimate.part5_tokens_2 - 1), tile.d_2)",
-                ),
-                (
-                    "estimate.part7_tokens_2",
-                    (
-                        "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part1_tokens_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0"
-                    ),
-                ),
-                ("estimate.part8_tokens_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
-                ("estimate.part9_tokens_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
-                ("estimate.part10_tokens_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
-                (
-                    "estimate.part11_tokens_2",
-                    "1.0 * estimate.part8_tokens_2 * estimate.part9_tokens_2 * estimate.part10_tokens_2",
-                ),
-                (
-                    "estimate.part12_tokens_2",
-                    (
-                        "gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg if want_dg"
-                        " else 0, stride2.dg if want_dg else 0)"
-                    ),
-                ),
-                (
-                    "estimate.part13_tokens_2",
-                    (
-                        "max(1 if estimate.part5_tokens_2 > 1 else 0 if stride1.readout == 1 and stride1.g == 1"
-                        " and (not want_dg or stride1.dg == 1) and D > 0 and D % 2 == 1"
-                        " else estimate.part12_tokens_2 if estimate.part12_tokens_2 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part14_tokens_2",
-                    (
-                        "max(min(min(estimate.part13_tokens_2"
-                        " if gcd(16, stride2.readout, stride1.readout, N) < 16"
-                        " else gcd(16, stride2.readout, stride1.readout, N), 16, 4) if stride3.readout == 1"
-                        " else 1, tile.t_2), min(min(estimate.part13_tokens_2"
-                        " if gcd(16, stride3.readout, stride1.readout, H) < 16"
-                        " else gcd(16, stride3.readout, stride1.readout, H), 16, 4) if stride2.readout == 1"
-                        " else 1, tile.h_2), min(min(estimate.part13_tokens_2"
-                        " if gcd(16, stride3.readout, stride2.readout, D) < 16"
-                        " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
-                        " else 1, tile.d_2), min(estimate.part5_tokens_2, 4))"
-                    ),
-                ),
-                ("estimate.part15_tokens_2", "tile.t_2 * tile.h_2 * tile.d_2 // (config.warps_2 * gpu.warp_size)"),
-                (
-                    "estimate.part16_tokens_2",
-                    "config.warps_2 * gpu.warp_size * max(min(estimate.part14_tokens_2, estimate.part15_tokens_2), 1)",
-                ),
-                (
-                    "estimate.part17_tokens_2",
-                    "cdiv(tile.t_2, min(tile.t_2, cdiv(estimate.part16_tokens_2, tile.h_2 * tile.d_2)))",
-                ),
-                (
-                    "estimate.part18_tokens_2",
-                    (
-                        "cdiv(tile.d_2, min(config.warps_2 * gpu.warp_size,"
-                        " cdiv(tile.d_2, max(min(estimate.part14_tokens_2, estimate.part15_tokens_2), 1)))) *"
-                        " cdiv(tile.h_2, min(tile.h_2, cdiv(estimate.part16_tokens_2, tile.d_2))) *"
-                        " estimate.part17_tokens_2"
-                    ),
-                ),
-                (
-                    "estimate.part19_tokens_2",
-                    (
-                        "max(min(min(estimate.part13_tokens_2 if gcd(16, stride2.g, stride1.g, N) < 16"
-                        " else gcd(16, stride2.g, stride1.g, N), 16, 4) if stride3.g == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part13_tokens_2 if gcd(16, stride3.g, stride1.g, H) < 16"
-                        " else gcd(16, stride3.g, stride1.g, H), 16, 4) if stride2.g == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part13_tokens_2 if gcd(16, stride3.g, stride2.g, D) < 16"
-                        " else gcd(16, stride3.g, stride2.g, D), 16, 4) if stride1.g == 1 else 1, tile.d_2),"
-                        " min(estimate.part5_tokens_2, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part20_tokens_2",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part14_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18_tokens_2) +"
-                        " (1.0 if estimate.part19_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18_tokens_2) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part18_tokens_2))) + 1.0"
-                    ),
-                ),
-                ("estimate.part21_tokens_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
-                (
-                    "estimate.part22_tokens_2",
-                    (
-                        "(0.0 + 1.0 * (estimate.part7_tokens_2 + estimate.part11_tokens_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_2"
-                        " if stride3.readout == 1 else 1.0), estimate.part9_tokens_2 *"
-                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride3.readout) else 1.0)"
-                        " if stride2.readout == 1 else 1.0), estimate.part8_tokens_2 *"
-                        " (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.readout) else 1.0)"
-                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11_tokens_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_2"
-                        " if stride3.g == 1 else 1.0), estimate.part9_tokens_2 *"
-                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride3.g) else 1.0)"
-                        " if stride2.g == 1 else 1.0), estimate.part8_tokens_2 *"
-                        " (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.g) else 1.0)"
-                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part11_tokens_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10_tokens_2"
-                        " if stride3.dg == 1 else 1.0), estimate.part9_tokens_2 *"
-                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride3.dg) else 1.0)"
-                        " if stride2.dg == 1 else 1.0), estimate.part8_tokens_2 *"
-                        " (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.dg) else 1.0)"
-                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part20_tokens_2 - min(min(estimate.part20_tokens_2, 255.0),"
-                        " estimate.part21_tokens_2)) * float(config.warps_2 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part23_tokens_2",
-                    "float(cdiv(estimate.part6_tokens_2, gpu.sms)) * estimate.part22_tokens_2 / rate.clock",
-                ),
-                ("estimate.part24_tokens_2", "0.0 + fitted.nest_access * 1.0 / 1.0"),
-                (
-                    "estimate.part25_tokens_2",
-                    "fitted.nest_peeled * float(estimate.part18_tokens_2) if estimate.part5_tokens_2 > 1 else 0.0",
-                ),
-                ("estimate.part26_tokens_2", "cdiv(tile.d_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
-                (
-                    "estimate.part27_tokens_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18_tokens_2)",
-                ),
-                ("estimate.part28_tokens_2", "gcd(16, stride2.dg if want_dg else 0, stride1.dg if want_dg else 0, N)"),
-                ("estimate.part29_tokens_2", "gcd(16, stride3.dg if want_dg else 0, stride1.dg if want_dg else 0, H)"),
-                ("estimate.part30_tokens_2", "gcd(16, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, D)"),
-                (
-                    "estimate.part31_tokens_2",
-                    (
-                        "max(min(min(estimate.part13_tokens_2 if estimate.part28_tokens_2 < 16"
-                        " else estimate.part28_tokens_2, 16, 4) if stride3.dg == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part13_tokens_2 if estimate.part29_tokens_2 < 16"
-                        " else estimate.part29_tokens_2, 16, 4) if stride2.dg == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part13_tokens_2 if estimate.part30_tokens_2 < 16"
-                        " else estimate.part30_tokens_2, 16, 4) if stride1.dg == 1 else 1, tile.d_2),"
-                        " min(estimate.part5_tokens_2, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part32_tokens_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part17_tokens_2 + 1 + estimate.part18_tokens_2 *"
-                        " ((10 if want_dg else 0) + 2)) +"
-                        " (estimate.part24_tokens_2 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part18_tokens_2, estimate.part14_tokens_2)) + estimate.part25_tokens_2)"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part18_tokens_2,"
-                        " estimate.part19_tokens_2)) + estimate.part25_tokens_2 +"
-                        " (0.0 if min(estimate.part19_tokens_2, estimate.part26_tokens_2) =="
-                        " max(min(estimate.part14_tokens_2, estimate.part15_tokens_2), 1)"
-                        " else estimate.part27_tokens_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part18_tokens_2, estimate.part31_tokens_2)) +"
-                        " estimate.part25_tokens_2 + (0.0"
-                        " if min(estimate.part31_tokens_2, estimate.part26_tokens_2) =="
-                        " max(min(estimate.part14_tokens_2, estimate.part15_tokens_2), 1)"
-                        " else estimate.part27_tokens_2)) / 1.0 if want_dg else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part33_tokens_2",
-                    (
-                        "float(cdiv(estimate.part6_tokens_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part32_tokens_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part34_tokens_2",
-                    (
-                        "max(float(cdiv(estimate.part6_tokens_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part20_tokens_2, 255.0), estimate.part21_tokens_2), rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part11_tokens_2 * 4.0 + estimate.part11_tokens_2 * 4.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part35_tokens_2", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part36_tokens_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part37_tokens_2", "float(estimate.part6_tokens_2) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part38_tokens_2", "min(H * N * D, N * H * D)"),
-                (
-                    "estimate.part39_tokens_2",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.readout_2, N) < 16"
-                        " else gcd(16, stride1.readout_2, N), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
-                        " min(min(1 if gcd(16, stride2.readout_2, H) < 16 else gcd(16, stride2.readout_2, H), 16, 4)"
-                        " if stride1.readout_2 == 1 else 1, tile.h_2))"
-                    ),
-                ),
-                ("estimate.part40_tokens_2", "16 // min(4, bytes_of(T))"),
-                (
-                    "estimate.part41_tokens_2",
-                    (
-                        "estimate.part40_tokens_2 if gcd(16, D, stride3.t9, stride2.t9) < estimate.part40_tokens_2"
-                        " and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9 == 1"
-                        " and aligned.t9 > 0 and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1"
-                        " and aligned.q > 0 and stride3.q >= 0"
-                        " and stride3.q % estimate.part40_tokens_2 == stride3.t9 % estimate.part40_tokens_2"
-                        " and stride2.q >= 0 and stride2.q % estimate.part40_tokens_2 == stride2.t9 %"
-                        " estimate.part40_tokens_2 and stride1.dkey == 1 and aligned.dkey > 0"
-                        " and stride3.dkey >= 0 and stride3.dkey % estimate.part40_tokens_2 == stride3.t9 %"
-                        " estimate.part40_tokens_2 and stride2.dkey >= 0"
-                        " and stride2.dkey % estimate.part40_tokens_2 == stride2.t9 % estimate.part40_tokens_2"
-                        " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                        " and stride3.k % estimate.part40_tokens_2 == stride3.t9 % estimate.part40_tokens_2"
-                        " and stride2.k >= 0 and stride2.k % estimate.part40_tokens_2 == stride2.t9 %"
-                        " estimate.part40_tokens_2 and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                        " and (stride3.dq if want_dq else 0) >= 0"
-                        " and (stride3.dq if want_dq else 0) % estimate.part40_tokens_2 == stride3.t9 %"
-                        " estimate.part40_tokens_2 and (stride2.dq if want_dq else 0) >= 0"
-                        " and (stride2.dq if want_dq else 0) % estimate.part40_tokens_2 == stride2.t9 %"
-                        " estimate.part40_tokens_2) and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                        " and (stride3.dk if want_dk else 0) >= 0"
-                        " and (stride3.dk if want_dk else 0) % estimate.part40_tokens_2 == stride3.t9 %"
-                        " estimate.part40_tokens_2 and (stride2.dk if want_dk else 0) >= 0"
-                        " and (stride2.dk if want_dk else 0) % estimate.part40_tokens_2 == stride2.t9 %"
-                        " estimate.part40_tokens_2) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part42_tokens_2",
-                    (
-                        "gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q, stride3.dkey, stride2.dkey,"
-                        " stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq if want_dq"
-                        " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
-                    ),
-                ),
-                (
-                    "estimate.part43_tokens_2",
-                    (
-                        "max(1 if estimate.part41_tokens_2 > 1 else 0 if stride1.t9 == 1 and stride1.q == 1"
-                        " and stride1.dkey == 1 and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
-                        " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
-                        " else estimate.part42_tokens_2 if estimate.part42_tokens_2 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part44_tokens_2",
-                    (
-                        "max(min(min(estimate.part43_tokens_2 if gcd(16, stride2.t9, stride1.t9, N) < 16"
-                        " else gcd(16, stride2.t9, stride1.t9, N), 16, 4) if stride3.t9 == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part43_tokens_2 if gcd(16, stride3.t9, stride1.t9, H) < 16"
-                        " else gcd(16, stride3.t9, stride1.t9, H), 16, 4) if stride2.t9 == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part43_tokens_2 if gcd(16, stride3.t9, stride2.t9, D) < 16"
-                        " else gcd(16, stride3.t9, stride2.t9, D), 16, 4) if stride1.t9 == 1 else 1, tile.d_2),"
-                        " min(estimate.part41_tokens_2, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part45_tokens_2",
-                    "config.warps_2 * gpu.warp_size * max(min(estimate.part44_tokens_2, estimate.part15_tokens_2), 1)",
-                ),
-                ("estimate.part46_tokens_2", "cdiv(tile.h_2, min(tile.h_2, cdiv(estimate.part45_tokens_2, tile.d_2)))"),
-                (
-                    "estimate.part47_tokens_2",
-                    "cdiv(tile.t_2, min(tile.t_2, cdiv(estimate.part45_tokens_2, tile.h_2 * tile.d_2)))",
-                ),
-                (
-                    "estimate.part48_tokens_2",
-                    "cdiv(tile.d_2, max(min(estimate.part44_tokens_2, estimate.part15_tokens_2), 1))",
-                ),
-                (
-                    "estimate.part49_tokens_2",
-                    (
-                        "cdiv(tile.d_2, min(config.warps_2 * gpu.warp_size, estimate.part48_tokens_2)) *"
-                        " estimate.part46_tokens_2 * estimate.part47_tokens_2"
-                    ),
-                ),
-                (
-                    "estimate.part50_tokens_2",
-                    (
-                        "(1.0 if estimate.part44_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part49_tokens_2)"
-                    ),
-                ),
-                ("estimate.part51_tokens_2", "min(estimate.part41_tokens_2, 16 // bytes_of(T))"),
-                (
-                    "estimate.part52_tokens_2",
-                    (
-                        "max(min(min(estimate.part43_tokens_2 if gcd(16, stride2.q, stride1.q, N) < 16"
-                        " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
-                        " else 1, tile.t_2), min(min(estimate.part43_tokens_2"
-                        " if gcd(16, stride3.q, stride1.q, H) < 16"
-                        " else gcd(16, stride3.q, stride1.q, H), 16, 16 // bytes_of(T)) if stride2.q == 1"
-                        " else 1, tile.h_2), min(min(estimate.part43_tokens_2"
-                        " if gcd(16, stride3.q, stride2.q, D) < 16"
-                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
-                        " else 1, tile.d_2), estimate.part51_tokens_2)"
-                    ),
-                ),
-                (
-                    "estimate.part53_tokens_2",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part52_tokens_2 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part49_tokens_2)"
-                    ),
-                ),
-                (
-                    "estimate.part54_tokens_2",
-                    (
-                        "max(min(min(estimate.part43_tokens_2 if gcd(16, stride2.dkey, stride1.dkey, N) < 16"
-                        " else gcd(16, stride2.dkey, stride1.dkey, N), 16, 4) if stride3.dkey == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part43_tokens_2 if gcd(16, stride3.dkey, stride1.dkey, H) < 16"
-                        " else gcd(16, stride3.dkey, stride1.dkey, H), 16, 4) if stride2.dkey == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part43_tokens_2 if gcd(16, stride3.dkey, stride2.dkey, D) < 16"
-                        " else gcd(16, stride3.dkey, stride2.dkey, D), 16, 4) if stride1.dkey == 1 else 1, tile.d_2),"
-                        " min(estimate.part41_tokens_2, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part55_tokens_2",
-                    (
-                        "(1.0 if estimate.part54_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part49_tokens_2)"
-                    ),
-                ),
-                (
-                    "estimate.part56_tokens_2",
-                    (
-                        "max(min(min(estimate.part43_tokens_2 if gcd(16, stride2.k, stride1.k, N) < 16"
-                        " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
-                        " else 1, tile.t_2), min(min(estimate.part43_tokens_2"
-                        " if gcd(16, stride3.k, stride1.k, H) < 16"
-                        " else gcd(16, stride3.k, stride1.k, H), 16, 16 // bytes_of(T)) if stride2.k == 1"
-                        " else 1, tile.h_2), min(min(estimate.part43_tokens_2"
-                        " if gcd(16, stride3.k, stride2.k, D) < 16"
-                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
-                        " else 1, tile.d_2), estimate.part51_tokens_2)"
-                    ),
-                ),
-                (
-                    "estimate.part57_tokens_2",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part56_tokens_2 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part49_tokens_2)"
-                    ),
-                ),
-                (
-                    "estimate.part58_tokens_2",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part39_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46_tokens_2 * estimate.part47_tokens_2) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part46_tokens_2 * estimate.part47_tokens_2))) +"
-                        " max(0.0 + estimate.part50_tokens_2 + estimate.part53_tokens_2 + estimate.part55_tokens_2 +"
-                        " estimate.part57_tokens_2 + float(estimate.part49_tokens_2 + estimate.part49_tokens_2 +"
-                        " estimate.part49_tokens_2 + estimate.part49_tokens_2) + fitted.nest_registers *"
-                        " float(estimate.part49_tokens_2), 0.0 + estimate.part53_tokens_2 + estimate.part50_tokens_2 +"
-                        " estimate.part57_tokens_2 + estimate.part55_tokens_2 + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part49_tokens_2))"
-                    ),
-                ),
-                (
-                    "estimate.part59_tokens_2",
-                    "config.stages_2 if max(min(estimate.part44_tokens_2, estimate.part15_tokens_2), 1) > 1 else 1",
-                ),
-                ("estimate.part60_tokens_2", "1.0 * estimate.part9_tokens_2 * estimate.part10_tokens_2 * 4.0"),
-                (
-                    "estimate.part61_tokens_2",
-                    (
-                        "max(min(min(min(rate.registers /"
-                        " min(min(estimate.part58_tokens_2, 255.0), estimate.part21_tokens_2), rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part59_tokens_2 - 1) *"
-                        " (0.0 + estimate.part11_tokens_2 * 4.0 + estimate.part11_tokens_2 * float(bytes_of(T)) +"
-                        " estimate.part11_tokens_2 * 4.0 + estimate.part11_tokens_2 * float(bytes_of(T))),"
-                        " float(estimate.part59_tokens_2 - 1) *"
-                        " (0.0 + estimate.part11_tokens_2 * float(bytes_of(T)) + estimate.part11_tokens_2 * 4.0 +"
-                        " estimate.part11_tokens_2 * float(bytes_of(T)) + estimate.part11_tokens_2 * 4.0)), 0.0 *"
-                        " (4.0 + estimate.part60_tokens_2)), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part62_tokens_2",
-                    "min(estimate.part61_tokens_2 / float(cdiv(estimate.part4_tokens_2, gpu.sms)), 1.0)",
-                ),
-                (
-                    "estimate.part63_tokens_2",
-                    (
-                        "float(estimate.part38_tokens_2 * 4) *"
-                        " max(1.0 - estimate.part3_tokens_2 / max(float(estimate.part38_tokens_2 * 4), 1.0), 0.0) +"
-                        " 1.0 * float(estimate.part38_tokens_2 * 4) *"
-                        " max(1.0 - estimate.part3_tokens_2 /"
-                        " max(float(estimate.part38_tokens_2 * 4) * estimate.part62_tokens_2, 1.0), 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part64_tokens_2",
-                    (
-                        "float(estimate.part38_tokens_2 * bytes_of(T)) + 1.0 *"
-                        " float(estimate.part38_tokens_2 * bytes_of(T)) *"
-                        " max(1.0 - estimate.part3_tokens_2 /"
-                        " max(float(estimate.part38_tokens_2 * bytes_of(T)) * estimate.part62_tokens_2, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part65_tokens_2", "min(H * N, N * H)"),
-                ("estimate.part66_tokens_2", "cdiv(D + (estimate.part41_tokens_2 - 1), tile.d_2)"),
-                (
-                    "estimate.part67_tokens_2",
-                    (
-                        "estimate.part11_tokens_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_2"
-                        " if stride3.t9 == 1 else 1.0), estimate.part9_tokens_2 *"
-                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride3.t9) else 1.0)"
-                        " if stride2.t9 == 1 else 1.0), estimate.part8_tokens_2 *"
-                        " (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.t9) else 1.0)"
-                        " if stride1.t9 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part68_tokens_2",
-                    (
-                        "estimate.part11_tokens_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_2"
-                        " if stride3.q == 1 else 1.0), estimate.part9_tokens_2 *"
-                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part8_tokens_2 *"
-                        " (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.q) else 1.0)"
-                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part69_tokens_2",
-                    (
-                        "estimate.part11_tokens_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_2"
-                        " if stride3.dkey == 1 else 1.0), estimate.part9_tokens_2 *"
-                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride3.dkey) else 1.0)"
-                        " if stride2.dkey == 1 else 1.0), estimate.part8_tokens_2 *"
-                        " (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.dkey) else 1.0)"
-                        " if stride1.dkey == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part70_tokens_2",
-                    (
-                        "estimate.part11_tokens_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_2"
-                        " if stride3.k == 1 else 1.0), estimate.part9_tokens_2 *"
-                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride3.k) else 1.0)"
-                        " if stride2.k == 1 else 1.0), estimate.part8_tokens_2 *"
-                        " (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.k) else 1.0)"
-                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part71_tokens_2",
-                    (
-                        "(0.0 + float(estimate.part66_tokens_2) *"
-                        " (0.0 + estimate.part67_tokens_2 + estimate.part68_tokens_2 + estimate.part69_tokens_2 +"
-                        " estimate.part70_tokens_2) + float(estimate.part66_tokens_2) *"
-                        " (0.0 + estimate.part68_tokens_2 + estimate.part67_tokens_2 + estimate.part70_tokens_2 +"
-                        " estimate.part69_tokens_2 + (estimate.part11_tokens_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10_tokens_2"
-                        " if stride3.dq == 1 else 1.0), estimate.part9_tokens_2 *"
-                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride3.dq) else 1.0)"
-                        " if stride2.dq == 1 else 1.0), estimate.part8_tokens_2 *"
-                        " (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.dq) else 1.0)"
-                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
-                        " (estimate.part11_tokens_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10_tokens_2"
-                        " if stride3.dk == 1 else 1.0), estimate.part9_tokens_2 *"
-                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride3.dk) else 1.0)"
-                        " if stride2.dk == 1 else 1.0), estimate.part8_tokens_2 *"
-                        " (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.dk) else 1.0)"
-                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 1.0 *"
-                        " (estimate.part7_tokens_2 + estimate.part60_tokens_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10_tokens_2"
-                        " if stride2.readout_2 == 1 else 1.0), estimate.part9_tokens_2 *"
-                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride2.readout_2) else 1.0)"
-                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part9_tokens_2 * estimate.part10_tokens_2 * float(bytes_of(U)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10_tokens_2"
-                        " if stride2.dbeta == 1 else 1.0), estimate.part9_tokens_2 *"
-                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride2.dbeta) else 1.0)"
-                        " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part58_tokens_2 -"
-                        " min(min(estimate.part58_tokens_2, 255.0), estimate.part21_tokens_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part66_tokens_2, 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part72_tokens_2",
-                    "float(cdiv(estimate.part4_tokens_2, gpu.sms)) * estimate.part71_tokens_2 / rate.clock",
-                ),
-                (
-                    "estimate.part73_tokens_2",
-                    "fitted.nest_peeled * float(estimate.part49_tokens_2) if estimate.part41_tokens_2 > 1 else 0.0",
-                ),
-                (
-                    "estimate.part74_tokens_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part49_tokens_2, estimate.part44_tokens_2)) +"
-                        " estimate.part73_tokens_2) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part75_tokens_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part49_tokens_2)",
-                ),
-                (
-                    "estimate.part76_tokens_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part49_tokens_2, estimate.part52_tokens_2)) +"
-                        " estimate.part73_tokens_2 + (0.0"
-                        " if min(estimate.part52_tokens_2, estimate.part26_tokens_2) =="
-                        " max(min(estimate.part44_tokens_2, estimate.part15_tokens_2), 1)"
-                        " else estimate.part75_tokens_2)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part77_tokens_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part49_tokens_2, estimate.part54_tokens_2)) +"
-                        " estimate.part73_tokens_2 + (0.0"
-                        " if min(estimate.part54_tokens_2, estimate.part26_tokens_2) =="
-                        " max(min(estimate.part44_tokens_2, estimate.part15_tokens_2), 1)"
-                        " else estimate.part75_tokens_2)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part78_tokens_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part49_tokens_2, estimate.part56_tokens_2)) +"
-                        " estimate.part73_tokens_2 + (0.0"
-                        " if min(estimate.part56_tokens_2, estimate.part26_tokens_2) =="
-                        " max(min(estimate.part44_tokens_2, estimate.part15_tokens_2), 1)"
-                        " else estimate.part75_tokens_2)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part79_tokens_2",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part59_tokens_2 > 1 else 0.0)",
-                ),
-                ("estimate.part80_tokens_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)"),
-                ("estimate.part81_tokens_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, H)"),
-                ("estimate.part82_tokens_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
-                (
-                    "estimate.part83_tokens_2",
-                    (
-                        "max(min(min(estimate.part43_tokens_2 if estimate.part80_tokens_2 < 16"
-                        " else estimate.part80_tokens_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part43_tokens_2 if estimate.part81_tokens_2 < 16"
-                        " else estimate.part81_tokens_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part43_tokens_2 if estimate.part82_tokens_2 < 16"
-                        " else estimate.part82_tokens_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_2),"
-                        " estimate.part51_tokens_2)"
-                    ),
-                ),
-                ("estimate.part84_tokens_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)"),
-                ("estimate.part85_tokens_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)"),
-                ("estimate.part86_tokens_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
-                (
-                    "estimate.part87_tokens_2",
-                    (
-                        "max(min(min(estimate.part43_tokens_2 if estimate.part84_tokens_2 < 16"
-                        " else estimate.part84_tokens_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part43_tokens_2 if estimate.part85_tokens_2 < 16"
-                        " else estimate.part85_tokens_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part43_tokens_2 if estimate.part86_tokens_2 < 16"
-                        " else estimate.part86_tokens_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_2),"
-                        " estimate.part51_tokens_2)"
-                    ),
-                ),
-                ("estimate.part88_tokens_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
-                (
-                    "estimate.part89_tokens_2",
-                    (
-                        "fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part46_tokens_2 * estimate.part47_tokens_2)"
-                    ),
-                ),
-                ("estimate.part90_tokens_2", "gcd(16, stride1.dbeta if want_dbeta else 0, N)"),
-                ("estimate.part91_tokens_2", "gcd(16, stride2.dbeta if want_dbeta else 0, H)"),
-                (
-                    "estimate.part92_tokens_2",
-                    (
-                        "max(min(min(1 if estimate.part90_tokens_2 < 16"
-                        " else estimate.part90_tokens_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
-                        " else 1, tile.t_2), min(min(1 if estimate.part91_tokens_2 < 16"
-                        " else estimate.part91_tokens_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
-                        " else 1, tile.h_2))"
-                    ),
-                ),
-                (
-                    "estimate.part93_tokens_2",
-                    (
-                        "float(estimate.part46_tokens_2 * estimate.part47_tokens_2) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part48_tokens_2))) +"
-                        " (fitted.nest_across_warps if min(config.warps_2 * gpu.warp_size, estimate.part48_tokens_2) >"
-                        " min(gpu.warp_size, estimate.part48_tokens_2) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part94_tokens_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part66_tokens_2) *"
-                        " (fitted.nest_issue * float(estimate.part49_tokens_2 * 16) +"
-                        " (0.0 + estimate.part74_tokens_2 + estimate.part76_tokens_2 + estimate.part77_tokens_2 +"
-                        " estimate.part78_tokens_2) + 0.0 + estimate.part79_tokens_2) +"
-                        " float(estimate.part66_tokens_2) *"
-                        " (fitted.nest_issue * float(estimate.part49_tokens_2 *"
-                        " ((4 if want_dq else 0) + (3 if want_dq and normalise else 0) + 7 + (4 if want_dk else 0) +"
-                        " (3 if want_dk and normalise else 0))) +"
-                        " (0.0 + estimate.part76_tokens_2 + estimate.part74_tokens_2 + estimate.part78_tokens_2 +"
-                        " estimate.part77_tokens_2 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part49_tokens_2, estimate.part83_tokens_2)) + estimate.part73_tokens_2 +"
-                        " (0.0 if min(estimate.part83_tokens_2, estimate.part26_tokens_2) =="
-                        " max(min(estimate.part44_tokens_2, estimate.part15_tokens_2), 1)"
-                        " else estimate.part75_tokens_2)) / 1.0 if want_dq else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part49_tokens_2, estimate.part87_tokens_2)) +"
-                        " estimate.part73_tokens_2 + (0.0"
-                        " if min(estimate.part87_tokens_2, estimate.part26_tokens_2) =="
-                        " max(min(estimate.part44_tokens_2, estimate.part15_tokens_2), 1)"
-                        " else estimate.part75_tokens_2)) / 1.0 if want_dk else 0.0)) + 0.0 +"
-                        " estimate.part79_tokens_2) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part47_tokens_2 + 1 + estimate.part46_tokens_2 *"
-                        " estimate.part47_tokens_2 * (7 + (11 if want_dq and normalise else 0) +"
-                        " (11 if want_dk and normalise else 0))) +"
-                        " (estimate.part24_tokens_2 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part46_tokens_2 * estimate.part47_tokens_2, estimate.part39_tokens_2)) +"
-                        " (0.0 if min(estimate.part39_tokens_2, estimate.part88_tokens_2) == 0"
-                        " else estimate.part89_tokens_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part46_tokens_2 * estimate.part47_tokens_2,"
-                        " estimate.part92_tokens_2)) + (0.0"
-                        " if min(estimate.part92_tokens_2, estimate.part88_tokens_2) == 0"
-                        " else estimate.part89_tokens_2)) / 1.0 if want_dbeta else 0.0)) +"
-                        " (0.0 + estimate.part93_tokens_2 + estimate.part93_tokens_2 + estimate.part93_tokens_2 +"
-                        " estimate.part93_tokens_2) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part95_tokens_2",
-                    (
-                        "float(cdiv(estimate.part4_tokens_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part94_tokens_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part96_tokens_2",
-                    "max(float(cdiv(estimate.part4_tokens_2, gpu.sms)) / estimate.part61_tokens_2, 1.0)",
-                ),
-                (
-                    "estimate.part97_tokens_2",
-                    (
-                        "float(estimate.part66_tokens_2) *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part59_tokens_2 - 1))))"
-                    ),
-                ),
-                (
-                    "estimate.part98_tokens_2",
-                    "0.0 + estimate.part97_tokens_2 + estimate.part97_tokens_2 + estimate.part35_tokens_2",
-                ),
-                (
-                    "estimate.part99_tokens_2",
-                    "log2(float(min(config.warps_2 * gpu.warp_size, estimate.part48_tokens_2))) * 1.0",
-                ),
-                ("estimate.part100_tokens_2", "float(estimate.part4_tokens_2) * fitted.nest_dispatch / rate.clock"),
-                ("launch.elements_split_2", "tile.t_2 * tile.h_2 * tile.d_2"),
-                (
-                    "estimate.part0_split_2",
-                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
-                ),
-                ("estimate.part1_split_2", "float(min(H * D * N, N * H * D) * 4)"),
-                (
-                    "estimate.part2_split_2",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part3_split_2",
-                    "tiles(H, tile.h_2) * tiles(D, tile.d_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)",
-                ),
-                ("estimate.part4_split_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
-                ("estimate.part5_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
-                ("estimate.part6_split_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
-                ("estimate.part7_split_2", "max(cdiv(N, max(B, 1)), 1)"),
-                (
-                    "estimate.part8_split_2",
-                    "float(estimate.part7_split_2) / float(cdiv(estimate.part7_split_2, tile.t_2))",
-                ),
-                (
-                    "estimate.part9_split_2",
-                    "1.0 * estimate.part5_split_2 * estimate.part6_split_2 * estimate.part8_split_2",
-                ),
-                ("estimate.part10_split_2", "16.0 + (0.0 + fitted.nest_registers * 1.0)"),
-                (
-                    "estimate.part11_split_2",
-                    (
-                        "gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg if want_dg"
-                        " else 0, stride2.dg if want_dg else 0)"
-                    ),
-                ),
-                (
-                    "estimate.part12_split_2",
+                    "estimate.part10_split_flat_2",
                     (
                         "max(0 if stride1.readout == 1 and stride1.g == 1 and (not want_dg or stride1.dg == 1)"
-                        " and D > 0 and D % 2 == 1 else estimate.part11_split_2 if estimate.part11_split_2 < 16"
+                        " and H * D > 0 and H * D % 2 == 1"
+                        " else gcd(16, H * D, stride3.readout, stride3.g, stride3.dg if want_dg else 0), 1)"
+                    ),
+                ),
+                ("estimate.part11_split_flat_2", "gcd(16, stride3.readout, H * D)"),
+                (
+                    "estimate.part12_split_flat_2",
+                    (
+                        "max(min(min(estimate.part10_split_flat_2 if gcd(16, stride1.readout) < 16"
+                        " else gcd(16, stride1.readout), 16, 4) if stride3.readout == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part10_split_flat_2 if estimate.part11_split_flat_2 < 16"
+                        " else estimate.part11_split_flat_2, 16, 4) if stride1.readout == 1 else 1, tile.h_d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part13_split_flat_2",
+                    (
+                        "max(min(estimate.part12_split_flat_2, tile.t_2 * tile.h_d_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part14_split_flat_2",
+                    (
+                        "cdiv(tile.h_d_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.h_d_2, estimate.part13_split_flat_2))) *"
+                        " cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part13_split_flat_2, tile.h_d_2)))"
+                    ),
+                ),
+                ("estimate.part15_split_flat_2", "gcd(16, stride3.g, H * D)"),
+                (
+                    "estimate.part16_split_flat_2",
+                    (
+                        "max(min(min(estimate.part10_split_flat_2 if gcd(16, stride1.g) < 16"
+                        " else gcd(16, stride1.g), 16, 4) if stride3.g == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part10_split_flat_2 if estimate.part15_split_flat_2 < 16"
+                        " else estimate.part15_split_flat_2, 16, 4) if stride1.g == 1 else 1, tile.h_d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part17_split_flat_2",
+                    (
+                        "estimate.part9_split_flat_2 + (0.0 +"
+                        " (1.0 if estimate.part12_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14_split_flat_2) +"
+                        " (1.0 if estimate.part16_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14_split_flat_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part14_split_flat_2))"
+                    ),
+                ),
+                ("estimate.part18_split_flat_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part19_split_flat_2",
+                    (
+                        "(0.0 + float(estimate.part4_split_flat_2) *"
+                        " (0.0 + estimate.part8_split_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_split_flat_2"
+                        " if stride3.readout == 1 else 1.0), estimate.part5_split_flat_2 if stride1.readout == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8_split_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_split_flat_2"
+                        " if stride3.g == 1 else 1.0), estimate.part5_split_flat_2 if stride1.g == 1 else 1.0) * 4.0))"
+                        " * 1.0 / 1.0 + (estimate.part8_split_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7_split_flat_2"
+                        " if stride3.dg == 1 else 1.0), estimate.part5_split_flat_2 if stride1.dg == 1 else 1.0) *"
+                        " 4.0)) if want_dg else 0.0)) + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part17_split_flat_2 -"
+                        " min(min(estimate.part17_split_flat_2, 255.0), estimate.part18_split_flat_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part4_split_flat_2, 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part20_split_flat_2",
+                    "float(cdiv(estimate.part3_split_flat_2, gpu.sms)) * estimate.part19_split_flat_2 / rate.clock",
+                ),
+                ("estimate.part21_split_flat_2", "cdiv(tile.h_d_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part22_split_flat_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_split_flat_2)",
+                ),
+                ("estimate.part23_split_flat_2", "gcd(16, stride1.dg if want_dg else 0)"),
+                ("estimate.part24_split_flat_2", "gcd(16, stride3.dg if want_dg else 0, H * D)"),
+                (
+                    "estimate.part25_split_flat_2",
+                    (
+                        "max(min(min(estimate.part10_split_flat_2 if estimate.part23_split_flat_2 < 16"
+                        " else estimate.part23_split_flat_2, 16, 4) if stride3.dg == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part10_split_flat_2 if estimate.part24_split_flat_2 < 16"
+                        " else estimate.part24_split_flat_2, 16, 4) if stride1.dg == 1 else 1, tile.h_d_2))"
+                    ),
+                ),
+                ("estimate.part26_split_flat_2", "config.stages_2 if estimate.part13_split_flat_2 > 1 else 1"),
+                ("estimate.part27_split_flat_2", "1.0 * (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0)"),
+                (
+                    "estimate.part28_split_flat_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part4_split_flat_2) *"
+                        " (fitted.nest_issue * float(estimate.part14_split_flat_2 * ((10 if want_dg else 0) + 2)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14_split_flat_2,"
+                        " estimate.part12_split_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14_split_flat_2,"
+                        " estimate.part16_split_flat_2)) +"
+                        " (0.0 if min(estimate.part16_split_flat_2, estimate.part21_split_flat_2) =="
+                        " estimate.part13_split_flat_2 else estimate.part22_split_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part14_split_flat_2,"
+                        " estimate.part25_split_flat_2)) +"
+                        " (0.0 if min(estimate.part25_split_flat_2, estimate.part21_split_flat_2) =="
+                        " estimate.part13_split_flat_2 else estimate.part22_split_flat_2)) / 1.0 if want_dg else 0.0))"
+                        " + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 2.0 if estimate.part26_split_flat_2 > 1 else 0.0))) +"
+                        " estimate.part27_split_flat_2)"
+                    ),
+                ),
+                (
+                    "estimate.part29_split_flat_2",
+                    (
+                        "float(cdiv(estimate.part3_split_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part28_split_flat_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                ("estimate.part30_split_flat_2", "1.0 + log(float(max(B, 1))) / 2.0"),
+                (
+                    "estimate.part31_split_flat_2",
+                    (
+                        "max(float(cdiv(estimate.part3_split_flat_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part17_split_flat_2, 255.0), estimate.part18_split_flat_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part26_split_flat_2 - 1) *"
+                        " (0.0 + estimate.part8_split_flat_2 + estimate.part8_split_flat_2), 0.0), 1.0)), 32.0), 1.0),"
+                        " estimate.part30_split_flat_2)"
+                    ),
+                ),
+                ("estimate.part32_split_flat_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part33_split_flat_2",
+                    (
+                        "0.0 + float(estimate.part4_split_flat_2) *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26_split_flat_2 - 1)))) +"
+                        " 1.0 * (0.0 / estimate.part32_split_flat_2)"
+                    ),
+                ),
+                ("estimate.part34_split_flat_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                (
+                    "estimate.part35_split_flat_2",
+                    "float(estimate.part3_split_flat_2) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("estimate.part36_split_flat_2", "min(H * N, N * H)"),
+                ("estimate.part37_split_flat_2", "min(H * N * D, N * H * D)"),
+                (
+                    "estimate.part38_split_flat_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.readout_2) < 16 else gcd(16, stride1.readout_2), 16, 4)"
+                        " if stride2.readout_2 == 1 else 1, tile.t_2),"
+                        " min(min(1 if gcd(16, stride2.readout_2, H) < 16 else gcd(16, stride2.readout_2, H), 16, 4)"
+                        " if stride1.readout_2 == 1 else 1, tile.h_2))"
+                    ),
+                ),
+                (
+                    "estimate.part39_split_flat_2",
+                    (
+                        "gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q, stride3.dkey, stride2.dkey,"
+                        " stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq if want_dq"
+                        " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part40_split_flat_2",
+                    (
+                        "max(0 if stride1.t9 == 1 and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
+                        " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                        " and D % 2 == 1 else estimate.part39_split_flat_2 if estimate.part39_split_flat_2 < 16"
                         " else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part13_split_2",
+                    "estimate.part41_split_flat_2",
                     (
-                        "max(min(min(estimate.part12_split_2 if gcd(16, stride2.readout, stride1.readout) < 16"
-                        " else gcd(16, stride2.readout, stride1.readout), 16, 4) if stride3.readout == 1"
-                        " else 1, tile.t_2), min(min(estimate.part12_split_2"
-                        " if gcd(16, stride3.readout, stride1.readout, H) < 16"
-                        " else gcd(16, stride3.readout, stride1.readout, H), 16, 4) if stride2.readout == 1"
-                        " else 1, tile.h_2), min(min(estimate.part12_split_2"
-                        " if gcd(16, stride3.readout, stride2.readout, D) < 16"
-                        " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
-                        " else 1, tile.d_2))"
-                    ),
-                ),
-                ("estimate.part14_split_2", "tile.t_2 * tile.h_2 * tile.d_2 // (config.warps_2 * gpu.warp_size)"),
-                (
-                    "estimate.part15_split_2",
-                    "config.warps_2 * gpu.warp_size * max(min(estimate.part13_split_2, estimate.part14_split_2), 1)",
-                ),
-                (
-                    "estimate.part16_split_2",
-                    (
-                        "cdiv(tile.d_2, min(config.warps_2 * gpu.warp_size,"
-                        " cdiv(tile.d_2, max(min(estimate.part13_split_2, estimate.part14_split_2), 1)))) *"
-                        " cdiv(tile.h_2, min(tile.h_2, cdiv(estimate.part15_split_2, tile.d_2))) *"
-                        " cdiv(tile.t_2, min(tile.t_2, cdiv(estimate.part15_split_2, tile.h_2 * tile.d_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part17_split_2",
-                    (
-                        "max(min(min(estimate.part12_split_2 if gcd(16, stride2.g, stride1.g) < 16"
-                        " else gcd(16, stride2.g, stride1.g), 16, 4) if stride3.g == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part12_split_2 if gcd(16, stride3.g, stride1.g, H) < 16"
-                        " else gcd(16, stride3.g, stride1.g, H), 16, 4) if stride2.g == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part12_split_2 if gcd(16, stride3.g, stride2.g, D) < 16"
-                        " else gcd(16, stride3.g, stride2.g, D), 16, 4) if stride1.g == 1 else 1, tile.d_2))"
-                    ),
-                ),
-                (
-                    "estimate.part18_split_2",
-                    (
-                        "estimate.part10_split_2 + (0.0 +"
-                        " (1.0 if estimate.part13_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16_split_2) +"
-                        " (1.0 if estimate.part17_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16_split_2) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part16_split_2))"
-                    ),
-                ),
-                ("estimate.part19_split_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
-                (
-                    "estimate.part20_split_2",
-                    (
-                        "(0.0 + float(estimate.part4_split_2) *"
-                        " (0.0 + estimate.part9_split_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_split_2"
-                        " if stride3.readout == 1 else 1.0), estimate.part6_split_2 *"
-                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride3.readout) else 1.0)"
-                        " if stride2.readout == 1 else 1.0), estimate.part5_split_2 *"
-                        " (estimate.part6_split_2 if estimate.part5_split_2 >= float(stride2.readout) else 1.0)"
-                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_split_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_split_2"
-                        " if stride3.g == 1 else 1.0), estimate.part6_split_2 *"
-                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride3.g) else 1.0)"
-                        " if stride2.g == 1 else 1.0), estimate.part5_split_2 *"
-                        " (estimate.part6_split_2 if estimate.part5_split_2 >= float(stride2.g) else 1.0)"
-                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part9_split_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8_split_2"
-                        " if stride3.dg == 1 else 1.0), estimate.part6_split_2 *"
-                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride3.dg) else 1.0)"
-                        " if stride2.dg == 1 else 1.0), estimate.part5_split_2 *"
-                        " (estimate.part6_split_2 if estimate.part5_split_2 >= float(stride2.dg) else 1.0)"
-                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0)) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part18_split_2 - min(min(estimate.part18_split_2, 255.0),"
-                        " estimate.part19_split_2)) * float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(estimate.part4_split_2, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part21_split_2",
-                    "float(cdiv(estimate.part3_split_2, gpu.sms)) * estimate.part20_split_2 / rate.clock",
-                ),
-                ("estimate.part22_split_2", "cdiv(tile.d_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
-                (
-                    "estimate.part23_split_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16_split_2)",
-                ),
-                ("estimate.part24_split_2", "gcd(16, stride2.dg if want_dg else 0, stride1.dg if want_dg else 0)"),
-                ("estimate.part25_split_2", "gcd(16, stride3.dg if want_dg else 0, stride1.dg if want_dg else 0, H)"),
-                ("estimate.part26_split_2", "gcd(16, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, D)"),
-                (
-                    "estimate.part27_split_2",
-                    (
-                        "max(min(min(estimate.part12_split_2 if estimate.part24_split_2 < 16"
-                        " else estimate.part24_split_2, 16, 4) if stride3.dg == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part12_split_2 if estimate.part25_split_2 < 16"
-                        " else estimate.part25_split_2, 16, 4) if stride2.dg == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part12_split_2 if estimate.part26_split_2 < 16"
-                        " else estimate.part26_split_2, 16, 4) if stride1.dg == 1 else 1, tile.d_2))"
-                    ),
-                ),
-                (
-                    "estimate.part28_split_2",
-                    "config.stages_2 if max(min(estimate.part13_split_2, estimate.part14_split_2), 1) > 1 else 1",
-                ),
-                ("estimate.part29_split_2", "1.0 * (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0)"),
-                (
-                    "estimate.part30_split_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4_split_2) *"
-                        " (fitted.nest_issue * float(estimate.part16_split_2 * ((10 if want_dg else 0) + 2)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part16_split_2, estimate.part13_split_2)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part16_split_2, estimate.part17_split_2)) +"
-                        " (0.0 if min(estimate.part17_split_2, estimate.part22_split_2) =="
-                        " max(min(estimate.part13_split_2, estimate.part14_split_2), 1) else estimate.part23_split_2))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part16_split_2, estimate.part27_split_2))"
-                        " + (0.0 if min(estimate.part27_split_2, estimate.part22_split_2) =="
-                        " max(min(estimate.part13_split_2, estimate.part14_split_2), 1) else estimate.part23_split_2))"
-                        " / 1.0 if want_dg else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part28_split_2 > 1"
-                        " else 0.0))) + estimate.part29_split_2)"
-                    ),
-                ),
-                (
-                    "estimate.part31_split_2",
-                    (
-                        "float(cdiv(estimate.part3_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part30_split_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part32_split_2", "1.0 + log(float(max(B, 1))) / 2.0"),
-                (
-                    "estimate.part33_split_2",
-                    (
-                        "max(float(cdiv(estimate.part3_split_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part18_split_2, 255.0), estimate.part19_split_2), rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part28_split_2 - 1) *"
-                        " (0.0 + estimate.part9_split_2 * 4.0 + estimate.part9_split_2 * 4.0), 0.0), 1.0)), 32.0),"
-                        " 1.0), estimate.part32_split_2)"
-                    ),
-                ),
-                ("estimate.part34_split_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part35_split_2",
-                    (
-                        "0.0 + float(estimate.part4_split_2) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28_split_2 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part34_split_2)"
-                    ),
-                ),
-                ("estimate.part36_split_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part37_split_2", "float(estimate.part3_split_2) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part38_split_2", "min(H * N, N * H)"),
-                ("estimate.part39_split_2", "min(H * N * D, N * H * D)"),
-                (
-                    "estimate.part40_split_2",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.readout_2) < 16 else gcd(16, stride1.readout_2), 16, 4)"
-                        " if stride2.readout_2 == 1 else 1, tile.t_2),"
-                        " min(min(1 if gcd(16, stride2.readout_2, H) < 16 else gcd(16, stride2.readout_2, H), 16, 4)"
-                        " if stride1.readout_2 == 1 else 1, tile.h_2))"
-                    ),
-                ),
-                (
-                    "estimate.part41_split_2",
-                    (
-                        "gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q, stride3.dkey, stride2.dkey,"
-                        " stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq if want_dq"
-                        " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
-                    ),
-                ),
-                (
-                    "estimate.part42_split_2",
-                    (
-                        "max(0 if stride1.t9 == 1 and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
-                        " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                        " and D % 2 == 1 else estimate.part41_split_2 if estimate.part41_split_2 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part43_split_2",
-                    (
-                        "max(min(min(estimate.part42_split_2 if gcd(16, stride2.t9, stride1.t9) < 16"
+                        "max(min(min(estimate.part40_split_flat_2 if gcd(16, stride2.t9, stride1.t9) < 16"
                         " else gcd(16, stride2.t9, stride1.t9), 16, 4) if stride3.t9 == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part42_split_2 if gcd(16, stride3.t9, stride1.t9, H) < 16"
+                        " min(min(estimate.part40_split_flat_2 if gcd(16, stride3.t9, stride1.t9, H) < 16"
                         " else gcd(16, stride3.t9, stride1.t9, H), 16, 4) if stride2.t9 == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part42_split_2 if gcd(16, stride3.t9, stride2.t9, D) < 16"
+                        " min(min(estimate.part40_split_flat_2 if gcd(16, stride3.t9, stride2.t9, D) < 16"
                         " else gcd(16, stride3.t9, stride2.t9, D), 16, 4) if stride1.t9 == 1 else 1, tile.d_2))"
                     ),
                 ),
                 (
-                    "estimate.part44_split_2",
-                    "config.warps_2 * gpu.warp_size * max(min(estimate.part43_split_2, estimate.part14_split_2), 1)",
-                ),
-                ("estimate.part45_split_2", "cdiv(tile.h_2, min(tile.h_2, cdiv(estimate.part44_split_2, tile.d_2)))"),
-                (
-                    "estimate.part46_split_2",
-                    "cdiv(tile.t_2, min(tile.t_2, cdiv(estimate.part44_split_2, tile.h_2 * tile.d_2)))",
-                ),
-                (
-                    "estimate.part47_split_2",
-                    "cdiv(tile.d_2, max(min(estimate.part43_split_2, estimate.part14_split_2), 1))",
-                ),
-                (
-                    "estimate.part48_split_2",
+                    "estimate.part42_split_flat_2",
                     (
-                        "cdiv(tile.d_2, min(config.warps_2 * gpu.warp_size, estimate.part47_split_2)) *"
-                        " estimate.part45_split_2 * estimate.part46_split_2"
+                        "max(min(estimate.part41_split_flat_2, tile.t_2 * tile.h_2 * tile.d_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part49_split_2",
+                    "estimate.part43_split_flat_2",
                     (
-                        "(1.0 if estimate.part43_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part48_split_2)"
+                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part42_split_flat_2, tile.d_2)))"
                     ),
                 ),
                 (
-                    "estimate.part50_split_2",
+                    "estimate.part44_split_flat_2",
                     (
-                        "max(min(min(estimate.part42_split_2 if gcd(16, stride2.q, stride1.q) < 16"
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part42_split_flat_2, tile.h_2 * tile.d_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part45_split_flat_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.d_2, estimate.part42_split_flat_2))",
+                ),
+                (
+                    "estimate.part46_split_flat_2",
+                    (
+                        "cdiv(tile.d_2, estimate.part45_split_flat_2) * estimate.part43_split_flat_2 *"
+                        " estimate.part44_split_flat_2"
+                    ),
+                ),
+                (
+                    "estimate.part47_split_flat_2",
+                    (
+                        "(1.0 if estimate.part41_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46_split_flat_2)"
+                    ),
+                ),
+                (
+                    "estimate.part48_split_flat_2",
+                    (
+                        "max(min(min(estimate.part40_split_flat_2 if gcd(16, stride2.q, stride1.q) < 16"
                         " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
-                        " else 1, tile.t_2), min(min(estimate.part42_split_2"
+                        " else 1, tile.t_2), min(min(estimate.part40_split_flat_2"
                         " if gcd(16, stride3.q, stride1.q, H) < 16"
                         " else gcd(16, stride3.q, stride1.q, H), 16, 16 // bytes_of(T)) if stride2.q == 1"
-                        " else 1, tile.h_2), min(min(estimate.part42_split_2"
+                        " else 1, tile.h_2), min(min(estimate.part40_split_flat_2"
                         " if gcd(16, stride3.q, stride2.q, D) < 16"
                         " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
                         " else 1, tile.d_2))"
                     ),
                 ),
                 (
-                    "estimate.part51_split_2",
+                    "estimate.part49_split_flat_2",
                     (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part50_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part48_split_2)"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part48_split_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part46_split_flat_2)"
                     ),
                 ),
                 (
-                    "estimate.part52_split_2",
+                    "estimate.part50_split_flat_2",
                     (
-                        "max(min(min(estimate.part42_split_2 if gcd(16, stride2.dkey, stride1.dkey) < 16"
+                        "max(min(min(estimate.part40_split_flat_2 if gcd(16, stride2.dkey, stride1.dkey) < 16"
                         " else gcd(16, stride2.dkey, stride1.dkey), 16, 4) if stride3.dkey == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part42_split_2 if gcd(16, stride3.dkey, stride1.dkey, H) < 16"
+                        " min(min(estimate.part40_split_flat_2 if gcd(16, stride3.dkey, stride1.dkey, H) < 16"
                         " else gcd(16, stride3.dkey, stride1.dkey, H), 16, 4) if stride2.dkey == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part42_split_2 if gcd(16, stride3.dkey, stride2.dkey, D) < 16"
+                        " min(min(estimate.part40_split_flat_2 if gcd(16, stride3.dkey, stride2.dkey, D) < 16"
                         " else gcd(16, stride3.dkey, stride2.dkey, D), 16, 4) if stride1.dkey == 1 else 1, tile.d_2))"
                     ),
                 ),
                 (
-                    "estimate.part53_split_2",
+                    "estimate.part51_split_flat_2",
                     (
-                        "(1.0 if estimate.part52_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part48_split_2)"
+                        "(1.0 if estimate.part50_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46_split_flat_2)"
                     ),
                 ),
                 (
-                    "estimate.part54_split_2",
+                    "estimate.part52_split_flat_2",
                     (
-                        "max(min(min(estimate.part42_split_2 if gcd(16, stride2.k, stride1.k) < 16"
+                        "max(min(min(estimate.part40_split_flat_2 if gcd(16, stride2.k, stride1.k) < 16"
                         " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
-                        " else 1, tile.t_2), min(min(estimate.part42_split_2"
+                        " else 1, tile.t_2), min(min(estimate.part40_split_flat_2"
                         " if gcd(16, stride3.k, stride1.k, H) < 16"
                         " else gcd(16, stride3.k, stride1.k, H), 16, 16 // bytes_of(T)) if stride2.k == 1"
-                        " else 1, tile.h_2), min(min(estimate.part42_split_2"
+                        " else 1, tile.h_2), min(min(estimate.part40_split_flat_2"
                         " if gcd(16, stride3.k, stride2.k, D) < 16"
                         " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
                         " else 1, tile.d_2))"
                     ),
                 ),
                 (
-                    "estimate.part55_split_2",
+                    "estimate.part53_split_flat_2",
                     (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part54_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part48_split_2)"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part52_split_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part46_split_flat_2)"
                     ),
                 ),
                 (
-                    "estimate.part56_split_2",
+                    "estimate.part54_split_flat_2",
                     (
-                        "estimate.part10_split_2 + max(max(max(0.0 +"
-                        " (1.0 if estimate.part40_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part45_split_2 * estimate.part46_split_2) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part45_split_2 * estimate.part46_split_2), 0.0 + estimate.part49_split_2 +"
-                        " estimate.part51_split_2 + estimate.part53_split_2 + estimate.part55_split_2 +"
-                        " float(estimate.part48_split_2 + estimate.part48_split_2 + estimate.part48_split_2 +"
-                        " estimate.part48_split_2) + fitted.nest_registers * float(estimate.part48_split_2)), 0.0 +"
-                        " estimate.part51_split_2 + estimate.part49_split_2 + estimate.part55_split_2 +"
-                        " estimate.part53_split_2 + 0.0 + fitted.nest_registers * float(estimate.part48_split_2)), 0.0"
-                        " + fitted.nest_registers * 1.0)"
+                        "estimate.part9_split_flat_2 + max(max(max(0.0 +"
+                        " (1.0 if estimate.part38_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part43_split_flat_2 * estimate.part44_split_flat_2) + 0.0 +"
+                        " fitted.nest_registers * float(estimate.part43_split_flat_2 * estimate.part44_split_flat_2),"
+                        " 0.0 + estimate.part47_split_flat_2 + estimate.part49_split_flat_2 +"
+                        " estimate.part51_split_flat_2 + estimate.part53_split_flat_2 +"
+                        " float(estimate.part46_split_flat_2 + estimate.part46_split_flat_2 +"
+                        " estimate.part46_split_flat_2 + estimate.part46_split_flat_2) + fitted.nest_registers *"
+                        " float(estimate.part46_split_flat_2)), 0.0 + estimate.part49_split_flat_2 +"
+                        " estimate.part47_split_flat_2 + estimate.part53_split_flat_2 + estimate.part51_split_flat_2 +"
+                        " 0.0 + fitted.nest_registers * float(estimate.part46_split_flat_2)), 0.0 +"
+                        " fitted.nest_registers * 1.0)"
                     ),
                 ),
+                ("estimate.part55_split_flat_2", "config.stages_2 if estimate.part42_split_flat_2 > 1 else 1"),
+                ("estimate.part56_split_flat_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
                 (
-                    "estimate.part57_split_2",
-                    "config.stages_2 if max(min(estimate.part43_split_2, estimate.part14_split_2), 1) > 1 else 1",
+                    "estimate.part57_split_flat_2",
+                    "1.0 * estimate.part56_split_flat_2 * estimate.part7_split_flat_2 * 4.0",
                 ),
-                ("estimate.part58_split_2", "1.0 * estimate.part6_split_2 * estimate.part8_split_2 * 4.0"),
+                ("estimate.part58_split_flat_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
                 (
-                    "estimate.part59_split_2",
+                    "estimate.part59_split_flat_2",
+                    "1.0 * estimate.part58_split_flat_2 * estimate.part56_split_flat_2 * estimate.part7_split_flat_2",
+                ),
+                (
+                    "estimate.part60_split_flat_2",
                     (
                         "max(min(min(min(rate.registers /"
-                        " min(min(estimate.part56_split_2, 255.0), estimate.part19_split_2), rate.threads) /"
+                        " min(min(estimate.part54_split_flat_2, 255.0), estimate.part18_split_flat_2), rate.threads) /"
                         " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part57_split_2 - 1) * (0.0 + estimate.part58_split_2),"
-                        " float(estimate.part57_split_2 - 1) *"
-                        " (0.0 + estimate.part9_split_2 * 4.0 + estimate.part9_split_2 * float(bytes_of(T)) +"
-                        " estimate.part9_split_2 * 4.0 + estimate.part9_split_2 * float(bytes_of(T)))), 0.0 *"
-                        " (0.0 + estimate.part9_split_2 * float(bytes_of(T)) + estimate.part9_split_2 * 4.0 +"
-                        " estimate.part9_split_2 * float(bytes_of(T)) + estimate.part9_split_2 * 4.0)), 0.0), 1.0)),"
-                        " 32.0), 1.0)"
+                        " max(max(max(max(float(estimate.part55_split_flat_2 - 1) *"
+                        " (0.0 + estimate.part57_split_flat_2), float(estimate.part55_split_flat_2 - 1) *"
+                        " (0.0 + estimate.part59_split_flat_2 * 4.0 + estimate.part59_split_flat_2 *"
+                        " float(bytes_of(T)) + estimate.part59_split_flat_2 * 4.0 + estimate.part59_split_flat_2 *"
+                        " float(bytes_of(T)))), 0.0 * (0.0 + estimate.part59_split_flat_2 * float(bytes_of(T)) +"
+                        " estimate.part59_split_flat_2 * 4.0 + estimate.part59_split_flat_2 * float(bytes_of(T)) +"
+                        " estimate.part59_split_flat_2 * 4.0)), 0.0), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part60_split_2", "tiles(H, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"),
+                ("estimate.part61_split_flat_2", "tiles(H, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"),
                 (
-                    "estimate.part61_split_2",
-                    "min(estimate.part59_split_2 / float(cdiv(estimate.part60_split_2, gpu.sms)), 1.0)",
+                    "estimate.part62_split_flat_2",
+                    "min(estimate.part60_split_flat_2 / float(cdiv(estimate.part61_split_flat_2, gpu.sms)), 1.0)",
                 ),
                 (
-                    "estimate.part62_split_2",
+                    "estimate.part63_split_flat_2",
                     (
-                        "float(estimate.part39_split_2 * 4) *"
-                        " max(1.0 - estimate.part2_split_2 / max(float(estimate.part39_split_2 * 4), 1.0), 0.0) + 1.0"
-                        " * float(estimate.part39_split_2 * 4) *"
-                        " max(1.0 - estimate.part2_split_2 /"
-                        " max(float(estimate.part39_split_2 * 4) * estimate.part61_split_2, 1.0), 0.0)"
+                        "float(estimate.part37_split_flat_2 * 4) *"
+                        " max(1.0 - estimate.part2_split_flat_2 / max(float(estimate.part37_split_flat_2 * 4), 1.0),"
+                        " 0.0) + 1.0 * float(estimate.part37_split_flat_2 * 4) *"
+                        " max(1.0 - estimate.part2_split_flat_2 /"
+                        " max(float(estimate.part37_split_flat_2 * 4) * estimate.part62_split_flat_2, 1.0), 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part63_split_2",
+                    "estimate.part64_split_flat_2",
                     (
-                        "float(estimate.part39_split_2 * bytes_of(T)) + 1.0 *"
-                        " float(estimate.part39_split_2 * bytes_of(T)) *"
-                        " max(1.0 - estimate.part2_split_2 /"
-                        " max(float(estimate.part39_split_2 * bytes_of(T)) * estimate.part61_split_2, 1.0), 0.0)"
+                        "float(estimate.part37_split_flat_2 * bytes_of(T)) + 1.0 *"
+                        " float(estimate.part37_split_flat_2 * bytes_of(T)) *"
+                        " max(1.0 - estimate.part2_split_flat_2 /"
+                        " max(float(estimate.part37_split_flat_2 * bytes_of(T)) * estimate.part62_split_flat_2, 1.0),"
+                        " 0.0)"
                     ),
                 ),
-                ("estimate.part64_split_2", "cdiv(D, tile.d_2) * estimate.part4_split_2 * cdiv(D, tile.d_2)"),
+                ("estimate.part65_split_flat_2", "cdiv(D, tile.d_2) * estimate.part4_split_flat_2 * cdiv(D, tile.d_2)"),
                 (
-                    "estimate.part65_split_2",
+                    "estimate.part66_split_flat_2",
                     (
-                        "estimate.part9_split_2 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part8_split_2 if stride3.t9 == 1 else 1.0),"
-                        " estimate.part6_split_2 * (estimate.part8_split_2"
-                        " if estimate.part6_split_2 >= float(stride3.t9) else 1.0) if stride2.t9 == 1 else 1.0),"
-                        " estimate.part5_split_2 * (estimate.part6_split_2"
-                        " if estimate.part5_split_2 >= float(stride2.t9) else 1.0) if stride1.t9 == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part66_split_2",
-                    (
-                        "estimate.part9_split_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_split_2"
-                        " if stride3.q == 1 else 1.0), estimate.part6_split_2 *"
-                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part5_split_2 *"
-                        " (estimate.part6_split_2 if estimate.part5_split_2 >= float(stride2.q) else 1.0)"
-                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part67_split_2",
-                    (
-                        "estimate.part9_split_2 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part8_split_2 if stride3.dkey == 1 else 1.0),"
-                        " estimate.part6_split_2 * (estimate.part8_split_2"
-                        " if estimate.part6_split_2 >= float(stride3.dkey) else 1.0) if stride2.dkey == 1 else 1.0),"
-                        " estimate.part5_split_2 * (estimate.part6_split_2"
-                        " if estimate.part5_split_2 >= float(stride2.dkey) else 1.0) if stride1.dkey == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part68_split_2",
-                    (
-                        "estimate.part9_split_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_split_2"
-                        " if stride3.k == 1 else 1.0), estimate.part6_split_2 *"
-                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride3.k) else 1.0)"
-                        " if stride2.k == 1 else 1.0), estimate.part5_split_2 *"
-                        " (estimate.part6_split_2 if estimate.part5_split_2 >= float(stride2.k) else 1.0)"
-                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part69_split_2", "float(cdiv(D, tile.d_2) * estimate.part4_split_2)"),
-                (
-                    "estimate.part70_split_2",
-                    (
-                        "(0.0 + float(estimate.part4_split_2) *"
-                        " (0.0 + estimate.part58_split_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8_split_2"
-                        " if stride2.readout_2 == 1 else 1.0), estimate.part6_split_2 *"
-                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride2.readout_2) else 1.0)"
-                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part6_split_2 * estimate.part8_split_2 * float(bytes_of(U)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8_split_2"
-                        " if stride2.dbeta == 1 else 1.0), estimate.part6_split_2 *"
-                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride2.dbeta) else 1.0)"
-                        " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
-                        " float(estimate.part64_split_2) *"
-                        " (0.0 + estimate.part65_split_2 + estimate.part66_split_2 + estimate.part67_split_2 +"
-                        " estimate.part68_split_2) + estimate.part69_split_2 *"
-                        " (0.0 + estimate.part66_split_2 + estimate.part65_split_2 + estimate.part68_split_2 +"
-                        " estimate.part67_split_2 + (estimate.part9_split_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8_split_2"
-                        " if stride3.dq == 1 else 1.0), estimate.part6_split_2 *"
-                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride3.dq) else 1.0)"
-                        " if stride2.dq == 1 else 1.0), estimate.part5_split_2 *"
-                        " (estimate.part6_split_2 if estimate.part5_split_2 >= float(stride2.dq) else 1.0)"
-                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
-                        " (estimate.part9_split_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8_split_2"
-                        " if stride3.dk == 1 else 1.0), estimate.part6_split_2 *"
-                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride3.dk) else 1.0)"
-                        " if stride2.dk == 1 else 1.0), estimate.part5_split_2 *"
-                        " (estimate.part6_split_2 if estimate.part5_split_2 >= float(stride2.dk) else 1.0)"
-                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part56_split_2 -"
-                        " min(min(estimate.part56_split_2, 255.0), estimate.part19_split_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(estimate.part4_split_2, estimate.part64_split_2, cdiv(D, tile.d_2) *"
-                        " estimate.part4_split_2, cdiv(D, tile.d_2), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part71_split_2",
-                    "float(cdiv(estimate.part60_split_2, gpu.sms)) * estimate.part70_split_2 / rate.clock",
-                ),
-                ("estimate.part72_split_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
-                (
-                    "estimate.part73_split_2",
-                    (
-                        "fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45_split_2 * estimate.part46_split_2)"
-                    ),
-                ),
-                ("estimate.part74_split_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
-                ("estimate.part75_split_2", "gcd(16, stride2.dbeta if want_dbeta else 0, H)"),
-                (
-                    "estimate.part76_split_2",
-                    (
-                        "max(min(min(1 if estimate.part74_split_2 < 16"
-                        " else estimate.part74_split_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
-                        " else 1, tile.t_2), min(min(1 if estimate.part75_split_2 < 16"
-                        " else estimate.part75_split_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1 else 1, tile.h_2))"
-                    ),
-                ),
-                (
-                    "estimate.part77_split_2",
-                    "fitted.nest_access * float(cdiv(estimate.part48_split_2, estimate.part43_split_2)) / 1.0",
-                ),
-                (
-                    "estimate.part78_split_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part48_split_2)",
-                ),
-                (
-                    "estimate.part79_split_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part48_split_2, estimate.part50_split_2)) +"
-                        " (0.0 if min(estimate.part50_split_2, estimate.part22_split_2) =="
-                        " max(min(estimate.part43_split_2, estimate.part14_split_2), 1) else estimate.part78_split_2))"
-                        " / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part80_split_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part48_split_2, estimate.part52_split_2)) +"
-                        " (0.0 if min(estimate.part52_split_2, estimate.part22_split_2) =="
-                        " max(min(estimate.part43_split_2, estimate.part14_split_2), 1) else estimate.part78_split_2))"
-                        " / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part81_split_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part48_split_2, estimate.part54_split_2)) +"
-                        " (0.0 if min(estimate.part54_split_2, estimate.part22_split_2) =="
-                        " max(min(estimate.part43_split_2, estimate.part14_split_2), 1) else estimate.part78_split_2))"
-                        " / 1.0"
-                    ),
-                ),
-                ("estimate.part82_split_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
-                ("estimate.part83_split_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, H)"),
-                ("estimate.part84_split_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
-                (
-                    "estimate.part85_split_2",
-                    (
-                        "max(min(min(estimate.part42_split_2 if estimate.part82_split_2 < 16"
-                        " else estimate.part82_split_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part42_split_2 if estimate.part83_split_2 < 16"
-                        " else estimate.part83_split_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part42_split_2 if estimate.part84_split_2 < 16"
-                        " else estimate.part84_split_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_2))"
-                    ),
-                ),
-                ("estimate.part86_split_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
-                ("estimate.part87_split_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)"),
-                ("estimate.part88_split_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
-                (
-                    "estimate.part89_split_2",
-                    (
-                        "max(min(min(estimate.part42_split_2 if estimate.part86_split_2 < 16"
-                        " else estimate.part86_split_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part42_split_2 if estimate.part87_split_2 < 16"
-                        " else estimate.part87_split_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part42_split_2 if estimate.part88_split_2 < 16"
-                        " else estimate.part88_split_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_2))"
-                    ),
-                ),
-                (
-                    "estimate.part90_split_2",
-                    (
-                        "float(estimate.part45_split_2 * estimate.part46_split_2) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part47_split_2))) +"
-                        " (fitted.nest_across_warps if min(config.warps_2 * gpu.warp_size, estimate.part47_split_2) >"
-                        " min(gpu.warp_size, estimate.part47_split_2) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part91_split_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4_split_2) *"
-                        " (fitted.nest_issue * float(estimate.part45_split_2 * estimate.part46_split_2 * 2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part45_split_2 * estimate.part46_split_2,"
-                        " estimate.part40_split_2)) + (0.0"
-                        " if min(estimate.part40_split_2, estimate.part72_split_2) == 0 else estimate.part73_split_2))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part45_split_2 * estimate.part46_split_2,"
-                        " estimate.part76_split_2)) + (0.0"
-                        " if min(estimate.part76_split_2, estimate.part72_split_2) == 0 else estimate.part73_split_2))"
-                        " / 1.0 if want_dbeta else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part57_split_2 > 1"
-                        " else 0.0))) + float(estimate.part64_split_2) *"
-                        " (fitted.nest_issue * float(estimate.part48_split_2 * 16) +"
-                        " (0.0 + estimate.part77_split_2 + estimate.part79_split_2 + estimate.part80_split_2 +"
-                        " estimate.part81_split_2) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part57_split_2 > 1"
-                        " else 0.0))) + estimate.part69_split_2 *"
-                        " (fitted.nest_issue * float(estimate.part48_split_2 *"
-                        " ((4 if want_dq else 0) + (3 if want_dq and normalise else 0) + 7 + (4 if want_dk else 0) +"
-                        " (3 if want_dk and normalise else 0)) + estimate.part45_split_2 * estimate.part46_split_2 *"
-                        " ((11 if want_dq and normalise else 0) + 5 + (11 if want_dk and normalise else 0))) +"
-                        " (0.0 + estimate.part79_split_2 + estimate.part77_split_2 + estimate.part81_split_2 +"
-                        " estimate.part80_split_2 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part48_split_2, estimate.part85_split_2)) +"
-                        " (0.0 if min(estimate.part85_split_2, estimate.part22_split_2) =="
-                        " max(min(estimate.part43_split_2, estimate.part14_split_2), 1) else estimate.part78_split_2))"
-                        " / 1.0 if want_dq else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part48_split_2, estimate.part89_split_2)) +"
-                        " (0.0 if min(estimate.part89_split_2, estimate.part22_split_2) =="
-                        " max(min(estimate.part43_split_2, estimate.part14_split_2), 1) else estimate.part78_split_2))"
-                        " / 1.0 if want_dk else 0.0)) + (0.0 + estimate.part90_split_2 + estimate.part90_split_2 +"
-                        " estimate.part90_split_2 + estimate.part90_split_2) + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " float(cdiv(D, tile.d_2)) * (fitted.nest_issue * 0.0 + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part29_split_2)"
-                    ),
-                ),
-                (
-                    "estimate.part92_split_2",
-                    (
-                        "float(cdiv(estimate.part60_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part91_split_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part93_split_2",
-                    (
-                        "max(float(cdiv(estimate.part60_split_2, gpu.sms)) / estimate.part59_split_2,"
-                        " max(estimate.part32_split_2, 1.0))"
-                    ),
-                ),
-                (
-                    "estimate.part94_split_2",
-                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part57_split_2 - 1)))",
-                ),
-                (
-                    "estimate.part95_split_2",
-                    (
-                        "0.0 + float(estimate.part4_split_2) * estimate.part94_split_2 +"
-                        " float(estimate.part64_split_2) * estimate.part94_split_2 + estimate.part69_split_2 *"
-                        " (2.0 / estimate.part34_split_2) + float(cdiv(D, tile.d_2)) * (0.0 / estimate.part34_split_2)"
-                        " + 1.0 * (0.0 / estimate.part34_split_2)"
-                    ),
-                ),
-                (
-                    "estimate.part96_split_2",
-                    "log2(float(min(config.warps_2 * gpu.warp_size, estimate.part47_split_2))) * 1.0",
-                ),
-                ("estimate.part97_split_2", "float(estimate.part60_split_2) * fitted.nest_dispatch / rate.clock"),
-                ("launch.elements_row_2", "tile.t_2 * tile.h_2 * next_power_of_2(D)"),
-                ("estimate.part0_row_2", "min(H * D * N, N * H * D)"),
-                (
-                    "estimate.part1_row_2",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part2_row_2",
-                    (
-                        "float(estimate.part0_row_2 * 4) *"
-                        " max(1.0 - estimate.part1_row_2 / max(float(estimate.part0_row_2 * 4), 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part3_row_2", "min(H * N, N * H)"),
-                ("estimate.part4_row_2", "tiles(H, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"),
-                ("estimate.part5_row_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
-                ("estimate.part6_row_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
-                ("estimate.part7_row_2", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part8_row_2", "float(estimate.part7_row_2) / float(cdiv(estimate.part7_row_2, tile.t_2))"),
-                ("estimate.part9_row_2", "1.0 * float(max(D, 1)) * estimate.part6_row_2 * estimate.part8_row_2"),
-                ("estimate.part10_row_2", "1.0 * estimate.part6_row_2 * estimate.part8_row_2 * 4.0"),
-                (
-                    "estimate.part11_row_2",
-                    (
-                        "gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.t9, stride2.t9,"
-                        " stride3.q, stride2.q, stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dg"
-                        " if want_dg else 0, stride2.dg if want_dg else 0, stride3.dq if want_dq else 0, stride2.dq"
-                        " if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
-                    ),
-                ),
-                (
-                    "estimate.part12_row_2",
-                    (
-                        "max(0 if stride1.readout == 1 and stride1.g == 1 and stride1.t9 == 1 and stride1.q == 1"
-                        " and stride1.dkey == 1 and stride1.k == 1 and (not want_dg or stride1.dg == 1)"
-                        " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                        " and D % 2 == 1 else estimate.part11_row_2 if estimate.part11_row_2 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part13_row_2",
-                    (
-                        "max(min(min(estimate.part12_row_2 if gcd(16, stride2.readout, stride1.readout) < 16"
-                        " else gcd(16, stride2.readout, stride1.readout), 16, 4) if stride3.readout == 1"
-                        " else 1, tile.t_2), min(min(estimate.part12_row_2"
-                        " if gcd(16, stride3.readout, stride1.readout, H) < 16"
-                        " else gcd(16, stride3.readout, stride1.readout, H), 16, 4) if stride2.readout == 1"
-                        " else 1, tile.h_2), min(min(estimate.part12_row_2"
-                        " if gcd(16, stride3.readout, stride2.readout, D) < 16"
-                        " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
-                        " else 1, next_power_of_2(D)))"
-                    ),
-                ),
-                (
-                    "estimate.part14_row_2",
-                    (
-                        "max(min(estimate.part13_row_2, tile.t_2 * tile.h_2 * next_power_of_2(D) //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part15_row_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(D), estimate.part14_row_2))",
-                ),
-                (
-                    "estimate.part16_row_2",
-                    (
-                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_row_2,"
-                        " next_power_of_2(D))))"
-                    ),
-                ),
-                (
-                    "estimate.part17_row_2",
-                    (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_row_2,"
-                        " tile.h_2 * next_power_of_2(D))))"
-                    ),
-                ),
-                (
-                    "estimate.part18_row_2",
-                    (
-                        "cdiv(cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                        " if next_power_of_2(D) >= 1024 and divides(64, D)"
-                        " else next_power_of_2(D), estimate.part15_row_2) * estimate.part16_row_2 *"
-                        " estimate.part17_row_2"
-                    ),
-                ),
-                (
-                    "estimate.part19_row_2",
-                    (
-                        "max(min(min(estimate.part12_row_2 if gcd(16, stride2.g, stride1.g) < 16"
-                        " else gcd(16, stride2.g, stride1.g), 16, 4) if stride3.g == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part12_row_2 if gcd(16, stride3.g, stride1.g, H) < 16"
-                        " else gcd(16, stride3.g, stride1.g, H), 16, 4) if stride2.g == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part12_row_2 if gcd(16, stride3.g, stride2.g, D) < 16"
-                        " else gcd(16, stride3.g, stride2.g, D), 16, 4) if stride1.g == 1 else 1, next_power_of_2(D)))"
-                    ),
-                ),
-                (
-                    "estimate.part20_row_2",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.readout_2) < 16 else gcd(16, stride1.readout_2), 16, 4)"
-                        " if stride2.readout_2 == 1 else 1, tile.t_2),"
-                        " min(min(1 if gcd(16, stride2.readout_2, H) < 16 else gcd(16, stride2.readout_2, H), 16, 4)"
-                        " if stride1.readout_2 == 1 else 1, tile.h_2))"
-                    ),
-                ),
-                (
-                    "estimate.part21_row_2",
-                    (
-                        "max(min(min(estimate.part12_row_2 if gcd(16, stride2.t9, stride1.t9) < 16"
-                        " else gcd(16, stride2.t9, stride1.t9), 16, 4) if stride3.t9 == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part12_row_2 if gcd(16, stride3.t9, stride1.t9, H) < 16"
-                        " else gcd(16, stride3.t9, stride1.t9, H), 16, 4) if stride2.t9 == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part12_row_2 if gcd(16, stride3.t9, stride2.t9, D) < 16"
-                        " else gcd(16, stride3.t9, stride2.t9, D), 16, 4) if stride1.t9 == 1"
-                        " else 1, next_power_of_2(D)))"
-                    ),
-                ),
-                (
-                    "estimate.part22_row_2",
-                    (
-                        "max(min(min(estimate.part12_row_2 if gcd(16, stride2.q, stride1.q) < 16"
-                        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
-                        " else 1, tile.t_2), min(min(estimate.part12_row_2"
-                        " if gcd(16, stride3.q, stride1.q, H) < 16"
-                        " else gcd(16, stride3.q, stride1.q, H), 16, 16 // bytes_of(T)) if stride2.q == 1"
-                        " else 1, tile.h_2), min(min(estimate.part12_row_2"
-                        " if gcd(16, stride3.q, stride2.q, D) < 16"
-                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
-                        " else 1, next_power_of_2(D)))"
-                    ),
-                ),
-                (
-                    "estimate.part23_row_2",
-                    (
-                        "max(min(min(estimate.part12_row_2 if gcd(16, stride2.dkey, stride1.dkey) < 16"
-                        " else gcd(16, stride2.dkey, stride1.dkey), 16, 4) if stride3.dkey == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part12_row_2 if gcd(16, stride3.dkey, stride1.dkey, H) < 16"
-                        " else gcd(16, stride3.dkey, stride1.dkey, H), 16, 4) if stride2.dkey == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part12_row_2 if gcd(16, stride3.dkey, stride2.dkey, D) < 16"
-                        " else gcd(16, stride3.dkey, stride2.dkey, D), 16, 4) if stride1.dkey == 1"
-                        " else 1, next_power_of_2(D)))"
-                    ),
-                ),
-                (
-                    "estimate.part24_row_2",
-                    (
-                        "max(min(min(estimate.part12_row_2 if gcd(16, stride2.k, stride1.k) < 16"
-                        " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
-                        " else 1, tile.t_2), min(min(estimate.part12_row_2"
-                        " if gcd(16, stride3.k, stride1.k, H) < 16"
-                        " else gcd(16, stride3.k, stride1.k, H), 16, 16 // bytes_of(T)) if stride2.k == 1"
-                        " else 1, tile.h_2), min(min(estimate.part12_row_2"
-                        " if gcd(16, stride3.k, stride2.k, D) < 16"
-                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
-                        " else 1, next_power_of_2(D)))"
-                    ),
-                ),
-                (
-                    "estimate.part25_row_2",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " (0.0 + (1.0 if estimate.part13_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18_row_2) + (1.0 if estimate.part19_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part18_row_2) +"
-                        " (1.0 if estimate.part20_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16_row_2 * estimate.part17_row_2) +"
-                        " (1.0 if estimate.part21_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18_row_2) + (float(bytes_of(T)) / 4.0 if estimate.part22_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part18_row_2) +"
-                        " (1.0 if estimate.part23_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18_row_2) + (float(bytes_of(T)) / 4.0 if estimate.part24_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part18_row_2) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part18_row_2, estimate.part16_row_2 *"
-                        " estimate.part17_row_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part26_row_2",
-                    "min(min(estimate.part25_row_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part27_row_2",
-                    (
-                        "(0.0 + float(estimate.part5_row_2) *"
-                        " (0.0 + estimate.part9_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_row_2"
-                        " if stride3.readout == 1 else 1.0), estimate.part6_row_2 *"
-                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.readout) else 1.0)"
-                        " if stride2.readout == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.readout) else 1.0)"
-                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_row_2 if stride3.g == 1"
-                        " else 1.0), estimate.part6_row_2 *"
-                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.g) else 1.0)"
-                        " if stride2.g == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.g) else 1.0)"
-                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10_row_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8_row_2"
-                        " if stride2.readout_2 == 1 else 1.0), estimate.part6_row_2 *"
-                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride2.readout_2) else 1.0)"
-                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_row_2 if stride3.t9 == 1"
-                        " else 1.0), estimate.part6_row_2 *"
-                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.t9) else 1.0)"
-                        " if stride2.t9 == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.t9) else 1.0)"
-                        " if stride1.t9 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_row_2 * float(bytes_of(T))"
-                        " * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part8_row_2 if stride3.q == 1 else 1.0), estimate.part6_row_2 *"
-                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.q) else 1.0)"
-                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part9_row_2 * 4.0"
-                        " * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part8_row_2 if stride3.dkey == 1 else 1.0), estimate.part6_row_2"
-                        " * (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.dkey) else 1.0)"
-                        " if stride2.dkey == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.dkey) else 1.0)"
-                        " if stride1.dkey == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_row_2 *"
-                        " float(bytes_of(T)) * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part8_row_2 if stride3.k == 1 else 1.0), estimate.part6_row_2 *"
-                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.k) else 1.0)"
-                        " if stride2.k == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
-                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part9_row_2 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part8_row_2 if stride3.dg == 1 else 1.0), estimate.part6_row_2 *"
-                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.dg) else 1.0)"
-                        " if stride2.dg == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.dg) else 1.0)"
-                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
-                        " (1.0 * estimate.part6_row_2 * estimate.part8_row_2 * float(bytes_of(U)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8_row_2 if stride2.dbeta == 1"
-                        " else 1.0), estimate.part6_row_2 *"
-                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride2.dbeta) else 1.0)"
-                        " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0) +"
-                        " (estimate.part9_row_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8_row_2"
-                        " if stride3.dq == 1 else 1.0), estimate.part6_row_2 *"
-                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.dq) else 1.0)"
-                        " if stride2.dq == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.dq) else 1.0)"
-                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
-                        " (estimate.part9_row_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8_row_2"
-                        " if stride3.dk == 1 else 1.0), estimate.part6_row_2 *"
-                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.dk) else 1.0)"
-                        " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
-                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part25_row_2 - estimate.part26_row_2) *"
-                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part5_row_2, 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part28_row_2",
-                    "float(cdiv(estimate.part4_row_2, gpu.sms)) * estimate.part27_row_2 / rate.clock",
-                ),
-                (
-                    "estimate.part29_row_2",
-                    "cdiv(next_power_of_2(D) * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part30_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18_row_2)",
-                ),
-                ("estimate.part31_row_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
-                (
-                    "estimate.part32_row_2",
-                    (
-                        "fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part16_row_2 * estimate.part17_row_2)"
-                    ),
-                ),
-                ("estimate.part33_row_2", "gcd(16, stride2.dg if want_dg else 0, stride1.dg if want_dg else 0)"),
-                ("estimate.part34_row_2", "gcd(16, stride3.dg if want_dg else 0, stride1.dg if want_dg else 0, H)"),
-                ("estimate.part35_row_2", "gcd(16, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, D)"),
-                (
-                    "estimate.part36_row_2",
-                    (
-                        "max(min(min(estimate.part12_row_2 if estimate.part33_row_2 < 16"
-                        " else estimate.part33_row_2, 16, 4) if stride3.dg == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part12_row_2 if estimate.part34_row_2 < 16"
-                        " else estimate.part34_row_2, 16, 4) if stride2.dg == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part12_row_2 if estimate.part35_row_2 < 16"
-                        " else estimate.part35_row_2, 16, 4) if stride1.dg == 1 else 1, next_power_of_2(D)))"
-                    ),
-                ),
-                ("estimate.part37_row_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
-                ("estimate.part38_row_2", "gcd(16, stride2.dbeta if want_dbeta else 0, H)"),
-                (
-                    "estimate.part39_row_2",
-                    (
-                        "max(min(min(1 if estimate.part37_row_2 < 16"
-                        " else estimate.part37_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part38_row_2 < 16 else estimate.part38_row_2, 16, 16 // bytes_of(U))"
-                        " if stride1.dbeta == 1 else 1, tile.h_2))"
-                    ),
-                ),
-                ("estimate.part40_row_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
-                ("estimate.part41_row_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, H)"),
-                ("estimate.part42_row_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
-                (
-                    "estimate.part43_row_2",
-                    (
-                        "max(min(min(estimate.part12_row_2 if estimate.part40_row_2 < 16"
-                        " else estimate.part40_row_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part12_row_2 if estimate.part41_row_2 < 16"
-                        " else estimate.part41_row_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part12_row_2 if estimate.part42_row_2 < 16"
-                        " else estimate.part42_row_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
-                        " else 1, next_power_of_2(D)))"
-                    ),
-                ),
-                ("estimate.part44_row_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
-                ("estimate.part45_row_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)"),
-                ("estimate.part46_row_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
-                (
-                    "estimate.part47_row_2",
-                    (
-                        "max(min(min(estimate.part12_row_2 if estimate.part44_row_2 < 16"
-                        " else estimate.part44_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part12_row_2 if estimate.part45_row_2 < 16"
-                        " else estimate.part45_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part12_row_2 if estimate.part46_row_2 < 16"
-                        " else estimate.part46_row_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
-                        " else 1, next_power_of_2(D)))"
-                    ),
-                ),
-                ("estimate.part48_row_2", "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part14_row_2))"),
-                (
-                    "estimate.part49_row_2",
-                    (
-                        "float(estimate.part16_row_2 * estimate.part17_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part48_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part15_row_2 > estimate.part48_row_2 else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part50_row_2", "config.stages_2 if estimate.part14_row_2 > 1 else 1"),
-                (
-                    "estimate.part51_row_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part5_row_2) *"
-                        " (fitted.nest_issue * float(estimate.part18_row_2 *"
-                        " ((10 if want_dg else 0) + 21 + (4 if want_dq else 0) + (3 if want_dq and normalise else 0) +"
-                        " (4 if want_dk else 0) + (3 if want_dk and normalise else 0)) + estimate.part16_row_2 *"
-                        " estimate.part17_row_2 * (7 + (11 if want_dq and normalise else 0) +"
-                        " (11 if want_dk and normalise else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18_row_2, estimate.part13_row_2)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part18_row_2, estimate.part19_row_2)) +"
-                        " (0.0 if min(estimate.part19_row_2, estimate.part29_row_2) == estimate.part14_row_2"
-                        " else estimate.part30_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16_row_2 * estimate.part17_row_2,"
-                        " estimate.part20_row_2)) + (0.0 if min(estimate.part20_row_2, estimate.part31_row_2) == 0"
-                        " else estimate.part32_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18_row_2, estimate.part21_row_2)) +"
-                        " (0.0 if min(estimate.part21_row_2, estimate.part29_row_2) == estimate.part14_row_2"
-                        " else estimate.part30_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18_row_2, estimate.part22_row_2)) +"
-                        " (0.0 if min(estimate.part22_row_2, estimate.part29_row_2) == estimate.part14_row_2"
-                        " else estimate.part30_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18_row_2, estimate.part23_row_2)) +"
-                        " (0.0 if min(estimate.part23_row_2, estimate.part29_row_2) == estimate.part14_row_2"
-                        " else estimate.part30_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18_row_2, estimate.part24_row_2)) +"
-                        " (0.0 if min(estimate.part24_row_2, estimate.part29_row_2) == estimate.part14_row_2"
-                        " else estimate.part30_row_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part18_row_2, estimate.part36_row_2)) +"
-                        " (0.0 if min(estimate.part36_row_2, estimate.part29_row_2) == estimate.part14_row_2"
-                        " else estimate.part30_row_2)) / 1.0 if want_dg else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part16_row_2 * estimate.part17_row_2,"
-                        " estimate.part39_row_2)) + (0.0 if min(estimate.part39_row_2, estimate.part31_row_2) == 0"
-                        " else estimate.part32_row_2)) / 1.0 if want_dbeta else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part18_row_2, estimate.part43_row_2)) +"
-                        " (0.0 if min(estimate.part43_row_2, estimate.part29_row_2) == estimate.part14_row_2"
-                        " else estimate.part30_row_2)) / 1.0 if want_dq else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part18_row_2, estimate.part47_row_2)) +"
-                        " (0.0 if min(estimate.part47_row_2, estimate.part29_row_2) == estimate.part14_row_2"
-                        " else estimate.part30_row_2)) / 1.0 if want_dk else 0.0)) +"
-                        " (0.0 + estimate.part49_row_2 + estimate.part49_row_2 + estimate.part49_row_2 +"
-                        " estimate.part49_row_2) + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 7.0 if estimate.part50_row_2 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part52_row_2",
-                    (
-                        "float(cdiv(estimate.part4_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part51_row_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part53_row_2",
-                    (
-                        "max(float(cdiv(estimate.part4_row_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part26_row_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part50_row_2 - 1) *"
-                        " (0.0 + estimate.part9_row_2 * 4.0 + estimate.part9_row_2 * 4.0 + estimate.part10_row_2 +"
-                        " estimate.part9_row_2 * 4.0 + estimate.part9_row_2 * float(bytes_of(T)) +"
-                        " estimate.part9_row_2 * 4.0 + estimate.part9_row_2 * float(bytes_of(T))), 0.0), 1.0)), 32.0),"
-                        " 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
-                    ),
-                ),
-                (
-                    "estimate.part54_row_2",
-                    (
-                        "0.0 + float(estimate.part5_row_2) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part50_row_2 - 1)))) + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part55_row_2", "float(estimate.part4_row_2) * fitted.nest_dispatch / rate.clock"),
-                ("launch.elements_looped_2", "tile.t_2 * tile.h_2 * tile.d_2"),
-                ("estimate.part0_looped_2", "min(H * D * N, N * H * D)"),
-                (
-                    "estimate.part1_looped_2",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part2_looped_2",
-                    (
-                        "float(estimate.part0_looped_2 * 4) *"
-                        " max(1.0 - estimate.part1_looped_2 / max(float(estimate.part0_looped_2 * 4), 1.0), 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part3_looped_2",
-                    (
-                        "gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.t9, stride2.t9,"
-                        " stride3.q, stride2.q, stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dg"
-                        " if want_dg else 0, stride2.dg if want_dg else 0, stride3.dq if want_dq else 0, stride2.dq"
-                        " if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
-                    ),
-                ),
-                (
-                    "estimate.part4_looped_2",
-                    (
-                        "max(0 if stride1.readout == 1 and stride1.g == 1 and stride1.t9 == 1 and stride1.q == 1"
-                        " and stride1.dkey == 1 and stride1.k == 1 and (not want_dg or stride1.dg == 1)"
-                        " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                        " and D % 2 == 1 else estimate.part3_looped_2 if estimate.part3_looped_2 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part5_looped_2",
-                    (
-                        "max(min(min(estimate.part4_looped_2 if gcd(16, stride2.t9, stride1.t9) < 16"
-                        " else gcd(16, stride2.t9, stride1.t9), 16, 4) if stride3.t9 == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part4_looped_2 if gcd(16, stride3.t9, stride1.t9, H) < 16"
-                        " else gcd(16, stride3.t9, stride1.t9, H), 16, 4) if stride2.t9 == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part4_looped_2 if gcd(16, stride3.t9, stride2.t9, D) < 16"
-                        " else gcd(16, stride3.t9, stride2.t9, D), 16, 4) if stride1.t9 == 1 else 1, tile.d_2))"
-                    ),
-                ),
-                (
-                    "estimate.part6_looped_2",
-                    (
-                        "max(min(min(estimate.part4_looped_2 if gcd(16, stride2.readout, stride1.readout) < 16"
-                        " else gcd(16, stride2.readout, stride1.readout), 16, 4) if stride3.readout == 1"
-                        " else 1, tile.t_2), min(min(estimate.part4_looped_2"
-                        " if gcd(16, stride3.readout, stride1.readout, H) < 16"
-                        " else gcd(16, stride3.readout, stride1.readout, H), 16, 4) if stride2.readout == 1"
-                        " else 1, tile.h_2), min(min(estimate.part4_looped_2"
-                        " if gcd(16, stride3.readout, stride2.readout, D) < 16"
-                        " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
-                        " else 1, tile.d_2))"
-                    ),
-                ),
-                (
-                    "estimate.part7_looped_2",
-                    (
-                        "max(min(estimate.part6_looped_2, tile.t_2 * tile.h_2 * tile.d_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part8_looped_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.d_2, estimate.part7_looped_2))",
-                ),
-                (
-                    "estimate.part9_looped_2",
-                    (
-                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part7_looped_2,"
-                        " tile.d_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part10_looped_2",
-                    (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part7_looped_2,"
-                        " tile.h_2 * tile.d_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part11_looped_2",
-                    "cdiv(tile.d_2, estimate.part8_looped_2) * estimate.part9_looped_2 * estimate.part10_looped_2",
-                ),
-                (
-                    "estimate.part12_looped_2",
-                    (
-                        "(1.0 if estimate.part5_looped_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11_looped_2)"
-                    ),
-                ),
-                (
-                    "estimate.part13_looped_2",
-                    (
-                        "max(min(min(estimate.part4_looped_2 if gcd(16, stride2.q, stride1.q) < 16"
-                        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
-                        " else 1, tile.t_2), min(min(estimate.part4_looped_2"
-                        " if gcd(16, stride3.q, stride1.q, H) < 16"
-                        " else gcd(16, stride3.q, stride1.q, H), 16, 16 // bytes_of(T)) if stride2.q == 1"
-                        " else 1, tile.h_2), min(min(estimate.part4_looped_2"
-                        " if gcd(16, stride3.q, stride2.q, D) < 16"
-                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
-                        " else 1, tile.d_2))"
-                    ),
-                ),
-                (
-                    "estimate.part14_looped_2",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part13_looped_2 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part11_looped_2)"
-                    ),
-                ),
-                (
-                    "estimate.part15_looped_2",
-                    (
-                        "max(min(min(estimate.part4_looped_2 if gcd(16, stride2.dkey, stride1.dkey) < 16"
-                        " else gcd(16, stride2.dkey, stride1.dkey), 16, 4) if stride3.dkey == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part4_looped_2 if gcd(16, stride3.dkey, stride1.dkey, H) < 16"
-                        " else gcd(16, stride3.dkey, stride1.dkey, H), 16, 4) if stride2.dkey == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part4_looped_2 if gcd(16, stride3.dkey, stride2.dkey, D) < 16"
-                        " else gcd(16, stride3.dkey, stride2.dkey, D), 16, 4) if stride1.dkey == 1 else 1, tile.d_2))"
-                    ),
-                ),
-                (
-                    "estimate.part16_looped_2",
-                    (
-                        "(1.0 if estimate.part15_looped_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11_looped_2)"
-                    ),
-                ),
-                (
-                    "estimate.part17_looped_2",
-                    (
-                        "max(min(min(estimate.part4_looped_2 if gcd(16, stride2.k, stride1.k) < 16"
-                        " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
-                        " else 1, tile.t_2), min(min(estimate.part4_looped_2"
-                        " if gcd(16, stride3.k, stride1.k, H) < 16"
-                        " else gcd(16, stride3.k, stride1.k, H), 16, 16 // bytes_of(T)) if stride2.k == 1"
-                        " else 1, tile.h_2), min(min(estimate.part4_looped_2"
-                        " if gcd(16, stride3.k, stride2.k, D) < 16"
-                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
-                        " else 1, tile.d_2))"
-                    ),
-                ),
-                (
-                    "estimate.part18_looped_2",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part17_looped_2 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part11_looped_2)"
-                    ),
-                ),
-                (
-                    "estimate.part19_looped_2",
-                    (
-                        "max(min(min(estimate.part4_looped_2 if gcd(16, stride2.g, stride1.g) < 16"
-                        " else gcd(16, stride2.g, stride1.g), 16, 4) if stride3.g == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part4_looped_2 if gcd(16, stride3.g, stride1.g, H) < 16"
-                        " else gcd(16, stride3.g, stride1.g, H), 16, 4) if stride2.g == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part4_looped_2 if gcd(16, stride3.g, stride2.g, D) < 16"
-                        " else gcd(16, stride3.g, stride2.g, D), 16, 4) if stride1.g == 1 else 1, tile.d_2))"
-                    ),
-                ),
-                (
-                    "estimate.part20_looped_2",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.readout_2) < 16 else gcd(16, stride1.readout_2), 16, 4)"
-                        " if stride2.readout_2 == 1 else 1, tile.t_2),"
-                        " min(min(1 if gcd(16, stride2.readout_2, H) < 16 else gcd(16, stride2.readout_2, H), 16, 4)"
-                        " if stride1.readout_2 == 1 else 1, tile.h_2))"
-                    ),
-                ),
-                (
-                    "estimate.part21_looped_2",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(max(0.0 + estimate.part12_looped_2 + estimate.part14_looped_2 +"
-                        " estimate.part16_looped_2 + estimate.part18_looped_2 +"
-                        " float(estimate.part11_looped_2 + estimate.part11_looped_2 + estimate.part11_looped_2 +"
-                        " estimate.part11_looped_2) + fitted.nest_registers * float(estimate.part11_looped_2), 0.0 +"
-                        " (1.0 if estimate.part6_looped_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11_looped_2) +"
-                        " (1.0 if estimate.part19_looped_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11_looped_2) + estimate.part14_looped_2 + estimate.part12_looped_2 +"
-                        " estimate.part18_looped_2 + estimate.part16_looped_2 + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part11_looped_2)), 0.0 + fitted.nest_registers * 1.0), 0.0 +"
-                        " (1.0 if estimate.part20_looped_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9_looped_2 * estimate.part10_looped_2) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part9_looped_2 * estimate.part10_looped_2))"
-                    ),
-                ),
-                (
-                    "estimate.part22_looped_2",
-                    "min(min(estimate.part21_looped_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
-                ),
-                ("estimate.part23_looped_2", "config.stages_2 if estimate.part7_looped_2 > 1 else 1"),
-                ("estimate.part24_looped_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
-                ("estimate.part25_looped_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
-                ("estimate.part26_looped_2", "max(cdiv(N, max(B, 1)), 1)"),
-                (
-                    "estimate.part27_looped_2",
-                    "float(estimate.part26_looped_2) / float(cdiv(estimate.part26_looped_2, tile.t_2))",
-                ),
-                (
-                    "estimate.part28_looped_2",
-                    "1.0 * estimate.part24_looped_2 * estimate.part25_looped_2 * estimate.part27_looped_2",
-                ),
-                ("estimate.part29_looped_2", "1.0 * estimate.part25_looped_2 * estimate.part27_looped_2 * 4.0"),
-                (
-                    "estimate.part30_looped_2",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part22_looped_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part23_looped_2 - 1) *"
-                        " (0.0 + estimate.part28_looped_2 * 4.0 + estimate.part28_looped_2 * float(bytes_of(T)) +"
-                        " estimate.part28_looped_2 * 4.0 + estimate.part28_looped_2 * float(bytes_of(T))), 0.0 *"
-                        " (0.0 + estimate.part28_looped_2 * 4.0 + estimate.part28_looped_2 * 4.0 +"
-                        " estimate.part28_looped_2 * float(bytes_of(T)) + estimate.part28_looped_2 * 4.0 +"
-                        " estimate.part28_looped_2 * float(bytes_of(T)) + estimate.part28_looped_2 * 4.0)), 0.0),"
-                        " float(estimate.part23_looped_2 - 1) * (0.0 + estimate.part29_looped_2)), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part31_looped_2", "tiles(H, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"),
-                (
-                    "estimate.part32_looped_2",
-                    "min(estimate.part30_looped_2 / float(cdiv(estimate.part31_looped_2, gpu.sms)), 1.0)",
-                ),
-                (
-                    "estimate.part33_looped_2",
-                    (
-                        "estimate.part2_looped_2 + 1.0 * float(estimate.part0_looped_2 * 4) *"
-                        " max(1.0 - estimate.part1_looped_2 /"
-                        " max(float(estimate.part0_looped_2 * 4) * estimate.part32_looped_2, 1.0), 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part34_looped_2",
-                    (
-                        "float(estimate.part0_looped_2 * bytes_of(T)) + 1.0 *"
-                        " float(estimate.part0_looped_2 * bytes_of(T)) *"
-                        " max(1.0 - estimate.part1_looped_2 /"
-                        " max(float(estimate.part0_looped_2 * bytes_of(T)) * estimate.part32_looped_2, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part35_looped_2", "min(H * N, N * H)"),
-                ("estimate.part36_looped_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
-                ("estimate.part37_looped_2", "cdiv(D, tile.d_2) * estimate.part36_looped_2 * cdiv(D, tile.d_2)"),
-                (
-                    "estimate.part38_looped_2",
-                    (
-                        "estimate.part28_looped_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part27_looped_2"
-                        " if stride3.t9 == 1 else 1.0), estimate.part25_looped_2 *"
-                        " (estimate.part27_looped_2 if estimate.part25_looped_2 >= float(stride3.t9) else 1.0)"
-                        " if stride2.t9 == 1 else 1.0), estimate.part24_looped_2 *"
-                        " (estimate.part25_looped_2 if estimate.part24_looped_2 >= float(stride2.t9) else 1.0)"
+                        "estimate.part59_split_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7_split_flat_2"
+                        " if stride3.t9 == 1 else 1.0), estimate.part56_split_flat_2 *"
+                        " (estimate.part7_split_flat_2 if estimate.part56_split_flat_2 >= float(stride3.t9) else 1.0)"
+                        " if stride2.t9 == 1 else 1.0), estimate.part58_split_flat_2 *"
+                        " (estimate.part56_split_flat_2 if estimate.part58_split_flat_2 >= float(stride2.t9) else 1.0)"
                         " if stride1.t9 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part39_looped_2",
+                    "estimate.part67_split_flat_2",
                     (
-                        "estimate.part28_looped_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part27_looped_2"
-                        " if stride3.q == 1 else 1.0), estimate.part25_looped_2 *"
-                        " (estimate.part27_looped_2 if estimate.part25_looped_2 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part24_looped_2 *"
-                        " (estimate.part25_looped_2 if estimate.part24_looped_2 >= float(stride2.q) else 1.0)"
+                        "estimate.part59_split_flat_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7_split_flat_2"
+                        " if stride3.q == 1 else 1.0), estimate.part56_split_flat_2 *"
+                        " (estimate.part7_split_flat_2 if estimate.part56_split_flat_2 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part58_split_flat_2 *"
+                        " (estimate.part56_split_flat_2 if estimate.part58_split_flat_2 >= float(stride2.q) else 1.0)"
                         " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part40_looped_2",
+                    "estimate.part68_split_flat_2",
                     (
-                        "estimate.part28_looped_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part27_looped_2"
-                        " if stride3.dkey == 1 else 1.0), estimate.part25_looped_2 *"
-                        " (estimate.part27_looped_2 if estimate.part25_looped_2 >= float(stride3.dkey) else 1.0)"
-                        " if stride2.dkey == 1 else 1.0), estimate.part24_looped_2 *"
-                        " (estimate.part25_looped_2 if estimate.part24_looped_2 >= float(stride2.dkey) else 1.0)"
-                        " if stride1.dkey == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                        "estimate.part59_split_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7_split_flat_2"
+                        " if stride3.dkey == 1 else 1.0), estimate.part56_split_flat_2 *"
+                        " (estimate.part7_split_flat_2 if estimate.part56_split_flat_2 >= float(stride3.dkey)"
+                        " else 1.0) if stride2.dkey == 1 else 1.0), estimate.part58_split_flat_2 *"
+                        " (estimate.part56_split_flat_2 if estimate.part58_split_flat_2 >= float(stride2.dkey)"
+                        " else 1.0) if stride1.dkey == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part41_looped_2",
+                    "estimate.part69_split_flat_2",
                     (
-                        "estimate.part28_looped_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part27_looped_2"
-                        " if stride3.k == 1 else 1.0), estimate.part25_looped_2 *"
-                        " (estimate.part27_looped_2 if estimate.part25_looped_2 >= float(stride3.k) else 1.0)"
-                        " if stride2.k == 1 else 1.0), estimate.part24_looped_2 *"
-                        " (estimate.part25_looped_2 if estimate.part24_looped_2 >= float(stride2.k) else 1.0)"
+                        "estimate.part59_split_flat_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7_split_flat_2"
+                        " if stride3.k == 1 else 1.0), estimate.part56_split_flat_2 *"
+                        " (estimate.part7_split_flat_2 if estimate.part56_split_flat_2 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), estimate.part58_split_flat_2 *"
+                        " (estimate.part56_split_flat_2 if estimate.part58_split_flat_2 >= float(stride2.k) else 1.0)"
                         " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part42_looped_2", "float(cdiv(D, tile.d_2) * estimate.part36_looped_2)"),
+                ("estimate.part70_split_flat_2", "float(cdiv(D, tile.d_2) * estimate.part4_split_flat_2)"),
                 (
-                    "estimate.part43_looped_2",
+                    "estimate.part71_split_flat_2",
                     (
-                        "(0.0 + float(estimate.part37_looped_2) *"
-                        " (0.0 + estimate.part38_looped_2 + estimate.part39_looped_2 + estimate.part40_looped_2 +"
-                        " estimate.part41_looped_2) + estimate.part42_looped_2 *"
-                        " (0.0 + estimate.part28_looped_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part27_looped_2"
-                        " if stride3.readout == 1 else 1.0), estimate.part25_looped_2 *"
-                        " (estimate.part27_looped_2 if estimate.part25_looped_2 >= float(stride3.readout) else 1.0)"
-                        " if stride2.readout == 1 else 1.0), estimate.part24_looped_2 *"
-                        " (estimate.part25_looped_2 if estimate.part24_looped_2 >= float(stride2.readout) else 1.0)"
-                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part28_looped_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part27_looped_2"
-                        " if stride3.g == 1 else 1.0), estimate.part25_looped_2 *"
-                        " (estimate.part27_looped_2 if estimate.part25_looped_2 >= float(stride3.g) else 1.0)"
-                        " if stride2.g == 1 else 1.0), estimate.part24_looped_2 *"
-                        " (estimate.part25_looped_2 if estimate.part24_looped_2 >= float(stride2.g) else 1.0)"
-                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part39_looped_2 +"
-                        " estimate.part38_looped_2 + estimate.part41_looped_2 + estimate.part40_looped_2 +"
-                        " (estimate.part28_looped_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part27_looped_2"
-                        " if stride3.dg == 1 else 1.0), estimate.part25_looped_2 *"
-                        " (estimate.part27_looped_2 if estimate.part25_looped_2 >= float(stride3.dg) else 1.0)"
-                        " if stride2.dg == 1 else 1.0), estimate.part24_looped_2 *"
-                        " (estimate.part25_looped_2 if estimate.part24_looped_2 >= float(stride2.dg) else 1.0)"
-                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
-                        " (estimate.part28_looped_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part27_looped_2"
-                        " if stride3.dq == 1 else 1.0), estimate.part25_looped_2 *"
-                        " (estimate.part27_looped_2 if estimate.part25_looped_2 >= float(stride3.dq) else 1.0)"
-                        " if stride2.dq == 1 else 1.0), estimate.part24_looped_2 *"
-                        " (estimate.part25_looped_2 if estimate.part24_looped_2 >= float(stride2.dq) else 1.0)"
+                        "(0.0 + float(estimate.part4_split_flat_2) *"
+                        " (0.0 + estimate.part57_split_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_split_flat_2"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part56_split_flat_2 *"
+                        " (estimate.part7_split_flat_2 if estimate.part56_split_flat_2 >= float(stride2.readout_2)"
+                        " else 1.0) if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part56_split_flat_2 * estimate.part7_split_flat_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7_split_flat_2"
+                        " if stride2.dbeta == 1 else 1.0), estimate.part56_split_flat_2 *"
+                        " (estimate.part7_split_flat_2 if estimate.part56_split_flat_2 >= float(stride2.dbeta)"
+                        " else 1.0) if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
+                        " float(estimate.part65_split_flat_2) *"
+                        " (0.0 + estimate.part66_split_flat_2 + estimate.part67_split_flat_2 +"
+                        " estimate.part68_split_flat_2 + estimate.part69_split_flat_2) + estimate.part70_split_flat_2"
+                        " * (0.0 + estimate.part67_split_flat_2 + estimate.part66_split_flat_2 +"
+                        " estimate.part69_split_flat_2 + estimate.part68_split_flat_2 +"
+                        " (estimate.part59_split_flat_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part7_split_flat_2"
+                        " if stride3.dq == 1 else 1.0), estimate.part56_split_flat_2 *"
+                        " (estimate.part7_split_flat_2 if estimate.part56_split_flat_2 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part58_split_flat_2 *"
+                        " (estimate.part56_split_flat_2 if estimate.part58_split_flat_2 >= float(stride2.dq) else 1.0)"
                         " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
-                        " (estimate.part28_looped_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part27_looped_2"
-                        " if stride3.dk == 1 else 1.0), estimate.part25_looped_2 *"
-                        " (estimate.part27_looped_2 if estimate.part25_looped_2 >= float(stride3.dk) else 1.0)"
-                        " if stride2.dk == 1 else 1.0), estimate.part24_looped_2 *"
-                        " (estimate.part25_looped_2 if estimate.part24_looped_2 >= float(stride2.dk) else 1.0)"
-                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 +"
-                        " float(estimate.part36_looped_2) *"
-                        " (0.0 + estimate.part29_looped_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part27_looped_2"
-                        " if stride2.readout_2 == 1 else 1.0), estimate.part25_looped_2 *"
-                        " (estimate.part27_looped_2 if estimate.part25_looped_2 >= float(stride2.readout_2) else 1.0)"
-                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part25_looped_2 * estimate.part27_looped_2 * float(bytes_of(U)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part27_looped_2"
-                        " if stride2.dbeta == 1 else 1.0), estimate.part25_looped_2 *"
-                        " (estimate.part27_looped_2 if estimate.part25_looped_2 >= float(stride2.dbeta) else 1.0)"
-                        " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part21_looped_2 - estimate.part22_looped_2) *"
+                        " (estimate.part59_split_flat_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part7_split_flat_2"
+                        " if stride3.dk == 1 else 1.0), estimate.part56_split_flat_2 *"
+                        " (estimate.part7_split_flat_2 if estimate.part56_split_flat_2 >= float(stride3.dk) else 1.0)"
+                        " if stride2.dk == 1 else 1.0), estimate.part58_split_flat_2 *"
+                        " (estimate.part56_split_flat_2 if estimate.part58_split_flat_2 >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 + 0.0 +"
+                        " fitted.nest_spill_bytes * ((estimate.part54_split_flat_2 -"
+                        " min(min(estimate.part54_split_flat_2, 255.0), estimate.part18_split_flat_2)) *"
                         " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(estimate.part37_looped_2, cdiv(D, tile.d_2) * estimate.part36_looped_2,"
-                        " cdiv(D, tile.d_2), estimate.part36_looped_2, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(estimate.part4_split_flat_2, estimate.part65_split_flat_2, cdiv(D, tile.d_2) *"
+                        " estimate.part4_split_flat_2, cdiv(D, tile.d_2), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part44_looped_2",
-                    "float(cdiv(estimate.part31_looped_2, gpu.sms)) * estimate.part43_looped_2 / rate.clock",
+                    "estimate.part72_split_flat_2",
+                    "float(cdiv(estimate.part61_split_flat_2, gpu.sms)) * estimate.part71_split_flat_2 / rate.clock",
                 ),
-                ("estimate.part45_looped_2", "cdiv(tile.d_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                ("estimate.part73_split_flat_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part46_looped_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11_looped_2)",
-                ),
-                (
-                    "estimate.part47_looped_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part11_looped_2, estimate.part5_looped_2)) +"
-                        " (0.0 if min(estimate.part5_looped_2, estimate.part45_looped_2) == estimate.part7_looped_2"
-                        " else estimate.part46_looped_2)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part48_looped_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part11_looped_2, estimate.part13_looped_2)) +"
-                        " (0.0 if min(estimate.part13_looped_2, estimate.part45_looped_2) == estimate.part7_looped_2"
-                        " else estimate.part46_looped_2)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part49_looped_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part11_looped_2, estimate.part15_looped_2)) +"
-                        " (0.0 if min(estimate.part15_looped_2, estimate.part45_looped_2) == estimate.part7_looped_2"
-                        " else estimate.part46_looped_2)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part50_looped_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part11_looped_2, estimate.part17_looped_2)) +"
-                        " (0.0 if min(estimate.part17_looped_2, estimate.part45_looped_2) == estimate.part7_looped_2"
-                        " else estimate.part46_looped_2)) / 1.0"
-                    ),
-                ),
-                ("estimate.part51_looped_2", "gcd(16, stride2.dg if want_dg else 0, stride1.dg if want_dg else 0)"),
-                ("estimate.part52_looped_2", "gcd(16, stride3.dg if want_dg else 0, stride1.dg if want_dg else 0, H)"),
-                ("estimate.part53_looped_2", "gcd(16, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, D)"),
-                (
-                    "estimate.part54_looped_2",
-                    (
-                        "max(min(min(estimate.part4_looped_2 if estimate.part51_looped_2 < 16"
-                        " else estimate.part51_looped_2, 16, 4) if stride3.dg == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part4_looped_2 if estimate.part52_looped_2 < 16"
-                        " else estimate.part52_looped_2, 16, 4) if stride2.dg == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part4_looped_2 if estimate.part53_looped_2 < 16"
-                        " else estimate.part53_looped_2, 16, 4) if stride1.dg == 1 else 1, tile.d_2))"
-                    ),
-                ),
-                ("estimate.part55_looped_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
-                ("estimate.part56_looped_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, H)"),
-                ("estimate.part57_looped_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
-                (
-                    "estimate.part58_looped_2",
-                    (
-                        "max(min(min(estimate.part4_looped_2 if estimate.part55_looped_2 < 16"
-                        " else estimate.part55_looped_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part4_looped_2 if estimate.part56_looped_2 < 16"
-                        " else estimate.part56_looped_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part4_looped_2 if estimate.part57_looped_2 < 16"
-                        " else estimate.part57_looped_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_2))"
-                    ),
-                ),
-                ("estimate.part59_looped_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
-                ("estimate.part60_looped_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)"),
-                ("estimate.part61_looped_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
-                (
-                    "estimate.part62_looped_2",
-                    (
-                        "max(min(min(estimate.part4_looped_2 if estimate.part59_looped_2 < 16"
-                        " else estimate.part59_looped_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part4_looped_2 if estimate.part60_looped_2 < 16"
-                        " else estimate.part60_looped_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part4_looped_2 if estimate.part61_looped_2 < 16"
-                        " else estimate.part61_looped_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_2))"
-                    ),
-                ),
-                (
-                    "estimate.part63_looped_2",
-                    (
-                        "float(estimate.part9_looped_2 * estimate.part10_looped_2) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.d_2, estimate.part7_looped_2)))) +"
-                        " (fitted.nest_across_warps if estimate.part8_looped_2 >"
-                        " min(gpu.warp_size, cdiv(tile.d_2, estimate.part7_looped_2)) else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part64_looped_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
-                (
-                    "estimate.part65_looped_2",
+                    "estimate.part74_split_flat_2",
                     (
                         "fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part9_looped_2 * estimate.part10_looped_2)"
+                        " float(estimate.part43_split_flat_2 * estimate.part44_split_flat_2)"
                     ),
                 ),
-                ("estimate.part66_looped_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
-                ("estimate.part67_looped_2", "gcd(16, stride2.dbeta if want_dbeta else 0, H)"),
+                ("estimate.part75_split_flat_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
+                ("estimate.part76_split_flat_2", "gcd(16, stride2.dbeta if want_dbeta else 0, H)"),
                 (
-                    "estimate.part68_looped_2",
+                    "estimate.part77_split_flat_2",
                     (
-                        "max(min(min(1 if estimate.part66_looped_2 < 16"
-                        " else estimate.part66_looped_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
-                        " else 1, tile.t_2), min(min(1 if estimate.part67_looped_2 < 16"
-                        " else estimate.part67_looped_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
+                        "max(min(min(1 if estimate.part75_split_flat_2 < 16"
+                        " else estimate.part75_split_flat_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
+                        " else 1, tile.t_2), min(min(1 if estimate.part76_split_flat_2 < 16"
+                        " else estimate.part76_split_flat_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
                         " else 1, tile.h_2))"
                     ),
                 ),
                 (
-                    "estimate.part69_looped_2",
+                    "estimate.part78_split_flat_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part37_looped_2) *"
-                        " (fitted.nest_issue * float(estimate.part11_looped_2 * 16) +"
-                        " (0.0 + estimate.part47_looped_2 + estimate.part48_looped_2 + estimate.part49_looped_2 +"
-                        " estimate.part50_looped_2) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part23_looped_2 > 1"
-                        " else 0.0))) + estimate.part42_looped_2 *"
-                        " (fitted.nest_issue * float(estimate.part11_looped_2 *"
-                        " ((10 if want_dg else 0) + 9 + (4 if want_dq else 0) + (3 if want_dq and normalise else 0) +"
-                        " (4 if want_dk else 0) + (3 if want_dk and normalise else 0)) + estimate.part9_looped_2 *"
-                        " estimate.part10_looped_2 * ((11 if want_dq and normalise else 0) + 5 +"
+                        "fitted.nest_access * float(cdiv(estimate.part46_split_flat_2, estimate.part41_split_flat_2))"
+                        " / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part79_split_flat_2",
+                    "cdiv(tile.d_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part80_split_flat_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part46_split_flat_2)",
+                ),
+                (
+                    "estimate.part81_split_flat_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part46_split_flat_2, estimate.part48_split_flat_2))"
+                        " + (0.0 if min(estimate.part48_split_flat_2, estimate.part79_split_flat_2) =="
+                        " estimate.part42_split_flat_2 else estimate.part80_split_flat_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part82_split_flat_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part46_split_flat_2, estimate.part50_split_flat_2))"
+                        " + (0.0 if min(estimate.part50_split_flat_2, estimate.part79_split_flat_2) =="
+                        " estimate.part42_split_flat_2 else estimate.part80_split_flat_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part83_split_flat_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part46_split_flat_2, estimate.part52_split_flat_2))"
+                        " + (0.0 if min(estimate.part52_split_flat_2, estimate.part79_split_flat_2) =="
+                        " estimate.part42_split_flat_2 else estimate.part80_split_flat_2)) / 1.0"
+                    ),
+                ),
+                ("estimate.part84_split_flat_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                (
+                    "estimate.part85_split_flat_2",
+                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, H)",
+                ),
+                (
+                    "estimate.part86_split_flat_2",
+                    "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
+                ),
+                (
+                    "estimate.part87_split_flat_2",
+                    (
+                        "max(min(min(estimate.part40_split_flat_2 if estimate.part84_split_flat_2 < 16"
+                        " else estimate.part84_split_flat_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.t_2), min(min(estimate.part40_split_flat_2"
+                        " if estimate.part85_split_flat_2 < 16"
+                        " else estimate.part85_split_flat_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.h_2), min(min(estimate.part40_split_flat_2"
+                        " if estimate.part86_split_flat_2 < 16"
+                        " else estimate.part86_split_flat_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                ("estimate.part88_split_flat_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                (
+                    "estimate.part89_split_flat_2",
+                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)",
+                ),
+                (
+                    "estimate.part90_split_flat_2",
+                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
+                ),
+                (
+                    "estimate.part91_split_flat_2",
+                    (
+                        "max(min(min(estimate.part40_split_flat_2 if estimate.part88_split_flat_2 < 16"
+                        " else estimate.part88_split_flat_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_2), min(min(estimate.part40_split_flat_2"
+                        " if estimate.part89_split_flat_2 < 16"
+                        " else estimate.part89_split_flat_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.h_2), min(min(estimate.part40_split_flat_2"
+                        " if estimate.part90_split_flat_2 < 16"
+                        " else estimate.part90_split_flat_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part92_split_flat_2",
+                    (
+                        "float(estimate.part43_split_flat_2 * estimate.part44_split_flat_2) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.d_2, estimate.part42_split_flat_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part45_split_flat_2 >"
+                        " min(gpu.warp_size, cdiv(tile.d_2, estimate.part42_split_flat_2)) else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part93_split_flat_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part4_split_flat_2) *"
+                        " (fitted.nest_issue * float(estimate.part43_split_flat_2 * estimate.part44_split_flat_2 * 2)"
+                        " + (0.0 + (fitted.nest_access * float(cdiv(estimate.part43_split_flat_2 *"
+                        " estimate.part44_split_flat_2, estimate.part38_split_flat_2)) +"
+                        " (0.0 if min(estimate.part38_split_flat_2, estimate.part73_split_flat_2) == 0"
+                        " else estimate.part74_split_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part43_split_flat_2 *"
+                        " estimate.part44_split_flat_2, estimate.part77_split_flat_2)) +"
+                        " (0.0 if min(estimate.part77_split_flat_2, estimate.part73_split_flat_2) == 0"
+                        " else estimate.part74_split_flat_2)) / 1.0 if want_dbeta else 0.0)) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part55_split_flat_2 > 1"
+                        " else 0.0))) + float(estimate.part65_split_flat_2) *"
+                        " (fitted.nest_issue * float(estimate.part46_split_flat_2 * 16) +"
+                        " (0.0 + estimate.part78_split_flat_2 + estimate.part81_split_flat_2 +"
+                        " estimate.part82_split_flat_2 + estimate.part83_split_flat_2) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part55_split_flat_2 > 1"
+                        " else 0.0))) + estimate.part70_split_flat_2 *"
+                        " (fitted.nest_issue * float(estimate.part46_split_flat_2 *"
+                        " ((4 if want_dq else 0) + (3 if want_dq and normalise else 0) + 7 + (4 if want_dk else 0) +"
+                        " (3 if want_dk and normalise else 0)) + estimate.part43_split_flat_2 *"
+                        " estimate.part44_split_flat_2 * ((11 if want_dq and normalise else 0) + 5 +"
                         " (11 if want_dk and normalise else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11_looped_2, estimate.part6_looped_2)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part11_looped_2, estimate.part19_looped_2))"
-                        " + (0.0 if min(estimate.part19_looped_2, estimate.part45_looped_2) == estimate.part7_looped_2"
-                        " else estimate.part46_looped_2)) / 1.0 + estimate.part48_looped_2 + estimate.part47_looped_2"
-                        " + estimate.part50_looped_2 + estimate.part49_looped_2 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part11_looped_2, estimate.part54_looped_2)) +"
-                        " (0.0 if min(estimate.part54_looped_2, estimate.part45_looped_2) == estimate.part7_looped_2"
-                        " else estimate.part46_looped_2)) / 1.0 if want_dg else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part11_looped_2, estimate.part58_looped_2)) +"
-                        " (0.0 if min(estimate.part58_looped_2, estimate.part45_looped_2) == estimate.part7_looped_2"
-                        " else estimate.part46_looped_2)) / 1.0 if want_dq else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part11_looped_2, estimate.part62_looped_2)) +"
-                        " (0.0 if min(estimate.part62_looped_2, estimate.part45_looped_2) == estimate.part7_looped_2"
-                        " else estimate.part46_looped_2)) / 1.0 if want_dk else 0.0)) +"
-                        " (0.0 + estimate.part63_looped_2 + estimate.part63_looped_2 + estimate.part63_looped_2 +"
-                        " estimate.part63_looped_2) + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
+                        " (0.0 + estimate.part81_split_flat_2 + estimate.part78_split_flat_2 +"
+                        " estimate.part83_split_flat_2 + estimate.part82_split_flat_2 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part46_split_flat_2,"
+                        " estimate.part87_split_flat_2)) +"
+                        " (0.0 if min(estimate.part87_split_flat_2, estimate.part79_split_flat_2) =="
+                        " estimate.part42_split_flat_2 else estimate.part80_split_flat_2)) / 1.0 if want_dq else 0.0)"
+                        " + ((fitted.nest_access * float(cdiv(estimate.part46_split_flat_2,"
+                        " estimate.part91_split_flat_2)) +"
+                        " (0.0 if min(estimate.part91_split_flat_2, estimate.part79_split_flat_2) =="
+                        " estimate.part42_split_flat_2 else estimate.part80_split_flat_2)) / 1.0 if want_dk else 0.0))"
+                        " + (0.0 + estimate.part92_split_flat_2 + estimate.part92_split_flat_2 +"
+                        " estimate.part92_split_flat_2 + estimate.part92_split_flat_2) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
                         " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " float(estimate.part36_looped_2) *"
-                        " (fitted.nest_issue * float(estimate.part9_looped_2 * estimate.part10_looped_2 * 2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9_looped_2 * estimate.part10_looped_2,"
-                        " estimate.part20_looped_2)) + (0.0"
-                        " if min(estimate.part20_looped_2, estimate.part64_looped_2) == 0"
-                        " else estimate.part65_looped_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part9_looped_2 * estimate.part10_looped_2,"
-                        " estimate.part68_looped_2)) + (0.0"
-                        " if min(estimate.part68_looped_2, estimate.part64_looped_2) == 0"
-                        " else estimate.part65_looped_2)) / 1.0 if want_dbeta else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part23_looped_2 > 1"
-                        " else 0.0))) + 1.0 * (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
+                        " estimate.part27_split_flat_2)"
                     ),
                 ),
                 (
-                    "estimate.part70_looped_2",
+                    "estimate.part94_split_flat_2",
                     (
-                        "float(cdiv(estimate.part31_looped_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part69_looped_2 / rate.lanes / rate.clock"
+                        "float(cdiv(estimate.part61_split_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part93_split_flat_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part71_looped_2",
+                    "estimate.part95_split_flat_2",
                     (
-                        "max(float(cdiv(estimate.part31_looped_2, gpu.sms)) / estimate.part30_looped_2,"
-                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+                        "max(float(cdiv(estimate.part61_split_flat_2, gpu.sms)) / estimate.part60_split_flat_2,"
+                        " max(estimate.part30_split_flat_2, 1.0))"
                     ),
                 ),
                 (
-                    "estimate.part72_looped_2",
-                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part23_looped_2 - 1)))",
+                    "estimate.part96_split_flat_2",
+                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part55_split_flat_2 - 1)))",
                 ),
-                ("estimate.part73_looped_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part74_looped_2",
+                    "estimate.part97_split_flat_2",
                     (
-                        "0.0 + float(estimate.part37_looped_2) * estimate.part72_looped_2 + estimate.part42_looped_2 *"
-                        " (2.0 / estimate.part73_looped_2) + float(cdiv(D, tile.d_2)) *"
-                        " (0.0 / estimate.part73_looped_2) + float(estimate.part36_looped_2) *"
-                        " estimate.part72_looped_2 + 1.0 * (0.0 / estimate.part73_looped_2)"
+                        "0.0 + float(estimate.part4_split_flat_2) * estimate.part96_split_flat_2 +"
+                        " float(estimate.part65_split_flat_2) * estimate.part96_split_flat_2 +"
+                        " estimate.part70_split_flat_2 * (2.0 / estimate.part32_split_flat_2) +"
+                        " float(cdiv(D, tile.d_2)) * (0.0 / estimate.part32_split_flat_2) + 1.0 *"
+                        " (0.0 / estimate.part32_split_flat_2)"
                     ),
                 ),
-                ("estimate.part75_looped_2", "float(estimate.part31_looped_2) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part98_split_flat_2",
+                    "float(estimate.part61_split_flat_2) * fitted.nest_dispatch / rate.clock",
+                ),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "H"),
@@ -5513,41 +2759,38 @@ DESCRIPTION = runtime.Description(
             ),
             legal=(
                 (
-                    "config.variant_2 != 'tokens_row_flat'"
-                    " or (stride3.readout == stride1.readout * H * D or N == 1)"
-                    " and (stride2.readout == stride1.readout * D or H == 1)"
-                    " and (stride3.g == stride1.g * H * D or N == 1) and (stride2.g == stride1.g * D or H == 1)"
+                    "config.variant_2 != 'tokens_row_flat' or (stride3.g == stride1.g * H * D or N == 1)"
+                    " and (stride2.g == stride1.g * D or H == 1)"
                     " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                    " and (stride2.dg == stride1.dg * D or H == 1))"
+                    " and (stride2.dg == stride1.dg * D or H == 1)) and (stride3.q == stride2.q * H or N == 1)"
+                    " and (stride3.k == stride2.k * H or N == 1)"
+                    " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                    " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
+                    " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
                 ),
                 "config.variant_2 != 'tokens_row_flat' or max(launch.elements_tokens_row_flat_2, 1) <= 65536",
                 "config.variant_2 != 'tokens_row_flat' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'tokens_row_flat' or gpu.pdl or config.overlap_2 == 'none'",
                 (
-                    "config.variant_2 != 'tokens_flat' or (stride3.readout == stride1.readout * H * D or N == 1)"
-                    " and (stride2.readout == stride1.readout * D or H == 1)"
-                    " and (stride3.g == stride1.g * H * D or N == 1) and (stride2.g == stride1.g * D or H == 1)"
+                    "config.variant_2 != 'tokens_flat' or (stride3.g == stride1.g * H * D or N == 1)"
+                    " and (stride2.g == stride1.g * D or H == 1)"
                     " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                    " and (stride2.dg == stride1.dg * D or H == 1))"
+                    " and (stride2.dg == stride1.dg * D or H == 1)) and (stride3.q == stride2.q * H or N == 1)"
+                    " and (stride3.k == stride2.k * H or N == 1)"
+                    " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                    " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
+                    " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
                 ),
                 "config.variant_2 != 'tokens_flat' or max(launch.elements_tokens_flat_2, 1) <= 65536",
                 "config.variant_2 != 'tokens_flat' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'tokens_flat' or gpu.pdl or config.overlap_2 == 'none'",
-                "config.variant_2 != 'tokens_row' or max(launch.elements_tokens_row_2, 1) <= 65536",
-                "config.variant_2 != 'tokens_row' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'tokens_row' or gpu.pdl or config.overlap_2 == 'none'",
-                "config.variant_2 != 'tokens' or max(launch.elements_tokens_2, 1) <= 65536",
-                "config.variant_2 != 'tokens' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'tokens' or gpu.pdl or config.overlap_2 == 'none'",
-                "config.variant_2 != 'split' or max(launch.elements_split_2, 1) <= 65536",
-                "config.variant_2 != 'split' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'split' or gpu.pdl or config.overlap_2 == 'none'",
-                "config.variant_2 != 'row' or max(launch.elements_row_2, 1) <= 65536",
-                "config.variant_2 != 'row' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'row' or gpu.pdl or config.overlap_2 == 'none'",
-                "config.variant_2 != 'looped' or max(launch.elements_looped_2, 1) <= 65536",
-                "config.variant_2 != 'looped' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'looped' or gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_2 != 'split_flat' or (stride2.g == stride1.g * D or H == 1)"
+                    " and (not want_dg or stride2.dg == stride1.dg * D or H == 1)"
+                ),
+                "config.variant_2 != 'split_flat' or max(launch.elements_split_flat_2, 1) <= 65536",
+                "config.variant_2 != 'split_flat' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'split_flat' or gpu.pdl or config.overlap_2 == 'none'",
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
@@ -5560,11 +2803,10 @@ DESCRIPTION = runtime.Description(
             ),
             sensible=(
                 "config.variant_2 != 'tokens_row_flat' or tile.t_h_d_2 <= next_power_of_2(N * H * D)",
-                "config.variant_2 != 'tokens_row_flat' or tile.h_2 <= next_power_of_2(H)",
-                "config.variant_2 != 'tokens_row_flat' or tile.t_2 <= next_power_of_2(N)",
+                "config.variant_2 != 'tokens_row_flat' or tile.t_h_2 <= next_power_of_2(N * H)",
                 (
                     "config.variant_2 != 'tokens_row_flat'"
-                    " or min(64, next_power_of_2(N * H * D) * next_power_of_2(H) * next_power_of_2(N)) <="
+                    " or min(64, next_power_of_2(N * H * D) * next_power_of_2(N * H)) <="
                     " launch.elements_tokens_row_flat_2"
                 ),
                 (
@@ -5575,17 +2817,19 @@ DESCRIPTION = runtime.Description(
                     "config.variant_2 != 'tokens_row_flat'"
                     " or launch.elements_tokens_row_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
                 ),
-                "config.variant_2 != 'tokens_row_flat' or tile.d_2 == 1",
-                "config.variant_2 != 'tokens_row_flat' or config.stages_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.h_d_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.t_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.d_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.h_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.stages_2 == 1",
                 "config.variant_2 != 'tokens_flat' or tile.t_h_d_2 <= next_power_of_2(N * H * D)",
                 "config.variant_2 != 'tokens_flat' or tile.d_2 <= next_power_of_2(D)",
-                "config.variant_2 != 'tokens_flat' or tile.h_2 <= next_power_of_2(H)",
-                "config.variant_2 != 'tokens_flat' or tile.t_2 <= next_power_of_2(N)",
+                "config.variant_2 != 'tokens_flat' or tile.t_h_2 <= next_power_of_2(N * H)",
                 (
                     "config.variant_2 != 'tokens_flat'"
-                    " or min(64, next_power_of_2(N * H * D) * next_power_of_2(D) * next_power_of_2(H) *"
-                    " next_power_of_2(N)) <= launch.elements_tokens_flat_2"
+                    " or min(64, next_power_of_2(N * H * D) * next_power_of_2(D) * next_power_of_2(N * H)) <="
+                    " launch.elements_tokens_flat_2"
                 ),
                 (
                     "config.variant_2 != 'tokens_flat' or config.warps_2 == 1"
@@ -5595,82 +2839,30 @@ DESCRIPTION = runtime.Description(
                     "config.variant_2 != 'tokens_flat'"
                     " or launch.elements_tokens_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
                 ),
+                "config.variant_2 != 'tokens_flat' or tile.h_d_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.t_2 == 1",
                 "config.variant_2 != 'tokens_flat' or split.t_2 == 1",
-                "config.variant_2 != 'tokens_row' or tile.d_2 <= next_power_of_2(D)",
-                "config.variant_2 != 'tokens_row' or tile.h_2 <= next_power_of_2(H)",
-                "config.variant_2 != 'tokens_row' or tile.t_2 <= next_power_of_2(N)",
+                "config.variant_2 != 'tokens_flat' or tile.h_2 == 1",
+                "config.variant_2 != 'split_flat' or tile.h_d_2 <= next_power_of_2(H * D)",
+                "config.variant_2 != 'split_flat' or tile.t_2 <= next_power_of_2(N)",
+                "config.variant_2 != 'split_flat' or tile.d_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'split_flat' or tile.h_2 <= next_power_of_2(H)",
                 (
-                    "config.variant_2 != 'tokens_row' or"
-                    " min(64, next_power_of_2(D) * next_power_of_2(H) * next_power_of_2(N)) <="
-                    " launch.elements_tokens_row_2"
+                    "config.variant_2 != 'split_flat' or"
+                    " min(64, next_power_of_2(H * D) * next_power_of_2(N) * next_power_of_2(D) * next_power_of_2(H))"
+                    " <= launch.elements_split_flat_2"
+                ),
+                "config.variant_2 != 'split_flat' or split.t_2 <= next_power_of_2(cdiv(N, tile.t_2))",
+                (
+                    "config.variant_2 != 'split_flat' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_split_flat_2"
                 ),
                 (
-                    "config.variant_2 != 'tokens_row' or config.warps_2 == 1"
-                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_row_2"
-                ),
-                (
-                    "config.variant_2 != 'tokens_row' or launch.elements_tokens_row_2 <= 128 * config.warps_2 *"
+                    "config.variant_2 != 'split_flat' or launch.elements_split_flat_2 <= 128 * config.warps_2 *"
                     " gpu.warp_size"
                 ),
-                "config.variant_2 != 'tokens_row' or tile.t_h_d_2 == 1",
-                "config.variant_2 != 'tokens_row' or config.stages_2 == 1",
-                "config.variant_2 != 'tokens_row' or split.t_2 == 1",
-                "config.variant_2 != 'tokens' or tile.d_2 <= next_power_of_2(D)",
-                "config.variant_2 != 'tokens' or tile.h_2 <= next_power_of_2(H)",
-                "config.variant_2 != 'tokens' or tile.t_2 <= next_power_of_2(N)",
-                (
-                    "config.variant_2 != 'tokens' or min(64, next_power_of_2(D) * next_power_of_2(H) *"
-                    " next_power_of_2(N)) <= launch.elements_tokens_2"
-                ),
-                (
-                    "config.variant_2 != 'tokens' or config.warps_2 == 1"
-                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_2"
-                ),
-                "config.variant_2 != 'tokens' or launch.elements_tokens_2 <= 128 * config.warps_2 * gpu.warp_size",
-                "config.variant_2 != 'tokens' or tile.t_h_d_2 == 1",
-                "config.variant_2 != 'tokens' or split.t_2 == 1",
-                "config.variant_2 != 'split' or tile.d_2 <= next_power_of_2(D)",
-                "config.variant_2 != 'split' or tile.h_2 <= next_power_of_2(H)",
-                "config.variant_2 != 'split' or tile.t_2 <= next_power_of_2(N)",
-                (
-                    "config.variant_2 != 'split' or min(64, next_power_of_2(D) * next_power_of_2(H) *"
-                    " next_power_of_2(N)) <= launch.elements_split_2"
-                ),
-                "config.variant_2 != 'split' or split.t_2 <= next_power_of_2(cdiv(N, tile.t_2))",
-                (
-                    "config.variant_2 != 'split' or config.warps_2 == 1"
-                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_split_2"
-                ),
-                "config.variant_2 != 'split' or launch.elements_split_2 <= 128 * config.warps_2 * gpu.warp_size",
-                "config.variant_2 != 'split' or tile.t_h_d_2 == 1",
-                "config.variant_2 != 'row' or tile.h_2 <= next_power_of_2(H)",
-                "config.variant_2 != 'row' or tile.t_2 <= next_power_of_2(N)",
-                (
-                    "config.variant_2 != 'row' or min(64, next_power_of_2(H) * next_power_of_2(N)) <="
-                    " launch.elements_row_2"
-                ),
-                "config.variant_2 != 'row' or split.t_2 <= next_power_of_2(cdiv(N, tile.t_2))",
-                (
-                    "config.variant_2 != 'row' or config.warps_2 == 1"
-                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_row_2"
-                ),
-                "config.variant_2 != 'row' or launch.elements_row_2 <= 128 * config.warps_2 * gpu.warp_size",
-                "config.variant_2 != 'row' or tile.t_h_d_2 == 1",
-                "config.variant_2 != 'row' or tile.d_2 == 1",
-                "config.variant_2 != 'looped' or tile.d_2 <= next_power_of_2(D)",
-                "config.variant_2 != 'looped' or tile.h_2 <= next_power_of_2(H)",
-                "config.variant_2 != 'looped' or tile.t_2 <= next_power_of_2(N)",
-                (
-                    "config.variant_2 != 'looped' or min(64, next_power_of_2(D) * next_power_of_2(H) *"
-                    " next_power_of_2(N)) <= launch.elements_looped_2"
-                ),
-                "config.variant_2 != 'looped' or split.t_2 <= next_power_of_2(cdiv(N, tile.t_2))",
-                (
-                    "config.variant_2 != 'looped' or config.warps_2 == 1"
-                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_looped_2"
-                ),
-                "config.variant_2 != 'looped' or launch.elements_looped_2 <= 128 * config.warps_2 * gpu.warp_size",
-                "config.variant_2 != 'looped' or tile.t_h_d_2 == 1",
+                "config.variant_2 != 'split_flat' or tile.t_h_d_2 == 1",
+                "config.variant_2 != 'split_flat' or tile.t_h_2 == 1",
                 "tile.e <= next_power_of_2(E)",
                 "tile.h <= next_power_of_2(H)",
                 "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
@@ -5808,7 +3000,7 @@ DESCRIPTION = runtime.Description(
                             " and aligned.g > 0 and (not want_dg or stride1.dg == 1 and aligned.dg > 0) else 1) > 1"
                             " else 0 if stride1.readout == 1 and stride1.g == 1"
                             " and (not want_dg or stride1.dg == 1) and N * H * D > 0 and N * H * D % 2 == 1"
-                            " else gcd(16, N * H * D) if gcd(16, N * H * D) < 16 else 1"
+                            " else gcd(16, N * H * D)"
                         ),
                         "divides(tile.t_h_d_2, N * H * D)",
                         (
@@ -5824,7 +3016,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "kimi_delta_attention_backward_dg_tokens_row_flat_2",
                     programs=(
-                        "tiles(N, tile.t_2) * tiles(H, tile.h_2) if config.variant_2 == 'tokens_row_flat'"
+                        "tiles(N * H, tile.t_h_2) if config.variant_2 == 'tokens_row_flat'"
                         " and (want_dbeta or want_dq or want_dk) else 0"
                     ),
                     warps="config.warps_2",
@@ -5832,249 +3024,280 @@ DESCRIPTION = runtime.Description(
                     tensors=("q", "k", "cu", "dq", "dk", "dbeta", "t9", "readout_2", "dkey"),
                     scalars=("scale",),
                     values=(
-                        "tiles(H, tile.h_2)",
-                        "H",
                         "D",
                         "N",
                         "B",
                         "dtype(call.int)",
-                        "tile.t_2",
-                        "tile.h_2",
+                        "tile.t_h_2",
+                        "H",
                         "next_power_of_2(D)",
                         (
-                            "1 if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
+                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
                             " and next_power_of_2(D) >= 512"
                             " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
                             " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
                             " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride3.dkey >= 0"
-                            " and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
+                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
                             " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
+                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
                             " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) and"
                             " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
                             " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.t9 == 1"
                             " and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
                             " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
-                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0) if gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
-                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0) < 16 else 1"
+                            " and D % 2 == 1 else gcd(16, D, stride2.t9, stride2.q, stride2.dkey, stride2.k,"
+                            " stride2.dq if want_dq else 0, stride2.dk if want_dk else 0)"
+                            " if gcd(16, D, stride2.t9, stride2.q, stride2.dkey, stride2.k, stride2.dq if want_dq"
+                            " else 0, stride2.dk if want_dk else 0) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                            " if next_power_of_2(D) >= 1024 and divides(64, D)"
-                            " and (16 // min(4, bytes_of(T))"
-                            " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
+                            "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
+                            " and (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
                             " and next_power_of_2(D) >= 512"
                             " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
                             " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
                             " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride3.dkey >= 0"
-                            " and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
+                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
                             " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
+                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
                             " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) and"
                             " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
                             " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1) - 1 == 0 else next_power_of_2(D), D)"
-                        ),
-                        (
-                            "cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                            " if next_power_of_2(D) >= 1024 and divides(64, D)"
-                            " and (16 // min(4, bytes_of(T))"
-                            " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
+                            " (16 // min(4, bytes_of(T)))) else 1) - 1 == 0 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 and"
+                            " (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
                             " and next_power_of_2(D) >= 512"
                             " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
                             " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
                             " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride3.dkey >= 0"
-                            " and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
+                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
                             " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
+                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
                             " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) and"
                             " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
                             " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1) - 1 == 0 else next_power_of_2(D)"
+                            " (16 // min(4, bytes_of(T)))) else 1) - 1 == 0 else next_power_of_2(D)), D)"
                         ),
                         (
-                            "16 // min(4, bytes_of(T)) if gcd(16, D, stride3.t9, stride2.t9) < 16 //"
-                            " min(4, bytes_of(T)) and next_power_of_2(D) >= 512"
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
+                            " and (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
+                            " and next_power_of_2(D) >= 512"
                             " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
                             " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
                             " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride3.dkey >= 0"
-                            " and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
+                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
                             " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
+                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
                             " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) and"
                             " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T)))) else 1) - 1 == 0 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 and"
+                            " (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
+                            " and next_power_of_2(D) >= 512"
+                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
+                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
+                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
+                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
+                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
+                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T)))) else 1) - 1 == 0 else next_power_of_2(D)) -"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 and"
+                            " (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
+                            " and next_power_of_2(D) >= 512"
+                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
+                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
+                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
+                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
+                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
+                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T)))) else 1) - 1 == 0 else next_power_of_2(D))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
+                            " and (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
+                            " and next_power_of_2(D) >= 512"
+                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
+                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
+                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
+                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
+                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
+                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T)))) else 1) - 1 == 0 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 and"
+                            " (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
+                            " and next_power_of_2(D) >= 512"
+                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
+                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
+                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
+                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
+                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
+                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T)))) else 1) - 1 == 0 else next_power_of_2(D))"
+                        ),
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
+                            " and next_power_of_2(D) >= 512"
+                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
+                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
+                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
+                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
+                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
+                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
                             " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) else 1"
                         ),
                         "config.overlap_2",
                         "cdiv(next_power_of_2(D), 16)",
                         (
-                            "(16 // min(4, bytes_of(T)) if gcd(16, D, stride3.t9, stride2.t9) < 16 //"
-                            " min(4, bytes_of(T)) and next_power_of_2(D) >= 512"
+                            "(16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
+                            " and next_power_of_2(D) >= 512"
                             " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
                             " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
                             " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride3.dkey >= 0"
-                            " and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
+                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
                             " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
+                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
                             " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) and"
                             " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
                             " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) else 1)"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
+                            " if (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
                             " and next_power_of_2(D) >= 512"
                             " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
                             " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
                             " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride3.dkey >= 0"
-                            " and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
+                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
                             " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
+                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
                             " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) and"
                             " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
                             " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) else 1) > 1 else 1"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
+                            " if (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
                             " and next_power_of_2(D) >= 512"
                             " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
                             " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
                             " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride3.dkey >= 0"
-                            " and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
+                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
                             " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
+                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
                             " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) and"
                             " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
                             " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.t9 == 1"
                             " and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
                             " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
-                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0) if gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
-                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0) < 16 else 1"
+                            " and D % 2 == 1 else gcd(16, D, stride2.t9, stride2.q, stride2.dkey, stride2.k,"
+                            " stride2.dq if want_dq else 0, stride2.dk if want_dk else 0)"
+                            " if gcd(16, D, stride2.t9, stride2.q, stride2.dkey, stride2.k, stride2.dq if want_dq"
+                            " else 0, stride2.dk if want_dk else 0) < 16 else 1"
                         ),
                         "'' if config.cache_2 == 'default' else 'evict_first'",
                         "normalise",
@@ -6114,7 +3337,7 @@ DESCRIPTION = runtime.Description(
                             " and aligned.g > 0 and (not want_dg or stride1.dg == 1 and aligned.dg > 0) else 1) > 1"
                             " else 0 if stride1.readout == 1 and stride1.g == 1"
                             " and (not want_dg or stride1.dg == 1) and N * H * D > 0 and N * H * D % 2 == 1"
-                            " else gcd(16, N * H * D) if gcd(16, N * H * D) < 16 else 1"
+                            " else gcd(16, N * H * D)"
                         ),
                         "divides(tile.t_h_d_2, N * H * D)",
                         (
@@ -6130,7 +3353,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "kimi_delta_attention_backward_dg_tokens_flat",
                     programs=(
-                        "tiles(N, tile.t_2) * tiles(H, tile.h_2) if config.variant_2 == 'tokens_flat'"
+                        "tiles(N * H, tile.t_h_2) if config.variant_2 == 'tokens_flat'"
                         " and (want_dbeta or want_dq or want_dk) else 0"
                     ),
                     warps="config.warps_2",
@@ -6138,175 +3361,114 @@ DESCRIPTION = runtime.Description(
                     tensors=("q", "k", "cu", "dq", "dk", "dbeta", "readout_2", "t9", "dkey"),
                     scalars=("scale",),
                     values=(
-                        "tiles(H, tile.h_2)",
-                        "H",
                         "D",
                         "N",
                         "B",
                         "dtype(call.int)",
-                        "tile.t_2",
-                        "tile.h_2",
+                        "tile.t_h_2",
+                        "H",
                         "config.overlap_2",
                         (
-                            "1 if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
+                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
                             " and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9 == 1"
-                            " and aligned.t9 > 0 and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1"
-                            " and aligned.q > 0 and stride3.q >= 0"
-                            " and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
+                            " and aligned.t9 > 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
                             " and stride2.q >= 0 and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T))) and stride1.dkey == 1 and aligned.dkey > 0"
-                            " and stride3.dkey >= 0 and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
+                            " and stride2.dkey >= 0 and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
+                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
                             " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) and"
                             " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
                             " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.t9 == 1"
                             " and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
                             " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
-                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0) if gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
-                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0) < 16 else 1"
+                            " and D % 2 == 1 else gcd(16, D, stride2.t9, stride2.q, stride2.dkey, stride2.k,"
+                            " stride2.dq if want_dq else 0, stride2.dk if want_dk else 0)"
+                            " if gcd(16, D, stride2.t9, stride2.q, stride2.dkey, stride2.k, stride2.dq if want_dq"
+                            " else 0, stride2.dk if want_dk else 0) < 16 else 1"
                         ),
                         "cdiv(tile.d_2, 16)",
                         "tile.d_2",
                         (
-                            "16 // min(4, bytes_of(T)) if gcd(16, D, stride3.t9, stride2.t9) < 16 //"
-                            " min(4, bytes_of(T)) and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0"
-                            " and stride1.t9 == 1 and aligned.t9 > 0 and stride3.t9 >= 0 and stride2.t9 >= 0"
-                            " and stride1.q == 1 and aligned.q > 0 and stride3.q >= 0"
-                            " and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
+                            "16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
+                            " and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9 == 1"
+                            " and aligned.t9 > 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
                             " and stride2.q >= 0 and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T))) and stride1.dkey == 1 and aligned.dkey > 0"
-                            " and stride3.dkey >= 0 and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
+                            " and stride2.dkey >= 0 and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
+                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
                             " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) and"
                             " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
                             " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) else 1"
                         ),
                         "config.stages_2",
                         "divides(tile.d_2, D)",
                         (
-                            "(16 // min(4, bytes_of(T)) if gcd(16, D, stride3.t9, stride2.t9) < 16 //"
-                            " min(4, bytes_of(T)) and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0"
-                            " and stride1.t9 == 1 and aligned.t9 > 0 and stride3.t9 >= 0 and stride2.t9 >= 0"
-                            " and stride1.q == 1 and aligned.q > 0 and stride3.q >= 0"
-                            " and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
+                            "(16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
+                            " and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9 == 1"
+                            " and aligned.t9 > 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
                             " and stride2.q >= 0 and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T))) and stride1.dkey == 1 and aligned.dkey > 0"
-                            " and stride3.dkey >= 0 and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
+                            " and stride2.dkey >= 0 and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
+                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
                             " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) and"
                             " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
                             " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) else 1)"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
+                            " if (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
                             " and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9 == 1"
-                            " and aligned.t9 > 0 and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1"
-                            " and aligned.q > 0 and stride3.q >= 0"
-                            " and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
+                            " and aligned.t9 > 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
                             " and stride2.q >= 0 and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T))) and stride1.dkey == 1 and aligned.dkey > 0"
-                            " and stride3.dkey >= 0 and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
+                            " and stride2.dkey >= 0 and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
+                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
                             " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) and"
                             " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
                             " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) else 1) > 1 else 1"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
+                            " if (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
                             " and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9 == 1"
-                            " and aligned.t9 > 0 and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1"
-                            " and aligned.q > 0 and stride3.q >= 0"
-                            " and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
+                            " and aligned.t9 > 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
                             " and stride2.q >= 0 and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T))) and stride1.dkey == 1 and aligned.dkey > 0"
-                            " and stride3.dkey >= 0 and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
+                            " and stride2.dkey >= 0 and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
+                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
                             " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) and"
                             " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
                             " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.t9 == 1"
                             " and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
                             " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
-                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0) if gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
-                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0) < 16 else 1"
+                            " and D % 2 == 1 else gcd(16, D, stride2.t9, stride2.q, stride2.dkey, stride2.k,"
+                            " stride2.dq if want_dq else 0, stride2.dk if want_dk else 0)"
+                            " if gcd(16, D, stride2.t9, stride2.q, stride2.dkey, stride2.k, stride2.dq if want_dq"
+                            " else 0, stride2.dk if want_dk else 0) < 16 else 1"
                         ),
                         "'' if config.cache_2 == 'default' else 'evict_first'",
                         "normalise",
@@ -6319,704 +3481,10 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "kimi_delta_attention_backward_dg_tokens_row",
+                    "kimi_delta_attention_backward_dg_split_flat",
                     programs=(
-                        "tiles(N, tile.t_2) * tiles(H, tile.h_2) *"
-                        " tiles(D + ((4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
-                        " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
-                        " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
-                        " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
-                        " and stride2.g % 4 == stride2.readout % 4"
-                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
-                        " and (stride3.dg if want_dg else 0) >= 0"
-                        " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
-                        " and (stride2.dg if want_dg else 0) >= 0"
-                        " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1) - 1), tile.d_2)"
-                        " if config.variant_2 == 'tokens_row' and want_dg else 0"
-                    ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("g", "cu", "dg", "readout"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(D + ((4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
-                            " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
-                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
-                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
-                            " and stride2.g % 4 == stride2.readout % 4"
-                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
-                            " and (stride3.dg if want_dg else 0) >= 0"
-                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
-                            " and (stride2.dg if want_dg else 0) >= 0"
-                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1) - 1), tile.d_2)"
-                        ),
-                        "tiles(H, tile.h_2)",
-                        "H",
-                        "D",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "tile.t_2",
-                        "tile.h_2",
-                        "config.overlap_2",
-                        "gpu.sms * (64 // config.warps_2)",
-                        (
-                            "1 if (4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
-                            " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
-                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
-                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
-                            " and stride2.g % 4 == stride2.readout % 4"
-                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
-                            " and (stride3.dg if want_dg else 0) >= 0"
-                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
-                            " and (stride2.dg if want_dg else 0) >= 0"
-                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1) > 1 else 0"
-                            " if stride1.readout == 1 and stride1.g == 1 and (not want_dg or stride1.dg == 1)"
-                            " and D > 0 and D % 2 == 1 else"
-                            " gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg"
-                            " if want_dg else 0, stride2.dg if want_dg else 0)"
-                            " if gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg"
-                            " if want_dg else 0, stride2.dg if want_dg else 0) < 16 else 1"
-                        ),
-                        "tile.d_2",
-                        "cdiv(tile.d_2, 16)",
-                        (
-                            "(4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512 and D > 0"
-                            " and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
-                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
-                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
-                            " and stride2.g % 4 == stride2.readout % 4"
-                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
-                            " and (stride3.dg if want_dg else 0) >= 0"
-                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
-                            " and (stride2.dg if want_dg else 0) >= 0"
-                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1)"
-                            " if (4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
-                            " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
-                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
-                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
-                            " and stride2.g % 4 == stride2.readout % 4"
-                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
-                            " and (stride3.dg if want_dg else 0) >= 0"
-                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
-                            " and (stride2.dg if want_dg else 0) >= 0"
-                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1) > 1 else 1"
-                            " if (4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
-                            " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
-                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
-                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
-                            " and stride2.g % 4 == stride2.readout % 4"
-                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
-                            " and (stride3.dg if want_dg else 0) >= 0"
-                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
-                            " and (stride2.dg if want_dg else 0) >= 0"
-                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1) > 1 else 0"
-                            " if stride1.readout == 1 and stride1.g == 1 and (not want_dg or stride1.dg == 1)"
-                            " and D > 0 and D % 2 == 1 else"
-                            " gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg"
-                            " if want_dg else 0, stride2.dg if want_dg else 0)"
-                            " if gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg"
-                            " if want_dg else 0, stride2.dg if want_dg else 0) < 16 else 1"
-                        ),
-                        "divides(tile.d_2, D)",
-                        (
-                            "4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512 and D > 0"
-                            " and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
-                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
-                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
-                            " and stride2.g % 4 == stride2.readout % 4"
-                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
-                            " and (stride3.dg if want_dg else 0) >= 0"
-                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
-                            " and (stride2.dg if want_dg else 0) >= 0"
-                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1"
-                        ),
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
-                        "want_dg",
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "kimi_delta_attention_backward_dg_tokens_row_flat_2",
-                    programs=(
-                        "tiles(N, tile.t_2) * tiles(H, tile.h_2) if config.variant_2 == 'tokens_row'"
-                        " and (want_dbeta or want_dq or want_dk) else 0"
-                    ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("q", "k", "cu", "dq", "dk", "dbeta", "t9", "readout_2", "dkey"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(H, tile.h_2)",
-                        "H",
-                        "D",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "tile.t_2",
-                        "tile.h_2",
-                        "next_power_of_2(D)",
-                        (
-                            "1 if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.q >= 0"
-                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride3.dkey >= 0"
-                            " and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.t9 == 1"
-                            " and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
-                            " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
-                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0) if gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
-                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                            " if next_power_of_2(D) >= 1024 and divides(64, D)"
-                            " and (16 // min(4, bytes_of(T))"
-                            " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.q >= 0"
-                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride3.dkey >= 0"
-                            " and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1) - 1 == 0 else next_power_of_2(D), D)"
-                        ),
-                        (
-                            "cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                            " if next_power_of_2(D) >= 1024 and divides(64, D)"
-                            " and (16 // min(4, bytes_of(T))"
-                            " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.q >= 0"
-                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride3.dkey >= 0"
-                            " and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1) - 1 == 0 else next_power_of_2(D)"
-                        ),
-                        (
-                            "16 // min(4, bytes_of(T)) if gcd(16, D, stride3.t9, stride2.t9) < 16 //"
-                            " min(4, bytes_of(T)) and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.q >= 0"
-                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride3.dkey >= 0"
-                            " and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1"
-                        ),
-                        "config.overlap_2",
-                        "cdiv(next_power_of_2(D), 16)",
-                        (
-                            "(16 // min(4, bytes_of(T)) if gcd(16, D, stride3.t9, stride2.t9) < 16 //"
-                            " min(4, bytes_of(T)) and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.q >= 0"
-                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride3.dkey >= 0"
-                            " and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1)"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.q >= 0"
-                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride3.dkey >= 0"
-                            " and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 1"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.q >= 0"
-                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride3.dkey >= 0"
-                            " and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.t9 == 1"
-                            " and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
-                            " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
-                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0) if gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
-                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0) < 16 else 1"
-                        ),
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
-                        "normalise",
-                        "want_dbeta",
-                        "dtype(U)",
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
-                        "want_dq",
-                        "dtype(T)",
-                        "want_dk",
-                    ),
-                ),
-                runtime.Launch(
-                    "kimi_delta_attention_backward_dg_tokens_row",
-                    programs=(
-                        "tiles(N, tile.t_2) * tiles(H, tile.h_2) *"
-                        " tiles(D + ((4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
-                        " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
-                        " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
-                        " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
-                        " and stride2.g % 4 == stride2.readout % 4"
-                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
-                        " and (stride3.dg if want_dg else 0) >= 0"
-                        " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
-                        " and (stride2.dg if want_dg else 0) >= 0"
-                        " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1) - 1), tile.d_2)"
-                        " if config.variant_2 == 'tokens' and want_dg else 0"
-                    ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("g", "cu", "dg", "readout"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(D + ((4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
-                            " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
-                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
-                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
-                            " and stride2.g % 4 == stride2.readout % 4"
-                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
-                            " and (stride3.dg if want_dg else 0) >= 0"
-                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
-                            " and (stride2.dg if want_dg else 0) >= 0"
-                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1) - 1), tile.d_2)"
-                        ),
-                        "tiles(H, tile.h_2)",
-                        "H",
-                        "D",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "tile.t_2",
-                        "tile.h_2",
-                        "config.overlap_2",
-                        "gpu.sms * (64 // config.warps_2)",
-                        (
-                            "1 if (4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
-                            " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
-                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
-                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
-                            " and stride2.g % 4 == stride2.readout % 4"
-                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
-                            " and (stride3.dg if want_dg else 0) >= 0"
-                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
-                            " and (stride2.dg if want_dg else 0) >= 0"
-                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1) > 1 else 0"
-                            " if stride1.readout == 1 and stride1.g == 1 and (not want_dg or stride1.dg == 1)"
-                            " and D > 0 and D % 2 == 1 else"
-                            " gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg"
-                            " if want_dg else 0, stride2.dg if want_dg else 0)"
-                            " if gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg"
-                            " if want_dg else 0, stride2.dg if want_dg else 0) < 16 else 1"
-                        ),
-                        "tile.d_2",
-                        "cdiv(tile.d_2, 16)",
-                        (
-                            "(4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512 and D > 0"
-                            " and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
-                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
-                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
-                            " and stride2.g % 4 == stride2.readout % 4"
-                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
-                            " and (stride3.dg if want_dg else 0) >= 0"
-                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
-                            " and (stride2.dg if want_dg else 0) >= 0"
-                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1)"
-                            " if (4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
-                            " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
-                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
-                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
-                            " and stride2.g % 4 == stride2.readout % 4"
-                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
-                            " and (stride3.dg if want_dg else 0) >= 0"
-                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
-                            " and (stride2.dg if want_dg else 0) >= 0"
-                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1) > 1 else 1"
-                            " if (4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
-                            " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
-                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
-                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
-                            " and stride2.g % 4 == stride2.readout % 4"
-                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
-                            " and (stride3.dg if want_dg else 0) >= 0"
-                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
-                            " and (stride2.dg if want_dg else 0) >= 0"
-                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1) > 1 else 0"
-                            " if stride1.readout == 1 and stride1.g == 1 and (not want_dg or stride1.dg == 1)"
-                            " and D > 0 and D % 2 == 1 else"
-                            " gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg"
-                            " if want_dg else 0, stride2.dg if want_dg else 0)"
-                            " if gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg"
-                            " if want_dg else 0, stride2.dg if want_dg else 0) < 16 else 1"
-                        ),
-                        "divides(tile.d_2, D)",
-                        (
-                            "4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512 and D > 0"
-                            " and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
-                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
-                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
-                            " and stride2.g % 4 == stride2.readout % 4"
-                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
-                            " and (stride3.dg if want_dg else 0) >= 0"
-                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
-                            " and (stride2.dg if want_dg else 0) >= 0"
-                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1"
-                        ),
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
-                        "want_dg",
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "kimi_delta_attention_backward_dg_tokens_flat",
-                    programs=(
-                        "tiles(N, tile.t_2) * tiles(H, tile.h_2) if config.variant_2 == 'tokens'"
-                        " and (want_dbeta or want_dq or want_dk) else 0"
-                    ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("q", "k", "cu", "dq", "dk", "dbeta", "readout_2", "t9", "dkey"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(H, tile.h_2)",
-                        "H",
-                        "D",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "tile.t_2",
-                        "tile.h_2",
-                        "config.overlap_2",
-                        (
-                            "1 if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
-                            " and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9 == 1"
-                            " and aligned.t9 > 0 and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1"
-                            " and aligned.q > 0 and stride3.q >= 0"
-                            " and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.q >= 0 and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.dkey == 1 and aligned.dkey > 0"
-                            " and stride3.dkey >= 0 and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.t9 == 1"
-                            " and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
-                            " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
-                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0) if gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
-                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0) < 16 else 1"
-                        ),
-                        "cdiv(tile.d_2, 16)",
-                        "tile.d_2",
-                        (
-                            "16 // min(4, bytes_of(T)) if gcd(16, D, stride3.t9, stride2.t9) < 16 //"
-                            " min(4, bytes_of(T)) and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0"
-                            " and stride1.t9 == 1 and aligned.t9 > 0 and stride3.t9 >= 0 and stride2.t9 >= 0"
-                            " and stride1.q == 1 and aligned.q > 0 and stride3.q >= 0"
-                            " and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.q >= 0 and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.dkey == 1 and aligned.dkey > 0"
-                            " and stride3.dkey >= 0 and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1"
-                        ),
-                        "config.stages_2",
-                        "divides(tile.d_2, D)",
-                        (
-                            "(16 // min(4, bytes_of(T)) if gcd(16, D, stride3.t9, stride2.t9) < 16 //"
-                            " min(4, bytes_of(T)) and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0"
-                            " and stride1.t9 == 1 and aligned.t9 > 0 and stride3.t9 >= 0 and stride2.t9 >= 0"
-                            " and stride1.q == 1 and aligned.q > 0 and stride3.q >= 0"
-                            " and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.q >= 0 and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.dkey == 1 and aligned.dkey > 0"
-                            " and stride3.dkey >= 0 and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1)"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
-                            " and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9 == 1"
-                            " and aligned.t9 > 0 and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1"
-                            " and aligned.q > 0 and stride3.q >= 0"
-                            " and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.q >= 0 and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.dkey == 1 and aligned.dkey > 0"
-                            " and stride3.dkey >= 0 and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 1"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
-                            " and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9 == 1"
-                            " and aligned.t9 > 0 and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1"
-                            " and aligned.q > 0 and stride3.q >= 0"
-                            " and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.q >= 0 and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.dkey == 1 and aligned.dkey > 0"
-                            " and stride3.dkey >= 0 and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and"
-                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.t9 == 1"
-                            " and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
-                            " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
-                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0) if gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
-                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0) < 16 else 1"
-                        ),
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
-                        "normalise",
-                        "want_dq",
-                        "dtype(T)",
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
-                        "want_dk",
-                        "want_dbeta",
-                        "dtype(U)",
-                    ),
-                ),
-                runtime.Launch(
-                    "kimi_delta_attention_backward_dg_split",
-                    programs=(
-                        "tiles(H, tile.h_2) * tiles(D, tile.d_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"
-                        " if config.variant_2 == 'split' and want_dg else 0"
+                        "tiles(B + 1, 1) * tiles(H * D, tile.h_d_2) * tiles(split.t_2, 1)"
+                        " if config.variant_2 == 'split_flat' and want_dg else 0"
                     ),
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
@@ -7024,43 +3492,37 @@ DESCRIPTION = runtime.Description(
                     scalars=(),
                     values=(
                         "tiles(split.t_2, 1)",
-                        "tiles(B + 1, 1)",
-                        "tiles(D, tile.d_2)",
+                        "tiles(H * D, tile.h_d_2)",
                         "H",
                         "D",
                         "B",
                         "N",
                         "split.t_2",
                         "dtype(call.int)",
-                        "tile.h_2",
-                        "tile.d_2",
+                        "tile.h_d_2",
                         (
                             "0 if stride1.readout == 1 and stride1.g == 1 and (not want_dg or stride1.dg == 1)"
-                            " and D > 0 and D % 2 == 1 else"
-                            " gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg"
-                            " if want_dg else 0, stride2.dg if want_dg else 0)"
-                            " if gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg"
-                            " if want_dg else 0, stride2.dg if want_dg else 0) < 16 else 1"
+                            " and H * D > 0 and H * D % 2 == 1"
+                            " else gcd(16, H * D, stride3.readout, stride3.g, stride3.dg if want_dg else 0)"
                         ),
-                        "divides(tile.d_2, D)",
+                        "divides(tile.h_d_2, H * D)",
                         "config.overlap_2",
                         "tile.t_2",
                         "config.stages_2",
                         "want_dg",
                         (
-                            "0 if (not want_dg or stride1.dg == 1) and D > 0 and D % 2 == 1"
-                            " else gcd(16, D, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0)"
-                            " if gcd(16, D, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0) < 16 else 1"
+                            "0 if (not want_dg or stride1.dg == 1) and H * D > 0 and H * D % 2 == 1"
+                            " else gcd(16, H * D, stride3.dg if want_dg else 0)"
                         ),
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
                         "'' if config.cache_2 == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
-                    "kimi_delta_attention_backward_dg_split_2",
+                    "kimi_delta_attention_backward_dg_split_flat_2",
                     programs=(
-                        "tiles(H, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1) if config.variant_2 == 'split'"
-                        " and (want_dbeta or want_dq or want_dk) else 0"
+                        "tiles(H, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"
+                        " if config.variant_2 == 'split_flat' and (want_dbeta or want_dq or want_dk) else 0"
                     ),
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
@@ -7109,140 +3571,23 @@ DESCRIPTION = runtime.Description(
                         "normalise",
                     ),
                 ),
-                runtime.Launch(
-                    "kimi_delta_attention_backward_dg_row",
-                    programs=(
-                        "tiles(H, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1) if config.variant_2 == 'row'"
-                        " and (want_dg or want_dbeta or want_dq or want_dk) else 0"
-                    ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("q", "k", "g", "cu", "dq", "dk", "dg", "dbeta", "readout", "readout_2", "t9", "dkey"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(split.t_2, 1)",
-                        "tiles(B + 1, 1)",
-                        "H",
-                        "D",
-                        "B",
-                        "N",
-                        "split.t_2",
-                        "dtype(call.int)",
-                        "tile.h_2",
-                        "next_power_of_2(D)",
-                        (
-                            "0 if stride1.readout == 1 and stride1.g == 1 and stride1.t9 == 1 and stride1.q == 1"
-                            " and stride1.dkey == 1 and stride1.k == 1 and (not want_dg or stride1.dg == 1)"
-                            " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g,"
-                            " stride3.t9, stride2.t9, stride3.q, stride2.q, stride3.dkey, stride2.dkey, stride3.k,"
-                            " stride2.k, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, stride3.dq"
-                            " if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk"
-                            " else 0, stride2.dk if want_dk else 0)"
-                            " if gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.t9,"
-                            " stride2.t9, stride3.q, stride2.q, stride3.dkey, stride2.dkey, stride3.k, stride2.k,"
-                            " stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                            " if next_power_of_2(D) >= 1024 and divides(64, D) else next_power_of_2(D), D)"
-                        ),
-                        (
-                            "cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                            " if next_power_of_2(D) >= 1024 and divides(64, D) else next_power_of_2(D)"
-                        ),
-                        "config.overlap_2",
-                        "tile.t_2",
-                        "config.stages_2",
-                        "want_dg",
-                        (
-                            "0 if (not want_dg or stride1.dg == 1) and (not want_dq or stride1.dq == 1)"
-                            " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
-                            " else gcd(16, D, stride3.dg if want_dg else 0, stride2.dg if want_dg"
-                            " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk"
-                            " if want_dk else 0, stride2.dk if want_dk else 0)"
-                            " if gcd(16, D, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, stride3.dq"
-                            " if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk"
-                            " else 0, stride2.dk if want_dk else 0) < 16 else 1"
-                        ),
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
-                        "want_dbeta",
-                        "dtype(U)",
-                        "want_dq",
-                        "dtype(T)",
-                        "want_dk",
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
-                        "normalise",
-                    ),
-                ),
-                runtime.Launch(
-                    "kimi_delta_attention_backward_dg_looped",
-                    programs=(
-                        "tiles(H, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"
-                        " if config.variant_2 == 'looped' and (want_dg or want_dbeta or want_dq or want_dk) else 0"
-                    ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("q", "k", "g", "cu", "dq", "dk", "dg", "dbeta", "readout", "t9", "dkey", "readout_2"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(split.t_2, 1)",
-                        "tiles(B + 1, 1)",
-                        "H",
-                        "D",
-                        "B",
-                        "N",
-                        "split.t_2",
-                        "dtype(call.int)",
-                        "tile.h_2",
-                        "config.overlap_2",
-                        (
-                            "0 if stride1.readout == 1 and stride1.g == 1 and stride1.t9 == 1 and stride1.q == 1"
-                            " and stride1.dkey == 1 and stride1.k == 1 and (not want_dg or stride1.dg == 1)"
-                            " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g,"
-                            " stride3.t9, stride2.t9, stride3.q, stride2.q, stride3.dkey, stride2.dkey, stride3.k,"
-                            " stride2.k, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, stride3.dq"
-                            " if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk"
-                            " else 0, stride2.dk if want_dk else 0)"
-                            " if gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.t9,"
-                            " stride2.t9, stride3.q, stride2.q, stride3.dkey, stride2.dkey, stride3.k, stride2.k,"
-                            " stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0) < 16 else 1"
-                        ),
-                        "tile.d_2",
-                        "divides(tile.d_2, D)",
-                        "tile.t_2",
-                        "config.stages_2",
-                        "want_dg",
-                        (
-                            "0 if (not want_dg or stride1.dg == 1) and (not want_dq or stride1.dq == 1)"
-                            " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
-                            " else gcd(16, D, stride3.dg if want_dg else 0, stride2.dg if want_dg"
-                            " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk"
-                            " if want_dk else 0, stride2.dk if want_dk else 0)"
-                            " if gcd(16, D, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, stride3.dq"
-                            " if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk"
-                            " else 0, stride2.dk if want_dk else 0) < 16 else 1"
-                        ),
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
-                        "want_dq",
-                        "dtype(T)",
-                        "want_dk",
-                        "want_dbeta",
-                        "dtype(U)",
-                        "normalise",
-                    ),
-                ),
             ),
         ),
         runtime.Variant(
             name="stepwise",
-            digest="1cea516b6042",
-            applies="next_power_of_2(D) > 32768",
+            digest="196efede77d8",
+            applies=(
+                "not (next_power_of_2(D) <= 32768 and"
+                " ((stride3.g == stride1.g * H * D or N == 1) and (stride2.g == stride1.g * D or H == 1)"
+                " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                " and (stride2.dg == stride1.dg * D or H == 1)) and (stride3.q == stride2.q * H or N == 1)"
+                " and (stride3.k == stride2.k * H or N == 1)"
+                " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
+                " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                " or (stride2.g == stride1.g * D or H == 1)"
+                " and (not want_dg or stride2.dg == stride1.dg * D or H == 1)))"
+            ),
             preferred="True",
             knobs=(
                 runtime.Knob("warps_1", (1, 2, 4, 8, 16), "8", group="_1"),
@@ -7278,12 +3623,26 @@ DESCRIPTION = runtime.Description(
                         (
                             "1 if config.variant_2 == 'tokens_row' else fit(E, 16384 if E > 8192 else 2 * gpu.tile)"
                             " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row'"
-                            " else fit(E, 8192 if E > 8192 else 2 * gpu.tile)"
+                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
                         (
                             "1 if config.variant_2 == 'tokens_row' else fit(E, 32768 if E > 8192 else 2 * gpu.tile)"
                             " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row'"
-                            " else fit(E, 8192 if E > 8192 else 2 * gpu.tile)"
+                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row'"
+                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row'"
+                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
                     ),
                     group="_2",
@@ -7387,16 +3746,17 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
                         "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
-                        " else fit(cdiv(N, tile.t_2), 2 * gpu.sms // max((B + 1) * cdiv(H, tile.h_2), 1))"
-                        " if config.variant_2 == 'row' else"
-                        " fit(cdiv(N, tile.t_2), 4 * gpu.sms // max((B + 1) * cdiv(H, tile.h_2), 1))"
+                        " else fit(cdiv(N, tile.t_2), (1 if next_power_of_2(D) * next_power_of_2(E) >= 8192 else 2) *"
+                        " gpu.sms // max((B + 1) * cdiv(H, tile.h_2), 1)) if config.variant_2 == 'row'"
+                        " else fit(cdiv(N, tile.t_2), 4 * gpu.sms // max((B + 1) * cdiv(H, tile.h_2), 1))"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
-                            " else fit(cdiv(N, tile.t_2), 4 * (2 * gpu.sms // max((B + 1) * cdiv(H, tile.h_2), 1)))"
-                            " if config.variant_2 == 'row' else"
-                            " fit(cdiv(N, tile.t_2), 4 * (4 * gpu.sms // max((B + 1) * cdiv(H, tile.h_2), 1)))"
+                            " else fit(cdiv(N, tile.t_2), 4 *"
+                            " ((1 if next_power_of_2(D) * next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
+                            " max((B + 1) * cdiv(H, tile.h_2), 1))) if config.variant_2 == 'row'"
+                            " else fit(cdiv(N, tile.t_2), 4 * (4 * gpu.sms // max((B + 1) * cdiv(H, tile.h_2), 1)))"
                         ),
                     ),
                     group="_2",
@@ -7432,22 +3792,35 @@ DESCRIPTION = runtime.Description(
                     ("none", "late", "early", "prefetch"),
                     (
                         "(('late' if cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * tile.t_2 * tile.h_2 * next_power_of_2(D)"
-                        " * next_power_of_2(E) > 16384 * gpu.sms"
+                        " * cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
                         " and cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * tile.t_2 * tile.h_2 * next_power_of_2(D) *"
-                        " next_power_of_2(E) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
-                        " if config.variant_2 == 'tokens_row'"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none') if config.variant_2 == 'tokens_row'"
                         " else (('late' if (cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * tile.t_2 * tile.h_2 * tile.d_2 *"
                         " tile.e_2 > 16384 * gpu.sms or max(cdiv(D, tile.d_2), cdiv(E, tile.e_2)) > 2)"
                         " and cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * tile.t_2 * tile.h_2 * tile.d_2 * tile.e_2 <="
                         " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
                         " if config.variant_2 == 'tokens'"
                         " else (('late' if ((B + 1) * cdiv(H, tile.h_2) * split.t_2 * tile.t_2 * tile.h_2 *"
-                        " next_power_of_2(D) * next_power_of_2(E) > 16384 * gpu.sms"
+                        " next_power_of_2(D) * cdiv(max(E, 1),"
+                        " cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
                         " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2) > 2)"
                         " and (B + 1) * cdiv(H, tile.h_2) * split.t_2 * tile.t_2 * tile.h_2 * next_power_of_2(D) *"
-                        " next_power_of_2(E) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
-                        " if config.variant_2 == 'row' else"
-                        " ('late' if ((B + 1) * cdiv(H, tile.h_2) * split.t_2 * tile.t_2 * tile.h_2 * tile.d_2 *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none') if config.variant_2 == 'row'"
+                        " else ('late' if ((B + 1) * cdiv(H, tile.h_2) * split.t_2 * tile.t_2 * tile.h_2 * tile.d_2 *"
                         " tile.e_2 > 16384 * gpu.sms or max(cdiv(D, tile.d_2),"
                         " cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)) > 2)"
                         " and (B + 1) * cdiv(H, tile.h_2) * split.t_2 * tile.t_2 * tile.h_2 * tile.d_2 * tile.e_2 <="
@@ -7506,18 +3879,18 @@ DESCRIPTION = runtime.Description(
                 " estimate.part7_tokens_row_2 + float(estimate.part5_tokens_row_2 * bytes_of(T)) +"
                 " (0.0 + (float(estimate.part5_tokens_row_2 * bytes_of(T)) if want_dk else 0.0) +"
                 " (float(estimate.part5_tokens_row_2 * 4) if want_dg else 0.0) +"
-                " (estimate.part7_tokens_row_2 if want_dbeta else 0.0))) / rate.memory, estimate.part49_tokens_row_2,"
-                " estimate.part72_tokens_row_2, (estimate.part73_tokens_row_2 *"
-                " (estimate.part74_tokens_row_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part27_tokens_row_2)) * 1.0 +"
-                " log2(float(estimate.part25_tokens_row_2)) * 1.0 + log2(float(estimate.part27_tokens_row_2)) * 1.0 +"
-                " log2(float(estimate.part27_tokens_row_2)) * 1.0 + log2(float(estimate.part25_tokens_row_2)) * 1.0 +"
-                " log2(float(estimate.part25_tokens_row_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part71_tokens_row_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part48_tokens_row_2) + max(estimate.part73_tokens_row_2 * estimate.part74_tokens_row_2 -"
-                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part75_tokens_row_2) +"
-                " fitted.nest_not_overlapped * (estimate.part49_tokens_row_2 + estimate.part72_tokens_row_2 +"
-                " estimate.part75_tokens_row_2) if want_dk or want_dg or want_dbeta else 0.0)"
+                " (estimate.part7_tokens_row_2 if want_dbeta else 0.0))) / rate.memory, estimate.part50_tokens_row_2,"
+                " estimate.part73_tokens_row_2, (estimate.part74_tokens_row_2 *"
+                " (estimate.part75_tokens_row_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part28_tokens_row_2)) * 1.0 +"
+                " log2(float(estimate.part26_tokens_row_2)) * 1.0 + log2(float(estimate.part28_tokens_row_2)) * 1.0 +"
+                " log2(float(estimate.part28_tokens_row_2)) * 1.0 + log2(float(estimate.part26_tokens_row_2)) * 1.0 +"
+                " log2(float(estimate.part26_tokens_row_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part72_tokens_row_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part49_tokens_row_2) + max(estimate.part74_tokens_row_2 * estimate.part75_tokens_row_2 -"
+                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part76_tokens_row_2) +"
+                " fitted.nest_not_overlapped * (estimate.part50_tokens_row_2 + estimate.part73_tokens_row_2 +"
+                " estimate.part76_tokens_row_2) if want_dk or want_dg or want_dbeta else 0.0)"
                 " if config.variant_2 == 'tokens_row'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part54_tokens_2 + estimate.part54_tokens_2 +"
@@ -7552,18 +3925,18 @@ DESCRIPTION = runtime.Description(
                 " float(estimate.part4_row_2 * bytes_of(T)) +"
                 " (0.0 + (float(estimate.part4_row_2 * bytes_of(T)) if want_dk else 0.0) +"
                 " (float(estimate.part4_row_2 * 4) if want_dg else 0.0) +"
-                " (estimate.part6_row_2 if want_dbeta else 0.0))) / rate.memory, estimate.part48_row_2,"
-                " estimate.part72_row_2, (estimate.part73_row_2 *"
-                " (estimate.part74_row_2 * fitted.nest_memory_latency +"
+                " (estimate.part6_row_2 if want_dbeta else 0.0))) / rate.memory, estimate.part49_row_2,"
+                " estimate.part73_row_2, (estimate.part74_row_2 *"
+                " (estimate.part75_row_2 * fitted.nest_memory_latency +"
                 " (0.0 + float(estimate.part8_row_2) *"
-                " (0.0 + log2(float(estimate.part27_row_2)) * 1.0 + log2(float(estimate.part25_row_2)) * 1.0 +"
-                " log2(float(estimate.part27_row_2)) * 1.0 + log2(float(estimate.part27_row_2)) * 1.0 +"
-                " log2(float(estimate.part25_row_2)) * 1.0 + log2(float(estimate.part25_row_2)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part71_row_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part47_row_2) +"
-                " max(estimate.part73_row_2 * estimate.part74_row_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part75_row_2) + fitted.nest_not_overlapped *"
-                " (estimate.part48_row_2 + estimate.part72_row_2 + estimate.part75_row_2) if want_dk or want_dg"
+                " (0.0 + log2(float(estimate.part28_row_2)) * 1.0 + log2(float(estimate.part26_row_2)) * 1.0 +"
+                " log2(float(estimate.part28_row_2)) * 1.0 + log2(float(estimate.part28_row_2)) * 1.0 +"
+                " log2(float(estimate.part26_row_2)) * 1.0 + log2(float(estimate.part26_row_2)) * 1.0) + 0.0) *"
+                " fitted.nest_shuffle_latency + estimate.part72_row_2 *"
+                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part48_row_2) +"
+                " max(estimate.part74_row_2 * estimate.part75_row_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part76_row_2) + fitted.nest_not_overlapped *"
+                " (estimate.part49_row_2 + estimate.part73_row_2 + estimate.part76_row_2) if want_dk or want_dg"
                 " or want_dbeta else 0.0) if config.variant_2 == 'row'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part53_looped_2 + estimate.part53_looped_2 +"
@@ -7795,52 +4168,58 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part24_tokens_row_2",
                     (
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
+                    ),
+                ),
+                (
+                    "estimate.part25_tokens_row_2",
+                    (
                         "max(min(estimate.part23_tokens_row_2, tile.t_2 * tile.h_2 * next_power_of_2(D) *"
                         " next_power_of_2(E) // (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part25_tokens_row_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part24_tokens_row_2))",
-                ),
-                (
                     "estimate.part26_tokens_row_2",
-                    (
-                        "cdiv(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                        " if next_power_of_2(E) >= 1024 and divides(64, E)"
-                        " else next_power_of_2(E), estimate.part25_tokens_row_2)"
-                    ),
+                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part25_tokens_row_2))",
                 ),
                 (
                     "estimate.part27_tokens_row_2",
                     (
-                        "min(next_power_of_2(D), cdiv(config.warps_2 * gpu.warp_size * estimate.part24_tokens_row_2,"
-                        " next_power_of_2(E)))"
+                        "cdiv(cdiv(max(E, 1), estimate.part24_tokens_row_2) * estimate.part24_tokens_row_2,"
+                        " estimate.part26_tokens_row_2)"
                     ),
                 ),
                 (
                     "estimate.part28_tokens_row_2",
                     (
-                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part24_tokens_row_2, next_power_of_2(D) * next_power_of_2(E))))"
+                        "min(next_power_of_2(D), cdiv(config.warps_2 * gpu.warp_size * estimate.part25_tokens_row_2,"
+                        " next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part29_tokens_row_2",
                     (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part24_tokens_row_2, tile.h_2 * next_power_of_2(D) * next_power_of_2(E))))"
+                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part25_tokens_row_2, next_power_of_2(D) * next_power_of_2(E))))"
                     ),
                 ),
                 (
                     "estimate.part30_tokens_row_2",
                     (
-                        "estimate.part26_tokens_row_2 * cdiv(next_power_of_2(D), estimate.part27_tokens_row_2) *"
-                        " estimate.part28_tokens_row_2 * estimate.part29_tokens_row_2"
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part25_tokens_row_2, tile.h_2 * next_power_of_2(D) * next_power_of_2(E))))"
                     ),
                 ),
                 (
                     "estimate.part31_tokens_row_2",
+                    (
+                        "estimate.part27_tokens_row_2 * cdiv(next_power_of_2(D), estimate.part28_tokens_row_2) *"
+                        " estimate.part29_tokens_row_2 * estimate.part30_tokens_row_2"
+                    ),
+                ),
+                (
+                    "estimate.part32_tokens_row_2",
                     (
                         "max(min(min(estimate.part19_tokens_row_2 if gcd(16, stride2.do, stride1.do, N) < 16"
                         " else gcd(16, stride2.do, stride1.do, N), 16, 16 // bytes_of(T)) if stride3.do == 1"
@@ -7854,11 +4233,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part32_tokens_row_2",
-                    "float(estimate.part26_tokens_row_2 * estimate.part28_tokens_row_2 * estimate.part29_tokens_row_2)",
+                    "estimate.part33_tokens_row_2",
+                    "float(estimate.part27_tokens_row_2 * estimate.part29_tokens_row_2 * estimate.part30_tokens_row_2)",
                 ),
                 (
-                    "estimate.part33_tokens_row_2",
+                    "estimate.part34_tokens_row_2",
                     (
                         "max(min(min(1 if gcd(16, stride2.q, stride1.q, N) < 16"
                         " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
@@ -7870,14 +4249,14 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part34_tokens_row_2",
+                    "estimate.part35_tokens_row_2",
                     (
-                        "cdiv(next_power_of_2(D), estimate.part27_tokens_row_2) * estimate.part28_tokens_row_2 *"
-                        " estimate.part29_tokens_row_2"
+                        "cdiv(next_power_of_2(D), estimate.part28_tokens_row_2) * estimate.part29_tokens_row_2 *"
+                        " estimate.part30_tokens_row_2"
                     ),
                 ),
                 (
-                    "estimate.part35_tokens_row_2",
+                    "estimate.part36_tokens_row_2",
                     (
                         "max(min(min(estimate.part19_tokens_row_2 if gcd(16, stride2.v, stride1.v, N) < 16"
                         " else gcd(16, stride2.v, stride1.v, N), 16, 16 // bytes_of(T)) if stride3.v == 1"
@@ -7891,7 +4270,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part36_tokens_row_2",
+                    "estimate.part37_tokens_row_2",
                     (
                         "max(min(min(estimate.part19_tokens_row_2"
                         " if gcd(16, stride2.readout_3, stride1.readout_3, N) < 16"
@@ -7906,7 +4285,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part37_tokens_row_2",
+                    "estimate.part38_tokens_row_2",
                     (
                         "max(min(min(estimate.part19_tokens_row_2"
                         " if gcd(16, stride2.dchange, stride1.dchange, N) < 16"
@@ -7921,7 +4300,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part38_tokens_row_2",
+                    "estimate.part39_tokens_row_2",
                     (
                         "max(min(min(1 if gcd(16, stride2.g, stride1.g, N) < 16"
                         " else gcd(16, stride2.g, stride1.g, N), 16, 4) if stride3.g == 1 else 1, tile.t_2),"
@@ -7931,26 +4310,26 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride3.g, stride2.g, D), 16, 4) if stride1.g == 1 else 1, next_power_of_2(D)))"
                     ),
                 ),
-                ("estimate.part39_tokens_row_2", "gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps, N)"),
-                ("estimate.part40_tokens_row_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, H)"),
-                ("estimate.part41_tokens_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
-                ("estimate.part42_tokens_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
+                ("estimate.part40_tokens_row_2", "gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps, N)"),
+                ("estimate.part41_tokens_row_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, H)"),
+                ("estimate.part42_tokens_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
+                ("estimate.part43_tokens_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
                 (
-                    "estimate.part43_tokens_row_2",
+                    "estimate.part44_tokens_row_2",
                     (
-                        "max(min(min(estimate.part19_tokens_row_2 if estimate.part39_tokens_row_2 < 16"
-                        " else estimate.part39_tokens_row_2, gcd(16, 1), 4) if stride4.s_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part19_tokens_row_2 if estimate.part40_tokens_row_2 < 16"
-                        " else estimate.part40_tokens_row_2, 16, 4) if stride3.s_steps == 1 else 1, tile.h_2),"
+                        "max(min(min(estimate.part19_tokens_row_2 if estimate.part40_tokens_row_2 < 16"
+                        " else estimate.part40_tokens_row_2, gcd(16, 1), 4) if stride4.s_steps == 1 else 1, tile.t_2),"
                         " min(min(estimate.part19_tokens_row_2 if estimate.part41_tokens_row_2 < 16"
-                        " else estimate.part41_tokens_row_2, 16, 4) if stride2.s_steps == 1"
+                        " else estimate.part41_tokens_row_2, 16, 4) if stride3.s_steps == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part19_tokens_row_2 if estimate.part42_tokens_row_2 < 16"
+                        " else estimate.part42_tokens_row_2, 16, 4) if stride2.s_steps == 1"
                         " else 1, next_power_of_2(D)), min(min(estimate.part19_tokens_row_2"
-                        " if estimate.part42_tokens_row_2 < 16 else estimate.part42_tokens_row_2, 16, 4)"
+                        " if estimate.part43_tokens_row_2 < 16 else estimate.part43_tokens_row_2, 16, 4)"
                         " if stride1.s_steps == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
-                    "estimate.part44_tokens_row_2",
+                    "estimate.part45_tokens_row_2",
                     (
                         "max(min(min(1 if gcd(16, stride1.beta, N) < 16"
                         " else gcd(16, stride1.beta, N), 16, 16 // bytes_of(U)) if stride2.beta == 1"
@@ -7959,7 +4338,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part45_tokens_row_2",
+                    "estimate.part46_tokens_row_2",
                     (
                         "max(min(min(1 if gcd(16, stride2.k, stride1.k, N) < 16"
                         " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
@@ -7971,44 +4350,44 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part46_tokens_row_2",
+                    "estimate.part47_tokens_row_2",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
                         " (1.0 if estimate.part23_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part30_tokens_row_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part31_tokens_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part32_tokens_row_2 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part33_tokens_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part34_tokens_row_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part35_tokens_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part32_tokens_row_2 +"
-                        " (1.0 if estimate.part36_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part32_tokens_row_2 + (1.0 if estimate.part37_tokens_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part32_tokens_row_2 +"
-                        " (1.0 if estimate.part38_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part34_tokens_row_2) +"
-                        " (1.0 if estimate.part43_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part30_tokens_row_2) +"
-                        " (float(bytes_of(U)) / 4.0 if estimate.part44_tokens_row_2 > 1"
+                        " float(estimate.part31_tokens_row_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part32_tokens_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part33_tokens_row_2 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part34_tokens_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part35_tokens_row_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part36_tokens_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part33_tokens_row_2 +"
+                        " (1.0 if estimate.part37_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part33_tokens_row_2 + (1.0 if estimate.part38_tokens_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part33_tokens_row_2 +"
+                        " (1.0 if estimate.part39_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part35_tokens_row_2) +"
+                        " (1.0 if estimate.part44_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part31_tokens_row_2) +"
+                        " (float(bytes_of(U)) / 4.0 if estimate.part45_tokens_row_2 > 1"
                         " else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28_tokens_row_2 * estimate.part29_tokens_row_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part45_tokens_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part34_tokens_row_2) + 0.0 +"
-                        " fitted.nest_registers * float(max(1, estimate.part30_tokens_row_2,"
-                        " estimate.part26_tokens_row_2 * estimate.part28_tokens_row_2 * estimate.part29_tokens_row_2,"
-                        " estimate.part34_tokens_row_2, estimate.part28_tokens_row_2 * estimate.part29_tokens_row_2)))"
+                        " float(estimate.part29_tokens_row_2 * estimate.part30_tokens_row_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part46_tokens_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part35_tokens_row_2) + 0.0 +"
+                        " fitted.nest_registers * float(max(1, estimate.part31_tokens_row_2,"
+                        " estimate.part27_tokens_row_2 * estimate.part29_tokens_row_2 * estimate.part30_tokens_row_2,"
+                        " estimate.part35_tokens_row_2, estimate.part29_tokens_row_2 * estimate.part30_tokens_row_2)))"
                         " + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part47_tokens_row_2",
+                    "estimate.part48_tokens_row_2",
                     (
-                        "min(min(estimate.part46_tokens_row_2, 255.0), rate.registers /"
+                        "min(min(estimate.part47_tokens_row_2, 255.0), rate.registers /"
                         " float(config.warps_2 * gpu.warp_size))"
                     ),
                 ),
                 (
-                    "estimate.part48_tokens_row_2",
+                    "estimate.part49_tokens_row_2",
                     (
                         "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
                         " (fitted.nest_l1_hit if estimate.part0_tokens_row_2 <= float(gpu.shared_bytes // 2) else 1.0)"
@@ -8097,208 +4476,208 @@ DESCRIPTION = runtime.Description(
                         " if stride2.dbeta == 1 else 1.0), estimate.part10_tokens_row_2 *"
                         " (estimate.part11_tokens_row_2 if estimate.part10_tokens_row_2 >= float(stride2.dbeta)"
                         " else 1.0) if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part46_tokens_row_2 - estimate.part47_tokens_row_2) *"
+                        " fitted.nest_spill_bytes * ((estimate.part47_tokens_row_2 - estimate.part48_tokens_row_2) *"
                         " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part49_tokens_row_2",
-                    "float(cdiv(estimate.part8_tokens_row_2, gpu.sms)) * estimate.part48_tokens_row_2 / rate.clock",
-                ),
-                (
                     "estimate.part50_tokens_row_2",
-                    "cdiv(next_power_of_2(E) * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                    "float(cdiv(estimate.part8_tokens_row_2, gpu.sms)) * estimate.part49_tokens_row_2 / rate.clock",
                 ),
                 (
                     "estimate.part51_tokens_row_2",
-                    "cdiv(next_power_of_2(D) * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                    "cdiv(next_power_of_2(E) * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
                     "estimate.part52_tokens_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part34_tokens_row_2)",
+                    "cdiv(next_power_of_2(D) * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
-                ("estimate.part53_tokens_row_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part54_tokens_row_2",
+                    "estimate.part53_tokens_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part35_tokens_row_2)",
+                ),
+                ("estimate.part54_tokens_row_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part55_tokens_row_2",
                     (
                         "fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part28_tokens_row_2 * estimate.part29_tokens_row_2)"
+                        " float(estimate.part29_tokens_row_2 * estimate.part30_tokens_row_2)"
                     ),
                 ),
                 (
-                    "estimate.part55_tokens_row_2",
+                    "estimate.part56_tokens_row_2",
                     "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)",
                 ),
                 (
-                    "estimate.part56_tokens_row_2",
+                    "estimate.part57_tokens_row_2",
                     "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)",
                 ),
                 (
-                    "estimate.part57_tokens_row_2",
+                    "estimate.part58_tokens_row_2",
                     "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
                 ),
                 (
-                    "estimate.part58_tokens_row_2",
+                    "estimate.part59_tokens_row_2",
                     (
-                        "max(min(min(1 if estimate.part55_tokens_row_2 < 16"
-                        " else estimate.part55_tokens_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
-                        " else 1, tile.t_2), min(min(1 if estimate.part56_tokens_row_2 < 16"
-                        " else estimate.part56_tokens_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
-                        " else 1, tile.h_2), min(min(1 if estimate.part57_tokens_row_2 < 16"
-                        " else estimate.part57_tokens_row_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        "max(min(min(1 if estimate.part56_tokens_row_2 < 16"
+                        " else estimate.part56_tokens_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_2), min(min(1 if estimate.part57_tokens_row_2 < 16"
+                        " else estimate.part57_tokens_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.h_2), min(min(1 if estimate.part58_tokens_row_2 < 16"
+                        " else estimate.part58_tokens_row_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
                         " else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
-                    "estimate.part59_tokens_row_2",
+                    "estimate.part60_tokens_row_2",
                     "gcd(16, stride2.dg if want_dg else 0, stride1.dg if want_dg else 0, N)",
                 ),
                 (
-                    "estimate.part60_tokens_row_2",
+                    "estimate.part61_tokens_row_2",
                     "gcd(16, stride3.dg if want_dg else 0, stride1.dg if want_dg else 0, H)",
                 ),
                 (
-                    "estimate.part61_tokens_row_2",
+                    "estimate.part62_tokens_row_2",
                     "gcd(16, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, D)",
                 ),
                 (
-                    "estimate.part62_tokens_row_2",
+                    "estimate.part63_tokens_row_2",
                     (
-                        "max(min(min(1 if estimate.part59_tokens_row_2 < 16 else estimate.part59_tokens_row_2, 16, 4)"
+                        "max(min(min(1 if estimate.part60_tokens_row_2 < 16 else estimate.part60_tokens_row_2, 16, 4)"
                         " if stride3.dg == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part60_tokens_row_2 < 16 else estimate.part60_tokens_row_2, 16, 4)"
-                        " if stride2.dg == 1 else 1, tile.h_2),"
                         " min(min(1 if estimate.part61_tokens_row_2 < 16 else estimate.part61_tokens_row_2, 16, 4)"
+                        " if stride2.dg == 1 else 1, tile.h_2),"
+                        " min(min(1 if estimate.part62_tokens_row_2 < 16 else estimate.part62_tokens_row_2, 16, 4)"
                         " if stride1.dg == 1 else 1, next_power_of_2(D)))"
                     ),
                 ),
-                ("estimate.part63_tokens_row_2", "gcd(16, stride1.dbeta if want_dbeta else 0, N)"),
-                ("estimate.part64_tokens_row_2", "gcd(16, stride2.dbeta if want_dbeta else 0, H)"),
+                ("estimate.part64_tokens_row_2", "gcd(16, stride1.dbeta if want_dbeta else 0, N)"),
+                ("estimate.part65_tokens_row_2", "gcd(16, stride2.dbeta if want_dbeta else 0, H)"),
                 (
-                    "estimate.part65_tokens_row_2",
+                    "estimate.part66_tokens_row_2",
                     (
-                        "max(min(min(1 if estimate.part63_tokens_row_2 < 16"
-                        " else estimate.part63_tokens_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
-                        " else 1, tile.t_2), min(min(1 if estimate.part64_tokens_row_2 < 16"
-                        " else estimate.part64_tokens_row_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
+                        "max(min(min(1 if estimate.part64_tokens_row_2 < 16"
+                        " else estimate.part64_tokens_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
+                        " else 1, tile.t_2), min(min(1 if estimate.part65_tokens_row_2 < 16"
+                        " else estimate.part65_tokens_row_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
                         " else 1, tile.h_2))"
                     ),
                 ),
                 (
-                    "estimate.part66_tokens_row_2",
-                    "min(next_power_of_2(D), cdiv(gpu.warp_size * estimate.part24_tokens_row_2, next_power_of_2(E)))",
+                    "estimate.part67_tokens_row_2",
+                    "min(next_power_of_2(D), cdiv(gpu.warp_size * estimate.part25_tokens_row_2, next_power_of_2(E)))",
                 ),
                 (
-                    "estimate.part67_tokens_row_2",
+                    "estimate.part68_tokens_row_2",
                     (
-                        "float(estimate.part28_tokens_row_2 * estimate.part29_tokens_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part66_tokens_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part27_tokens_row_2 > estimate.part66_tokens_row_2"
+                        "float(estimate.part29_tokens_row_2 * estimate.part30_tokens_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part67_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part28_tokens_row_2 > estimate.part67_tokens_row_2"
                         " else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part68_tokens_row_2",
-                    "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part24_tokens_row_2))",
+                    "estimate.part69_tokens_row_2",
+                    "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part25_tokens_row_2))",
                 ),
                 (
-                    "estimate.part69_tokens_row_2",
+                    "estimate.part70_tokens_row_2",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part68_tokens_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part25_tokens_row_2 > estimate.part68_tokens_row_2"
+                        "fitted.nest_shuffle * log2(float(estimate.part69_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part26_tokens_row_2 > estimate.part69_tokens_row_2"
                         " else 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part70_tokens_row_2",
-                    "float(estimate.part34_tokens_row_2) * estimate.part69_tokens_row_2 * 1.0",
-                ),
-                (
                     "estimate.part71_tokens_row_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part29_tokens_row_2 * 34 + 1 +"
-                        " estimate.part34_tokens_row_2 * ((5 if want_dk else 0) + (6 if want_dk and normalise else 0)"
-                        " + (1 if want_dk and E > 0 else 0) + 19 + (1 if normalise else 0) + (3 if want_dg else 0) +"
-                        " (1 if want_dg and normalise else 0)) + estimate.part28_tokens_row_2 *"
-                        " estimate.part29_tokens_row_2 * ((4 if want_dk and normalise else 0) +"
-                        " (16 if normalise else 0) + 4) + estimate.part30_tokens_row_2 *"
-                        " ((6 if want_dk and E > 0 else 0) + 4 + (5 if want_dg else 0)) + estimate.part26_tokens_row_2"
-                        " * estimate.part28_tokens_row_2 * estimate.part29_tokens_row_2 * 10) +"
-                        " (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part30_tokens_row_2, estimate.part23_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part26_tokens_row_2 * estimate.part28_tokens_row_2"
-                        " * estimate.part29_tokens_row_2, estimate.part31_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part31_tokens_row_2, estimate.part50_tokens_row_2) =="
-                        " estimate.part24_tokens_row_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " estimate.part32_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part34_tokens_row_2,"
-                        " estimate.part33_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part33_tokens_row_2, estimate.part51_tokens_row_2) == 0"
-                        " else estimate.part52_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part26_tokens_row_2 * estimate.part28_tokens_row_2"
-                        " * estimate.part29_tokens_row_2, estimate.part35_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part35_tokens_row_2, estimate.part50_tokens_row_2) =="
-                        " estimate.part24_tokens_row_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " estimate.part32_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part26_tokens_row_2 * estimate.part28_tokens_row_2"
-                        " * estimate.part29_tokens_row_2, estimate.part36_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part36_tokens_row_2, estimate.part50_tokens_row_2) =="
-                        " estimate.part24_tokens_row_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " estimate.part32_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part26_tokens_row_2 * estimate.part28_tokens_row_2"
-                        " * estimate.part29_tokens_row_2, estimate.part37_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part37_tokens_row_2, estimate.part50_tokens_row_2) =="
-                        " estimate.part24_tokens_row_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " estimate.part32_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part34_tokens_row_2,"
-                        " estimate.part38_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part38_tokens_row_2, estimate.part51_tokens_row_2) == 0"
-                        " else estimate.part52_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part30_tokens_row_2,"
-                        " estimate.part43_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part43_tokens_row_2,"
-                        " cdiv(next_power_of_2(E) * next_power_of_2(D) * tile.h_2 * tile.t_2, config.warps_2 *"
-                        " gpu.warp_size)) == estimate.part24_tokens_row_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part30_tokens_row_2)))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part28_tokens_row_2 *"
-                        " estimate.part29_tokens_row_2, estimate.part44_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part44_tokens_row_2, estimate.part53_tokens_row_2) == 0"
-                        " else estimate.part54_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part34_tokens_row_2,"
-                        " estimate.part45_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part45_tokens_row_2, estimate.part51_tokens_row_2) == 0"
-                        " else estimate.part52_tokens_row_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part34_tokens_row_2,"
-                        " estimate.part58_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part58_tokens_row_2, estimate.part51_tokens_row_2) == 0"
-                        " else estimate.part52_tokens_row_2)) / 1.0 if want_dk else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part34_tokens_row_2,"
-                        " estimate.part62_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part62_tokens_row_2, estimate.part51_tokens_row_2) == 0"
-                        " else estimate.part52_tokens_row_2)) / 1.0 if want_dg else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part28_tokens_row_2 *"
-                        " estimate.part29_tokens_row_2, estimate.part65_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part65_tokens_row_2, estimate.part53_tokens_row_2) == 0"
-                        " else estimate.part54_tokens_row_2)) / 1.0 if want_dbeta else 0.0)) +"
-                        " (0.0 + estimate.part67_tokens_row_2 + estimate.part70_tokens_row_2 +"
-                        " estimate.part67_tokens_row_2 + estimate.part67_tokens_row_2 + estimate.part70_tokens_row_2 +"
-                        " float(estimate.part28_tokens_row_2 * estimate.part29_tokens_row_2) *"
-                        " estimate.part69_tokens_row_2 * 1.0) + 0.0))"
-                    ),
+                    "float(estimate.part35_tokens_row_2) * estimate.part70_tokens_row_2 * 1.0",
                 ),
                 (
                     "estimate.part72_tokens_row_2",
                     (
-                        "float(cdiv(estimate.part8_tokens_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part71_tokens_row_2 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part30_tokens_row_2 * 34 + 1 +"
+                        " estimate.part35_tokens_row_2 * ((5 if want_dk else 0) + (6 if want_dk and normalise else 0)"
+                        " + (1 if want_dk and E > 0 else 0) + 19 + (1 if normalise else 0) + (3 if want_dg else 0) +"
+                        " (1 if want_dg and normalise else 0)) + estimate.part29_tokens_row_2 *"
+                        " estimate.part30_tokens_row_2 * ((4 if want_dk and normalise else 0) +"
+                        " (16 if normalise else 0) + 4) + estimate.part31_tokens_row_2 *"
+                        " ((6 if want_dk and E > 0 else 0) + 4 + (5 if want_dg else 0)) + estimate.part27_tokens_row_2"
+                        " * estimate.part29_tokens_row_2 * estimate.part30_tokens_row_2 * 10) +"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part31_tokens_row_2, estimate.part23_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part27_tokens_row_2 * estimate.part29_tokens_row_2"
+                        " * estimate.part30_tokens_row_2, estimate.part32_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part32_tokens_row_2, estimate.part51_tokens_row_2) =="
+                        " estimate.part25_tokens_row_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part33_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part35_tokens_row_2,"
+                        " estimate.part34_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part34_tokens_row_2, estimate.part52_tokens_row_2) == 0"
+                        " else estimate.part53_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part27_tokens_row_2 * estimate.part29_tokens_row_2"
+                        " * estimate.part30_tokens_row_2, estimate.part36_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part36_tokens_row_2, estimate.part51_tokens_row_2) =="
+                        " estimate.part25_tokens_row_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part33_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part27_tokens_row_2 * estimate.part29_tokens_row_2"
+                        " * estimate.part30_tokens_row_2, estimate.part37_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part37_tokens_row_2, estimate.part51_tokens_row_2) =="
+                        " estimate.part25_tokens_row_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part33_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part27_tokens_row_2 * estimate.part29_tokens_row_2"
+                        " * estimate.part30_tokens_row_2, estimate.part38_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part38_tokens_row_2, estimate.part51_tokens_row_2) =="
+                        " estimate.part25_tokens_row_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part33_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part35_tokens_row_2,"
+                        " estimate.part39_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part39_tokens_row_2, estimate.part52_tokens_row_2) == 0"
+                        " else estimate.part53_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part31_tokens_row_2,"
+                        " estimate.part44_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part44_tokens_row_2,"
+                        " cdiv(next_power_of_2(E) * next_power_of_2(D) * tile.h_2 * tile.t_2, config.warps_2 *"
+                        " gpu.warp_size)) == estimate.part25_tokens_row_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part31_tokens_row_2)))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part29_tokens_row_2 *"
+                        " estimate.part30_tokens_row_2, estimate.part45_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part45_tokens_row_2, estimate.part54_tokens_row_2) == 0"
+                        " else estimate.part55_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part35_tokens_row_2,"
+                        " estimate.part46_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part46_tokens_row_2, estimate.part52_tokens_row_2) == 0"
+                        " else estimate.part53_tokens_row_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part35_tokens_row_2,"
+                        " estimate.part59_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part59_tokens_row_2, estimate.part52_tokens_row_2) == 0"
+                        " else estimate.part53_tokens_row_2)) / 1.0 if want_dk else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part35_tokens_row_2,"
+                        " estimate.part63_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part63_tokens_row_2, estimate.part52_tokens_row_2) == 0"
+                        " else estimate.part53_tokens_row_2)) / 1.0 if want_dg else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part29_tokens_row_2 *"
+                        " estimate.part30_tokens_row_2, estimate.part66_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part66_tokens_row_2, estimate.part54_tokens_row_2) == 0"
+                        " else estimate.part55_tokens_row_2)) / 1.0 if want_dbeta else 0.0)) +"
+                        " (0.0 + estimate.part68_tokens_row_2 + estimate.part71_tokens_row_2 +"
+                        " estimate.part68_tokens_row_2 + estimate.part68_tokens_row_2 + estimate.part71_tokens_row_2 +"
+                        " float(estimate.part29_tokens_row_2 * estimate.part30_tokens_row_2) *"
+                        " estimate.part70_tokens_row_2 * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part73_tokens_row_2",
                     (
+                        "float(cdiv(estimate.part8_tokens_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part72_tokens_row_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part74_tokens_row_2",
+                    (
                         "max(float(cdiv(estimate.part8_tokens_row_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part47_tokens_row_2, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part48_tokens_row_2, rate.threads) /"
                         " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (4.0 + estimate.part12_tokens_row_2 + estimate.part13_tokens_row_2 +"
                         " estimate.part14_tokens_row_2 * float(bytes_of(T)) + estimate.part13_tokens_row_2 +"
@@ -8307,9 +4686,9 @@ DESCRIPTION = runtime.Description(
                         " estimate.part14_tokens_row_2 * float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part74_tokens_row_2", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part75_tokens_row_2", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 (
-                    "estimate.part75_tokens_row_2",
+                    "estimate.part76_tokens_row_2",
                     "float(estimate.part8_tokens_row_2) * fitted.nest_dispatch / rate.clock",
                 ),
                 ("fitted.nest_warp_start", "4.06"),
@@ -9172,52 +5551,55 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part24_row_2",
                     (
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
+                    ),
+                ),
+                (
+                    "estimate.part25_row_2",
+                    (
                         "max(min(estimate.part23_row_2, tile.t_2 * tile.h_2 * next_power_of_2(D) * next_power_of_2(E)"
                         " // (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part25_row_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part24_row_2))",
-                ),
-                (
                     "estimate.part26_row_2",
-                    (
-                        "cdiv(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                        " if next_power_of_2(E) >= 1024 and divides(64, E)"
-                        " else next_power_of_2(E), estimate.part25_row_2)"
-                    ),
+                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part25_row_2))",
                 ),
                 (
                     "estimate.part27_row_2",
-                    (
-                        "min(next_power_of_2(D), cdiv(config.warps_2 * gpu.warp_size * estimate.part24_row_2,"
-                        " next_power_of_2(E)))"
-                    ),
+                    "cdiv(cdiv(max(E, 1), estimate.part24_row_2) * estimate.part24_row_2, estimate.part26_row_2)",
                 ),
                 (
                     "estimate.part28_row_2",
                     (
-                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part24_row_2,"
-                        " next_power_of_2(D) * next_power_of_2(E))))"
+                        "min(next_power_of_2(D), cdiv(config.warps_2 * gpu.warp_size * estimate.part25_row_2,"
+                        " next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part29_row_2",
                     (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part24_row_2,"
-                        " tile.h_2 * next_power_of_2(D) * next_power_of_2(E))))"
+                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part25_row_2,"
+                        " next_power_of_2(D) * next_power_of_2(E))))"
                     ),
                 ),
                 (
                     "estimate.part30_row_2",
                     (
-                        "estimate.part26_row_2 * cdiv(next_power_of_2(D), estimate.part27_row_2) *"
-                        " estimate.part28_row_2 * estimate.part29_row_2"
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part25_row_2,"
+                        " tile.h_2 * next_power_of_2(D) * next_power_of_2(E))))"
                     ),
                 ),
                 (
                     "estimate.part31_row_2",
+                    (
+                        "estimate.part27_row_2 * cdiv(next_power_of_2(D), estimate.part28_row_2) *"
+                        " estimate.part29_row_2 * estimate.part30_row_2"
+                    ),
+                ),
+                (
+                    "estimate.part32_row_2",
                     (
                         "max(min(min(estimate.part19_row_2 if gcd(16, stride2.do, stride1.do) < 16"
                         " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1"
@@ -9231,11 +5613,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part32_row_2",
-                    "float(estimate.part26_row_2 * estimate.part28_row_2 * estimate.part29_row_2)",
+                    "estimate.part33_row_2",
+                    "float(estimate.part27_row_2 * estimate.part29_row_2 * estimate.part30_row_2)",
                 ),
                 (
-                    "estimate.part33_row_2",
+                    "estimate.part34_row_2",
                     (
                         "max(min(min(1 if gcd(16, stride2.q, stride1.q) < 16"
                         " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
@@ -9247,11 +5629,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part34_row_2",
-                    "cdiv(next_power_of_2(D), estimate.part27_row_2) * estimate.part28_row_2 * estimate.part29_row_2",
+                    "estimate.part35_row_2",
+                    "cdiv(next_power_of_2(D), estimate.part28_row_2) * estimate.part29_row_2 * estimate.part30_row_2",
                 ),
                 (
-                    "estimate.part35_row_2",
+                    "estimate.part36_row_2",
                     (
                         "max(min(min(estimate.part19_row_2 if gcd(16, stride2.v, stride1.v) < 16"
                         " else gcd(16, stride2.v, stride1.v), 16, 16 // bytes_of(T)) if stride3.v == 1"
@@ -9265,7 +5647,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part36_row_2",
+                    "estimate.part37_row_2",
                     (
                         "max(min(min(estimate.part19_row_2 if gcd(16, stride2.readout_3, stride1.readout_3) < 16"
                         " else gcd(16, stride2.readout_3, stride1.readout_3), 16, 4) if stride3.readout_3 == 1"
@@ -9279,7 +5661,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part37_row_2",
+                    "estimate.part38_row_2",
                     (
                         "max(min(min(estimate.part19_row_2 if gcd(16, stride2.dchange, stride1.dchange) < 16"
                         " else gcd(16, stride2.dchange, stride1.dchange), 16, 4) if stride3.dchange == 1"
@@ -9293,7 +5675,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part38_row_2",
+                    "estimate.part39_row_2",
                     (
                         "max(min(min(1 if gcd(16, stride2.g, stride1.g) < 16"
                         " else gcd(16, stride2.g, stride1.g), 16, 4) if stride3.g == 1 else 1, tile.t_2),"
@@ -9303,26 +5685,26 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride3.g, stride2.g, D), 16, 4) if stride1.g == 1 else 1, next_power_of_2(D)))"
                     ),
                 ),
-                ("estimate.part39_row_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, H)"),
-                ("estimate.part40_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
-                ("estimate.part41_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
+                ("estimate.part40_row_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, H)"),
+                ("estimate.part41_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
+                ("estimate.part42_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
                 (
-                    "estimate.part42_row_2",
+                    "estimate.part43_row_2",
                     (
                         "max(min(min(estimate.part19_row_2"
                         " if gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps) < 16"
                         " else gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps), gcd(16, 1), 4)"
                         " if stride4.s_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part19_row_2 if estimate.part39_row_2 < 16"
-                        " else estimate.part39_row_2, 16, 4) if stride3.s_steps == 1 else 1, tile.h_2),"
                         " min(min(estimate.part19_row_2 if estimate.part40_row_2 < 16"
-                        " else estimate.part40_row_2, 16, 4) if stride2.s_steps == 1 else 1, next_power_of_2(D)),"
+                        " else estimate.part40_row_2, 16, 4) if stride3.s_steps == 1 else 1, tile.h_2),"
                         " min(min(estimate.part19_row_2 if estimate.part41_row_2 < 16"
-                        " else estimate.part41_row_2, 16, 4) if stride1.s_steps == 1 else 1, next_power_of_2(E)))"
+                        " else estimate.part41_row_2, 16, 4) if stride2.s_steps == 1 else 1, next_power_of_2(D)),"
+                        " min(min(estimate.part19_row_2 if estimate.part42_row_2 < 16"
+                        " else estimate.part42_row_2, 16, 4) if stride1.s_steps == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
-                    "estimate.part43_row_2",
+                    "estimate.part44_row_2",
                     (
                         "max(min(min(1 if gcd(16, stride1.beta) < 16"
                         " else gcd(16, stride1.beta), 16, 16 // bytes_of(U)) if stride2.beta == 1 else 1, tile.t_2),"
@@ -9331,7 +5713,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part44_row_2",
+                    "estimate.part45_row_2",
                     (
                         "max(min(min(1 if gcd(16, stride2.k, stride1.k) < 16"
                         " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
@@ -9343,35 +5725,35 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part45_row_2",
+                    "estimate.part46_row_2",
                     (
                         "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
                         " (0.0 + (1.0 if estimate.part23_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part30_row_2) + (float(bytes_of(T)) / 4.0 if estimate.part31_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part32_row_2 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part33_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part34_row_2) + (float(bytes_of(T)) / 4.0 if estimate.part35_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part32_row_2 +"
-                        " (1.0 if estimate.part36_row_2 > 1 else fitted.nest_scalar_registers) * estimate.part32_row_2"
-                        " + (1.0 if estimate.part37_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part32_row_2 + (1.0 if estimate.part38_row_2 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part34_row_2) +"
-                        " (1.0 if estimate.part42_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part30_row_2) + (float(bytes_of(U)) / 4.0 if estimate.part43_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part28_row_2 * estimate.part29_row_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part44_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part34_row_2) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part30_row_2, estimate.part26_row_2 * estimate.part28_row_2 *"
-                        " estimate.part29_row_2, estimate.part34_row_2, estimate.part28_row_2 *"
-                        " estimate.part29_row_2)))"
+                        " float(estimate.part31_row_2) + (float(bytes_of(T)) / 4.0 if estimate.part32_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part33_row_2 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part34_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part35_row_2) + (float(bytes_of(T)) / 4.0 if estimate.part36_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part33_row_2 +"
+                        " (1.0 if estimate.part37_row_2 > 1 else fitted.nest_scalar_registers) * estimate.part33_row_2"
+                        " + (1.0 if estimate.part38_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part33_row_2 + (1.0 if estimate.part39_row_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part35_row_2) +"
+                        " (1.0 if estimate.part43_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part31_row_2) + (float(bytes_of(U)) / 4.0 if estimate.part44_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part29_row_2 * estimate.part30_row_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part45_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part35_row_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part31_row_2, estimate.part27_row_2 * estimate.part29_row_2 *"
+                        " estimate.part30_row_2, estimate.part35_row_2, estimate.part29_row_2 *"
+                        " estimate.part30_row_2)))"
                     ),
                 ),
                 (
-                    "estimate.part46_row_2",
-                    "min(min(estimate.part45_row_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                    "estimate.part47_row_2",
+                    "min(min(estimate.part46_row_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part47_row_2",
+                    "estimate.part48_row_2",
                     (
                         "(0.0 + float(estimate.part8_row_2) *"
                         " (0.0 + estimate.part13_row_2 * (1.0 + fitted.nest_load_run /"
@@ -9453,168 +5835,168 @@ DESCRIPTION = runtime.Description(
                         " (max(max(1.0, estimate.part12_row_2 if stride2.dbeta == 1 else 1.0), estimate.part10_row_2 *"
                         " (estimate.part12_row_2 if estimate.part10_row_2 >= float(stride2.dbeta) else 1.0)"
                         " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part45_row_2 - estimate.part46_row_2) *"
+                        " fitted.nest_spill_bytes * ((estimate.part46_row_2 - estimate.part47_row_2) *"
                         " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part8_row_2, 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part48_row_2",
-                    "float(cdiv(estimate.part7_row_2, gpu.sms)) * estimate.part47_row_2 / rate.clock",
-                ),
-                (
                     "estimate.part49_row_2",
-                    "cdiv(next_power_of_2(E) * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                    "float(cdiv(estimate.part7_row_2, gpu.sms)) * estimate.part48_row_2 / rate.clock",
                 ),
                 (
                     "estimate.part50_row_2",
-                    "cdiv(next_power_of_2(D) * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                    "cdiv(next_power_of_2(E) * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
                     "estimate.part51_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part34_row_2)",
+                    "cdiv(next_power_of_2(D) * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
-                ("estimate.part52_row_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part53_row_2",
+                    "estimate.part52_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part35_row_2)",
+                ),
+                ("estimate.part53_row_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part54_row_2",
                     (
                         "fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part28_row_2 * estimate.part29_row_2)"
+                        " float(estimate.part29_row_2 * estimate.part30_row_2)"
                     ),
                 ),
-                ("estimate.part54_row_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
-                ("estimate.part55_row_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)"),
-                ("estimate.part56_row_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                ("estimate.part55_row_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                ("estimate.part56_row_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)"),
+                ("estimate.part57_row_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
                 (
-                    "estimate.part57_row_2",
+                    "estimate.part58_row_2",
                     (
-                        "max(min(min(1 if estimate.part54_row_2 < 16"
-                        " else estimate.part54_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part55_row_2 < 16 else estimate.part55_row_2, 16, 16 // bytes_of(T))"
-                        " if stride2.dk == 1 else 1, tile.h_2),"
+                        "max(min(min(1 if estimate.part55_row_2 < 16"
+                        " else estimate.part55_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
                         " min(min(1 if estimate.part56_row_2 < 16 else estimate.part56_row_2, 16, 16 // bytes_of(T))"
+                        " if stride2.dk == 1 else 1, tile.h_2),"
+                        " min(min(1 if estimate.part57_row_2 < 16 else estimate.part57_row_2, 16, 16 // bytes_of(T))"
                         " if stride1.dk == 1 else 1, next_power_of_2(D)))"
                     ),
                 ),
-                ("estimate.part58_row_2", "gcd(16, stride2.dg if want_dg else 0, stride1.dg if want_dg else 0)"),
-                ("estimate.part59_row_2", "gcd(16, stride3.dg if want_dg else 0, stride1.dg if want_dg else 0, H)"),
-                ("estimate.part60_row_2", "gcd(16, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, D)"),
+                ("estimate.part59_row_2", "gcd(16, stride2.dg if want_dg else 0, stride1.dg if want_dg else 0)"),
+                ("estimate.part60_row_2", "gcd(16, stride3.dg if want_dg else 0, stride1.dg if want_dg else 0, H)"),
+                ("estimate.part61_row_2", "gcd(16, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, D)"),
                 (
-                    "estimate.part61_row_2",
+                    "estimate.part62_row_2",
                     (
-                        "max(min(min(1 if estimate.part58_row_2 < 16 else estimate.part58_row_2, 16, 4)"
+                        "max(min(min(1 if estimate.part59_row_2 < 16 else estimate.part59_row_2, 16, 4)"
                         " if stride3.dg == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part59_row_2 < 16 else estimate.part59_row_2, 16, 4)"
-                        " if stride2.dg == 1 else 1, tile.h_2),"
                         " min(min(1 if estimate.part60_row_2 < 16 else estimate.part60_row_2, 16, 4)"
+                        " if stride2.dg == 1 else 1, tile.h_2),"
+                        " min(min(1 if estimate.part61_row_2 < 16 else estimate.part61_row_2, 16, 4)"
                         " if stride1.dg == 1 else 1, next_power_of_2(D)))"
                     ),
                 ),
-                ("estimate.part62_row_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
-                ("estimate.part63_row_2", "gcd(16, stride2.dbeta if want_dbeta else 0, H)"),
+                ("estimate.part63_row_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
+                ("estimate.part64_row_2", "gcd(16, stride2.dbeta if want_dbeta else 0, H)"),
                 (
-                    "estimate.part64_row_2",
+                    "estimate.part65_row_2",
                     (
-                        "max(min(min(1 if estimate.part62_row_2 < 16"
-                        " else estimate.part62_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part63_row_2 < 16 else estimate.part63_row_2, 16, 16 // bytes_of(U))"
+                        "max(min(min(1 if estimate.part63_row_2 < 16"
+                        " else estimate.part63_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1 else 1, tile.t_2),"
+                        " min(min(1 if estimate.part64_row_2 < 16 else estimate.part64_row_2, 16, 16 // bytes_of(U))"
                         " if stride1.dbeta == 1 else 1, tile.h_2))"
                     ),
                 ),
                 (
-                    "estimate.part65_row_2",
-                    "min(next_power_of_2(D), cdiv(gpu.warp_size * estimate.part24_row_2, next_power_of_2(E)))",
-                ),
-                (
                     "estimate.part66_row_2",
-                    (
-                        "float(estimate.part28_row_2 * estimate.part29_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part65_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part27_row_2 > estimate.part65_row_2 else 0.0)) * 1.0"
-                    ),
+                    "min(next_power_of_2(D), cdiv(gpu.warp_size * estimate.part25_row_2, next_power_of_2(E)))",
                 ),
-                ("estimate.part67_row_2", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part24_row_2))"),
                 (
-                    "estimate.part68_row_2",
+                    "estimate.part67_row_2",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part67_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part25_row_2 > estimate.part67_row_2 else 0.0)"
+                        "float(estimate.part29_row_2 * estimate.part30_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part66_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part28_row_2 > estimate.part66_row_2 else 0.0)) * 1.0"
                     ),
                 ),
-                ("estimate.part69_row_2", "float(estimate.part34_row_2) * estimate.part68_row_2 * 1.0"),
-                ("estimate.part70_row_2", "config.stages_2 if estimate.part24_row_2 > 1 else 1"),
+                ("estimate.part68_row_2", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part25_row_2))"),
                 (
-                    "estimate.part71_row_2",
+                    "estimate.part69_row_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part8_row_2) *"
-                        " (fitted.nest_issue * float(estimate.part29_row_2 * 3 + estimate.part34_row_2 *"
-                        " ((5 if want_dk else 0) + (6 if want_dk and normalise else 0) +"
-                        " (1 if want_dk and E > 0 else 0) + 19 + (1 if normalise else 0) + (3 if want_dg else 0) +"
-                        " (1 if want_dg and normalise else 0)) + estimate.part28_row_2 * estimate.part29_row_2 *"
-                        " ((4 if want_dk and normalise else 0) + (16 if normalise else 0) + 4) + estimate.part30_row_2"
-                        " * ((6 if want_dk and E > 0 else 0) + 4 + (5 if want_dg else 0)) + estimate.part26_row_2 *"
-                        " estimate.part28_row_2 * estimate.part29_row_2 * 10) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part30_row_2, estimate.part23_row_2)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part26_row_2 * estimate.part28_row_2 *"
-                        " estimate.part29_row_2, estimate.part31_row_2)) +"
-                        " (0.0 if min(estimate.part31_row_2, estimate.part49_row_2) == estimate.part24_row_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part32_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part34_row_2, estimate.part33_row_2)) +"
-                        " (0.0 if min(estimate.part33_row_2, estimate.part50_row_2) == 0 else estimate.part51_row_2))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part26_row_2 * estimate.part28_row_2 *"
-                        " estimate.part29_row_2, estimate.part35_row_2)) +"
-                        " (0.0 if min(estimate.part35_row_2, estimate.part49_row_2) == estimate.part24_row_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part32_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part26_row_2 * estimate.part28_row_2 *"
-                        " estimate.part29_row_2, estimate.part36_row_2)) +"
-                        " (0.0 if min(estimate.part36_row_2, estimate.part49_row_2) == estimate.part24_row_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part32_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part26_row_2 * estimate.part28_row_2 *"
-                        " estimate.part29_row_2, estimate.part37_row_2)) +"
-                        " (0.0 if min(estimate.part37_row_2, estimate.part49_row_2) == estimate.part24_row_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part32_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part34_row_2, estimate.part38_row_2)) +"
-                        " (0.0 if min(estimate.part38_row_2, estimate.part50_row_2) == 0 else estimate.part51_row_2))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part30_row_2, estimate.part42_row_2)) +"
-                        " (0.0 if min(estimate.part42_row_2,"
-                        " cdiv(next_power_of_2(E) * next_power_of_2(D) * tile.h_2 * tile.t_2, config.warps_2 *"
-                        " gpu.warp_size)) == estimate.part24_row_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part30_row_2))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part28_row_2 * estimate.part29_row_2,"
-                        " estimate.part43_row_2)) + (0.0 if min(estimate.part43_row_2, estimate.part52_row_2) == 0"
-                        " else estimate.part53_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part34_row_2, estimate.part44_row_2)) +"
-                        " (0.0 if min(estimate.part44_row_2, estimate.part50_row_2) == 0 else estimate.part51_row_2))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part34_row_2, estimate.part57_row_2)) +"
-                        " (0.0 if min(estimate.part57_row_2, estimate.part50_row_2) == 0 else estimate.part51_row_2))"
-                        " / 1.0 if want_dk else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part34_row_2, estimate.part61_row_2)) +"
-                        " (0.0 if min(estimate.part61_row_2, estimate.part50_row_2) == 0 else estimate.part51_row_2))"
-                        " / 1.0 if want_dg else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part28_row_2 * estimate.part29_row_2, estimate.part64_row_2)) +"
-                        " (0.0 if min(estimate.part64_row_2, estimate.part52_row_2) == 0 else estimate.part53_row_2))"
-                        " / 1.0 if want_dbeta else 0.0)) +"
-                        " (0.0 + estimate.part66_row_2 + estimate.part69_row_2 + estimate.part66_row_2 +"
-                        " estimate.part66_row_2 + estimate.part69_row_2 +"
-                        " float(estimate.part28_row_2 * estimate.part29_row_2) * estimate.part68_row_2 * 1.0) +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 10.0 if estimate.part70_row_2 > 1"
-                        " else 0.0))) + 1.0 * (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
+                        "fitted.nest_shuffle * log2(float(estimate.part68_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part26_row_2 > estimate.part68_row_2 else 0.0)"
                     ),
                 ),
+                ("estimate.part70_row_2", "float(estimate.part35_row_2) * estimate.part69_row_2 * 1.0"),
+                ("estimate.part71_row_2", "config.stages_2 if estimate.part25_row_2 > 1 else 1"),
                 (
                     "estimate.part72_row_2",
                     (
-                        "float(cdiv(estimate.part7_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part71_row_2 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part8_row_2) *"
+                        " (fitted.nest_issue * float(estimate.part30_row_2 * 3 + estimate.part35_row_2 *"
+                        " ((5 if want_dk else 0) + (6 if want_dk and normalise else 0) +"
+                        " (1 if want_dk and E > 0 else 0) + 19 + (1 if normalise else 0) + (3 if want_dg else 0) +"
+                        " (1 if want_dg and normalise else 0)) + estimate.part29_row_2 * estimate.part30_row_2 *"
+                        " ((4 if want_dk and normalise else 0) + (16 if normalise else 0) + 4) + estimate.part31_row_2"
+                        " * ((6 if want_dk and E > 0 else 0) + 4 + (5 if want_dg else 0)) + estimate.part27_row_2 *"
+                        " estimate.part29_row_2 * estimate.part30_row_2 * 10) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part31_row_2, estimate.part23_row_2)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part27_row_2 * estimate.part29_row_2 *"
+                        " estimate.part30_row_2, estimate.part32_row_2)) +"
+                        " (0.0 if min(estimate.part32_row_2, estimate.part50_row_2) == estimate.part25_row_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part33_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part35_row_2, estimate.part34_row_2)) +"
+                        " (0.0 if min(estimate.part34_row_2, estimate.part51_row_2) == 0 else estimate.part52_row_2))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part27_row_2 * estimate.part29_row_2 *"
+                        " estimate.part30_row_2, estimate.part36_row_2)) +"
+                        " (0.0 if min(estimate.part36_row_2, estimate.part50_row_2) == estimate.part25_row_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part33_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part27_row_2 * estimate.part29_row_2 *"
+                        " estimate.part30_row_2, estimate.part37_row_2)) +"
+                        " (0.0 if min(estimate.part37_row_2, estimate.part50_row_2) == estimate.part25_row_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part33_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part27_row_2 * estimate.part29_row_2 *"
+                        " estimate.part30_row_2, estimate.part38_row_2)) +"
+                        " (0.0 if min(estimate.part38_row_2, estimate.part50_row_2) == estimate.part25_row_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part33_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part35_row_2, estimate.part39_row_2)) +"
+                        " (0.0 if min(estimate.part39_row_2, estimate.part51_row_2) == 0 else estimate.part52_row_2))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part31_row_2, estimate.part43_row_2)) +"
+                        " (0.0 if min(estimate.part43_row_2,"
+                        " cdiv(next_power_of_2(E) * next_power_of_2(D) * tile.h_2 * tile.t_2, config.warps_2 *"
+                        " gpu.warp_size)) == estimate.part25_row_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part31_row_2))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part29_row_2 * estimate.part30_row_2,"
+                        " estimate.part44_row_2)) + (0.0 if min(estimate.part44_row_2, estimate.part53_row_2) == 0"
+                        " else estimate.part54_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part35_row_2, estimate.part45_row_2)) +"
+                        " (0.0 if min(estimate.part45_row_2, estimate.part51_row_2) == 0 else estimate.part52_row_2))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part35_row_2, estimate.part58_row_2)) +"
+                        " (0.0 if min(estimate.part58_row_2, estimate.part51_row_2) == 0 else estimate.part52_row_2))"
+                        " / 1.0 if want_dk else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part35_row_2, estimate.part62_row_2)) +"
+                        " (0.0 if min(estimate.part62_row_2, estimate.part51_row_2) == 0 else estimate.part52_row_2))"
+                        " / 1.0 if want_dg else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part29_row_2 * estimate.part30_row_2, estimate.part65_row_2)) +"
+                        " (0.0 if min(estimate.part65_row_2, estimate.part53_row_2) == 0 else estimate.part54_row_2))"
+                        " / 1.0 if want_dbeta else 0.0)) +"
+                        " (0.0 + estimate.part67_row_2 + estimate.part70_row_2 + estimate.part67_row_2 +"
+                        " estimate.part67_row_2 + estimate.part70_row_2 +"
+                        " float(estimate.part29_row_2 * estimate.part30_row_2) * estimate.part69_row_2 * 1.0) +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 10.0 if estimate.part71_row_2 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part73_row_2",
                     (
+                        "float(cdiv(estimate.part7_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part72_row_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part74_row_2",
+                    (
                         "max(float(cdiv(estimate.part7_row_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part46_row_2, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part47_row_2, rate.threads) /"
                         " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part70_row_2 - 1) *"
+                        " max(max(float(estimate.part71_row_2 - 1) *"
                         " (0.0 + estimate.part13_row_2 + estimate.part14_row_2 + estimate.part15_row_2 *"
                         " float(bytes_of(T)) + estimate.part14_row_2 + estimate.part16_row_2 + estimate.part16_row_2 +"
                         " estimate.part15_row_2 * 4.0 + estimate.part13_row_2 + estimate.part17_row_2 +"
@@ -9623,14 +6005,14 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part74_row_2",
+                    "estimate.part75_row_2",
                     (
                         "0.0 + float(estimate.part8_row_2) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part70_row_2 - 1)))) + 1.0 *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part71_row_2 - 1)))) + 1.0 *"
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                ("estimate.part75_row_2", "float(estimate.part7_row_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part76_row_2", "float(estimate.part7_row_2) * fitted.nest_dispatch / rate.clock"),
                 ("launch.elements_looped_2", "tile.t_2 * tile.h_2 * tile.d_2 * tile.e_2"),
                 ("estimate.part0_looped_2", "min(H * D * N, N * H * D)"),
                 (
@@ -10564,12 +6946,24 @@ DESCRIPTION = runtime.Description(
                             " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), E)"
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
-                            "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E)"
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "config.overlap_2",
                         "cdiv(next_power_of_2(E), 16)",
@@ -10671,12 +7065,24 @@ DESCRIPTION = runtime.Description(
                             " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), E)"
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
-                            "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E)"
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "config.overlap_2",
                         "tile.t_2",

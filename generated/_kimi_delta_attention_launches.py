@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="kimi_delta_attention",
-    digest="db9a52673a9d",
+    digest="b0a9229bd1d9",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -52,13 +52,14 @@ DESCRIPTION = runtime.Description(
                     ("dq", "want_dq"), ("dk", "want_dk"), ("dv", "want_dv"), ("dg", "want_dg"), ("dbeta", "want_dbeta"),
                     ("dfirst", "want_dfirst"),
                 ),
+                read_for=(("v", ("dq", "dk", "dg", "dbeta")), ("first", ("dq", "dk", "dg", "dbeta"))),
             ),
         ),
     ),
     variants=(
         runtime.Variant(
             name="chunked",
-            digest="9f60f7253695",
+            digest="cd246e7b6a59",
             applies="max(next_power_of_2(D), 16) <= 256",
             preferred="max(cdiv(N, max(B, 1)), 0) >= 8",
             knobs=(
@@ -201,14 +202,31 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.e, E)",
                         "max(next_power_of_2(D), 16)",
                         (
-                            "divides(cdiv(D, cdiv(max(next_power_of_2(D), 16), 8)) *"
-                            " cdiv(max(next_power_of_2(D), 16), 8) if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else max(next_power_of_2(D), 16), D)"
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
                         ),
                         (
-                            "cdiv(D, cdiv(max(next_power_of_2(D), 16), 8)) * cdiv(max(next_power_of_2(D), 16), 8)"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D)"
-                            " else max(next_power_of_2(D), 16)"
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
                         ),
                         "tile.t",
                         "dtype(T)",
@@ -227,7 +245,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="chunked_staged",
-            digest="cc20b80e7460",
+            digest="40721f1c210d",
             applies="max(next_power_of_2(D), 16) <= 256",
             preferred="max(cdiv(N, max(B, 1)), 0) >= 8",
             knobs=(
@@ -446,14 +464,31 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "max(next_power_of_2(D), 16)",
                         (
-                            "divides(cdiv(D, cdiv(max(next_power_of_2(D), 16), 8)) *"
-                            " cdiv(max(next_power_of_2(D), 16), 8) if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else max(next_power_of_2(D), 16), D)"
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
                         ),
                         (
-                            "cdiv(D, cdiv(max(next_power_of_2(D), 16), 8)) * cdiv(max(next_power_of_2(D), 16), 8)"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D)"
-                            " else max(next_power_of_2(D), 16)"
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
                         ),
                         "config.overlap",
                         "tile.t",
@@ -491,14 +526,31 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.e, E)",
                         "max(next_power_of_2(D), 16)",
                         (
-                            "divides(cdiv(D, cdiv(max(next_power_of_2(D), 16), 8)) *"
-                            " cdiv(max(next_power_of_2(D), 16), 8) if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else max(next_power_of_2(D), 16), D)"
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
                         ),
                         (
-                            "cdiv(D, cdiv(max(next_power_of_2(D), 16), 8)) * cdiv(max(next_power_of_2(D), 16), 8)"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D)"
-                            " else max(next_power_of_2(D), 16)"
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
                         ),
                         "tile.t",
                         "dtype(T)",
@@ -517,7 +569,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="loop",
-            digest="84489163c564",
+            digest="4417294ba26b",
             applies="next_power_of_2(D) <= 32768",
             preferred="True",
             knobs=(
@@ -644,12 +696,24 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.e, E)",
                         "next_power_of_2(D)",
                         (
-                            "divides(cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                            " if next_power_of_2(D) >= 1024 and divides(64, D) else next_power_of_2(D), D)"
+                            "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)), D)"
                         ),
                         (
-                            "cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                            " if next_power_of_2(D) >= 1024 and divides(64, D) else next_power_of_2(D)"
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)) -"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
                         ),
                         "dtype(T)",
                         "given.first",

@@ -302,10 +302,10 @@ def kv_write_row(
     slot_stride_0,
     g_tiles, D, E, N, G, P,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, USED_E: tl.constexpr,
-    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, D_SECTORS: tl.constexpr, HAS_K_SCALE: tl.constexpr,
-    E_SECTORS: tl.constexpr, HAS_V_SCALE: tl.constexpr, EVICT: tl.constexpr, S: tl.constexpr, C: tl.constexpr,
-    EVICT_STORES: tl.constexpr, HAS_CHECK: tl.constexpr,
+    EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr,
+    D_SECTORS: tl.constexpr, HAS_K_SCALE: tl.constexpr, E_SECTORS: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    EVICT: tl.constexpr, S: tl.constexpr, C: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_CHECK: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes kc, vc."""
     pid = tl.program_id(0).to(INT)
@@ -316,9 +316,9 @@ def kv_write_row(
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < G
     d = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-    d_mask = ((d < kl.multiple_of(D, ALIGN)) | EVEN_D) & (d < USED_D)
+    d_mask = ((d < kl.multiple_of(D, ALIGN)) | EVEN_D | (d < FULL_D)) & (d < USED_D)
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E) & (e < USED_E)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
             slot_ptrs = slot_ptr + t * slot_stride_0
@@ -449,4 +449,4 @@ def kv_write_looped(
         )
 
 
-KERNEL = runtime.Kernel(kv_write, DESCRIPTION, digest="9173d12b81ad")
+KERNEL = runtime.Kernel(kv_write, DESCRIPTION, digest="e223a546a376")

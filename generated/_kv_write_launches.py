@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="kv_write",
-    digest="9173d12b81ad",
+    digest="e223a546a376",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split_flat",
-            digest="a09e29e35e0b",
+            digest="c83d581780e7",
             applies=(
                 "(stride2.k == stride1.k * D or G == 1) and (stride2.kc == stride1.kc * D or G == 1)"
                 " and (stride2.v == stride1.v * E or G == 1) and (stride2.vc == stride1.vc * E or G == 1)"
@@ -42,7 +42,15 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "fit(G * D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)), 64) if stride1.k > 1"
-                            " or 4 * G * D < 3 * fit(G * D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)))) *"
+                            " or 5 * G * D < 4 * fit(G * D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)))) *"
+                            " cdiv(G * D, fit(G * D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))))"
+                        ),
+                        (
+                            "fit(G * D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)), 64"
+                            " if 8 * G * D >= 448 * cdiv(G * D, 64) else 32 if 8 * G * D >= 224 * cdiv(G * D, 32)"
+                            " else 16) if 5 * G * D < 4 * fit(G * D,"
+                            " min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)))) *"
                             " cdiv(G * D, fit(G * D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))))"
                         ),
@@ -77,22 +85,22 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + float(N * 8) + float(min(N * G * D, N * G * D) * 2) + (float(4) if given.k_scale else 0.0) +"
-                " (0.0 + float(min(N * G * D, P * S * G * D) * bytes_of(C)))) / rate.memory, estimate.part21,"
-                " estimate.part26, (estimate.part28 *"
-                " (estimate.part30 + estimate.part25 * estimate.part31 + estimate.part20) +"
-                " max(estimate.part28 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part32) + fitted.nest_not_overlapped *"
-                " (estimate.part21 + estimate.part26 + estimate.part32)) +"
+                " (0.0 + float(min(N * G * D, P * S * G * D) * bytes_of(C)))) / rate.memory, estimate.part20,"
+                " estimate.part25, (estimate.part27 *"
+                " (estimate.part29 + estimate.part24 * estimate.part30 + estimate.part19) +"
+                " max(estimate.part27 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part31) + fitted.nest_not_overlapped *"
+                " (estimate.part20 + estimate.part25 + estimate.part31)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + float(N * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(float(N * 8), 1.0), 0.0) +"
                 " float(min(N * G * E, N * G * E) * 2) + (float(4) if given.v_scale else 0.0) +"
-                " (0.0 + float(min(N * G * E, P * S * G * E) * bytes_of(C)))) / rate.memory, estimate.part46,"
-                " estimate.part50, (estimate.part51 *"
-                " (estimate.part30 + estimate.part49 * estimate.part31 + estimate.part45) +"
-                " max(estimate.part51 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part52) + fitted.nest_not_overlapped *"
-                " (estimate.part46 + estimate.part50 + estimate.part52))"
+                " (0.0 + float(min(N * G * E, P * S * G * E) * bytes_of(C)))) / rate.memory, estimate.part44,"
+                " estimate.part48, (estimate.part49 *"
+                " (estimate.part29 + estimate.part47 * estimate.part30 + estimate.part43) +"
+                " max(estimate.part49 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part50) + fitted.nest_not_overlapped *"
+                " (estimate.part44 + estimate.part48 + estimate.part50))"
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.g_d, tile.t * tile.g_e)"),
@@ -123,51 +131,50 @@ DESCRIPTION = runtime.Description(
                     "min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.slot == 1 else 1, tile.t)",
                 ),
                 ("estimate.part10", "2.0 if estimate.part9 > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part11", "gcd(16, G * D, stride3.k, stride4.kc, stride3.kc)"),
                 (
-                    "estimate.part12",
+                    "estimate.part11",
                     (
                         "max(1 if estimate.part1 > 1 else 0 if stride1.k == 1 and stride1.kc == 1 and G * D > 0"
-                        " and G * D % 2 == 1 else estimate.part11 if estimate.part11 < 16 else 1, 1)"
+                        " and G * D % 2 == 1 else gcd(16, G * D, stride3.k, stride4.kc, stride3.kc), 1)"
                     ),
                 ),
-                ("estimate.part13", "gcd(16, stride3.k, G * D)"),
+                ("estimate.part12", "gcd(16, stride3.k, G * D)"),
                 (
-                    "estimate.part14",
+                    "estimate.part13",
                     (
-                        "max(min(min(estimate.part12 if gcd(16, stride1.k, N) < 16 else gcd(16, stride1.k, N), 16, 8)"
+                        "max(min(min(estimate.part11 if gcd(16, stride1.k, N) < 16 else gcd(16, stride1.k, N), 16, 8)"
                         " if stride3.k == 1 else 1, tile.t),"
-                        " min(min(estimate.part12 if estimate.part13 < 16 else estimate.part13, 16, 8)"
+                        " min(min(estimate.part11 if estimate.part12 < 16 else estimate.part12, 16, 8)"
                         " if stride1.k == 1 else 1, tile.g_d), min(estimate.part1, 8))"
                     ),
                 ),
                 (
+                    "estimate.part14",
+                    "max(min(estimate.part13, tile.t * tile.g_d // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
                     "estimate.part15",
-                    "max(min(estimate.part14, tile.t * tile.g_d // (config.warps * gpu.warp_size)), 1)",
+                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.g_d)))",
                 ),
                 (
                     "estimate.part16",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.g_d)))",
+                    (
+                        "cdiv(tile.g_d, min(config.warps * gpu.warp_size, cdiv(tile.g_d, estimate.part14))) *"
+                        " estimate.part15"
+                    ),
                 ),
                 (
                     "estimate.part17",
                     (
-                        "cdiv(tile.g_d, min(config.warps * gpu.warp_size, cdiv(tile.g_d, estimate.part15))) *"
-                        " estimate.part16"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "16.0 + (0.0 + estimate.part10 * float(estimate.part16) +"
-                        " (0.5 if estimate.part14 > 1 else fitted.nest_scalar_registers) * float(estimate.part17) +"
+                        "16.0 + (0.0 + estimate.part10 * float(estimate.part15) +"
+                        " (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) * float(estimate.part16) +"
                         " (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part16, estimate.part17, 1))) + 1.0"
+                        " * float(max(estimate.part15, estimate.part16, 1))) + 1.0"
                     ),
                 ),
-                ("estimate.part19", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part18", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part20",
+                    "estimate.part19",
                     (
                         "(0.0 + 1.0 * (estimate.part4 + estimate.part6 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride3.k == 1 else 1.0),"
@@ -176,171 +183,170 @@ DESCRIPTION = runtime.Description(
                         " estimate.part3 * float(bytes_of(C)) *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5 if stride1.kc == 1 else 1.0) *"
                         " float(bytes_of(C))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18 - min(min(estimate.part18, 255.0), estimate.part19)) *"
+                        " ((estimate.part17 - min(min(estimate.part17, 255.0), estimate.part18)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part21", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part20 / rate.clock"),
-                ("estimate.part22", "min(estimate.part9, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part23", "gcd(16, stride4.kc, stride3.kc, G * D)"),
+                ("estimate.part20", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part19 / rate.clock"),
+                ("estimate.part21", "min(estimate.part9, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part22", "gcd(16, stride4.kc, stride3.kc, G * D)"),
+                (
+                    "estimate.part23",
+                    (
+                        "min(min(estimate.part11 if estimate.part22 < 16 else estimate.part22, 16, 16 // bytes_of(C))"
+                        " if stride1.kc == 1 else 1, tile.g_d)"
+                    ),
+                ),
                 (
                     "estimate.part24",
                     (
-                        "min(min(estimate.part12 if estimate.part23 < 16 else estimate.part23, 16, 16 // bytes_of(C))"
-                        " if stride1.kc == 1 else 1, tile.g_d)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part15 * 42 + 1 + estimate.part16 *"
+                        " (2 + (12 if given.k_scale else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15, estimate.part9)) +"
+                        " (0.0 if estimate.part21 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part15))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part13)) +"
+                        " (fitted.nest_peeled * float(estimate.part16) if estimate.part1 > 1 else 0.0)) / 1.0 +"
+                        " (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part23)) +"
+                        " (0.0 if min(estimate.part23, cdiv(tile.g_d * tile.t, config.warps * gpu.warp_size)) =="
+                        " estimate.part14 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part16))) / 1.0) + 0.0 + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part25",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part16 * 42 + 1 + estimate.part17 *"
-                        " (2 + (12 if given.k_scale else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part9)) +"
-                        " (0.0 if estimate.part22 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part16))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17, estimate.part14)) +"
-                        " (fitted.nest_peeled * float(estimate.part17) if estimate.part1 > 1 else 0.0)) / 1.0 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(tile.g_d * tile.t, config.warps * gpu.warp_size)) =="
-                        " estimate.part15 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part17))) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part24 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part27", "0.0 + 1.0 * estimate.part3 * 8.0"),
+                ("estimate.part26", "0.0 + 1.0 * estimate.part3 * 8.0"),
                 (
-                    "estimate.part28",
+                    "estimate.part27",
                     (
                         "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part18, 255.0), estimate.part19),"
+                        " max(min(min(min(rate.registers / min(min(estimate.part17, 255.0), estimate.part18),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part27 + estimate.part6 + (4.0 if given.k_scale else 0.0)), 1.0)),"
+                        " max(0.0 * (estimate.part26 + estimate.part6 + (4.0 if given.k_scale else 0.0)), 1.0)),"
                         " 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part29", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part30", "estimate.part29 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"),
-                ("estimate.part31", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part32", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part28", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part29", "estimate.part28 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"),
+                ("estimate.part30", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part31", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
                 (
-                    "estimate.part33",
+                    "estimate.part32",
                     (
                         "8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0 and stride1.v == 1"
                         " and aligned.v > 0 and stride3.v >= 0 else 1"
                     ),
                 ),
-                ("estimate.part34", "tiles(N, tile.t) * tiles(G * E + (estimate.part33 - 1), tile.g_e)"),
-                ("estimate.part35", "float(max(G * E, 1)) / float(cdiv(max(G * E, 1), tile.g_e))"),
-                ("estimate.part36", "1.0 * estimate.part35 * estimate.part3 * 2.0"),
-                ("estimate.part37", "gcd(16, G * E, stride3.v, stride4.vc, stride3.vc)"),
+                ("estimate.part33", "tiles(N, tile.t) * tiles(G * E + (estimate.part32 - 1), tile.g_e)"),
+                ("estimate.part34", "float(max(G * E, 1)) / float(cdiv(max(G * E, 1), tile.g_e))"),
+                ("estimate.part35", "1.0 * estimate.part34 * estimate.part3 * 2.0"),
+                (
+                    "estimate.part36",
+                    (
+                        "max(1 if estimate.part32 > 1 else 0 if stride1.v == 1 and stride1.vc == 1 and G * E > 0"
+                        " and G * E % 2 == 1 else gcd(16, G * E, stride3.v, stride4.vc, stride3.vc), 1)"
+                    ),
+                ),
+                ("estimate.part37", "gcd(16, stride3.v, G * E)"),
                 (
                     "estimate.part38",
                     (
-                        "max(1 if estimate.part33 > 1 else 0 if stride1.v == 1 and stride1.vc == 1 and G * E > 0"
-                        " and G * E % 2 == 1 else estimate.part37 if estimate.part37 < 16 else 1, 1)"
+                        "max(min(min(estimate.part36 if gcd(16, stride1.v, N) < 16 else gcd(16, stride1.v, N), 16, 8)"
+                        " if stride3.v == 1 else 1, tile.t),"
+                        " min(min(estimate.part36 if estimate.part37 < 16 else estimate.part37, 16, 8)"
+                        " if stride1.v == 1 else 1, tile.g_e), min(estimate.part32, 8))"
                     ),
                 ),
-                ("estimate.part39", "gcd(16, stride3.v, G * E)"),
+                (
+                    "estimate.part39",
+                    "max(min(estimate.part38, tile.t * tile.g_e // (config.warps * gpu.warp_size)), 1)",
+                ),
                 (
                     "estimate.part40",
-                    (
-                        "max(min(min(estimate.part38 if gcd(16, stride1.v, N) < 16 else gcd(16, stride1.v, N), 16, 8)"
-                        " if stride3.v == 1 else 1, tile.t),"
-                        " min(min(estimate.part38 if estimate.part39 < 16 else estimate.part39, 16, 8)"
-                        " if stride1.v == 1 else 1, tile.g_e), min(estimate.part33, 8))"
-                    ),
+                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part39, tile.g_e)))",
                 ),
                 (
                     "estimate.part41",
-                    "max(min(estimate.part40, tile.t * tile.g_e // (config.warps * gpu.warp_size)), 1)",
+                    (
+                        "cdiv(tile.g_e, min(config.warps * gpu.warp_size, cdiv(tile.g_e, estimate.part39))) *"
+                        " estimate.part40"
+                    ),
                 ),
                 (
                     "estimate.part42",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part41, tile.g_e)))",
+                    (
+                        "16.0 + (0.0 + estimate.part10 * float(estimate.part40) +"
+                        " (0.5 if estimate.part38 > 1 else fitted.nest_scalar_registers) * float(estimate.part41) +"
+                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
+                        " * float(max(estimate.part40, estimate.part41, 1))) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part43",
                     (
-                        "cdiv(tile.g_e, min(config.warps * gpu.warp_size, cdiv(tile.g_e, estimate.part41))) *"
-                        " estimate.part42"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "16.0 + (0.0 + estimate.part10 * float(estimate.part42) +"
-                        " (0.5 if estimate.part40 > 1 else fitted.nest_scalar_registers) * float(estimate.part43) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part42, estimate.part43, 1))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "(0.0 + 1.0 * (estimate.part4 + estimate.part36 *"
+                        "(0.0 + 1.0 * (estimate.part4 + estimate.part35 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride3.v == 1 else 1.0),"
-                        " estimate.part35 if stride1.v == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
-                        " (estimate.part7 if given.v_scale else 0.0) * estimate.part8 / 1.0 + 1.0 * estimate.part35 *"
+                        " estimate.part34 if stride1.v == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
+                        " (estimate.part7 if given.v_scale else 0.0) * estimate.part8 / 1.0 + 1.0 * estimate.part34 *"
                         " estimate.part3 * float(bytes_of(C)) *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part35 if stride1.vc == 1 else 1.0) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part34 if stride1.vc == 1 else 1.0) *"
                         " float(bytes_of(C))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part44 - min(min(estimate.part44, 255.0), estimate.part19)) *"
+                        " ((estimate.part42 - min(min(estimate.part42, 255.0), estimate.part18)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part46", "float(cdiv(estimate.part34, gpu.sms)) * estimate.part45 / rate.clock"),
-                ("estimate.part47", "gcd(16, stride4.vc, stride3.vc, G * E)"),
+                ("estimate.part44", "float(cdiv(estimate.part33, gpu.sms)) * estimate.part43 / rate.clock"),
+                ("estimate.part45", "gcd(16, stride4.vc, stride3.vc, G * E)"),
+                (
+                    "estimate.part46",
+                    (
+                        "min(min(estimate.part36 if estimate.part45 < 16 else estimate.part45, 16, 16 // bytes_of(C))"
+                        " if stride1.vc == 1 else 1, tile.g_e)"
+                    ),
+                ),
+                (
+                    "estimate.part47",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part40 * 42 + 1 + estimate.part41 *"
+                        " (2 + (12 if given.v_scale else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part40, estimate.part9)) +"
+                        " (0.0 if estimate.part21 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part40))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part41, estimate.part38)) +"
+                        " (fitted.nest_peeled * float(estimate.part41) if estimate.part32 > 1 else 0.0)) / 1.0 +"
+                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part41, estimate.part46)) +"
+                        " (0.0 if min(estimate.part46, cdiv(tile.g_e * tile.t, config.warps * gpu.warp_size)) =="
+                        " estimate.part39 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part41))) / 1.0) + 0.0 + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part48",
                     (
-                        "min(min(estimate.part38 if estimate.part47 < 16 else estimate.part47, 16, 16 // bytes_of(C))"
-                        " if stride1.vc == 1 else 1, tile.g_e)"
+                        "float(cdiv(estimate.part33, gpu.sms) * config.warps * gpu.warp_size) * estimate.part47 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part49",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part42 * 42 + 1 + estimate.part43 *"
-                        " (2 + (12 if given.v_scale else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part42, estimate.part9)) +"
-                        " (0.0 if estimate.part22 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part42))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part43, estimate.part40)) +"
-                        " (fitted.nest_peeled * float(estimate.part43) if estimate.part33 > 1 else 0.0)) / 1.0 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part43, estimate.part48)) +"
-                        " (0.0 if min(estimate.part48, cdiv(tile.g_e * tile.t, config.warps * gpu.warp_size)) =="
-                        " estimate.part41 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part43))) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "float(cdiv(estimate.part34, gpu.sms) * config.warps * gpu.warp_size) * estimate.part49 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "max(float(cdiv(estimate.part34, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part44, 255.0), estimate.part19),"
+                        "max(float(cdiv(estimate.part33, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part42, 255.0), estimate.part18),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part27 + estimate.part36 + (4.0 if given.v_scale else 0.0)), 1.0)),"
+                        " max(0.0 * (estimate.part26 + estimate.part35 + (4.0 if given.v_scale else 0.0)), 1.0)),"
                         " 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part52", "float(estimate.part34) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part50", "float(estimate.part33) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
@@ -422,7 +428,6 @@ DESCRIPTION = runtime.Description(
                             " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 else 1) > 1 else 0"
                             " if stride1.k == 1 and stride1.kc == 1 and G * D > 0 and G * D % 2 == 1"
                             " else gcd(16, G * D, stride3.k, stride4.kc, stride3.kc)"
-                            " if gcd(16, G * D, stride3.k, stride4.kc, stride3.kc) < 16 else 1"
                         ),
                         "divides(tile.g_d, G * D)",
                         "gpu.sms * (64 // config.warps)",
@@ -437,7 +442,6 @@ DESCRIPTION = runtime.Description(
                             " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 else 1) > 1 else 0"
                             " if stride1.k == 1 and stride1.kc == 1 and G * D > 0 and G * D % 2 == 1"
                             " else gcd(16, G * D, stride3.k, stride4.kc, stride3.kc)"
-                            " if gcd(16, G * D, stride3.k, stride4.kc, stride3.kc) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(C)",
@@ -480,7 +484,6 @@ DESCRIPTION = runtime.Description(
                             " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 else 1) > 1 else 0"
                             " if stride1.v == 1 and stride1.vc == 1 and G * E > 0 and G * E % 2 == 1"
                             " else gcd(16, G * E, stride3.v, stride4.vc, stride3.vc)"
-                            " if gcd(16, G * E, stride3.v, stride4.vc, stride3.vc) < 16 else 1"
                         ),
                         "divides(tile.g_e, G * E)",
                         "config.overlap",
@@ -496,7 +499,6 @@ DESCRIPTION = runtime.Description(
                             " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 else 1) > 1 else 0"
                             " if stride1.v == 1 and stride1.vc == 1 and G * E > 0 and G * E % 2 == 1"
                             " else gcd(16, G * E, stride3.v, stride4.vc, stride3.vc)"
-                            " if gcd(16, G * E, stride3.v, stride4.vc, stride3.vc) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "S",
@@ -523,7 +525,14 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "fit(D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)), 64) if stride1.k > 1"
-                            " or 4 * D < 3 * fit(D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)))) *"
+                            " or 5 * D < 4 * fit(D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)))) *"
+                            " cdiv(D, fit(D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))))"
+                        ),
+                        (
+                            "fit(D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)), 64"
+                            " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)))) *"
                             " cdiv(D, fit(D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))))"
                         ),
@@ -1026,7 +1035,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="6c96f949aac4",
+            digest="ce7102c403a3",
             preferred="max(next_power_of_2(D), next_power_of_2(E)) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -1063,10 +1072,26 @@ DESCRIPTION = runtime.Description(
                     ("none", "late", "early", "prefetch"),
                     (
                         "('late' if cdiv(N, tile.t) * cdiv(G, tile.g) *"
-                        " max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g * next_power_of_2(E)) > 16384 *"
-                        " gpu.sms and cdiv(N, tile.t) * cdiv(G, tile.g) *"
-                        " max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g * next_power_of_2(E)) <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " max(tile.t * tile.g * cdiv(max(D, 1),"
+                        " cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                        " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)), tile.t * tile.g *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) > 16384 * gpu.sms"
+                        " and cdiv(N, tile.t) * cdiv(G, tile.g) *"
+                        " max(tile.t * tile.g * cdiv(max(D, 1),"
+                        " cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                        " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)), tile.t * tile.g *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -1075,13 +1100,13 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + float(N * 8) + float(N * G * D * 2) +"
                 " (float(4) if given.k_scale else 0.0) + float(N * G * E * 2) + (float(4) if given.v_scale else 0.0) +"
                 " (0.0 + float(min(N * G * D, P * S * G * D) * bytes_of(C)) +"
-                " float(min(N * G * E, P * S * G * E) * bytes_of(C)))) / rate.memory, estimate.part20,"
-                " estimate.part30, (estimate.part31 *"
-                " (estimate.part32 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency + estimate.part29"
-                " * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
-                " max(estimate.part31 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part33) + fitted.nest_not_overlapped *"
-                " (estimate.part20 + estimate.part30 + estimate.part33))"
+                " float(min(N * G * E, P * S * G * E) * bytes_of(C)))) / rate.memory, estimate.part22,"
+                " estimate.part32, (estimate.part33 *"
+                " (estimate.part34 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency + estimate.part31"
+                " * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
+                " max(estimate.part33 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part35) + fitted.nest_not_overlapped *"
+                " (estimate.part22 + estimate.part32 + estimate.part35))"
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g * next_power_of_2(E))"),
@@ -1132,21 +1157,27 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part13",
                     (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part11,"
-                        " next_power_of_2(D))))"
+                        "cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)"
                     ),
                 ),
                 (
                     "estimate.part14",
                     (
-                        "cdiv(cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                        " if next_power_of_2(D) >= 1024 and divides(64, D)"
-                        " else next_power_of_2(D), min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(D), estimate.part11))) * estimate.part13 * estimate.part12"
+                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part11,"
+                        " next_power_of_2(D))))"
                     ),
                 ),
                 (
                     "estimate.part15",
+                    (
+                        "cdiv(cdiv(max(D, 1), estimate.part13) * estimate.part13,"
+                        " min(config.warps * gpu.warp_size, cdiv(next_power_of_2(D), estimate.part11))) *"
+                        " estimate.part14 * estimate.part12"
+                    ),
+                ),
+                (
+                    "estimate.part16",
                     (
                         "max(min(min(estimate.part9 if gcd(16, stride2.v, stride1.v, N) < 16"
                         " else gcd(16, stride2.v, stride1.v, N), 16, 8) if stride3.v == 1 else 1, tile.t),"
@@ -1157,31 +1188,37 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part16",
-                    (
-                        "cdiv(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                        " if next_power_of_2(E) >= 1024 and divides(64, E)"
-                        " else next_power_of_2(E), min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(E), estimate.part11))) * estimate.part13 * estimate.part12"
-                    ),
-                ),
-                (
                     "estimate.part17",
                     (
-                        "16.0 + (0.0 + (2.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) + (0.5 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) +"
-                        " (0.5 if estimate.part15 > 1 else fitted.nest_scalar_registers) * float(estimate.part16) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part12, estimate.part14, 1, estimate.part16))) + 1.0"
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
                     ),
                 ),
                 (
                     "estimate.part18",
-                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    (
+                        "cdiv(cdiv(max(E, 1), estimate.part17) * estimate.part17,"
+                        " min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11))) *"
+                        " estimate.part14 * estimate.part12"
+                    ),
                 ),
                 (
                     "estimate.part19",
+                    (
+                        "16.0 + (0.0 + (2.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12) + (0.5 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part15) + (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) +"
+                        " (0.5 if estimate.part16 > 1 else fitted.nest_scalar_registers) * float(estimate.part18) +"
+                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
+                        " * float(max(estimate.part12, estimate.part15, 1, estimate.part18))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part21",
                     (
                         "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part1 * 8.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part1 if stride1.slot == 1 else 1.0) *"
@@ -1204,78 +1241,78 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if stride2.vc == 1 else 1.0),"
                         " float(max(E, 1)) * (estimate.part2 if float(max(E, 1)) >= float(stride2.vc) else 1.0)"
                         " if stride1.vc == 1 else 1.0) * float(bytes_of(C))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part20", "float(cdiv(estimate.part0, gpu.sms)) * estimate.part19 / rate.clock"),
-                ("estimate.part21", "cdiv(next_power_of_2(E) * tile.g * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part22", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16)"),
-                ("estimate.part23", "gcd(16, stride4.kc, stride3.kc, stride1.kc, G)"),
-                ("estimate.part24", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
+                ("estimate.part22", "float(cdiv(estimate.part0, gpu.sms)) * estimate.part21 / rate.clock"),
+                ("estimate.part23", "cdiv(next_power_of_2(E) * tile.g * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part24", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)"),
+                ("estimate.part25", "gcd(16, stride4.kc, stride3.kc, stride1.kc, G)"),
+                ("estimate.part26", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
                 (
-                    "estimate.part25",
+                    "estimate.part27",
                     (
-                        "max(min(min(estimate.part9 if estimate.part23 < 16"
-                        " else estimate.part23, 16, 16 // bytes_of(C)) if stride2.kc == 1 else 1, tile.g),"
-                        " min(min(estimate.part9 if estimate.part24 < 16 else estimate.part24, 16, 16 // bytes_of(C))"
+                        "max(min(min(estimate.part9 if estimate.part25 < 16"
+                        " else estimate.part25, 16, 16 // bytes_of(C)) if stride2.kc == 1 else 1, tile.g),"
+                        " min(min(estimate.part9 if estimate.part26 < 16 else estimate.part26, 16, 16 // bytes_of(C))"
                         " if stride1.kc == 1 else 1, next_power_of_2(D)))"
                     ),
                 ),
-                ("estimate.part26", "gcd(16, stride4.vc, stride3.vc, stride1.vc, G)"),
-                ("estimate.part27", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
-                (
-                    "estimate.part28",
-                    (
-                        "max(min(min(estimate.part9 if estimate.part26 < 16"
-                        " else estimate.part26, 16, 16 // bytes_of(C)) if stride2.vc == 1 else 1, tile.g),"
-                        " min(min(estimate.part9 if estimate.part27 < 16 else estimate.part27, 16, 16 // bytes_of(C))"
-                        " if stride1.vc == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 * 42 + 2 + estimate.part14 *"
-                        " (2 + (12 if given.k_scale else 0)) + estimate.part16 * (2 + (12 if given.v_scale else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part7)) +"
-                        " (0.0 if min(estimate.part7, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part14, estimate.part10)) / 1.0 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, estimate.part21) == estimate.part11 else estimate.part22)) /"
-                        " 1.0 + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(next_power_of_2(D) * tile.g * tile.t, config.warps *"
-                        " gpu.warp_size)) == estimate.part11"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, estimate.part21) == estimate.part11 else estimate.part22)) /"
-                        " 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
+                ("estimate.part28", "gcd(16, stride4.vc, stride3.vc, stride1.vc, G)"),
+                ("estimate.part29", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
                 (
                     "estimate.part30",
                     (
-                        "float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part29 /"
-                        " rate.lanes / rate.clock"
+                        "max(min(min(estimate.part9 if estimate.part28 < 16"
+                        " else estimate.part28, 16, 16 // bytes_of(C)) if stride2.vc == 1 else 1, tile.g),"
+                        " min(min(estimate.part9 if estimate.part29 < 16 else estimate.part29, 16, 16 // bytes_of(C))"
+                        " if stride1.vc == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part31",
                     (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part12 * 42 + 2 + estimate.part15 *"
+                        " (2 + (12 if given.k_scale else 0)) + estimate.part18 * (2 + (12 if given.v_scale else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part7)) +"
+                        " (0.0 if min(estimate.part7, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part15, estimate.part10)) / 1.0 +"
+                        " (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part16)) +"
+                        " (0.0 if min(estimate.part16, estimate.part23) == estimate.part11 else estimate.part24)) /"
+                        " 1.0 + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part27)) +"
+                        " (0.0 if min(estimate.part27, cdiv(next_power_of_2(D) * tile.g * tile.t, config.warps *"
+                        " gpu.warp_size)) == estimate.part11"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part30)) +"
+                        " (0.0 if min(estimate.part30, estimate.part23) == estimate.part11 else estimate.part24)) /"
+                        " 1.0) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part32",
+                    (
+                        "float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
                         "max(float(cdiv(estimate.part0, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + 1.0 * estimate.part1 * 8.0 + estimate.part3 * 2.0 +"
                         " (4.0 if given.k_scale else 0.0) + estimate.part6 * 2.0 + (4.0 if given.v_scale else 0.0)),"
                         " 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part32", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part33", "float(estimate.part0) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part34", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part35", "float(estimate.part0) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1339,21 +1376,45 @@ DESCRIPTION = runtime.Description(
                             " stride2.kc, stride4.vc, stride3.vc, stride2.vc) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                            " if next_power_of_2(D) >= 1024 and divides(64, D) else next_power_of_2(D), D)"
+                            "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)), D)"
                         ),
                         (
-                            "cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                            " if next_power_of_2(D) >= 1024 and divides(64, D) else next_power_of_2(D)"
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)) -"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
                         ),
                         "next_power_of_2(E)",
                         (
-                            "divides(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), E)"
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
-                            "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E)"
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "config.overlap",
                         "gpu.sms * (64 // config.warps)",
@@ -1385,6 +1446,11 @@ DESCRIPTION = runtime.Description(
                     "fit(E, 2 * gpu.tile)",
                     alternatives=(
                         "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -1393,6 +1459,11 @@ DESCRIPTION = runtime.Description(
                     "fit(D, 2 * gpu.tile)",
                     alternatives=(
                         "fit(D, 8192 if D > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

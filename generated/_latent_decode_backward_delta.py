@@ -42,6 +42,158 @@ def latent_decode_backward_delta(
     return KERNEL((do, o, q, cache, lens, table, delta), (scale,), (E,))
 
 
+@triton.jit(do_not_specialize=["B", "H", "split_e", "partial_sum_stride_0"])
+def latent_decode_backward_delta_split_flat_partials(
+    do_ptr, o_ptr, partial_sum_ptr,
+    do_stride_0, do_stride_1, do_stride_2,
+    o_stride_0, o_stride_1, o_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1,
+    e_part_tiles, B, H, split_e,
+    INT: tl.constexpr, BLOCK_B_H: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_E: tl.constexpr,
+    E_SECTORS: tl.constexpr, E: tl.constexpr, ONE_E_TILE: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_E: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
+    Writes partial_sum."""
+    pid = tl.program_id(0).to(INT)
+    pid_b_h = pid // e_part_tiles
+    b_h = pid_b_h * BLOCK_B_H + tl.arange(0, BLOCK_B_H).to(INT)[:, None]
+    b_h_mask = b_h < B * H
+    e_part = pid % e_part_tiles
+    if OVERLAP == "prefetch":
+        e_sector = e_part * BLOCK_E + tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
+        do_ptrs_2 = do_ptr + kl.multiple_of(b_h * do_stride_1, ALIGN) + e_sector * do_stride_2
+        kl.prefetch(do_ptrs_2, b_h_mask & (e_sector < E))
+        o_ptrs_2 = o_ptr + kl.multiple_of(b_h * o_stride_1, ALIGN) + e_sector * o_stride_2
+        kl.prefetch(o_ptrs_2, b_h_mask & (e_sector < E))
+    kl.pdl_wait(OVERLAP)
+    e_first = e_part * BLOCK_E
+    e_end = e_first + BLOCK_E if ONE_E_TILE else E + (PEEL - 1)
+    e_step = BLOCK_E if ONE_E_TILE else split_e * BLOCK_E
+    total_acc = tl.zeros((BLOCK_B_H, BLOCK_E), tl.float32)
+    e_lanes = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_shift = b_h * do_stride_1 % PEEL
+    for e_start in tl.range(e_first, e_end, e_step, num_stages=STAGES):
+        e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, :]
+        e_mask, e_tile = kl.peel((e < E) | EVEN_E, e_start, e_lanes, e_shift, E, PEEL)
+
+        # delta[b, h] = sum(e: do[b, h, e] * o[b, h, e]) if 0 < E else 0.0
+        do_ptrs = (
+            do_ptr + (kl.multiple_of(b_h * do_stride_1, ROW_ALIGN) + e_start * do_stride_2) + e_lanes * do_stride_2
+        )
+        do = kl.load_row(do_ptrs, b_h_mask, e_tile, EVICT).to(tl.float32)
+        o_ptrs = o_ptr + (kl.multiple_of(b_h * o_stride_1, ROW_ALIGN) + e_start * o_stride_2) + e_lanes * o_stride_2
+        o = kl.load_row(o_ptrs, b_h_mask, e_tile, EVICT).to(tl.float32)
+        total_acc = tl.where(e_mask, total_acc + do * o, total_acc)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    partial_sum_ptrs = partial_sum_ptr + e_part * partial_sum_stride_0 + b_h * partial_sum_stride_1
+    tl.store(partial_sum_ptrs, total, b_h_mask)
+
+
+@triton.jit(do_not_specialize=["B", "H", "split_e", "delta_stride_0", "partial_sum_stride_0"])
+def latent_decode_backward_delta_split_flat_merge(
+    delta_ptr, partial_sum_ptr,
+    delta_stride_0, delta_stride_1, partial_sum_stride_0, partial_sum_stride_1,
+    B, H, split_e,
+    INT: tl.constexpr, BLOCK_B_H: tl.constexpr, EVEN_B_H: tl.constexpr, BLOCK_E_PARTS: tl.constexpr,
+    OVERLAP: tl.constexpr, E: tl.constexpr,
+):
+    """Merges the partial results. Writes delta."""
+    pid_b_h = tl.program_id(0).to(INT)
+    b_h = pid_b_h * BLOCK_B_H + tl.arange(0, BLOCK_B_H).to(INT)[None, :]
+    b_h_mask = (b_h < B * H) | EVEN_B_H
+    e_parts = tl.arange(0, BLOCK_E_PARTS).to(INT)[:, None]
+    e_parts_mask = e_parts < split_e
+    kl.pdl_wait(OVERLAP)
+    partial_sum_ptrs = partial_sum_ptr + e_parts * partial_sum_stride_0 + b_h * partial_sum_stride_1
+    partial_sum = tl.load(partial_sum_ptrs, e_parts_mask & b_h_mask)
+
+    # delta[b, h] = sum(e: do[b, h, e] * o[b, h, e]) if 0 < E else 0.0
+    total = tl.sum(tl.where(e_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+    delta = tl.cast(total if 0 < E else 0.0, tl.float32)
+    tl.store(delta_ptr + b_h * delta_stride_1, delta, b_h_mask)
+
+
+@triton.jit(do_not_specialize=["B", "H", "delta_stride_0"])
+def latent_decode_backward_delta_row_flat(
+    do_ptr, o_ptr, delta_ptr,
+    do_stride_0, do_stride_1, do_stride_2,
+    o_stride_0, o_stride_1, o_stride_2,
+    delta_stride_0, delta_stride_1,
+    B, H,
+    INT: tl.constexpr, BLOCK_B_H: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
+    E_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Each row is read once and held in registers, with adjacent dimensions taken as one. Writes delta."""
+    pid_b_h = tl.program_id(0).to(INT)
+    b_h = pid_b_h * BLOCK_B_H + tl.arange(0, BLOCK_B_H).to(INT)[:, None]
+    b_h_mask = b_h < B * H
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_shift = b_h * do_stride_1 % PEEL
+    e_mask, e_tile = kl.peel(((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E), 0, e, e_shift, E, PEEL)
+    if OVERLAP == "prefetch":
+        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
+        do_ptrs = do_ptr + kl.multiple_of(b_h * do_stride_1, ALIGN) + e_sector * do_stride_2
+        kl.prefetch(do_ptrs, b_h_mask & (e_sector < E))
+        o_ptrs = o_ptr + kl.multiple_of(b_h * o_stride_1, ALIGN) + e_sector * o_stride_2
+        kl.prefetch(o_ptrs, b_h_mask & (e_sector < E))
+    kl.pdl_wait(OVERLAP)
+
+    # delta[b, h] = sum(e: do[b, h, e] * o[b, h, e]) if 0 < E else 0.0
+    do_ptrs = do_ptr + kl.multiple_of(b_h * do_stride_1, ROW_ALIGN) + e * do_stride_2
+    do = kl.load_row(do_ptrs, b_h_mask, e_tile, EVICT).to(tl.float32)
+    o_ptrs = o_ptr + kl.multiple_of(b_h * o_stride_1, ROW_ALIGN) + e * o_stride_2
+    o = kl.load_row(o_ptrs, b_h_mask, e_tile, EVICT).to(tl.float32)
+    total = tl.sum(tl.where(e_mask, do * o, 0.0), 1, keep_dims=True)
+    delta = tl.cast(total if 0 < E else 0.0, tl.float32)
+    tl.store(delta_ptr + b_h * delta_stride_1, delta, b_h_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "H", "delta_stride_0"])
+def latent_decode_backward_delta_looped_flat(
+    do_ptr, o_ptr, delta_ptr,
+    do_stride_0, do_stride_1, do_stride_2,
+    o_stride_0, o_stride_1, o_stride_2,
+    delta_stride_0, delta_stride_1,
+    B, H,
+    INT: tl.constexpr, BLOCK_B_H: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, E_SECTORS: tl.constexpr,
+    E: tl.constexpr, BLOCK_E: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_E: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Each program loops along its rows, with adjacent dimensions taken as one. Writes delta."""
+    pid_b_h = tl.program_id(0).to(INT)
+    b_h = pid_b_h * BLOCK_B_H + tl.arange(0, BLOCK_B_H).to(INT)[:, None]
+    b_h_mask = b_h < B * H
+    if OVERLAP == "prefetch":
+        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
+        do_ptrs_2 = do_ptr + kl.multiple_of(b_h * do_stride_1, ALIGN) + e_sector * do_stride_2
+        kl.prefetch(do_ptrs_2, b_h_mask & (e_sector < E))
+        o_ptrs_2 = o_ptr + kl.multiple_of(b_h * o_stride_1, ALIGN) + e_sector * o_stride_2
+        kl.prefetch(o_ptrs_2, b_h_mask & (e_sector < E))
+    kl.pdl_wait(OVERLAP)
+    total_acc = tl.zeros((BLOCK_B_H, BLOCK_E), tl.float32)
+    e_lanes = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_shift = b_h * do_stride_1 % PEEL
+    for e_start in tl.range(0, E + (PEEL - 1), BLOCK_E, num_stages=STAGES):
+        e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, :]
+        e_mask, e_tile = kl.peel((e < E) | EVEN_E, e_start, e_lanes, e_shift, E, PEEL)
+
+        # delta[b, h] = sum(e: do[b, h, e] * o[b, h, e]) if 0 < E else 0.0
+        do_ptrs = (
+            do_ptr + (kl.multiple_of(b_h * do_stride_1, ROW_ALIGN) + e_start * do_stride_2) + e_lanes * do_stride_2
+        )
+        do = kl.load_row(do_ptrs, b_h_mask, e_tile, EVICT).to(tl.float32)
+        o_ptrs = o_ptr + (kl.multiple_of(b_h * o_stride_1, ROW_ALIGN) + e_start * o_stride_2) + e_lanes * o_stride_2
+        o = kl.load_row(o_ptrs, b_h_mask, e_tile, EVICT).to(tl.float32)
+        total_acc = tl.where(e_mask, total_acc + do * o, total_acc)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+
+    # delta[b, h] = sum(e: do[b, h, e] * o[b, h, e]) if 0 < E else 0.0
+    delta = tl.cast(total if 0 < E else 0.0, tl.float32)
+    tl.store(delta_ptr + b_h * delta_stride_1, delta, b_h_mask, eviction_policy=EVICT_STORES)
+
+
 @triton.jit(do_not_specialize=["B", "H", "split_e", "partial_sum_stride_0", "partial_sum_stride_1"])
 def latent_decode_backward_delta_split_partials(
     do_ptr, o_ptr, partial_sum_ptr,
@@ -135,8 +287,9 @@ def latent_decode_backward_delta_row(
     delta_stride_0, delta_stride_1,
     h_tiles, B, H,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr,
-    EVEN_E: tl.constexpr, USED_E: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
-    E_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr,
+    ALIGN: tl.constexpr, E_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes delta."""
     pid = tl.program_id(0).to(INT)
@@ -149,7 +302,7 @@ def latent_decode_backward_delta_row(
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
     do_offset = b * do_stride_0 + h * do_stride_1
     e_shift = do_offset % PEEL
-    e_mask, e_tile = kl.peel(((e < E) | EVEN_E) & (e < USED_E), 0, e, e_shift, E, PEEL)
+    e_mask, e_tile = kl.peel(((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E), 0, e, e_shift, E, PEEL)
     if OVERLAP == "prefetch":
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
         do_ptrs = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_2
@@ -222,4 +375,4 @@ def latent_decode_backward_delta_looped(
     tl.store(delta_ptrs, delta, b_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode_backward_delta, DESCRIPTION, digest="22a54773aa7a")
+KERNEL = runtime.Kernel(latent_decode_backward_delta, DESCRIPTION, digest="70716f714eff")

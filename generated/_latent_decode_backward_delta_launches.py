@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode_backward_delta",
-    digest="22a54773aa7a",
+    digest="70716f714eff",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -37,9 +37,13 @@ DESCRIPTION = runtime.Description(
     ),
     variants=(
         runtime.Variant(
-            name="split",
-            digest="943cdce5ca5c",
-            preferred="B * H < 4 * gpu.sms and E > 8192",
+            name="split_flat",
+            digest="9d7b72b8c3e1",
+            applies=(
+                "(stride3.do == stride2.do * H or B == 1) and (stride3.o == stride2.o * H or B == 1)"
+                " and (stride2.delta == stride1.delta * H or B == 1)"
+            ),
+            preferred="B * H < 4 * gpu.sms and E > 8192 and not divides(fit(64, max(16, 2 * H - 1)), H)",
             knobs=(
                 runtime.Knob(
                     "tile.e",
@@ -47,6 +51,1185 @@ DESCRIPTION = runtime.Description(
                     "fit(E, 2 * gpu.tile)",
                     alternatives=(
                         "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.b_h",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(B * H, min(2 * gpu.tile // tile.e, B * H // (2 * gpu.sms)))",
+                    alternatives=(
+                        "fit(B * H, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, B * H // (2 * gpu.sms)))",
+                    ),
+                ),
+                runtime.Knob(
+                    "split.e",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    "fit(cdiv(E, tile.e), 4 * gpu.sms // max(cdiv(B * H, tile.b_h), 1))",
+                    alternatives=(
+                        "fit(cdiv(E, tile.e), 4 * (4 * gpu.sms // max(cdiv(B * H, tile.b_h), 1)))",
+                    ),
+                ),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                        " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 3 if launch.elements <= 4096 else 1"
+                    ),
+                ),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "within", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(B * H, tile.b_h) * split.e * tile.b_h * tile.e > 16384 * gpu.sms"
+                        " or cdiv(cdiv(E + ((8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e), split.e) > 2)"
+                        " and cdiv(B * H, tile.b_h) * split.e * tile.b_h * tile.e <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 +"
+                " (0.0 + estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part1, 1.0), 0.0))) /"
+                " rate.memory, estimate.part21, estimate.part27,"
+                " (estimate.part28 * (estimate.part30 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part14)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part26 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20)"
+                " + max(estimate.part28 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part31) + fitted.nest_not_overlapped *"
+                " (estimate.part21 + estimate.part27 + estimate.part31)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part34 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part34, 1.0), 0.0) +"
+                " (0.0 + float(B * H * 4))) / rate.memory, estimate.part46, estimate.part50,"
+                " (estimate.part51 * (estimate.part52 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part41)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part49 * max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part45) + max(estimate.part51 * estimate.part52 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part53) + fitted.nest_not_overlapped *"
+                " (estimate.part46 + estimate.part50 + estimate.part53))"
+            ),
+            terms=(
+                ("stride2.partial_sum", "B * H if split.e > 1 else 0"),
+                ("stride1.partial_sum", "1 if B * H > 1 else 0"),
+                ("launch.elements", "tile.b_h * tile.e"),
+                ("estimate.part0", "float(B * H * E * 2)"),
+                ("estimate.part1", "float(split.e * B * H * 4)"),
+                ("estimate.part2", "tiles(B * H, tile.b_h) * tiles(split.e, 1)"),
+                (
+                    "estimate.part3",
+                    (
+                        "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                        " and stride2.o % 8 == stride2.do % 8 else 1"
+                    ),
+                ),
+                ("estimate.part4", "cdiv(cdiv(E + (estimate.part3 - 1), tile.e), split.e)"),
+                ("estimate.part5", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part6", "float(max(B * H, 1))"),
+                ("estimate.part7", "estimate.part6 / float(cdiv(max(B * H, 1), tile.b_h))"),
+                ("estimate.part8", "1.0 * estimate.part5 * estimate.part7 * 2.0"),
+                ("estimate.part9", "gcd(16, stride1.do, B * H)"),
+                (
+                    "estimate.part10",
+                    (
+                        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
+                        " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
+                        " if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "max(min(min(estimate.part10 if estimate.part9 < 16 else estimate.part9, 16, 8)"
+                        " if stride2.do == 1 else 1, tile.b_h),"
+                        " min(min(estimate.part10 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
+                        " if stride1.do == 1 else 1, tile.e), min(estimate.part3, 8))"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    "max(min(estimate.part11, tile.b_h * tile.e // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part13",
+                    "cdiv(tile.b_h, min(tile.b_h, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.e)))",
+                ),
+                ("estimate.part14", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part12))"),
+                ("estimate.part15", "float(cdiv(tile.e, estimate.part14) * estimate.part13)"),
+                ("estimate.part16", "gcd(16, stride1.o, B * H)"),
+                (
+                    "estimate.part17",
+                    (
+                        "max(min(min(estimate.part10 if estimate.part16 < 16 else estimate.part16, 16, 8)"
+                        " if stride2.o == 1 else 1, tile.b_h),"
+                        " min(min(estimate.part10 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
+                        " if stride1.o == 1 else 1, tile.e), min(estimate.part3, 8))"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part13)) +"
+                        " (0.0 + (0.5 if estimate.part11 > 1 else fitted.nest_scalar_registers) * estimate.part15 +"
+                        " (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) * estimate.part15 +"
+                        " estimate.part15 + fitted.nest_registers * estimate.part15)"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part20",
+                    (
+                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part8 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.do == 1 else 1.0),"
+                        " estimate.part5 * (estimate.part7 if estimate.part5 >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part8 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.o == 1 else 1.0),"
+                        " estimate.part5 * (estimate.part7 if estimate.part5 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part7 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part21", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part20 / rate.clock"),
+                ("estimate.part22", "fitted.nest_peeled * estimate.part15 if estimate.part3 > 1 else 0.0"),
+                ("estimate.part23", "config.stages if estimate.part12 > 1 else 1"),
+                ("estimate.part24", "gcd(16, stride2.partial_sum, B * H)"),
+                (
+                    "estimate.part25",
+                    "min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride1.partial_sum == 1 else 1",
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
+                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part14) * estimate.part13 * 5) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part14) * estimate.part13,"
+                        " estimate.part11)) + estimate.part22) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part14) * estimate.part13,"
+                        " estimate.part17)) + estimate.part22 +"
+                        " (0.0 if min(estimate.part17, cdiv(tile.e * tile.b_h, config.warps * gpu.warp_size)) =="
+                        " estimate.part12 else fitted.nest_conversion + fitted.nest_converted * estimate.part15)) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 2.0 if estimate.part23 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13, min(estimate.part25, tile.b_h))) +"
+                        " (0.0 if min(estimate.part25, tile.b_h, cdiv(tile.b_h, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0) +"
+                        " (0.0 + float(estimate.part13) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part12)))) +"
+                        " (fitted.nest_across_warps if estimate.part14 >"
+                        " min(gpu.warp_size, cdiv(tile.e, estimate.part12)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part23 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part29", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part30",
+                    (
+                        "0.0 + float(estimate.part4) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part23 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part29)"
+                    ),
+                ),
+                ("estimate.part31", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part32", "fit(B * H, min(4096 // next_power_of_2(split.e), config.merge))"),
+                ("estimate.part33", "fit(8, next_power_of_2(split.e) * estimate.part32 // 512)"),
+                ("estimate.part34", "float(min(B * H * split.e, split.e * B * H) * 4)"),
+                ("estimate.part35", "cdiv(tiles(B * H, estimate.part32), gpu.sms)"),
+                ("estimate.part36", "estimate.part6 / float(cdiv(max(B * H, 1), estimate.part32))"),
+                ("estimate.part37", "1.0 * estimate.part36 * float(max(split.e, 1)) * 4.0"),
+                (
+                    "estimate.part38",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.e) < 16"
+                        " else gcd(16, stride1.partial_sum, split.e), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.e)), min(estimate.part25, estimate.part32))"
+                    ),
+                ),
+                (
+                    "estimate.part39",
+                    (
+                        "max(min(estimate.part38, next_power_of_2(split.e) * estimate.part32 //"
+                        " (estimate.part33 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part40",
+                    (
+                        "cdiv(estimate.part32, min(estimate.part33 * gpu.warp_size,"
+                        " cdiv(estimate.part32, estimate.part39)))"
+                    ),
+                ),
+                (
+                    "estimate.part41",
+                    (
+                        "min(next_power_of_2(split.e), cdiv(estimate.part33 * gpu.warp_size * estimate.part39,"
+                        " estimate.part32))"
+                    ),
+                ),
+                ("estimate.part42", "estimate.part40 * cdiv(next_power_of_2(split.e), estimate.part41)"),
+                (
+                    "estimate.part43",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part42) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part42, estimate.part40))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part44",
+                    "min(min(estimate.part43, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part45",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part37 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.e, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part36 *"
+                        " (float(max(split.e, 1)) if estimate.part36 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part36 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part36 if stride1.delta == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part43 - estimate.part44) * float(estimate.part33 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part46", "float(estimate.part35) * estimate.part45 / rate.clock"),
+                (
+                    "estimate.part47",
+                    (
+                        "min(min(1 if gcd(16, B * H) < 16 else gcd(16, B * H), 16, 4) if stride1.delta == 1"
+                        " else 1, estimate.part32)"
+                    ),
+                ),
+                (
+                    "estimate.part48",
+                    "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part39, estimate.part32))",
+                ),
+                (
+                    "estimate.part49",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part40 + estimate.part42 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part42, estimate.part38)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part40, estimate.part47)) +"
+                        " (0.0 if min(estimate.part47, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) =="
+                        " estimate.part39 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part40))) / 1.0) +"
+                        " (0.0 + float(estimate.part40) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part48)) +"
+                        " (fitted.nest_across_warps if estimate.part41 > estimate.part48 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "float(estimate.part35 * estimate.part33 * gpu.warp_size) * estimate.part49 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "max(float(estimate.part35) / max(min(min(min(rate.registers / estimate.part44, rate.threads)"
+                        " / float(estimate.part33 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part37), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part52", "0.0 + 1.0 * (1.0 / estimate.part29)"),
+                ("estimate.part53", "float(tiles(B * H, estimate.part32)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_peeled", "6.42"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("invariance.batch", "B + P + S + W"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "H + D"),
+            ),
+            legal=(
+                "max(launch.elements, next_power_of_2(split.e)) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.e <= next_power_of_2(E)",
+                "tile.b_h <= next_power_of_2(B * H)",
+                "min(64, next_power_of_2(E) * next_power_of_2(B * H)) <= launch.elements",
+                "split.e <= next_power_of_2(cdiv(E, tile.e))",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            scratch=(
+                runtime.Tensor("partial_sum", "f32", ("split.e", "B * H"), role="scratch"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "latent_decode_backward_delta_split_flat_partials",
+                    programs="tiles(B * H, tile.b_h) * tiles(split.e, 1)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("do", "o", "partial_sum"),
+                    scalars=(),
+                    values=(
+                        "tiles(split.e, 1)",
+                        "B",
+                        "H",
+                        "split.e",
+                        "dtype(call.int)",
+                        "tile.b_h",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
+                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
+                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+                        ),
+                        "tile.e",
+                        "cdiv(tile.e, 16)",
+                        "E",
+                        (
+                            "tiles(E + ((8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e) == split.e"
+                        ),
+                        (
+                            "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1"
+                        ),
+                        "config.stages",
+                        "divides(tile.e, E)",
+                        (
+                            "(8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1)"
+                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
+                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
+                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
+                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+                        ),
+                        "'' if config.cache == 'default' else 'evict_first'",
+                    ),
+                ),
+                runtime.Launch(
+                    "latent_decode_backward_delta_split_flat_merge",
+                    programs="tiles(B * H, fit(B * H, min(4096 // next_power_of_2(split.e), config.merge)))",
+                    warps=(
+                        "fit(8, next_power_of_2(split.e) *"
+                        " fit(B * H, min(4096 // next_power_of_2(split.e), config.merge)) // 512)"
+                    ),
+                    pdl="config.overlap != 'none'",
+                    tensors=("delta", "partial_sum"),
+                    scalars=(),
+                    values=(
+                        "B",
+                        "H",
+                        "split.e",
+                        "dtype(call.int)",
+                        "fit(B * H, min(4096 // next_power_of_2(split.e), config.merge))",
+                        "divides(fit(B * H, min(4096 // next_power_of_2(split.e), config.merge)), B * H)",
+                        "next_power_of_2(split.e)",
+                        "config.overlap",
+                        "E",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="row_flat",
+            digest="1cae48c9bd28",
+            applies=(
+                "(stride3.do == stride2.do * H or B == 1) and (stride3.o == stride2.o * H or B == 1)"
+                " and (stride2.delta == stride1.delta * H or B == 1)"
+            ),
+            preferred="next_power_of_2(E) <= 16384 and not divides(fit(64, max(16, 2 * H - 1)), H)",
+            knobs=(
+                runtime.Knob(
+                    "tile.b_h",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(B * H, min(gpu.tile, max(512, B * H * E // (2 * gpu.sms))) // next_power_of_2(E))",
+                    alternatives=(
+                        (
+                            "fit(B * H, min(min(gpu.tile, max(512, B * H * E // (2 * gpu.sms))) // next_power_of_2(E),"
+                            " gpu.tile // 2 // next_power_of_2(E)))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "cache",
+                    ("default", "stream", "bypass"),
+                    "'stream' if 0.0 + float(B * H * 4) <= rate.l2_bytes else 'default'",
+                ),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if cdiv(B * H, tile.b_h) * tile.b_h *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                        " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                        " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                        " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                        " else next_power_of_2(E)) > 16384 * gpu.sms"
+                        " and cdiv(B * H, tile.b_h) * tile.b_h *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                        " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                        " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                        " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                        " else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + (0.0 + float(B * H * 4))) /"
+                " rate.memory, estimate.part18, estimate.part23,"
+                " (estimate.part24 * (estimate.part25 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part22 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17)"
+                " + max(estimate.part24 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part26) + fitted.nest_not_overlapped *"
+                " (estimate.part18 + estimate.part23 + estimate.part26))"
+            ),
+            terms=(
+                ("launch.elements", "tile.b_h * next_power_of_2(E)"),
+                ("estimate.part0", "float(B * H * E * 2)"),
+                ("estimate.part1", "cdiv(tiles(B * H, tile.b_h), gpu.sms)"),
+                ("estimate.part2", "float(max(B * H, 1)) / float(cdiv(max(B * H, 1), tile.b_h))"),
+                ("estimate.part3", "1.0 * float(max(E, 1)) * estimate.part2 * 2.0"),
+                ("estimate.part4", "gcd(16, stride1.do, B * H)"),
+                (
+                    "estimate.part5",
+                    (
+                        "8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part6",
+                    (
+                        "max(1 if estimate.part5 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
+                        " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
+                        " if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part7",
+                    (
+                        "max(min(min(estimate.part6 if estimate.part4 < 16 else estimate.part4, 16, 8)"
+                        " if stride2.do == 1 else 1, tile.b_h),"
+                        " min(min(estimate.part6 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
+                        " if stride1.do == 1 else 1, next_power_of_2(E)), min(estimate.part5, 8))"
+                    ),
+                ),
+                (
+                    "estimate.part8",
+                    (
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 and estimate.part5 - 1 == 0 else next_power_of_2(E)"
+                    ),
+                ),
+                (
+                    "estimate.part9",
+                    "max(min(estimate.part7, tile.b_h * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))"),
+                (
+                    "estimate.part11",
+                    (
+                        "cdiv(tile.b_h, min(tile.b_h, cdiv(config.warps * gpu.warp_size * estimate.part9,"
+                        " next_power_of_2(E))))"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    "cdiv(cdiv(max(E, 1), estimate.part8) * estimate.part8, estimate.part10) * estimate.part11",
+                ),
+                ("estimate.part13", "gcd(16, stride1.o, B * H)"),
+                (
+                    "estimate.part14",
+                    (
+                        "max(min(min(estimate.part6 if estimate.part13 < 16 else estimate.part13, 16, 8)"
+                        " if stride2.o == 1 else 1, tile.b_h),"
+                        " min(min(estimate.part6 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
+                        " if stride1.o == 1 else 1, next_power_of_2(E)), min(estimate.part5, 8))"
+                    ),
+                ),
+                (
+                    "estimate.part15",
+                    (
+                        "16.0 + (0.0 + (0.5 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12) + (0.5 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part12, estimate.part11))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if stride2.do == 1 else 1.0),"
+                        " float(max(E, 1)) * (estimate.part2 if float(max(E, 1)) >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if stride2.o == 1 else 1.0),"
+                        " float(max(E, 1)) * (estimate.part2 if float(max(E, 1)) >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + 1.0 * estimate.part2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part2 if stride1.delta == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part18", "float(estimate.part1) * estimate.part17 / rate.clock"),
+                ("estimate.part19", "fitted.nest_peeled * float(estimate.part12) if estimate.part5 > 1 else 0.0"),
+                (
+                    "estimate.part20",
+                    (
+                        "min(min(1 if gcd(16, B * H) < 16 else gcd(16, B * H), 16, 4) if stride1.delta == 1"
+                        " else 1, tile.b_h)"
+                    ),
+                ),
+                ("estimate.part21", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))"),
+                (
+                    "estimate.part22",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part11 + estimate.part12 * 5) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part7)) + estimate.part19)"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part14)) +"
+                        " estimate.part19 + (0.0 if min(estimate.part14,"
+                        " cdiv(next_power_of_2(E) * tile.b_h, config.warps * gpu.warp_size)) == estimate.part9"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part20)) +"
+                        " (0.0 if min(estimate.part20, cdiv(tile.b_h, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0) +"
+                        " (0.0 + float(estimate.part11) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part21)) +"
+                        " (fitted.nest_across_warps if estimate.part10 > estimate.part21 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    "float(estimate.part1 * config.warps * gpu.warp_size) * estimate.part22 / rate.lanes / rate.clock",
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "max(float(estimate.part1) / max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part3 + estimate.part3), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part25", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part26", "float(tiles(B * H, tile.b_h)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_peeled", "6.42"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("invariance.batch", "B + P + S + W"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "H + D"),
+            ),
+            legal=(
+                "max(launch.elements, 1) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.b_h <= next_power_of_2(B * H)",
+                "min(64, next_power_of_2(B * H)) <= launch.elements",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            launches=(
+                runtime.Launch(
+                    "latent_decode_backward_delta_row_flat",
+                    programs="tiles(B * H, tile.b_h)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("do", "o", "delta"),
+                    scalars=(),
+                    values=(
+                        "B",
+                        "H",
+                        "dtype(call.int)",
+                        "tile.b_h",
+                        "next_power_of_2(E)",
+                        "E",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                            " else next_power_of_2(E)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                            " else next_power_of_2(E)) - (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                            " else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                            " else next_power_of_2(E))"
+                        ),
+                        (
+                            "8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
+                        ),
+                        "config.overlap",
+                        (
+                            "1 if (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0"
+                            " if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+                            " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+                        ),
+                        "cdiv(next_power_of_2(E), 16)",
+                        (
+                            "(8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1)"
+                            " if (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
+                            " if (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0"
+                            " if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+                            " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+                        ),
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="looped_flat",
+            digest="c2803e3759f0",
+            applies=(
+                "(stride3.do == stride2.do * H or B == 1) and (stride3.o == stride2.o * H or B == 1)"
+                " and (stride2.delta == stride1.delta * H or B == 1)"
+            ),
+            preferred="E > 8192 and not divides(fit(64, max(16, 2 * H - 1)), H)",
+            knobs=(
+                runtime.Knob(
+                    "tile.e",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(E, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.b_h",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(B * H, min(2 * gpu.tile // tile.e, B * H // (2 * gpu.sms)))",
+                    alternatives=(
+                        "fit(B * H, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, B * H // (2 * gpu.sms)))",
+                    ),
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                        " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 3 if launch.elements <= 4096 else 1"
+                    ),
+                ),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(B * H, tile.b_h) * tile.b_h * tile.e > 16384 * gpu.sms"
+                        " or cdiv(E + ((8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e) > 2)"
+                        " and cdiv(B * H, tile.b_h) * tile.b_h * tile.e <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + (0.0 + float(B * H * 4))) /"
+                " rate.memory, estimate.part19, estimate.part24,"
+                " (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part23 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18)"
+                " + max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part27) + fitted.nest_not_overlapped *"
+                " (estimate.part19 + estimate.part24 + estimate.part27))"
+            ),
+            terms=(
+                ("launch.elements", "tile.b_h * tile.e"),
+                ("estimate.part0", "float(B * H * E * 2)"),
+                ("estimate.part1", "cdiv(tiles(B * H, tile.b_h), gpu.sms)"),
+                (
+                    "estimate.part2",
+                    (
+                        "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                        " and stride2.o % 8 == stride2.do % 8 else 1"
+                    ),
+                ),
+                ("estimate.part3", "cdiv(E + (estimate.part2 - 1), tile.e)"),
+                ("estimate.part4", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part5", "float(max(B * H, 1)) / float(cdiv(max(B * H, 1), tile.b_h))"),
+                ("estimate.part6", "1.0 * estimate.part4 * estimate.part5 * 2.0"),
+                ("estimate.part7", "gcd(16, stride1.do, B * H)"),
+                (
+                    "estimate.part8",
+                    (
+                        "max(1 if estimate.part2 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
+                        " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
+                        " if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part9",
+                    (
+                        "max(min(min(estimate.part8 if estimate.part7 < 16 else estimate.part7, 16, 8)"
+                        " if stride2.do == 1 else 1, tile.b_h),"
+                        " min(min(estimate.part8 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
+                        " if stride1.do == 1 else 1, tile.e), min(estimate.part2, 8))"
+                    ),
+                ),
+                ("estimate.part10", "max(min(estimate.part9, tile.b_h * tile.e // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part11",
+                    "cdiv(tile.b_h, min(tile.b_h, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.e)))",
+                ),
+                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part10))"),
+                ("estimate.part13", "float(cdiv(tile.e, estimate.part12) * estimate.part11)"),
+                ("estimate.part14", "gcd(16, stride1.o, B * H)"),
+                (
+                    "estimate.part15",
+                    (
+                        "max(min(min(estimate.part8 if estimate.part14 < 16 else estimate.part14, 16, 8)"
+                        " if stride2.o == 1 else 1, tile.b_h),"
+                        " min(min(estimate.part8 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
+                        " if stride1.o == 1 else 1, tile.e), min(estimate.part2, 8))"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part11)) +"
+                        " (0.0 + (0.5 if estimate.part9 > 1 else fitted.nest_scalar_registers) * estimate.part13 +"
+                        " (0.5 if estimate.part15 > 1 else fitted.nest_scalar_registers) * estimate.part13 +"
+                        " estimate.part13 + fitted.nest_registers * estimate.part13)"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "(0.0 + float(estimate.part3) * (0.0 + estimate.part6 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.do == 1 else 1.0),"
+                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part6 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.o == 1 else 1.0),"
+                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part5 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5 if stride1.delta == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part3, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part19", "float(estimate.part1) * estimate.part18 / rate.clock"),
+                ("estimate.part20", "fitted.nest_peeled * estimate.part13 if estimate.part2 > 1 else 0.0"),
+                ("estimate.part21", "config.stages if estimate.part10 > 1 else 1"),
+                (
+                    "estimate.part22",
+                    (
+                        "min(min(1 if gcd(16, B * H) < 16 else gcd(16, B * H), 16, 4) if stride1.delta == 1"
+                        " else 1, tile.b_h)"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
+                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part12) * estimate.part11 * 5) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part12) * estimate.part11,"
+                        " estimate.part9)) + estimate.part20) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part12) * estimate.part11,"
+                        " estimate.part15)) + estimate.part20 +"
+                        " (0.0 if min(estimate.part15, cdiv(tile.e * tile.b_h, config.warps * gpu.warp_size)) =="
+                        " estimate.part10 else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 2.0 if estimate.part21 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part11) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part22)) +"
+                        " (0.0 if min(estimate.part22, cdiv(tile.b_h, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0) +"
+                        " (0.0 + float(estimate.part11) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part10)))) +"
+                        " (fitted.nest_across_warps if estimate.part12 >"
+                        " min(gpu.warp_size, cdiv(tile.e, estimate.part10)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    "float(estimate.part1 * config.warps * gpu.warp_size) * estimate.part23 / rate.lanes / rate.clock",
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "max(float(estimate.part1) / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part21 - 1) * (0.0 + estimate.part6 + estimate.part6), 0.0), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "0.0 + float(estimate.part3) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part21 - 1)))) + 1.0 *"
+                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                ("estimate.part27", "float(tiles(B * H, tile.b_h)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_peeled", "6.42"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("invariance.batch", "B + P + S + W"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "H + D"),
+            ),
+            legal=(
+                "max(launch.elements, 1) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.e <= next_power_of_2(E)",
+                "tile.b_h <= next_power_of_2(B * H)",
+                "min(64, next_power_of_2(E) * next_power_of_2(B * H)) <= launch.elements",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            launches=(
+                runtime.Launch(
+                    "latent_decode_backward_delta_looped_flat",
+                    programs="tiles(B * H, tile.b_h)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("do", "o", "delta"),
+                    scalars=(),
+                    values=(
+                        "B",
+                        "H",
+                        "dtype(call.int)",
+                        "tile.b_h",
+                        "config.overlap",
+                        (
+                            "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
+                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
+                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+                        ),
+                        "cdiv(tile.e, 16)",
+                        "E",
+                        "tile.e",
+                        (
+                            "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1"
+                        ),
+                        "config.stages",
+                        "divides(tile.e, E)",
+                        (
+                            "(8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1)"
+                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
+                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
+                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
+                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+                        ),
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="split",
+            digest="943cdce5ca5c",
+            preferred=(
+                "B * H < 4 * gpu.sms and E > 8192 and not"
+                " ((stride3.do == stride2.do * H or B == 1) and (stride3.o == stride2.o * H or B == 1)"
+                " and (stride2.delta == stride1.delta * H or B == 1) and not divides(fit(64, max(16, 2 * H - 1)), H))"
+            ),
+            knobs=(
+                runtime.Knob(
+                    "tile.e",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(E, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -579,8 +1762,12 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="0d12df2338e5",
-            preferred="next_power_of_2(E) <= 16384",
+            digest="eda38147a064",
+            preferred=(
+                "next_power_of_2(E) <= 16384 and not"
+                " ((stride3.do == stride2.do * H or B == 1) and (stride3.o == stride2.o * H or B == 1)"
+                " and (stride2.delta == stride1.delta * H or B == 1) and not divides(fit(64, max(16, 2 * H - 1)), H))"
+            ),
             knobs=(
                 runtime.Knob(
                     "tile.h",
@@ -625,22 +1812,55 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(B, tile.b) * cdiv(H, tile.h) * tile.b * tile.h * next_power_of_2(E) > 16384 *"
-                        " gpu.sms and cdiv(B, tile.b) * cdiv(H, tile.h) * tile.b * tile.h * next_power_of_2(E) <="
-                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if cdiv(B, tile.b) * cdiv(H, tile.h) * tile.b * tile.h *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                        " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
+                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                        " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
+                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                        " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                        " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
+                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                        " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
+                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                        " else next_power_of_2(E)) > 16384 * gpu.sms"
+                        " and cdiv(B, tile.b) * cdiv(H, tile.h) * tile.b * tile.h *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                        " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
+                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                        " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
+                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                        " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                        " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
+                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                        " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
+                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                        " else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + (0.0 + float(B * H * 4))) /"
-                " rate.memory, estimate.part18, estimate.part23,"
-                " (estimate.part24 * (estimate.part25 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part22 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17)"
-                " + max(estimate.part24 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part26) + fitted.nest_not_overlapped *"
-                " (estimate.part18 + estimate.part23 + estimate.part26))"
+                " rate.memory, estimate.part19, estimate.part24,"
+                " (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part23 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18)"
+                " + max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part27) + fitted.nest_not_overlapped *"
+                " (estimate.part19 + estimate.part24 + estimate.part27))"
             ),
             terms=(
                 ("launch.elements", "tile.b * tile.h * next_power_of_2(E)"),
@@ -653,7 +1873,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part5",
                     (
                         "8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and invariance.is_requested == 0 and stride1.do == 1"
+                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
+                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
                         " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
                         " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
                         " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
@@ -682,35 +1903,41 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part9",
                     (
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 and estimate.part5 - 1 == 0 else next_power_of_2(E)"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    (
                         "max(min(estimate.part8, tile.b * tile.h * next_power_of_2(E) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))"),
-                (
-                    "estimate.part11",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part9,"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
+                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part10))"),
                 (
                     "estimate.part12",
                     (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.h *"
+                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part10,"
                         " next_power_of_2(E))))"
                     ),
                 ),
                 (
                     "estimate.part13",
                     (
-                        "cdiv(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                        " if next_power_of_2(E) >= 1024 and divides(64, E) and estimate.part5 - 1 == 0"
-                        " else next_power_of_2(E), estimate.part10) * estimate.part11 * estimate.part12"
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.h *"
+                        " next_power_of_2(E))))"
                     ),
                 ),
                 (
                     "estimate.part14",
+                    (
+                        "cdiv(cdiv(max(E, 1), estimate.part9) * estimate.part9, estimate.part11) * estimate.part12 *"
+                        " estimate.part13"
+                    ),
+                ),
+                (
+                    "estimate.part15",
                     (
                         "max(min(min(estimate.part7 if gcd(16, stride2.o, stride1.o, B) < 16"
                         " else gcd(16, stride2.o, stride1.o, B), 16, 8) if stride3.o == 1 else 1, tile.b),"
@@ -722,20 +1949,20 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part15",
+                    "estimate.part16",
                     (
                         "16.0 + (0.0 + (0.5 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13) + (0.5 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part13, estimate.part11 * estimate.part12))) + 1.0"
+                        " float(estimate.part14) + (0.5 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part14, estimate.part12 * estimate.part13))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part16",
-                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part17",
+                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part17",
+                    "estimate.part18",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part3 if stride3.do == 1 else 1.0),"
@@ -751,14 +1978,14 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if stride2.delta == 1 else 1.0),"
                         " estimate.part2 * (estimate.part3 if estimate.part2 >= float(stride2.delta) else 1.0)"
                         " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part18", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part17 / rate.clock"),
-                ("estimate.part19", "fitted.nest_peeled * float(estimate.part13) if estimate.part5 > 1 else 0.0"),
+                ("estimate.part19", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part18 / rate.clock"),
+                ("estimate.part20", "fitted.nest_peeled * float(estimate.part14) if estimate.part5 > 1 else 0.0"),
                 (
-                    "estimate.part20",
+                    "estimate.part21",
                     (
                         "max(min(min(1 if gcd(16, stride1.delta, B) < 16 else gcd(16, stride1.delta, B), 16, 4)"
                         " if stride2.delta == 1 else 1, tile.b),"
@@ -766,44 +1993,44 @@ DESCRIPTION = runtime.Description(
                         " if stride1.delta == 1 else 1, tile.h))"
                     ),
                 ),
-                ("estimate.part21", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))"),
-                (
-                    "estimate.part22",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part11 * estimate.part12 + estimate.part13 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part8)) + estimate.part19)"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part14)) +"
-                        " estimate.part19 + (0.0 if min(estimate.part14,"
-                        " cdiv(next_power_of_2(E) * tile.h * tile.b, config.warps * gpu.warp_size)) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, cdiv(tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part11 * estimate.part12))) / 1.0) +"
-                        " (0.0 + float(estimate.part11 * estimate.part12) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part21)) +"
-                        " (fitted.nest_across_warps if estimate.part10 > estimate.part21 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part22", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part10))"),
                 (
                     "estimate.part23",
                     (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part22 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part12 * estimate.part13 + estimate.part14 * 5) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part8)) + estimate.part20)"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part15)) +"
+                        " estimate.part20 + (0.0 if min(estimate.part15,"
+                        " cdiv(next_power_of_2(E) * tile.h * tile.b, config.warps * gpu.warp_size)) == estimate.part10"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part21)) +"
+                        " (0.0 if min(estimate.part21, cdiv(tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part12 * estimate.part13))) / 1.0) +"
+                        " (0.0 + float(estimate.part12 * estimate.part13) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part22)) +"
+                        " (fitted.nest_across_warps if estimate.part11 > estimate.part22 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part24",
                     (
+                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part23 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
                         "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part4 + estimate.part4), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part25", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part26", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part26", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part27", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -862,66 +2089,111 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(E)",
                         "E",
                         (
-                            "divides(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E)"
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
                             " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and invariance.is_requested == 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E), E)"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                            " else next_power_of_2(E)), E)"
                         ),
                         (
-                            "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E)"
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
                             " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and invariance.is_requested == 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                            " else next_power_of_2(E)) - (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                            " else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
+                            " else next_power_of_2(E))"
                         ),
                         (
                             "8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and invariance.is_requested == 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
                         ),
                         "config.overlap",
                         (
                             "1 if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and invariance.is_requested == 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0"
+                            " if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
                             " else gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o)"
                             " if gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o) < 16 else 1"
                         ),
                         "cdiv(next_power_of_2(E), 16)",
                         (
                             "(8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and invariance.is_requested == 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1)"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1)"
                             " if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and invariance.is_requested == 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
                             " if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and invariance.is_requested == 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1"
+                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
+                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0"
+                            " if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
                             " else gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o)"
                             " if gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o) < 16 else 1"
                         ),
@@ -934,7 +2206,11 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="a56ec255d9e2",
-            preferred="E > 8192",
+            preferred=(
+                "E > 8192 and not ((stride3.do == stride2.do * H or B == 1)"
+                " and (stride3.o == stride2.o * H or B == 1) and (stride2.delta == stride1.delta * H or B == 1)"
+                " and not divides(fit(64, max(16, 2 * H - 1)), H))"
+            ),
             knobs=(
                 runtime.Knob(
                     "tile.e",
@@ -942,6 +2218,11 @@ DESCRIPTION = runtime.Description(
                     "fit(E, 2 * gpu.tile)",
                     alternatives=(
                         "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

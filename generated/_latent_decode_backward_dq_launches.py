@@ -919,6 +919,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(E, min(2 * gpu.tile, 256))",
                         "fit(E, min(2 * gpu.tile, 16))",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -928,6 +933,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(D, min(2 * gpu.tile, 256))",
                         "fit(D, min(2 * gpu.tile, 64))",
+                        (
+                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

@@ -291,7 +291,8 @@ def latent_decode_forward_stream_merge(
     partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & b_mask & h_mask & e_mask)
     row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
     partial_max_exp = tl.exp(partial_max - kl.finite_or_zero(row_max))
-    total = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0), 0, keep_dims=True)
+    partial_sum_term = tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0)
+    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 0, keep_dims=True))
     total_2 = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_acc, 0.0), 0, keep_dims=True)
 
     # o[b, h, e] = attend(j < lens[b]: s, cache[table[b, j // S], j % S, e])
@@ -728,6 +729,419 @@ def latent_decode_forward_hopper_consumer(
         qk = hopper.wait(0, next_qk)
 
 
+@gluon.jit(
+    do_not_specialize=[
+        "row_tiles", "split_j", "batch_count", "group", "H", "W", "P", "checkers", "checks_end", "points", "points_2",
+        "b_count", "table_stride_0", "saved_lse_stride_0", "partial_max_stride_0", "partial_max_stride_1",
+        "partial_sum_stride_0", "partial_sum_stride_1"
+    ]
+)
+def latent_decode_forward_latent(
+    q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, saved_lse_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    cache_stride_0, cache_stride_1, cache_stride_2,
+    lens_stride_0, table_stride_0, table_stride_1,
+    o_stride_0, o_stride_1, o_stride_2,
+    saved_lse_stride_0, saved_lse_stride_1,
+    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+    D, row_tiles, split_j, batch_count, group, H, W, P, checkers, checks_end, points, points_2, b_count,
+    HEAD_MULTIPLE: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr, BLOCK_H: tl.constexpr, D_MAIN: tl.constexpr,
+    D_REST_2: tl.constexpr, STAGES: tl.constexpr, BLOCK_J: tl.constexpr, TMA: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr,
+    D_MAIN_2: tl.constexpr, EVEN_D_REST_2: tl.constexpr, E: tl.constexpr, SPLIT: tl.constexpr, S: tl.constexpr,
+    PINGPONG: tl.constexpr, HAS_SAVED_LSE: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_E: tl.constexpr,
+    WGMMA_WIDTH: tl.constexpr, EVEN_E: tl.constexpr,
+    cache_desc, cache_rest_desc,
+):
+    """One warp group loads the keys, one works out their weights, and two each add up half of the values' features.
+    Writes o, saved_lse, partial_max, partial_sum, partial_acc."""
+    if HEAD_MULTIPLE > 1:
+        (q_stride_0, q_stride_1, cache_stride_0, cache_stride_1, o_stride_0, o_stride_1,) = kl.multiples_of(
+            HEAD_MULTIPLE, (q_stride_0, q_stride_1, cache_stride_0, cache_stride_1, o_stride_0, o_stride_1,)
+        )
+    q_ring = hopper.make_ring(
+        (
+            hopper.allocate(T, 1, BLOCK_H, D_MAIN), hopper.allocate(T, 1, BLOCK_H, D_REST_2),
+            hopper.allocate(T, 1, BLOCK_H, D_REST)
+        )
+        if D_REST else (hopper.allocate(T, 1, BLOCK_H, D_MAIN), hopper.allocate(T, 1, BLOCK_H, D_REST_2)),
+        False, 1
+    )
+    k_ring = hopper.make_ring(
+        (
+            hopper.allocate(T, STAGES, BLOCK_J, D_MAIN), hopper.allocate(T, STAGES, BLOCK_J, D_REST_2),
+            hopper.allocate(T, STAGES, BLOCK_J, D_REST)
+        )
+        if D_REST else (hopper.allocate(T, STAGES, BLOCK_J, D_MAIN), hopper.allocate(T, STAGES, BLOCK_J, D_REST_2)),
+        TMA, 2
+    )
+    p_ring = hopper.make_ring((hopper.allocate(T, 2, BLOCK_H, BLOCK_J), hopper.allocate_rows(2, BLOCK_H)), True, 2)
+    totals = hopper.make_ring((hopper.allocate_rows(1, BLOCK_H), hopper.allocate_rows(1, BLOCK_H)), True, 2)
+    turns = hopper.make_barriers(2, 1)
+    kl.pdl_wait(OVERLAP)
+    tile, batch = kl.longest_first(tl.program_id(0).to(INT), row_tiles * split_j, batch_count, group)
+    j_part = tile % split_j
+    tile = tile // split_j
+    b = batch
+    row_start = tile * BLOCK_TILE_ROW
+    row_count = tl.cast(H, INT)
+    row_end = tl.minimum(row_start + BLOCK_TILE_ROW, row_count)
+    hopper.wait_free(q_ring, 0)
+    h = row_start + hopper.lanes(BLOCK_H, 0, hopper.copy_layout(D_MAIN), INT)
+    d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
+    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d * q_stride_2)
+    h_mask = h < row_end
+    d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
+    hopper.gather(hopper.slot(q_ring, 0), q_ptrs, h_mask & d_mask)
+    if D_REST_2:
+        h = row_start + hopper.lanes(BLOCK_H, 0, hopper.copy_layout(D_REST_2), INT)
+        d = D_MAIN + hopper.lanes(D_REST_2, 1, hopper.copy_layout(D_REST_2), INT)
+        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d * q_stride_2)
+        h_mask = h < row_end
+        d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
+        hopper.gather(hopper.slot(q_ring, 0, 1), q_ptrs, h_mask & d_mask)
+    if D_REST:
+        h = row_start + hopper.lanes(BLOCK_H, 0, hopper.copy_layout(D_REST), INT)
+        d = D_MAIN_2 + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d * q_stride_2)
+        h_mask = h < row_end
+        d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST_2
+        hopper.gather(hopper.slot(q_ring, 0, 2), q_ptrs, h_mask & d_mask)
+    hopper.commit(q_ring, 0, False)
+    j_lo = tl.cast(0, INT)
+
+    # o[b, h, e] = attend(j < lens[b]: s, cache[table[b, j // S], j % S, e])
+    lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
+    j_hi = tl.cast(tl.maximum(tl.minimum(lens, -2147483647) if 0 >= E else lens, 0), INT)
+    steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+    first_step = j_part * steps // split_j if SPLIT else 0
+    end_step = (j_part + 1) * steps // split_j if SPLIT else steps
+    own_steps = end_step - first_step
+    gl.warp_specialize(
+        [
+            (
+                latent_decode_forward_latent_producer,
+                (
+                    own_steps, j_lo, first_step, k_ring, b, j_hi, cache_ptr, table_ptr, cache_stride_0, cache_stride_1,
+                    cache_stride_2, table_stride_0, table_stride_1, D, W, P, BLOCK_J, TMA, D_REST, S, INT, D_MAIN,
+                    D_MAIN_2, HEAD_MULTIPLE, EVEN_D_MAIN, D_REST_2, EVEN_D_REST, EVEN_D_REST_2, cache_desc,
+                    cache_rest_desc
+                )
+            ),
+            (
+                latent_decode_forward_latent_consumer,
+                (
+                    0, b, q_ring, own_steps, k_ring, turns, j_lo, first_step, j_hi, p_ring, totals, row_start, row_end,
+                    j_part, lens_ptr, table_ptr, o_ptr, saved_lse_ptr, partial_max_ptr, partial_sum_ptr,
+                    partial_acc_ptr, scale, lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1,
+                    o_stride_2, saved_lse_stride_0, saved_lse_stride_1, partial_max_stride_0, partial_max_stride_1,
+                    partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+                    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, checkers,
+                    checks_end, points, W, points_2, b_count, P, E, INT, BLOCK_H, BLOCK_J, TMA, PINGPONG, T, SPLIT,
+                    HAS_SAVED_LSE, BLOCK_CHECK, S, BLOCK_E, WGMMA_WIDTH, EVEN_E
+                )
+            ),
+            (
+                latent_decode_forward_latent_consumer,
+                (
+                    1, b, q_ring, own_steps, k_ring, turns, j_lo, first_step, j_hi, p_ring, totals, row_start, row_end,
+                    j_part, lens_ptr, table_ptr, o_ptr, saved_lse_ptr, partial_max_ptr, partial_sum_ptr,
+                    partial_acc_ptr, scale, lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1,
+                    o_stride_2, saved_lse_stride_0, saved_lse_stride_1, partial_max_stride_0, partial_max_stride_1,
+                    partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+                    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, checkers,
+                    checks_end, points, W, points_2, b_count, P, E, INT, BLOCK_H, BLOCK_J, TMA, PINGPONG, T, SPLIT,
+                    HAS_SAVED_LSE, BLOCK_CHECK, S, BLOCK_E, WGMMA_WIDTH, EVEN_E
+                )
+            ),
+            (
+                latent_decode_forward_latent_consumer,
+                (
+                    2, b, q_ring, own_steps, k_ring, turns, j_lo, first_step, j_hi, p_ring, totals, row_start, row_end,
+                    j_part, lens_ptr, table_ptr, o_ptr, saved_lse_ptr, partial_max_ptr, partial_sum_ptr,
+                    partial_acc_ptr, scale, lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1,
+                    o_stride_2, saved_lse_stride_0, saved_lse_stride_1, partial_max_stride_0, partial_max_stride_1,
+                    partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+                    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, checkers,
+                    checks_end, points, W, points_2, b_count, P, E, INT, BLOCK_H, BLOCK_J, TMA, PINGPONG, T, SPLIT,
+                    HAS_SAVED_LSE, BLOCK_CHECK, S, BLOCK_E, WGMMA_WIDTH, EVEN_E
+                )
+            ),
+        ],
+        [4, 4, 4],
+        (152, 160, 160),
+    )
+
+
+@gluon.jit
+def latent_decode_forward_latent_producer(
+    own_steps, j_lo, first_step, k_ring, b, j_hi,
+    cache_ptr, table_ptr,
+    cache_stride_0, cache_stride_1, cache_stride_2, table_stride_0, table_stride_1,
+    D, W, P,
+    BLOCK_J: tl.constexpr, TMA: tl.constexpr, D_REST: tl.constexpr, S: tl.constexpr, INT: tl.constexpr,
+    D_MAIN: tl.constexpr, D_MAIN_2: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
+    D_REST_2: tl.constexpr, EVEN_D_REST: tl.constexpr, EVEN_D_REST_2: tl.constexpr,
+    cache_desc, cache_rest_desc,
+):
+    """Keeps the ring of keys full."""
+    for step in range(own_steps):
+        start = tl.maximum(j_lo + (first_step + step) * BLOCK_J, 0)
+        if TMA:
+            table_index = kl.floor_div(start, S)
+            table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+            table = tl.load(table_ptrs, (table_index >= 0) & (table_index < W), other=0).to(INT)
+            cache_at_from_j_hi = tl.minimum(-(table_index * S) + tl.where((table >= 0) & (table < P), j_hi, start), S)
+            cache_at = kl.clipped_rows(
+                cache_desc, table * cache_stride_0, cache_stride_1, -(table_index * S) + start, cache_at_from_j_hi, 0
+            )
+            cache_at_2 = kl.clipped_rows(
+                cache_desc, table * cache_stride_0, cache_stride_1, -(table_index * S) + start, cache_at_from_j_hi,
+                D_MAIN
+            )
+            hopper.tma_load(
+                k_ring, step, (cache_desc, cache_desc, cache_rest_desc) if D_REST else (cache_desc, cache_desc),
+                (
+                    cache_at, cache_at_2,
+                    kl.clipped_rows(
+                        cache_rest_desc, table * cache_stride_0, cache_stride_1, -(table_index * S) + start,
+                        cache_at_from_j_hi, D_MAIN_2
+                    )
+                )
+                if D_REST else (cache_at, cache_at_2)
+            )
+        else:
+            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN), INT)
+            table_index = j_key // S
+            table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+            j_key_mask = j_key < j_hi
+
+            # let s = scale * sum(d: q[b, h, d] * cache[table[b, j // S], j % S, d])
+            table = tl.load(table_ptrs, j_key_mask & (table_index < W) & (S != 0), other=0).to(INT)
+            hopper.wait_free(k_ring, step)
+            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
+            cache_ptrs = cache_ptr + (table * cache_stride_0 + j_key % S * cache_stride_1 + d * cache_stride_2)
+            d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
+            cache_mask = j_key_mask & d_mask & (table >= 0) & (table < P) & (S != 0)
+            hopper.gather(hopper.slot(k_ring, step), cache_ptrs, cache_mask)
+            if D_REST_2:
+                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST_2), INT)
+                table_index = j_key // S
+                table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+                j_key_mask = j_key < j_hi
+
+                # let s = scale * sum(d: q[b, h, d] * cache[table[b, j // S], j % S, d])
+                table = tl.load(table_ptrs, j_key_mask & (table_index < W) & (S != 0), other=0).to(INT)
+                d = D_MAIN + hopper.lanes(D_REST_2, 1, hopper.copy_layout(D_REST_2), INT)
+                cache_ptrs = cache_ptr + (table * cache_stride_0 + j_key % S * cache_stride_1 + d * cache_stride_2)
+                d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
+                cache_mask = j_key_mask & d_mask & (table >= 0) & (table < P) & (S != 0)
+                hopper.gather(hopper.slot(k_ring, step, 1), cache_ptrs, cache_mask)
+            if D_REST:
+                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST), INT)
+                table_index = j_key // S
+                table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+                j_key_mask = j_key < j_hi
+
+                # let s = scale * sum(d: q[b, h, d] * cache[table[b, j // S], j % S, d])
+                table = tl.load(table_ptrs, j_key_mask & (table_index < W) & (S != 0), other=0).to(INT)
+                d = D_MAIN_2 + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                cache_ptrs = cache_ptr + (table * cache_stride_0 + j_key % S * cache_stride_1 + d * cache_stride_2)
+                d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST_2
+                cache_mask = j_key_mask & d_mask & (table >= 0) & (table < P) & (S != 0)
+                hopper.gather(hopper.slot(k_ring, step, 2), cache_ptrs, cache_mask)
+            hopper.commit(k_ring, step, False)
+
+
+@gluon.jit
+def latent_decode_forward_latent_consumer(
+    CONSUMER: tl.constexpr, b, q_ring, own_steps, k_ring, turns, j_lo, first_step, j_hi, p_ring, totals, row_start,
+    row_end, j_part,
+    lens_ptr, table_ptr, o_ptr, saved_lse_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
+    scale,
+    lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, saved_lse_stride_0,
+    saved_lse_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_sum_stride_0,
+    partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2,
+    partial_acc_stride_3,
+    checkers, checks_end, points, W, points_2, b_count, P,
+    E: tl.constexpr, INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_J: tl.constexpr, TMA: tl.constexpr,
+    PINGPONG: tl.constexpr, T: tl.constexpr, SPLIT: tl.constexpr, HAS_SAVED_LSE: tl.constexpr,
+    BLOCK_CHECK: tl.constexpr, S: tl.constexpr, BLOCK_E: tl.constexpr, WGMMA_WIDTH: tl.constexpr, EVEN_E: tl.constexpr,
+):
+    """The first works out the weights, and the others apply them."""
+    if CONSUMER == 0:
+        latent_decode_forward_latent_consumer_scores(
+            b, q_ring, own_steps, k_ring, turns, j_lo, first_step, j_hi, p_ring, totals, row_start, row_end, j_part,
+            lens_ptr, saved_lse_ptr, partial_max_ptr, partial_sum_ptr, scale, lens_stride_0, saved_lse_stride_0,
+            saved_lse_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_sum_stride_0,
+            partial_sum_stride_1, partial_sum_stride_2, E, INT, BLOCK_H, BLOCK_J, TMA, PINGPONG, T, SPLIT, HAS_SAVED_LSE
+        )
+    else:
+        latent_decode_forward_latent_consumer_values(
+            CONSUMER, own_steps, p_ring, turns, k_ring, totals, row_start, row_end, j_part, b, lens_ptr, table_ptr,
+            o_ptr, partial_acc_ptr, lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2,
+            partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, checkers,
+            checks_end, points, W, points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_H, BLOCK_E, WGMMA_WIDTH, PINGPONG,
+            SPLIT, E, EVEN_E, T
+        )
+
+
+@gluon.jit
+def latent_decode_forward_latent_consumer_scores(
+    b, q_ring, own_steps, k_ring, turns, j_lo, first_step, j_hi, p_ring, totals, row_start, row_end, j_part,
+    lens_ptr, saved_lse_ptr, partial_max_ptr, partial_sum_ptr,
+    scale,
+    lens_stride_0, saved_lse_stride_0, saved_lse_stride_1, partial_max_stride_0, partial_max_stride_1,
+    partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    E: tl.constexpr, INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_J: tl.constexpr, TMA: tl.constexpr,
+    PINGPONG: tl.constexpr, T: tl.constexpr, SPLIT: tl.constexpr, HAS_SAVED_LSE: tl.constexpr,
+):
+    """Multiplies the queries by each tile of keys, and hands on its weights."""
+    # o[b, h, e] = attend(j < lens[b]: s, cache[table[b, j // S], j % S, e])
+    lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
+    unmasked_hi = tl.minimum(lens, -2147483647) if 0 >= E else lens
+    sign, rate = kl.sign_and_rate(scale)
+    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
+    row_max = gl.full((BLOCK_H,), float("-inf"), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
+    row_sum = gl.zeros((BLOCK_H,), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
+    hopper.wait_full(q_ring, 0, False)
+
+    # Shared memory is too slow to feed a narrow wgmma with both its operands.
+    q = hopper.in_registers(hopper.tiles(q_ring, 0), 0, SCORE_LAYOUT)
+    for step in range(own_steps):
+        hopper.wait_full(k_ring, step, TMA)
+        next_qk = hopper.queries_by_keys(q, hopper.tiles(k_ring, step))
+        if PINGPONG:
+            hopper.signal(turns, step - 1, step > 0)
+        qk = hopper.wait(0, next_qk)
+
+        # let s = scale * sum(d: q[b, h, d] * cache[table[b, j // S], j % S, d])
+        score = qk
+        start = tl.maximum(j_lo + (first_step + step) * BLOCK_J, 0)
+        if (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
+            if sign != 1.0:
+                score *= sign
+            j_base = hopper.column_base(start, BLOCK_J, SCORE_LAYOUT)
+            j = j_base + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
+            mask = j < tl.minimum(tl.maximum(tl.minimum(lens, -2147483647) if 0 >= E else lens, 0), j_hi)
+            score = tl.where(mask, score, float("-inf"))
+        row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+        row_sum = row_sum * rescale + tl.sum(p, 1)
+        hopper.hand_over(p_ring, step, (p.to(T), rescale))
+    if PINGPONG:
+        hopper.signal(turns, own_steps - 1, own_steps > 0)
+    hopper.hand_over(totals, 0, (row_max, row_sum))
+    if SPLIT:
+        h = row_start + hopper.lanes(BLOCK_H, 0, SCORE_LAYOUT, INT)
+        h_mask = h < row_end
+        partial_max_ptrs = (
+            partial_max_ptr + (j_part * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2)
+        )
+        max_score = hopper.as_rows(row_max, SCORE_LAYOUT)[:, None] * kl.size_of_scale(scale)
+        tl.store(partial_max_ptrs, max_score, h_mask)
+        partial_sum_ptrs = (
+            partial_sum_ptr + (j_part * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2)
+        )
+        row_sum_column = hopper.as_rows(row_sum, SCORE_LAYOUT)[:, None]
+        tl.store(partial_sum_ptrs, row_sum_column, h_mask)
+    else:
+        h = row_start + hopper.lanes(BLOCK_H, 0, SCORE_LAYOUT, INT)
+        h_mask = h < row_end
+        if HAS_SAVED_LSE:
+            # saved_lse[b, h] = logsumexp(j < lens[b]: s)
+            saved_lse_ptrs = saved_lse_ptr + (b * saved_lse_stride_0 + h * saved_lse_stride_1)
+            max_score = hopper.as_rows(row_max, SCORE_LAYOUT)[:, None] * kl.size_of_scale(scale)
+            row_sum_column = hopper.as_rows(row_sum, SCORE_LAYOUT)[:, None]
+            tl.store(saved_lse_ptrs, kl.finite_or_zero(max_score) + tl.log(row_sum_column), h_mask)
+
+
+@gluon.jit
+def latent_decode_forward_latent_consumer_values(
+    CONSUMER: tl.constexpr, own_steps, p_ring, turns, k_ring, totals, row_start, row_end, j_part, b_2,
+    lens_ptr, table_ptr, o_ptr, partial_acc_ptr,
+    lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, partial_acc_stride_0,
+    partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+    checkers, checks_end, points, W, points_2, b_count, P,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr,
+    WGMMA_WIDTH: tl.constexpr, PINGPONG: tl.constexpr, SPLIT: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr,
+    T: tl.constexpr,
+):
+    """Adds up half of the values' features, and stores their results."""
+    if CONSUMER - 1 == 0:
+        for check_tile in range(tl.program_id(0).to(INT), checkers, tl.num_programs(0)):
+            if check_tile < checks_end:
+                point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
+                point_mask = point < points
+
+                # o[b, h, e] = attend(j < lens[b]: s, cache[table[b, j // S], j % S, e])
+                lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
+                in_range = ~(point_mask & (0 < lens) & ((S == 0) | (S * W < lens)))
+                kl.require(
+                    in_range,
+                    "latent_decode_forward: a subscript of table[b, j // S] is out of range; check the values of"
+                    " 'lens'",
+                    True
+                )
+            if (check_tile >= checks_end) & (check_tile < checkers):
+                check_tile_term = (check_tile - checks_end) * BLOCK_CHECK
+                point = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
+                point_mask = point < points_2
+                j_block = point // b_count
+                b = point % b_count
+
+                # o[b, h, e] = attend(j < lens[b]: s, cache[table[b, j // S], j % S, e])
+                lens = tl.load(lens_ptr + b * lens_stride_0, point_mask, other=0).to(INT)
+                is_outside = point_mask & (j_block < kl.ceil_div(lens, tl.maximum(S, 1))) & (0 < lens)
+                table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
+                table = tl.load(table_ptrs, point_mask, other=0).to(INT)
+                in_range = ~(is_outside & ((table >= P) | (table < 0) | (S == 0)))
+                kl.require(
+                    in_range,
+                    "latent_decode_forward: a subscript of cache[table[b, j // S], j % S, e] is out of range; check"
+                    " the values of 'table'",
+                    True
+                )
+    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(WGMMA_WIDTH, 16)
+    acc = gl.zeros((BLOCK_H, BLOCK_E), tl.float32, ACC_LAYOUT)
+    for step in range(own_steps):
+        hopper.wait_full(p_ring, step, True)
+        rescale = hopper.take_rows(p_ring, step, 1, ACC_LAYOUT)
+        acc *= rescale[:, None]
+        if PINGPONG:
+            hopper.wait_for_signal(turns, step)
+        acc = hopper.wait(0, hopper.wgmma(hopper.slot(p_ring, step), hopper.tiles(k_ring, step)[CONSUMER - 1], acc))
+        hopper.release(k_ring, step)
+        hopper.release(p_ring, step)
+    hopper.wait_full(totals, 0, True)
+    row_max = hopper.take_rows(totals, 0, 0, ACC_LAYOUT)
+    row_sum = hopper.take_rows(totals, 0, 1, ACC_LAYOUT)
+    if SPLIT:
+        h = row_start + hopper.lanes(BLOCK_H, 0, ACC_LAYOUT, INT)
+        e = (CONSUMER - 1) * BLOCK_E + hopper.lanes(BLOCK_E, 1, ACC_LAYOUT, INT)
+        h_mask = h < row_end
+        e_mask = (e < E) | EVEN_E
+        partial_acc_ptrs = (
+            partial_acc_ptr
+            + (
+                j_part * partial_acc_stride_0 + b_2 * partial_acc_stride_1 + h * partial_acc_stride_2
+                + e * partial_acc_stride_3
+            )
+        )
+        tl.store(partial_acc_ptrs, acc, h_mask & e_mask)
+    else:
+        h = row_start + hopper.lanes(BLOCK_H, 0, ACC_LAYOUT, INT)
+        e = (CONSUMER - 1) * BLOCK_E + hopper.lanes(BLOCK_E, 1, ACC_LAYOUT, INT)
+        h_mask = h < row_end
+        e_mask = (e < E) | EVEN_E
+
+        # o[b, h, e] = attend(j < lens[b]: s, cache[table[b, j // S], j % S, e])
+        o_out = tl.where(row_sum[:, None] == 0.0, 0.0, acc * (1.0 / row_sum[:, None])).to(T)
+        tl.store(o_ptr + (b_2 * o_stride_0 + h * o_stride_1 + e * o_stride_2), o_out, h_mask & e_mask)
+
+
 @triton.jit(do_not_specialize=["checkers", "points", "W", "H", "P", "table_stride_0", "saved_lse_stride_0"])
 def latent_decode_forward_looped(
     q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, saved_lse_ptr,
@@ -871,4 +1285,4 @@ def latent_decode_forward_looped(
         tl.store(saved_lse_ptrs, kl.finite_or_zero(row_max_2) + tl.log(row_sum), h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode_forward, DESCRIPTION, digest="25fb9d0287e5")
+KERNEL = runtime.Kernel(latent_decode_forward, DESCRIPTION, digest="68652fbc14b9")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode_forward",
-    digest="25fb9d0287e5",
+    digest="68652fbc14b9",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -38,7 +38,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="26ae37587ebc",
+            digest="5f908c882560",
             applies="D <= 1024 and E <= 512",
             preferred="True",
             knobs=(
@@ -1030,7 +1030,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="bda8a1ec8642",
+            digest="ba1327bda337",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1492,6 +1492,892 @@ DESCRIPTION = runtime.Description(
             is_portable=False,
         ),
         runtime.Variant(
+            name="latent",
+            digest="b56744260e36",
+            applies=(
+                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and E >= 64 and E <= 512 and E <= D"
+                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else aligned.q)"
+                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
+                " and (((H * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if H > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0 and D % 16 == 0"
+                " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and ((H * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and ((cdiv(D, 16) * 16 if H > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride3.cache % 8 == 0"
+                " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                " and aligned.cache and stride1.cache == 1"
+                " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
+                " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and ((H * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and ((cdiv(D, 16) * 16 if H > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride3.cache % 8 == 0"
+                " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
+            ),
+            preferred="True",
+            knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and E >= 64 and E <= 512"
+                        " and E <= D and aligned.q and stride1.q == 1"
+                        " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
+                        " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                        " and aligned.cache and stride1.cache == 1"
+                        " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
+                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
+                        " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                        " and D <= 1024 else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            " and stride3.q * bytes.q % 16 == 0) else 'given' if gpu.capability == 90"
+                            " and (T == 'f16' or T == 'bf16') and E >= 64 and E <= 512 and E <= D and aligned.q"
+                            " and stride1.q == 1 and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                            " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                            " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
+                            " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                            " and aligned.cache and stride1.cache == 1"
+                            " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
+                            " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                            " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
+                            " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                            " and D <= 1024 else 'aligned'"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.j",
+                    (16, 32, 64),
+                    (
+                        "64 if (gpu.shared_bytes - 2048 - 64 * (stream.key_bytes + 256)) // (64 * stream.key_bytes) >="
+                        " 4 else 32 if (gpu.shared_bytes - 2048 - 64 * (stream.key_bytes + 128)) //"
+                        " (32 * stream.key_bytes) >= 3 else 16"
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4, 5, 6),
+                    (
+                        "max((gpu.shared_bytes - 2048 - 64 * (stream.key_bytes + 4 * tile.j)) //"
+                        " (tile.j * stream.key_bytes), 2)"
+                    ),
+                ),
+                runtime.Knob("group", (1, 8, 64, 512), "1"),
+                runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
+                runtime.Knob("pingpong", ("on", "off"), "'on'"),
+                runtime.Knob(
+                    "split.j",
+                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        "max(min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                        " cdiv(stream.columns, 2 * tile.j)), 1)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(min(0 // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                            " cdiv(stream.columns, 2 * tile.j)), 1)"
+                        ),
+                        (
+                            "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                            " cdiv(stream.columns, 2 * tile.j)), 1)"
+                        ),
+                        (
+                            "max(min(3 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                            " cdiv(stream.columns, 2 * tile.j)), 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "512"),
+                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * H * D)) * 2.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
+                " ((fitted.stream_launch + estimate.part2 *"
+                " (fitted.stream_latent_program + 0.0 * fitted.stream_search)) / rate.clock +"
+                " overlapped(0.0 + max((estimate.part2 +"
+                " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
+                " (max(min((float(stream.mean_seen) +"
+                " float(max(min(stream.height, stream.rows), tile.j) + estimate.part3) / 2.0) / float(tile.j),"
+                " float(estimate.part4)) / float(split.j), 1.0) if stream.mean_seen + 64 < stream.most_seen"
+                " else float(cdiv(estimate.part4, split.j))), float(cdiv(estimate.part4, split.j))) *"
+                " ((float(128 * max(tile.j, 24 + tile.j // 2) * stream.key_bytes // 2) / rate.mma +"
+                " float(128 * tile.j * stream.width) / rate.mma) * fitted.stream_latent_wgmma +"
+                " fitted.stream_latent_step) / rate.clock,"
+                " float(tiles(B, 1) * (stream.rows *"
+                " (estimate.part5 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part5)) / rate.memory)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part7)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part9 + estimate.part9 + estimate.part10 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part10, 1.0), 0.0) +"
+                " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part39, estimate.part46,"
+                " (estimate.part47 * (estimate.part48 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part49 + estimate.part49 + estimate.part49)) *"
+                " fitted.nest_shuffle_latency + estimate.part45 *"
+                " max(float(estimate.part7) / 4.0, fitted.nest_instruction_latency) + estimate.part38) +"
+                " max(estimate.part47 * estimate.part48 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part50) + fitted.nest_not_overlapped *"
+                " (estimate.part39 + estimate.part46 + estimate.part50) if split.j > 1 else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part51)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part9 + estimate.part9 +"
+                " (0.0 + (float(B * H * 4) if 0 < E else 0.0))) / rate.memory, estimate.part64, estimate.part71,"
+                " (estimate.part72 * (estimate.part48 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part73 + estimate.part73)) * fitted.nest_shuffle_latency +"
+                " estimate.part70 * max(float(estimate.part51) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part63) + max(estimate.part72 * estimate.part48 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part74) + fitted.nest_not_overlapped *"
+                " (estimate.part64 + estimate.part71 + estimate.part74) if split.j > 1 and 0 < E else 0.0)"
+            ),
+            terms=(
+                ("stride3.partial_max", "B * H if split.j > 1 else 0"),
+                ("stride2.partial_max", "H if B > 1 else 0"),
+                ("stride1.partial_max", "1 if H > 1 else 0"),
+                ("stride3.partial_sum", "B * H if split.j > 1 else 0"),
+                ("stride2.partial_sum", "H if B > 1 else 0"),
+                ("stride1.partial_sum", "1 if H > 1 else 0"),
+                ("stride4.partial_acc", "B * H * E if split.j > 1 else 0"),
+                ("stride3.partial_acc", "H * E if B > 1 else 0"),
+                ("stride2.partial_acc", "E if H > 1 else 0"),
+                ("stride1.partial_acc", "1 if E > 1 else 0"),
+                ("aligned.q_aligned", "True"),
+                ("bytes.q_aligned", "2"),
+                ("stride3.q_aligned", "H * cdiv(D, 16) * 16 if B > 1 else 0"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16 if H > 1 else 0"),
+                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else aligned.q"
+                    ),
+                ),
+                (
+                    "operands.span.q",
+                    (
+                        "B * H * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else span.q"
+                    ),
+                ),
+                (
+                    "operands.stride3.q",
+                    (
+                        "(H * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride3.q"
+                    ),
+                ),
+                (
+                    "operands.stride2.q",
+                    (
+                        "(cdiv(D, 16) * 16 if H > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride2.q"
+                    ),
+                ),
+                (
+                    "operands.stride1.q",
+                    (
+                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride1.q"
+                    ),
+                ),
+                ("stream.rows", "max(H, 1)"),
+                ("stream.columns", "max(W * S, 1)"),
+                (
+                    "stream.head_multiple",
+                    (
+                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
+                        " and stride3.cache % 8 == 0 and stride2.cache % 8 == 0 and stride3.o % 8 == 0"
+                        " and stride2.o % 8 == 0 else 1"
+                    ),
+                ),
+                ("stream.height", "64"),
+                ("stream.width", "2 * (next_power_of_2(E) // 2)"),
+                (
+                    "stream.key_bytes",
+                    (
+                        "2 * (next_power_of_2(E) // 2 + next_power_of_2(E) // 2 +"
+                        " (max(next_power_of_2(D - 2 * (next_power_of_2(E) // 2)), 16)"
+                        " if D - 2 * (next_power_of_2(E) // 2) > 0 else 0))"
+                    ),
+                ),
+                (
+                    "stream.allows_tma",
+                    (
+                        "aligned.cache and stride1.cache == 1 and D > 0"
+                        " and describable(256, stride2.cache, bytes.cache)"
+                        " and stride3.cache * bytes.cache % 16 == 0"
+                        " and (span.cache + 256 * stride2.cache) * bytes.cache < 17179869184"
+                        " and (span.cache * bytes.cache >= 262144 or gpu.capability <= 90) and S > 0"
+                        " and S % tile.j == 0"
+                    ),
+                ),
+                (
+                    "stream.first_row_sees",
+                    (
+                        "max(min(max(min(stream.columns, -2147483647) if 0 >= E else stream.columns, 0),"
+                        " stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.middle_row_sees",
+                    (
+                        "max(min(max(min(stream.columns, -2147483647) if 0 >= E else stream.columns, 0),"
+                        " stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.last_row_sees",
+                    (
+                        "max(min(max(min(stream.columns, -2147483647) if 0 >= E else stream.columns, 0),"
+                        " stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.mean_seen",
+                    (
+                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
+                        " stream.middle_row_sees) // 4"
+                    ),
+                ),
+                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
+                ("estimate.part0", "float(B * H) * float(D)"),
+                ("estimate.part1", "max(tiles(B, 1) * tiles(stream.rows, stream.height), 1) * split.j"),
+                (
+                    "estimate.part2",
+                    (
+                        "max(float(estimate.part1) / float(gpu.sms), 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part1, gpu.sms))"
+                    ),
+                ),
+                ("estimate.part3", "min(stream.height, stream.rows) if stream.most_seen < stream.columns else 0"),
+                ("estimate.part4", "cdiv(min(stream.most_seen + estimate.part3, stream.columns), tile.j)"),
+                ("estimate.part5", "2 * min(D, next_power_of_2(D)) + 2 * min(D, 0)"),
+                ("estimate.part6", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part7", "fit(8, estimate.part6 * fit(E, config.merge) // 1024)"),
+                ("estimate.part8", "float(min(B * H * split.j, split.j * B * H) * 4)"),
+                (
+                    "estimate.part9",
+                    "estimate.part8 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part8, 1.0), 0.0)",
+                ),
+                ("estimate.part10", "float(min(B * H * E * split.j, split.j * B * H * E) * 4)"),
+                ("estimate.part11", "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part12", "float(max(H, 1)) / float(max(H, 1))"),
+                ("estimate.part13", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part14", "1.0 * estimate.part12 * estimate.part13 * float(max(split.j, 1)) * 4.0"),
+                (
+                    "estimate.part15",
+                    (
+                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0), estimate.part13 *"
+                        " (float(max(split.j, 1)) if estimate.part13 >= float(stride3.partial_max) else 1.0)"
+                        " if stride2.partial_max == 1 else 1.0)"
+                    ),
+                ),
+                ("estimate.part16", "fitted.nest_l1_hit if estimate.part8 <= float(gpu.shared_bytes // 2) else 1.0"),
+                (
+                    "estimate.part17",
+                    (
+                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0), estimate.part13 *"
+                        " (float(max(split.j, 1)) if estimate.part13 >= float(stride3.partial_sum) else 1.0)"
+                        " if stride2.partial_sum == 1 else 1.0)"
+                    ),
+                ),
+                ("estimate.part18", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part19", "1.0 * estimate.part18 * estimate.part12 * estimate.part13"),
+                ("estimate.part20", "estimate.part19 * float(max(split.j, 1)) * 4.0"),
+                (
+                    "estimate.part21",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
+                        " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
+                        " if stride3.partial_max == 1 else 1, estimate.part6),"
+                        " min(min(1 if gcd(16, stride3.partial_max, stride1.partial_max, B) < 16"
+                        " else gcd(16, stride3.partial_max, stride1.partial_max, B), 16, 4)"
+                        " if stride2.partial_max == 1 else 1, 1))"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "min(1 if gcd(16, stride3.partial_max, stride2.partial_max, H) < 16"
+                        " else gcd(16, stride3.partial_max, stride2.partial_max, H), 16, 4)"
+                        " if stride1.partial_max == 1 else 1"
+                    ),
+                ),
+                ("estimate.part23", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part24", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"),
+                ("estimate.part25", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"),
+                ("estimate.part26", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
+                (
+                    "estimate.part27",
+                    (
+                        "max(min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part6),"
+                        " min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "max(min(estimate.part27, estimate.part6 * fit(E, config.merge) //"
+                        " (estimate.part7 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part29", "cdiv(estimate.part7 * gpu.warp_size * estimate.part28, fit(E, config.merge))"),
+                ("estimate.part30", "cdiv(1, min(1, estimate.part29)) * cdiv(1, min(1, estimate.part29))"),
+                ("estimate.part31", "estimate.part30 * cdiv(estimate.part6, min(estimate.part6, estimate.part29))"),
+                (
+                    "estimate.part32",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
+                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part6),"
+                        " min(min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, B) < 16"
+                        " else gcd(16, stride3.partial_sum, stride1.partial_sum, B), 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1))"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, H) < 16"
+                        " else gcd(16, stride3.partial_sum, stride2.partial_sum, H), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    (
+                        "cdiv(fit(E, config.merge), min(estimate.part7 * gpu.warp_size,"
+                        " cdiv(fit(E, config.merge), estimate.part28))) * cdiv(1, min(1, estimate.part29)) *"
+                        " cdiv(1, min(1, estimate.part29))"
+                    ),
+                ),
+                ("estimate.part35", "estimate.part34 * cdiv(estimate.part6, min(estimate.part6, estimate.part29))"),
+                (
+                    "estimate.part36",
+                    (
+                        "16.0 + (0.0 + (1.0 if max(estimate.part21, min(estimate.part22, 1)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part31) +"
+                        " (1.0 if max(estimate.part32, min(estimate.part33, 1)) > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part31) + (1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part35) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part31, estimate.part35, estimate.part34))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part37",
+                    "min(min(estimate.part36, 255.0), rate.registers / float(estimate.part7 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part38",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part14 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part15, estimate.part12 *"
+                        " (estimate.part13 if estimate.part12 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part16 / 1.0 + estimate.part14 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part17, estimate.part12 *"
+                        " (estimate.part13 if estimate.part12 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part16 / 1.0 + estimate.part20 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
+                        " if stride4.partial_acc == 1 else 1.0), estimate.part13 *"
+                        " (float(max(split.j, 1)) if estimate.part13 >= float(stride4.partial_acc) else 1.0)"
+                        " if stride3.partial_acc == 1 else 1.0), estimate.part12 *"
+                        " (estimate.part13 if estimate.part12 >= float(stride3.partial_acc) else 1.0)"
+                        " if stride2.partial_acc == 1 else 1.0), estimate.part18 *"
+                        " (estimate.part12 if estimate.part18 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part19 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part13 if stride3.o == 1"
+                        " else 1.0), estimate.part12 * (estimate.part13 if estimate.part12 >= float(stride3.o)"
+                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part18 *"
+                        " (estimate.part12 if estimate.part18 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part36 - estimate.part37) * float(estimate.part7 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part39", "float(cdiv(estimate.part11, gpu.sms)) * estimate.part38 / rate.clock"),
+                ("estimate.part40", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part31)"),
+                (
+                    "estimate.part41",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.o, stride1.o, B) < 16"
+                        " else gcd(16, stride2.o, stride1.o, B), 16, 8) if stride3.o == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.o, stride1.o, H) < 16"
+                        " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
+                        " else 1, fit(E, config.merge)))"
+                    ),
+                ),
+                ("estimate.part42", "min(estimate.part6, cdiv(gpu.warp_size * estimate.part28, fit(E, config.merge)))"),
+                (
+                    "estimate.part43",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part42)) +"
+                        " (fitted.nest_across_warps if min(estimate.part6, estimate.part29) > estimate.part42 else 0.0)"
+                    ),
+                ),
+                ("estimate.part44", "float(estimate.part30) * estimate.part43 * 1.0"),
+                (
+                    "estimate.part45",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part34 * 9 + estimate.part30 * 2 + estimate.part31 * 16"
+                        " + estimate.part35 * 4) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part31,"
+                        " max(estimate.part21, min(estimate.part22, 1)))) +"
+                        " (0.0 if min(max(estimate.part21, min(estimate.part22, 1)),"
+                        " cdiv(estimate.part6, estimate.part7 * gpu.warp_size)) == 0 else estimate.part40)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part31,"
+                        " max(estimate.part32, min(estimate.part33, 1)))) +"
+                        " (0.0 if min(max(estimate.part32, min(estimate.part33, 1)),"
+                        " cdiv(estimate.part6, estimate.part7 * gpu.warp_size)) == 0 else estimate.part40)) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part35, estimate.part27)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part34, estimate.part41)) +"
+                        " (0.0 if min(estimate.part41, cdiv(fit(E, config.merge), estimate.part7 * gpu.warp_size)) =="
+                        " estimate.part28 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part34))) / 1.0) +"
+                        " (0.0 + estimate.part44 + estimate.part44 + float(estimate.part34) * estimate.part43 * 1.0) +"
+                        " 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part46",
+                    (
+                        "float(cdiv(estimate.part11, gpu.sms) * estimate.part7 * gpu.warp_size) * estimate.part45 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part47",
+                    (
+                        "max(float(cdiv(estimate.part11, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part37, rate.threads) /"
+                        " float(estimate.part7 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part14 + estimate.part14 + estimate.part20), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part48", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part49", "log2(float(min(estimate.part6, estimate.part29))) * 1.0"),
+                ("estimate.part50", "float(estimate.part11) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part51", "fit(8, estimate.part6 * fit(H, config.merge) // 1024)"),
+                ("estimate.part52", "tiles(B, 1) * tiles(H, fit(H, config.merge))"),
+                ("estimate.part53", "float(max(H, 1)) / float(cdiv(max(H, 1), fit(H, config.merge)))"),
+                ("estimate.part54", "1.0 * estimate.part53 * estimate.part13 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part55", "max(estimate.part21, min(estimate.part22, fit(H, config.merge)))"),
+                (
+                    "estimate.part56",
+                    (
+                        "max(min(estimate.part55, estimate.part6 * fit(H, config.merge) //"
+                        " (estimate.part51 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part57", "cdiv(estimate.part51 * gpu.warp_size * estimate.part56, fit(H, config.merge))"),
+                (
+                    "estimate.part58",
+                    (
+                        "cdiv(fit(H, config.merge), min(estimate.part51 * gpu.warp_size,"
+                        " cdiv(fit(H, config.merge), estimate.part56))) * cdiv(1, min(1, estimate.part57))"
+                    ),
+                ),
+                ("estimate.part59", "estimate.part58 * cdiv(estimate.part6, min(estimate.part6, estimate.part57))"),
+                ("estimate.part60", "max(estimate.part32, min(estimate.part33, fit(H, config.merge)))"),
+                (
+                    "estimate.part61",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part59) + (1.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part59) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part59, estimate.part58))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part62",
+                    "min(min(estimate.part61, 255.0), rate.registers / float(estimate.part51 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part63",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part54 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part15, estimate.part53 *"
+                        " (estimate.part13 if estimate.part53 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part54 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part17, estimate.part53 *"
+                        " (estimate.part13 if estimate.part53 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part53 * estimate.part13 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part13 if stride2.saved_lse == 1"
+                        " else 1.0), estimate.part53 * (estimate.part13"
+                        " if estimate.part53 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0)"
+                        " * 4.0)) if 0 < E else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part61 - estimate.part62) * float(estimate.part51 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part64", "float(cdiv(estimate.part52, gpu.sms)) * estimate.part63 / rate.clock"),
+                ("estimate.part65", "gcd(16, stride1.saved_lse if 0 < E else 0, B)"),
+                ("estimate.part66", "gcd(16, stride2.saved_lse if 0 < E else 0, H)"),
+                (
+                    "estimate.part67",
+                    (
+                        "max(min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 4)"
+                        " if stride2.saved_lse == 1 else 1, 1),"
+                        " min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4)"
+                        " if stride1.saved_lse == 1 else 1, fit(H, config.merge)))"
+                    ),
+                ),
+                ("estimate.part68", "min(estimate.part6, cdiv(gpu.warp_size * estimate.part56, fit(H, config.merge)))"),
+                (
+                    "estimate.part69",
+                    (
+                        "float(estimate.part58) * (fitted.nest_shuffle * log2(float(estimate.part68)) +"
+                        " (fitted.nest_across_warps if min(estimate.part6, estimate.part57) > estimate.part68"
+                        " else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part70",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part58 * ((21 if 0 < E else 0) + 1) + estimate.part59 *"
+                        " (5 + (11 if 0 < E else 0))) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part59, estimate.part55)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part59, estimate.part60)) +"
+                        " (0.0 if min(estimate.part60, cdiv(fit(H, config.merge) * estimate.part6, estimate.part51 *"
+                        " gpu.warp_size)) == estimate.part56"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part59))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part58, estimate.part67)) +"
+                        " (0.0 if min(estimate.part67, cdiv(fit(H, config.merge), estimate.part51 * gpu.warp_size)) =="
+                        " estimate.part56 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part58))) / 1.0 if 0 < E else 0.0)) +"
+                        " (0.0 + estimate.part69 + estimate.part69) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part71",
+                    (
+                        "float(cdiv(estimate.part52, gpu.sms) * estimate.part51 * gpu.warp_size) * estimate.part70 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part72",
+                    (
+                        "max(float(cdiv(estimate.part52, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part62, rate.threads) /"
+                        " float(estimate.part51 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part54 + estimate.part54), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part73", "log2(float(min(estimate.part6, estimate.part57))) * 1.0"),
+                ("estimate.part74", "float(estimate.part52) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.25"),
+                ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_latent_program", "8000.0"),
+                ("fitted.stream_search", "1030.0"),
+                ("fitted.stream_imbalance", "0.13"),
+                ("fitted.stream_latent_wgmma", "1.1"),
+                ("fitted.stream_latent_step", "100.0"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("invariance.batch", "B + P + S + W"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "H"),
+            ),
+            legal=(
+                (
+                    "config.stages <= (gpu.shared_bytes - 2048 - 64 * (stream.key_bytes + 4 * tile.j)) //"
+                    " (tile.j * stream.key_bytes)"
+                ),
+                "gpu.pdl or config.overlap == 'none'",
+                "config.loads == 'pointers' or stream.allows_tma",
+                (
+                    "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and E >= 64 and E <= 512 and E <= D"
+                    " and operands.aligned.q and operands.stride1.q == 1"
+                    " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
+                    " or stream.head_multiple > 1) and aligned.cache and stride1.cache == 1"
+                    " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
+                    " or stream.head_multiple > 1) and D <= 1024"
+                ),
+            ),
+            sensible=(
+                "config.group == 1 or config.group < 8 * tiles(B, 1)",
+                (
+                    "split.j == 1 or split.j * max(tiles(B, 1) * tiles(stream.rows, stream.height), 1) <= 8 * gpu.sms"
+                    " and split.j * tile.j <= stream.columns"
+                ),
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                    " and stride3.q * bytes.q % 16 == 0)"
+                ),
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "q_aligned",
+                    "T",
+                    ("B", "H", "cdiv(D, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0)"
+                    ),
+                    strides=("H * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="q",
+                ),
+                runtime.Tensor("partial_max", "f32", ("split.j", "B", "H"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("partial_sum", "f32", ("split.j", "B", "H"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("partial_acc", "f32", ("split.j", "B", "H", "E"), role="scratch", exists="split.j > 1"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "latent_decode_forward_stream_align",
+                    programs=(
+                        "tiles(B, fit(B, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                        " fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(H, fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) and 0 < B and 0 < H else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "q_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "tiles(H, fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
+                        "D",
+                        "B",
+                        "H",
+                        "dtype(call.int)",
+                        (
+                            "fit(B, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                            " fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
+                        ),
+                        "fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
+                        (
+                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
+                            " stride2.q_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
+                            " stride2.q_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "latent_decode_forward_latent",
+                    programs="tiles(H, stream.height) * tiles(B, 1) * split.j if 0 < B and 0 < H else 0",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "q_aligned", "cache", "lens", "table", "o", "saved_lse", "partial_max", "partial_sum",
+                        "partial_acc",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "D",
+                        "tiles(H, stream.height)",
+                        "split.j",
+                        "tiles(B, 1)",
+                        "config.group",
+                        "H",
+                        "W",
+                        "P",
+                        (
+                            "(tiles(B, 8 * gpu.warp_size) if 0 < H and 0 < E else 0) +"
+                            " (tiles(W * B, 8 * gpu.warp_size) if 0 < H and 0 < E else 0)"
+                        ),
+                        "tiles(B, 8 * gpu.warp_size) if 0 < H and 0 < E else 0",
+                        "B",
+                        "W * B",
+                        "B",
+                        "stream.head_multiple",
+                        (
+                            "max(next_power_of_2(D - 2 * (next_power_of_2(E) // 2)), 16)"
+                            " if D - 2 * (next_power_of_2(E) // 2) > 0 else 0"
+                        ),
+                        "dtype(T)",
+                        "64",
+                        "next_power_of_2(E) // 2",
+                        "next_power_of_2(E) // 2",
+                        "config.stages",
+                        "tile.j",
+                        "config.loads == 'tma'",
+                        "config.overlap",
+                        "dtype(call.int)",
+                        "stream.height",
+                        "next_power_of_2(E) // 2 <= D",
+                        "next_power_of_2(E) // 2 + next_power_of_2(E) // 2 <= D",
+                        "2 * (next_power_of_2(E) // 2)",
+                        (
+                            "2 * (next_power_of_2(E) // 2) +"
+                            " (max(next_power_of_2(D - 2 * (next_power_of_2(E) // 2)), 16)"
+                            " if D - 2 * (next_power_of_2(E) // 2) > 0 else 0) <= D"
+                        ),
+                        "E",
+                        "split.j > 1",
+                        "S",
+                        "config.pingpong == 'on'",
+                        "0 < E",
+                        "8 * gpu.warp_size",
+                        "next_power_of_2(E) // 2",
+                        "min(next_power_of_2(E) // 2, 128)",
+                        "2 * (next_power_of_2(E) // 2) <= E",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "cache",
+                            when="config.loads == 'tma' and next_power_of_2(E) // 2 > 0",
+                            shape=("1073741825", "2147483647", "tile.j", "D"),
+                            strides=(
+                                "17179869168 // bytes.cache", "16 // bytes.cache", "stride2.cache", "stride1.cache",
+                            ),
+                            block=("1", "1", "tile.j", "next_power_of_2(E) // 2"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "cache",
+                            when=(
+                                "config.loads == 'tma' and (max(next_power_of_2(D - 2 * (next_power_of_2(E) // 2)),"
+                                " 16) if D - 2 * (next_power_of_2(E) // 2) > 0 else 0) > 0"
+                            ),
+                            shape=("1073741825", "2147483647", "tile.j", "D"),
+                            strides=(
+                                "17179869168 // bytes.cache", "16 // bytes.cache", "stride2.cache", "stride1.cache",
+                            ),
+                            block=(
+                                "1",
+                                "1",
+                                "tile.j",
+                                (
+                                    "max(next_power_of_2(D - 2 * (next_power_of_2(E) // 2)), 16)"
+                                    " if D - 2 * (next_power_of_2(E) // 2) > 0 else 0"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "128"),
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "latent_decode_forward_stream_merge",
+                    programs=(
+                        "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge)) if split.j > 1 and 0 < B"
+                        " and 0 < H else 0"
+                    ),
+                    warps=(
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                    ),
+                    pdl="config.overlap != 'none'",
+                    tensors=("o", "partial_max", "partial_sum", "partial_acc"),
+                    scalars=(),
+                    values=(
+                        "tiles(E, fit(E, config.merge))",
+                        "tiles(H, 1)",
+                        "B",
+                        "H",
+                        "split.j",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(E, config.merge)",
+                        "E",
+                        "divides(fit(E, config.merge), E)",
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "latent_decode_forward_stream_merge_2",
+                    programs=(
+                        "tiles(B, 1) * tiles(H, fit(H, config.merge)) if split.j > 1 and 0 < E and 0 < B"
+                        " and 0 < H else 0"
+                    ),
+                    warps=(
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(H, config.merge) // 1024)"
+                    ),
+                    pdl="config.overlap != 'none'",
+                    tensors=("saved_lse", "partial_max", "partial_sum"),
+                    scalars=(),
+                    values=(
+                        "tiles(H, fit(H, config.merge))", "B", "H", "split.j", "dtype(call.int)", "1",
+                        "fit(H, config.merge)", "divides(fit(H, config.merge), H)",
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap", "0 < E",
+                    ),
+                ),
+            ),
+            is_portable=False,
+        ),
+        runtime.Variant(
             name="looped",
             digest="d54afa8b6f96",
             applies="not (D <= 1024 and E <= 512)",
@@ -1504,6 +2390,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(D, min(2 * gpu.tile, 256))",
                         "fit(D, min(2 * gpu.tile, 16))",
+                        (
+                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -1513,6 +2404,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(E, min(2 * gpu.tile, 256))",
                         "fit(E, min(2 * gpu.tile, 16))",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

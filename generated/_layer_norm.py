@@ -98,17 +98,49 @@ def layer_norm_split_partials(
 @triton.jit(
     do_not_specialize=["M", "split_n", "partial_sum_stride_0", "partial_deviations_stride_0", "partial_count_stride_0"]
 )
+def layer_norm_split_merge(
+    partial_sum_ptr, partial_deviations_ptr, partial_count_ptr, total_ptr, total_2_ptr,
+    partial_sum_stride_0, partial_sum_stride_1, partial_deviations_stride_0, partial_deviations_stride_1,
+    partial_count_stride_0, partial_count_stride_1, total_stride_0, total_2_stride_0,
+    M, split_n,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_M: tl.constexpr, BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+):
+    """Merges the partial results. Writes total, total_2."""
+    pid_m = tl.program_id(0).to(INT)
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :]
+    m_mask = (m < M) | EVEN_M
+    n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[:, None]
+    n_parts_mask = n_parts < split_n
+    kl.pdl_wait(OVERLAP)
+    partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
+    partial_sum = tl.load(partial_sum_ptrs, n_parts_mask & m_mask)
+    partial_deviations_ptrs = (
+        partial_deviations_ptr + n_parts * partial_deviations_stride_0 + m * partial_deviations_stride_1
+    )
+    partial_deviations = tl.load(partial_deviations_ptrs, n_parts_mask & m_mask)
+    partial_count_ptrs = partial_count_ptr + n_parts * partial_count_stride_0 + m * partial_count_stride_1
+    partial_count = tl.load(partial_count_ptrs, n_parts_mask & m_mask)
+    partial_count_term = tl.where(n_parts_mask, partial_count, 0.0)
+    total, total_2 = kl.sum_both(tl.where(n_parts_mask, partial_sum, 0.0), partial_count_term, 0)
+    partial_sum_minus_total = partial_sum / kl.maximum(partial_count, 1.0) - total / kl.maximum(total_2, 1.0)
+    partial_deviations_plus_partial_count = (
+        partial_deviations + partial_count * partial_sum_minus_total * partial_sum_minus_total
+    )
+    partial_deviations_term = tl.where(n_parts_mask, partial_deviations_plus_partial_count, 0.0)
+    total_2 = tl.sum(partial_deviations_term, 0, keep_dims=True)
+    tl.store(total_ptr + m * total_stride_0, total, m_mask)
+    tl.store(total_2_ptr + m * total_2_stride_0, total_2, m_mask)
+
+
+@triton.jit(do_not_specialize=["M"])
 def layer_norm_split(
-    x_ptr, w_ptr, bias_ptr, y_ptr, partial_sum_ptr, partial_deviations_ptr, partial_count_ptr,
+    x_ptr, w_ptr, bias_ptr, y_ptr, total_ptr, total_2_ptr,
     eps: tl.float32,
-    x_stride_0, x_stride_1, w_stride_0, bias_stride_0, y_stride_0, y_stride_1, partial_sum_stride_0,
-    partial_sum_stride_1, partial_deviations_stride_0, partial_deviations_stride_1, partial_count_stride_0,
-    partial_count_stride_1,
-    n_tiles, N, M, split_n,
+    x_stride_0, x_stride_1, w_stride_0, bias_stride_0, y_stride_0, y_stride_1, total_stride_0, total_2_stride_0,
+    n_tiles, N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
-    HAS_W: tl.constexpr, HAS_BIAS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, N_SECTORS: tl.constexpr, HAS_W: tl.constexpr,
+    HAS_BIAS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes y."""
     pid = tl.program_id(0).to(INT)
@@ -123,56 +155,39 @@ def layer_norm_split(
     n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask, n_tile = kl.peel(n_test, pid_n * BLOCK_N, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
-    n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
-    n_parts_mask = n_parts < split_n
     if OVERLAP == "prefetch":
-        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        x_ptrs = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
-        kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        if HAS_W:
-            w_mask = n_sector < kl.multiple_of(N, ALIGN)
-            kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
-        if HAS_BIAS:
-            bias_ptrs = bias_ptr + n_sector * bias_stride_0
-            kl.prefetch(bias_ptrs, (n_sector < kl.multiple_of(N, ALIGN)) & (pid_m == 0))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+            x_ptrs = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
+            kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+            if HAS_W:
+                w_mask = n_sector < kl.multiple_of(N, ALIGN)
+                kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
+            if HAS_BIAS:
+                bias_ptrs = bias_ptr + n_sector * bias_stride_0
+                kl.prefetch(bias_ptrs, (n_sector < kl.multiple_of(N, ALIGN)) & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
     # let c = x[m, n] - mean(n: x[m, n])
     x_ptrs = x_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN) + pid_n * BLOCK_N * x_stride_1) + n_lanes * x_stride_1
     x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
-    partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
-    partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
-    partial_deviations_ptrs = (
-        partial_deviations_ptr + n_parts * partial_deviations_stride_0 + m * partial_deviations_stride_1
-    )
-    partial_deviations = tl.load(partial_deviations_ptrs, m_mask & n_parts_mask)
-    partial_count_ptrs = partial_count_ptr + n_parts * partial_count_stride_0 + m * partial_count_stride_1
-    partial_count = tl.load(partial_count_ptrs, m_mask & n_parts_mask)
+    total = tl.load(total_ptr + m * total_stride_0, m_mask)
+    total_2 = tl.load(total_2_ptr + m * total_2_stride_0, m_mask)
 
     # y[m, n] = c * rsqrt(mean(n: c * c) + eps) * (w[n] ?? 1) + (bias[n] ?? 0)
     w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
     bias = tl.load(bias_ptr + n_2 * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
-    partial_sum_term = tl.where(n_parts_mask, partial_sum, 0.0)
-    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 1, keep_dims=True))
 
     # let c = x[m, n] - mean(n: x[m, n])
     c = x - total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
-    partial_count_term = tl.where(n_parts_mask, partial_count, 0.0)
-    total_2 = kl.as_scalar_if_one(tl.sum(partial_count_term, 1, keep_dims=True))
-    partial_sum_minus_total = partial_sum / kl.maximum(partial_count, 1.0) - total / kl.maximum(total_2, 1.0)
-    partial_deviations_plus_partial_count = (
-        partial_deviations + partial_count * partial_sum_minus_total * partial_sum_minus_total
-    )
-    partial_deviations_term = tl.where(n_parts_mask, partial_deviations_plus_partial_count, 0.0)
-    total = kl.as_scalar_if_one(tl.sum(partial_deviations_term, 1, keep_dims=True))
 
     # y[m, n] = c * rsqrt(mean(n: c * c) + eps) * (w[n] ?? 1) + (bias[n] ?? 0)
     y_ptrs = (
         y_ptr + (kl.multiple_of(kl.unfold(m, y_stride_0), ROW_ALIGN) + pid_n * BLOCK_N * y_stride_1)
         + n_lanes * y_stride_1
     )
-    total_plus_eps = total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps
-    y = c * tl.rsqrt(total_plus_eps)
+    total_2_plus_eps = total_2 / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps
+    y = c * tl.rsqrt(total_2_plus_eps)
     if HAS_W:
         y *= w
     y_out = (y + bias if HAS_BIAS else y).to(T)
@@ -186,8 +201,9 @@ def layer_norm_row(
     x_stride_0, x_stride_1, w_stride_0, bias_stride_0, y_stride_0, y_stride_1,
     N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, HAS_W: tl.constexpr,
-    HAS_BIAS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_N: tl.constexpr, FULL_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
+    HAS_W: tl.constexpr, HAS_BIAS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
     pid_m = tl.program_id(0).to(INT)
@@ -197,7 +213,7 @@ def layer_norm_row(
     m_unfold = kl.unfold(m, x_stride_0)
     n_shift = m_unfold % PEEL
     n_2 = n - n_shift if PEEL > 1 else n
-    mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N) & (n < USED_N)
+    mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N | (n < FULL_N)) & (n < USED_N)
     n_mask, n_tile = kl.peel(mask, 0, n, n_shift, kl.multiple_of(N, ALIGN), PEEL)
     if OVERLAP == "prefetch":
         n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
@@ -307,4 +323,4 @@ def layer_norm_looped(
         kl.store_row(y_ptrs, y_out, m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(layer_norm, DESCRIPTION, digest="d9940471621a")
+KERNEL = runtime.Kernel(layer_norm, DESCRIPTION, digest="795212a3d803")

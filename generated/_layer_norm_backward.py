@@ -41,6 +41,68 @@ def layer_norm_backward(
     return KERNEL((dy, x, w, bias, dx, dw, dbias), (eps,), ())
 
 
+@triton.jit(do_not_specialize=["M"])
+def layer_norm_backward_row(
+    dy_ptr, x_ptr, w_ptr, dx_ptr,
+    eps: tl.float32,
+    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1,
+    N, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_N: tl.constexpr, FULL_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
+    HAS_W: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Each row is read once and held in registers. Writes dx."""
+    pid_m = tl.program_id(0).to(INT)
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    n = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    m_unfold = kl.unfold(m, x_stride_0)
+    n_shift = m_unfold % PEEL
+    n_2 = n - n_shift if PEEL > 1 else n
+    mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N | (n < FULL_N)) & (n < USED_N)
+    n_mask, n_tile = kl.peel(mask, 0, n, n_shift, kl.multiple_of(N, ALIGN), PEEL)
+    if OVERLAP == "prefetch":
+        n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        x_ptrs = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        m_unfold_2 = kl.unfold(m, dy_stride_0)
+        dy_ptrs = dy_ptr + kl.multiple_of(m_unfold_2, ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        if HAS_W:
+            w_mask = n_sector < kl.multiple_of(N, ALIGN)
+            kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
+    kl.pdl_wait(OVERLAP)
+
+    # let c = x[m, n] - mean(n: x[m, n])
+    x_ptrs = x_ptr + kl.multiple_of(m_unfold, ROW_ALIGN) + n * x_stride_1
+    x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+
+    # let g = dy[m, n] * (w[n] ?? 1)
+    m_unfold_2 = kl.unfold(m, dy_stride_0)
+    dy_ptrs = dy_ptr + kl.multiple_of(m_unfold_2, ROW_ALIGN) + n * dy_stride_1
+    dy = kl.load_row(dy_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+    w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
+    g = dy * w if HAS_W else dy
+    total, total_2 = kl.sum_both(tl.where(n_mask, x, 0.0), tl.where(n_mask, g, 0.0), 1)
+
+    # let c = x[m, n] - mean(n: x[m, n])
+    c = x - total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
+    total, total_3 = kl.sum_both(tl.where(n_mask, c * c, 0.0), tl.where(n_mask, g * c, 0.0), 1)
+
+    # let r = rsqrt(mean(n: c * c) + eps)
+    r = tl.rsqrt(total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps)
+
+    # let u = c * r
+    u = c * r
+
+    # dx[m, n] = r * (g - mean(n: g) - u * mean(n: g * u))
+    dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ROW_ALIGN) + n * dx_stride_1
+    total_term = tl.where(kl.multiple_of(N, ALIGN) > 0, total_3 * r, 0.0)
+    dx = u * (total_term / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32))
+    dx = r * (g - total_2 / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) - dx)
+    kl.store_row(dx_ptrs, dx.to(T), m_mask, n_tile, EVICT_STORES)
+
+
 @triton.jit(do_not_specialize=["M", "split_m"])
 def layer_norm_backward_columns_partials(
     dy_ptr, x_ptr, w_ptr, dx_ptr, partial_sum_ptr, partial_sum_2_ptr,
@@ -48,15 +110,15 @@ def layer_norm_backward_columns_partials(
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1, partial_sum_stride_0,
     partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
     N, M, split_m,
-    INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, USED_N: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, N_SECTORS: tl.constexpr, HAS_W: tl.constexpr,
+    INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, FULL_N: tl.constexpr,
+    USED_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, N_SECTORS: tl.constexpr, HAS_W: tl.constexpr,
     ONE_M_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program works through its share of the rows, keeping column sums that are then merged. Writes dx,
     partial_sum, partial_sum_2."""
     m_part = tl.program_id(0).to(INT)
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N) & (n < USED_N)
+    n_mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N | (n < FULL_N)) & (n < USED_N)
     if OVERLAP == "prefetch":
         m_2 = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask_2 = m_2 < M
@@ -95,7 +157,7 @@ def layer_norm_backward_columns_partials(
 
         # let c = x[m, n] - mean(n: x[m, n])
         c = x - total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
-        total = tl.sum(tl.where(n_mask, c * c, 0.0), 1, keep_dims=True)
+        total, total_3 = kl.sum_both(tl.where(n_mask, c * c, 0.0), tl.where(n_mask, g * c, 0.0), 1)
 
         # let r = rsqrt(mean(n: c * c) + eps)
         r = tl.rsqrt(total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps)
@@ -108,11 +170,10 @@ def layer_norm_backward_columns_partials(
 
         # dbias[n] = sum(m: dy[m, n])
         total_acc_2 = tl.where(m_mask, total_acc_2 + dy, total_acc_2)
-        total = tl.sum(tl.where(n_mask, g * c, 0.0), 1, keep_dims=True)
 
         # dx[m, n] = r * (g - mean(n: g) - u * mean(n: g * u))
         dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n * dx_stride_1
-        total_term = tl.where(kl.multiple_of(N, ALIGN) > 0, total * r, 0.0)
+        total_term = tl.where(kl.multiple_of(N, ALIGN) > 0, total_3 * r, 0.0)
         dx = u * (total_term / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32))
         dx = r * (g - total_2 / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) - dx)
         tl.store(dx_ptrs, dx.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
@@ -283,15 +344,80 @@ def layer_norm_backward_split_partials_2(
     tl.store(partial_sum_3_ptrs, total, n_mask)
 
 
-@triton.jit(do_not_specialize=["M", "split_n", "partial_sum_stride_0", "partial_sum_4_stride_0"])
+@triton.jit(
+    do_not_specialize=[
+        "M", "split_n", "partial_deviations_stride_0", "partial_count_stride_0", "partial_sum_stride_0",
+        "partial_sum_2_stride_0"
+    ]
+)
+def layer_norm_backward_split_merge(
+    partial_deviations_ptr, partial_count_ptr, partial_sum_ptr, partial_sum_2_ptr, total_ptr, total_2_ptr, total_3_ptr,
+    partial_deviations_stride_0, partial_deviations_stride_1, partial_count_stride_0, partial_count_stride_1,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, total_stride_0,
+    total_2_stride_0, total_3_stride_0,
+    M, split_n,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_M: tl.constexpr, BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+):
+    """Merges the partial results. Writes total, total_2, total_3."""
+    pid_m = tl.program_id(0).to(INT)
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :]
+    m_mask = (m < M) | EVEN_M
+    n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[:, None]
+    n_parts_mask = n_parts < split_n
+    kl.pdl_wait(OVERLAP)
+    partial_deviations_ptrs = (
+        partial_deviations_ptr + n_parts * partial_deviations_stride_0 + m * partial_deviations_stride_1
+    )
+    partial_deviations = tl.load(partial_deviations_ptrs, n_parts_mask & m_mask)
+    partial_count_ptrs = partial_count_ptr + n_parts * partial_count_stride_0 + m * partial_count_stride_1
+    partial_count = tl.load(partial_count_ptrs, n_parts_mask & m_mask)
+    partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
+    partial_sum = tl.load(partial_sum_ptrs, n_parts_mask & m_mask)
+    partial_sum_2_ptrs = partial_sum_2_ptr + n_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
+    partial_sum_2 = tl.load(partial_sum_2_ptrs, n_parts_mask & m_mask)
+    partial_count_term = tl.where(n_parts_mask, partial_count, 0.0)
+    total, total_2 = kl.sum_both(tl.where(n_parts_mask, partial_sum, 0.0), partial_count_term, 0)
+    partial_sum_minus_total = partial_sum / kl.maximum(partial_count, 1.0) - total / kl.maximum(total_2, 1.0)
+    partial_deviations_plus_partial_count = (
+        partial_deviations + partial_count * partial_sum_minus_total * partial_sum_minus_total
+    )
+    partial_deviations_term = tl.where(n_parts_mask, partial_deviations_plus_partial_count, 0.0)
+    total_2 = tl.sum(partial_deviations_term, 0, keep_dims=True)
+    total_3 = tl.sum(tl.where(n_parts_mask, partial_sum_2, 0.0), 0, keep_dims=True)
+    tl.store(total_ptr + m * total_stride_0, total_2, m_mask)
+    tl.store(total_2_ptr + m * total_2_stride_0, total_3, m_mask)
+    tl.store(total_3_ptr + m * total_3_stride_0, total, m_mask)
+
+
+@triton.jit(do_not_specialize=["split_m"])
+def layer_norm_backward_split_merge_2(
+    partial_sum_3_ptr, total_4_ptr,
+    partial_sum_3_stride_0, partial_sum_3_stride_1, total_4_stride_0,
+    N, split_m,
+    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_M_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+):
+    """Merges the partial results. Writes total_4."""
+    pid_n = tl.program_id(0).to(INT)
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_mask = (n < N) | EVEN_N
+    m_parts = tl.arange(0, BLOCK_M_PARTS).to(INT)[:, None]
+    m_parts_mask = m_parts < split_m
+    kl.pdl_wait(OVERLAP)
+    partial_sum_3_ptrs = partial_sum_3_ptr + m_parts * partial_sum_3_stride_0 + n * partial_sum_3_stride_1
+    partial_sum_3 = tl.load(partial_sum_3_ptrs, m_parts_mask & n_mask)
+    total = tl.sum(tl.where(m_parts_mask, partial_sum_3, 0.0), 0, keep_dims=True)
+    tl.store(total_4_ptr + n * total_4_stride_0, total, n_mask)
+
+
+@triton.jit(do_not_specialize=["M", "split_n", "partial_sum_4_stride_0"])
 def layer_norm_backward_split_partials_3(
-    dy_ptr, x_ptr, w_ptr, partial_sum_ptr, partial_sum_4_ptr,
-    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, partial_sum_stride_0, partial_sum_stride_1,
-    partial_sum_4_stride_0, partial_sum_4_stride_1,
+    dy_ptr, x_ptr, w_ptr, total_3_ptr, partial_sum_4_ptr,
+    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, total_3_stride_0, partial_sum_4_stride_0,
+    partial_sum_4_stride_1,
     n_part_tiles, N, M, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
-    BLOCK_N: tl.constexpr, N_SECTORS: tl.constexpr, HAS_W: tl.constexpr, ONE_N_TILE: tl.constexpr, PEEL: tl.constexpr,
-    STAGES: tl.constexpr, EVEN_N: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr,
+    N_SECTORS: tl.constexpr, HAS_W: tl.constexpr, ONE_N_TILE: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_N: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum_4."""
     pid = tl.program_id(0).to(INT)
@@ -299,8 +425,6 @@ def layer_norm_backward_split_partials_3(
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     n_part = pid % n_part_tiles
-    n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
-    n_parts_mask = n_parts < split_n
     if OVERLAP == "prefetch":
         m_unfold = kl.unfold(m, dy_stride_0)
         n_sector = n_part * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
@@ -321,9 +445,7 @@ def layer_norm_backward_split_partials_3(
     n_shift = m_unfold % PEEL
     n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
     m_unfold_2 = kl.unfold(m, x_stride_0)
-    partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
-    partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
-    total = tl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1, keep_dims=True)
+    total_3 = tl.load(total_3_ptr + m * total_3_stride_0, m_mask)
     for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_2 = n - n_shift if PEEL > 1 else n
@@ -343,28 +465,22 @@ def layer_norm_backward_split_partials_3(
         g = dy * w if HAS_W else dy
 
         # let c = x[m, n] - mean(n: x[m, n])
-        c = x - total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
+        c = x - total_3 / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
         total_acc = tl.where(n_mask, total_acc + g * c, total_acc)
     total = tl.sum(total_acc, 1, keep_dims=True)
     partial_sum_4_ptrs = partial_sum_4_ptr + n_part * partial_sum_4_stride_0 + m * partial_sum_4_stride_1
     tl.store(partial_sum_4_ptrs, total, m_mask)
 
 
-@triton.jit(
-    do_not_specialize=[
-        "split_n", "M", "split_m", "partial_sum_stride_0", "partial_deviations_stride_0", "partial_count_stride_0"
-    ]
-)
+@triton.jit(do_not_specialize=["M", "split_m"])
 def layer_norm_backward_split_partials_4(
-    dy_ptr, x_ptr, partial_sum_ptr, partial_deviations_ptr, partial_count_ptr, partial_sum_5_ptr,
+    dy_ptr, x_ptr, total_3_ptr, total_ptr, partial_sum_5_ptr,
     eps: tl.float32,
-    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1,
-    partial_deviations_stride_0, partial_deviations_stride_1, partial_count_stride_0, partial_count_stride_1,
-    partial_sum_5_stride_0, partial_sum_5_stride_1,
-    m_part_tiles, N, split_n, M, split_m,
-    INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, N_SECTORS: tl.constexpr, ONE_M_TILE: tl.constexpr,
-    STAGES: tl.constexpr, EVICT: tl.constexpr,
+    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, total_3_stride_0, total_stride_0, partial_sum_5_stride_0,
+    partial_sum_5_stride_1,
+    m_part_tiles, N, M, split_m,
+    INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_M: tl.constexpr, N_SECTORS: tl.constexpr, ONE_M_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum_5."""
     pid = tl.program_id(0).to(INT)
@@ -372,8 +488,6 @@ def layer_norm_backward_split_partials_4(
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     m_part = pid % m_part_tiles
-    n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
-    n_parts_mask = n_parts < split_n
     if OVERLAP == "prefetch":
         m_2 = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask_2 = m_2 < M
@@ -398,25 +512,9 @@ def layer_norm_backward_split_partials_4(
         # let c = x[m, n] - mean(n: x[m, n])
         x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
-        partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
-        partial_deviations_ptrs = (
-            partial_deviations_ptr + n_parts * partial_deviations_stride_0 + m * partial_deviations_stride_1
-        )
-        partial_deviations = tl.load(partial_deviations_ptrs, m_mask & n_parts_mask)
-        partial_count_ptrs = partial_count_ptr + n_parts * partial_count_stride_0 + m * partial_count_stride_1
-        partial_count = tl.load(partial_count_ptrs, m_mask & n_parts_mask)
-        partial_sum_term = tl.where(n_parts_mask, partial_sum, 0.0)
-        total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 1, keep_dims=True))
-        c = x - total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
-        partial_count_term = tl.where(n_parts_mask, partial_count, 0.0)
-        total_2 = kl.as_scalar_if_one(tl.sum(partial_count_term, 1, keep_dims=True))
-        partial_sum_minus_total = partial_sum / kl.maximum(partial_count, 1.0) - total / kl.maximum(total_2, 1.0)
-        partial_deviations_plus_partial_count = (
-            partial_deviations + partial_count * partial_sum_minus_total * partial_sum_minus_total
-        )
-        partial_deviations_term = tl.where(n_parts_mask, partial_deviations_plus_partial_count, 0.0)
-        total = kl.as_scalar_if_one(tl.sum(partial_deviations_term, 1, keep_dims=True))
+        total_3 = tl.load(total_3_ptr + m * total_3_stride_0, m_mask)
+        total = tl.load(total_ptr + m * total_stride_0, m_mask)
+        c = x - total_3 / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
 
         # let r = rsqrt(mean(n: c * c) + eps)
         r = tl.rsqrt(total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps)
@@ -433,20 +531,12 @@ def layer_norm_backward_split_partials_4(
     tl.store(partial_sum_5_ptrs, total, n_mask)
 
 
-@triton.jit(
-    do_not_specialize=[
-        "M", "split_n", "partial_deviations_stride_0", "partial_count_stride_0", "partial_sum_stride_0",
-        "partial_sum_2_stride_0", "partial_sum_4_stride_0"
-    ]
-)
+@triton.jit(do_not_specialize=["M", "split_n", "partial_sum_4_stride_0"])
 def layer_norm_backward_split(
-    dy_ptr, x_ptr, w_ptr, dx_ptr, partial_deviations_ptr, partial_count_ptr, partial_sum_ptr, partial_sum_2_ptr,
-    partial_sum_4_ptr,
+    dy_ptr, x_ptr, w_ptr, dx_ptr, total_ptr, total_2_ptr, total_3_ptr, partial_sum_4_ptr,
     eps: tl.float32,
-    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1, partial_deviations_stride_0,
-    partial_deviations_stride_1, partial_count_stride_0, partial_count_stride_1, partial_sum_stride_0,
-    partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_4_stride_0,
-    partial_sum_4_stride_1,
+    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1, total_stride_0,
+    total_2_stride_0, total_3_stride_0, partial_sum_4_stride_0, partial_sum_4_stride_1,
     n_tiles, N, M, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
     EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
@@ -478,54 +568,34 @@ def layer_norm_backward_split(
         x_ptrs = x_ptr + kl.multiple_of(m_unfold_2, ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
-    partial_deviations_ptrs = (
-        partial_deviations_ptr + n_parts * partial_deviations_stride_0 + m * partial_deviations_stride_1
-    )
-    partial_deviations = tl.load(partial_deviations_ptrs, m_mask & n_parts_mask)
-    partial_count_ptrs = partial_count_ptr + n_parts * partial_count_stride_0 + m * partial_count_stride_1
-    partial_count = tl.load(partial_count_ptrs, m_mask & n_parts_mask)
-    partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
-    partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
+    total = tl.load(total_ptr + m * total_stride_0, m_mask)
 
     # let g = dy[m, n] * (w[n] ?? 1)
     dy_ptrs = dy_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN) + pid_n * BLOCK_N * dy_stride_1) + n_lanes * dy_stride_1
     dy = kl.load_row(dy_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
     w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
-    partial_sum_2_ptrs = partial_sum_2_ptr + n_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
-    partial_sum_2 = tl.load(partial_sum_2_ptrs, m_mask & n_parts_mask)
+    total_2 = tl.load(total_2_ptr + m * total_2_stride_0, m_mask)
 
     # let c = x[m, n] - mean(n: x[m, n])
     m_unfold_2 = kl.unfold(m, x_stride_0)
     x_ptrs = x_ptr + (kl.multiple_of(m_unfold_2, ROW_ALIGN) + pid_n * BLOCK_N * x_stride_1) + n_lanes * x_stride_1
     x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+    total_3 = tl.load(total_3_ptr + m * total_3_stride_0, m_mask)
     partial_sum_4_ptrs = partial_sum_4_ptr + n_parts * partial_sum_4_stride_0 + m * partial_sum_4_stride_1
     partial_sum_4 = tl.load(partial_sum_4_ptrs, m_mask & n_parts_mask)
-    partial_sum_term = tl.where(n_parts_mask, partial_sum, 0.0)
-    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 1, keep_dims=True))
-    partial_count_term = tl.where(n_parts_mask, partial_count, 0.0)
-    total_2 = kl.as_scalar_if_one(tl.sum(partial_count_term, 1, keep_dims=True))
-    partial_sum_minus_total = partial_sum / kl.maximum(partial_count, 1.0) - total / kl.maximum(total_2, 1.0)
-    partial_deviations_plus_partial_count = (
-        partial_deviations + partial_count * partial_sum_minus_total * partial_sum_minus_total
-    )
-    partial_deviations_term = tl.where(n_parts_mask, partial_deviations_plus_partial_count, 0.0)
-    total_2 = kl.as_scalar_if_one(tl.sum(partial_deviations_term, 1, keep_dims=True))
 
     # let r = rsqrt(mean(n: c * c) + eps)
-    r = tl.rsqrt(total_2 / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps)
+    r = tl.rsqrt(total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps)
 
     # let g = dy[m, n] * (w[n] ?? 1)
     g = dy * w if HAS_W else dy
-    partial_sum_2_term = tl.where(n_parts_mask, partial_sum_2, 0.0)
-    total_2 = kl.as_scalar_if_one(tl.sum(partial_sum_2_term, 1, keep_dims=True))
 
     # let c = x[m, n] - mean(n: x[m, n])
-    c = x - total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
+    c = x - total_3 / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
 
     # let u = c * r
     u = c * r
-    partial_sum_4_term = tl.where(n_parts_mask, partial_sum_4, 0.0)
-    total = kl.as_scalar_if_one(tl.sum(partial_sum_4_term, 1, keep_dims=True))
+    total = tl.sum(tl.where(n_parts_mask, partial_sum_4, 0.0), 1, keep_dims=True)
 
     # dx[m, n] = r * (g - mean(n: g) - u * mean(n: g * u))
     dx_ptrs = (
@@ -539,10 +609,9 @@ def layer_norm_backward_split(
 
 
 @triton.jit(do_not_specialize=["split_m"])
-def layer_norm_backward_split_merge(
-    dw_ptr, dbias_ptr, partial_sum_5_ptr, partial_sum_3_ptr,
-    dw_stride_0, dbias_stride_0, partial_sum_5_stride_0, partial_sum_5_stride_1, partial_sum_3_stride_0,
-    partial_sum_3_stride_1,
+def layer_norm_backward_split_merge_3(
+    dw_ptr, dbias_ptr, partial_sum_5_ptr, total_4_ptr,
+    dw_stride_0, dbias_stride_0, partial_sum_5_stride_0, partial_sum_5_stride_1, total_4_stride_0,
     N, split_m,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_M_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
     HAS_DW: tl.constexpr, W: tl.constexpr, HAS_DBIAS: tl.constexpr,
@@ -556,18 +625,18 @@ def layer_norm_backward_split_merge(
     kl.pdl_wait(OVERLAP)
     partial_sum_5_ptrs = partial_sum_5_ptr + m_parts * partial_sum_5_stride_0 + n * partial_sum_5_stride_1
     partial_sum_5 = tl.load(partial_sum_5_ptrs, m_parts_mask & n_mask)
-    partial_sum_3_ptrs = partial_sum_3_ptr + m_parts * partial_sum_3_stride_0 + n * partial_sum_3_stride_1
-    partial_sum_3 = tl.load(partial_sum_3_ptrs, m_parts_mask & n_mask)
+
+    # dbias[n] = sum(m: dy[m, n])
+    total_4 = tl.load(total_4_ptr + n * total_4_stride_0, n_mask)
 
     # dw[n] = sum(m: dy[m, n] * u)
-    partial_sum_5_term = tl.where(m_parts_mask, partial_sum_5, 0.0)
-    total, total_2 = kl.sum_both(partial_sum_5_term, tl.where(m_parts_mask, partial_sum_3, 0.0), 0)
+    total = tl.sum(tl.where(m_parts_mask, partial_sum_5, 0.0), 0, keep_dims=True)
     if HAS_DW:
         # dw[n] = sum(m: dy[m, n] * u)
         tl.store(dw_ptr + n * dw_stride_0, total.to(W), n_mask)
     if HAS_DBIAS:
         # dbias[n] = sum(m: dy[m, n])
-        tl.store(dbias_ptr + n * dbias_stride_0, total_2.to(W), n_mask)
+        tl.store(dbias_ptr + n * dbias_stride_0, total_4.to(W), n_mask)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -772,4 +841,4 @@ def layer_norm_backward_looped_2(
         tl.store(dbias_ptr + n_2 * dbias_stride_0, total_2.to(W), n_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(layer_norm_backward, DESCRIPTION, digest="b1d746e4fd93")
+KERNEL = runtime.Kernel(layer_norm_backward, DESCRIPTION, digest="4a5c84e17bae")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="layer_norm_backward",
-    digest="b1d746e4fd93",
+    digest="4a5c84e17bae",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,9 +27,485 @@ DESCRIPTION = runtime.Description(
     ),
     variants=(
         runtime.Variant(
-            name="columns",
-            digest="1a4a343e4e20",
+            name="row",
+            digest="0045a0096378",
+            applies="not (given.w or given.bias)",
             preferred="next_power_of_2(N) <= 16384",
+            knobs=(
+                runtime.Knob(
+                    "tile.m",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))",
+                    alternatives=(
+                        (
+                            "fit(M, min(min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N),"
+                            " gpu.tile // 2 // next_power_of_2(N)))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "cache",
+                    ("default", "stream", "bypass"),
+                    "'stream' if 0.0 + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
+                ),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if cdiv(M, tile.m) * tile.m *"
+                        " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(N)) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * tile.m * cdiv(max(N, 1),"
+                        " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 and"
+                        " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 +"
+                " (float(N * bytes_of(W)) if given.w else 0.0) + (0.0 + estimate.part0)) / rate.memory, estimate.part1"
+                " * estimate.part20 / rate.clock, estimate.part28,"
+                " (estimate.part29 * (estimate.part30 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0 + log2(float(estimate.part13)) * 1.0 +"
+                " log2(float(estimate.part13)) * 1.0 + log2(float(estimate.part13)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part27 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20) +"
+                " max(estimate.part29 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part31) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part20 / rate.clock + estimate.part28 + estimate.part31))"
+            ),
+            terms=(
+                ("launch.elements", "tile.m * next_power_of_2(N)"),
+                ("estimate.part0", "float(M * N * bytes_of(T))"),
+                ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part2", "1.0 * float(max(N, 1))"),
+                ("estimate.part3", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part4", "estimate.part2 * estimate.part3 * float(bytes_of(T))"),
+                ("estimate.part5", "folded2.x % (16 // bytes_of(T))"),
+                (
+                    "estimate.part6",
+                    (
+                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == estimate.part5 and stride1.dx == 1"
+                        " and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == estimate.part5 else 1"
+                    ),
+                ),
+                ("estimate.part7", "gcd(16, N, folded2.x, folded2.dy, folded2.dx)"),
+                (
+                    "estimate.part8",
+                    (
+                        "max(1 if estimate.part6 > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
+                        " and (not given.w or stride1.w == 1) and stride1.dx == 1 and N > 0 and N % 2 == 1"
+                        " else estimate.part7 if estimate.part7 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part9", "min(estimate.part6, 16 // bytes_of(T))"),
+                (
+                    "estimate.part10",
+                    (
+                        "max(min(min(estimate.part8 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part8 if gcd(16, folded2.x, N) < 16"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
+                        " else 1, next_power_of_2(N)), estimate.part9)"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 and estimate.part6 - 1 == 0 else next_power_of_2(N)"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    "max(min(estimate.part10, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part12))"),
+                ("estimate.part14", "cdiv(cdiv(max(N, 1), estimate.part11) * estimate.part11, estimate.part13)"),
+                (
+                    "estimate.part15",
+                    (
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part12,"
+                        " next_power_of_2(N))))"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "max(min(min(estimate.part8 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part8 if gcd(16, folded2.dy, N) < 16"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1"
+                        " else 1, next_power_of_2(N)), estimate.part9)"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "min(min(estimate.part8 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, next_power_of_2(N))"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part14 * estimate.part15) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14 * estimate.part15) +"
+                        " ((float(bytes_of(W)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14) if given.w else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part14 * estimate.part15, estimate.part14))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part20",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part4 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if folded2.x == 1 else 1.0),"
+                        " float(max(N, 1)) * (estimate.part3 if float(max(N, 1)) >= float(folded2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part4 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if folded2.dy == 1 else 1.0),"
+                        " float(max(N, 1)) * (estimate.part3 if float(max(N, 1)) >= float(folded2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " (estimate.part2 * float(bytes_of(W)) *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(N, 1)) if stride1.w == 1 else 1.0) *"
+                        " float(bytes_of(W)))) if given.w else 0.0) *"
+                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part4 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part3 if folded2.dx == 1 else 1.0), float(max(N, 1)) *"
+                        " (estimate.part3 if float(max(N, 1)) >= float(folded2.dx) else 1.0) if stride1.dx == 1"
+                        " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part21",
+                    "fitted.nest_peeled * float(estimate.part14 * estimate.part15) if estimate.part6 > 1 else 0.0",
+                ),
+                ("estimate.part22", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part23",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14 * estimate.part15)",
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "max(min(min(estimate.part8 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+                        " min(min(estimate.part8 if gcd(16, folded2.dx, N) < 16"
+                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1"
+                        " else 1, next_power_of_2(N)), estimate.part9)"
+                    ),
+                ),
+                ("estimate.part25", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part12))"),
+                (
+                    "estimate.part26",
+                    (
+                        "float(estimate.part15) * (fitted.nest_shuffle * log2(float(estimate.part25)) +"
+                        " (fitted.nest_across_warps if estimate.part13 > estimate.part25 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part15 * (42 + (1 if N > 0 else 0)) + estimate.part14 +"
+                        " estimate.part14 * estimate.part15 * (17 + (3 if N > 0 else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part10))"
+                        " + estimate.part21) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part14 * estimate.part15, estimate.part16)) + estimate.part21 +"
+                        " (0.0 if min(estimate.part16, estimate.part22) == estimate.part12 else estimate.part23)) /"
+                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part17)) +"
+                        " (0.0 if min(estimate.part17, cdiv(next_power_of_2(N), config.warps * gpu.warp_size)) =="
+                        " estimate.part12 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part14))) / 1.0 if given.w else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part24)) +"
+                        " estimate.part21 + (0.0 if min(estimate.part24, estimate.part22) == estimate.part12"
+                        " else estimate.part23)) / 1.0) +"
+                        " (0.0 + estimate.part26 + estimate.part26 + estimate.part26 + estimate.part26) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part4 + estimate.part4 +"
+                        " (estimate.part2 * float(bytes_of(W)) if given.w else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part30", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part31", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_peeled", "6.42"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
+            ),
+            legal=(
+                "max(launch.elements, 1) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.m <= next_power_of_2(M)",
+                "min(64, next_power_of_2(M)) <= launch.elements",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            launches=(
+                runtime.Launch(
+                    "layer_norm_backward_row",
+                    programs="tiles(M, tile.m)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dy", "x", "w", "dx"),
+                    scalars=("eps",),
+                    values=(
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                        ),
+                        "next_power_of_2(N)",
+                        (
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
+                            " and stride1.dx == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
+                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16 else 1"
+                        ),
+                        (
+                            "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N)), N)"
+                        ),
+                        (
+                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N)) - (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N))"
+                        ),
+                        (
+                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N))"
+                        ),
+                        "config.overlap",
+                        "cdiv(next_power_of_2(N), 16)",
+                        "given.w",
+                        (
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
+                            " and stride1.dx == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
+                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16 else 1"
+                        ),
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="columns",
+            digest="4a0670e087f4",
+            preferred="next_power_of_2(N) <= 16384 and (given.w or given.bias)",
             knobs=(
                 runtime.Knob(
                     "tile.m",
@@ -42,9 +518,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(M, tile.m), 2 * gpu.sms)",
+                    "fit(cdiv(M, tile.m), (1 if next_power_of_2(N) >= 8192 else 2) * gpu.sms)",
                     alternatives=(
-                        "fit(cdiv(M, tile.m), 2 * gpu.sms // 2)",
+                        "fit(cdiv(M, tile.m), min((1 if next_power_of_2(N) >= 8192 else 2) * gpu.sms, gpu.sms))",
                     ),
                     splits_batch=True,
                 ),
@@ -60,15 +536,30 @@ DESCRIPTION = runtime.Description(
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "3 if launch.elements <= 4096 or 3 * (bytes_of(T) + bytes_of(T)) * launch.elements <="
+                        " gpu.shared_bytes else 1"
+                    ),
+                ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "within", "late", "early", "prefetch"),
                     (
-                        "('late' if (split.m * tile.m * next_power_of_2(N) > 16384 * gpu.sms"
+                        "('late' if (split.m * tile.m * cdiv(max(N, 1),"
+                        " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) > 16384 * gpu.sms"
                         " or cdiv(cdiv(M, tile.m), split.m) > 2)"
-                        " and split.m * tile.m * next_power_of_2(N) <= 32768 * gpu.sms else 'prefetch')"
+                        " and split.m * tile.m * cdiv(max(N, 1),"
+                        " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch')"
                         " if gpu.pdl else 'none'"
                     ),
                 ),
@@ -77,27 +568,27 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
                 " (0.0 + estimate.part0 + estimate.part3 + estimate.part3)) / rate.memory, estimate.part4 *"
-                " estimate.part21 / rate.clock, estimate.part36,"
-                " (estimate.part37 * (estimate.part39 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part5 * (0.0 + log2(float(estimate.part14)) * 1.0 + log2(float(estimate.part14)) *"
-                " 1.0 + log2(float(estimate.part14)) * 1.0 + log2(float(estimate.part14)) * 1.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part17)) * 1.0 + log2(float(estimate.part17)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part35 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
-                " max(estimate.part37 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part40) + fitted.nest_not_overlapped *"
-                " (estimate.part4 * estimate.part21 / rate.clock + estimate.part36 + estimate.part40)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part42)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part44 + estimate.part44 +"
+                " estimate.part22 / rate.clock, estimate.part37,"
+                " (estimate.part38 * (estimate.part40 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part5 * (0.0 + log2(float(estimate.part15)) * 1.0 + log2(float(estimate.part15)) *"
+                " 1.0 + log2(float(estimate.part15)) * 1.0 + log2(float(estimate.part15)) * 1.0) + 1.0 *"
+                " (0.0 + log2(float(estimate.part18)) * 1.0 + log2(float(estimate.part18)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part36 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part22) +"
+                " max(estimate.part38 * estimate.part40 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part41) + fitted.nest_not_overlapped *"
+                " (estimate.part4 * estimate.part22 / rate.clock + estimate.part37 + estimate.part41)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part43)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part45 + estimate.part45 +"
                 " (0.0 + estimate.part1 + (float(N * bytes_of(W)) if given.bias else 0.0))) / rate.memory,"
-                " estimate.part45 * estimate.part57 / rate.clock, estimate.part65,"
-                " (estimate.part66 * ((0.0 + estimate.part38) * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part52)) * 1.0 + log2(float(estimate.part52)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part64 *"
-                " max(float(estimate.part42) / 4.0, fitted.nest_instruction_latency) + estimate.part57) +"
-                " max(estimate.part66 * (0.0 + estimate.part38) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part67) + fitted.nest_not_overlapped *"
-                " (estimate.part45 * estimate.part57 / rate.clock + estimate.part65 + estimate.part67) if given.w"
+                " estimate.part46 * estimate.part58 / rate.clock, estimate.part66,"
+                " (estimate.part67 * ((0.0 + estimate.part39) * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part53)) * 1.0 + log2(float(estimate.part53)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part65 *"
+                " max(float(estimate.part43) / 4.0, fitted.nest_instruction_latency) + estimate.part58) +"
+                " max(estimate.part67 * (0.0 + estimate.part39) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part68) + fitted.nest_not_overlapped *"
+                " (estimate.part46 * estimate.part58 / rate.clock + estimate.part66 + estimate.part68) if given.w"
                 " or given.bias else 0.0)"
             ),
             terms=(
@@ -144,6 +635,13 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part12",
                     (
+                        "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    (
                         "max(min(min(estimate.part10 if gcd(16, stride1.x, M) < 16"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
                         " min(min(estimate.part10 if gcd(16, folded2.x, N) < 16"
@@ -152,19 +650,13 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part13",
-                    "max(min(estimate.part12, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
+                    "estimate.part14",
+                    "max(min(estimate.part13, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
                 ),
-                ("estimate.part14", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part13))"),
+                ("estimate.part15", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part14))"),
+                ("estimate.part16", "cdiv(cdiv(max(N, 1), estimate.part12) * estimate.part12, estimate.part15)"),
                 (
-                    "estimate.part15",
-                    (
-                        "cdiv(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                        " if next_power_of_2(N) >= 1024 and divides(64, N) else next_power_of_2(N), estimate.part14)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
+                    "estimate.part17",
                     (
                         "max(min(min(estimate.part10 if gcd(16, stride1.dy, M) < 16"
                         " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
@@ -174,29 +666,29 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part17",
-                    "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part13, next_power_of_2(N)))",
+                    "estimate.part18",
+                    "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part14, next_power_of_2(N)))",
                 ),
-                ("estimate.part18", "float(estimate.part15 * cdiv(tile.m, estimate.part17))"),
+                ("estimate.part19", "float(estimate.part16 * cdiv(tile.m, estimate.part18))"),
                 (
-                    "estimate.part19",
+                    "estimate.part20",
                     (
                         "16.0 + (0.0 + ((float(bytes_of(W)) / 4.0 if estimate.part11 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part15) if given.w else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(estimate.part15)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part18 + (float(bytes_of(T)) / 4.0 if estimate.part12 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part18 +"
-                        " float(estimate.part15 * cdiv(tile.m, estimate.part17) + estimate.part15 *"
-                        " cdiv(tile.m, estimate.part17)) + fitted.nest_registers * estimate.part18)"
+                        " else fitted.nest_scalar_registers) * float(estimate.part16) if given.w else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(estimate.part16)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part19 + (float(bytes_of(T)) / 4.0 if estimate.part13 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part19 +"
+                        " float(estimate.part16 * cdiv(tile.m, estimate.part18) + estimate.part16 *"
+                        " cdiv(tile.m, estimate.part18)) + fitted.nest_registers * estimate.part19)"
                     ),
                 ),
                 (
-                    "estimate.part20",
-                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part21",
+                    "min(min(estimate.part20, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part21",
+                    "estimate.part22",
                     (
                         "(0.0 + estimate.part5 * (0.0 + estimate.part8 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if folded2.dy == 1 else 1.0),"
@@ -216,14 +708,14 @@ DESCRIPTION = runtime.Description(
                         " (max(1.0, float(max(N, 1)) if stride1.partial_sum == 1 else 1.0) * 4.0)) + estimate.part6 *"
                         " 4.0 * (1.0 + fitted.nest_store_run /"
                         " (max(1.0, float(max(N, 1)) if stride1.partial_sum_2 == 1 else 1.0) * 4.0))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part19 - estimate.part20) *"
+                        " fitted.nest_spill_bytes * ((estimate.part20 - estimate.part21) *"
                         " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(M, tile.m), split.m), 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part22", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part23", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part23",
+                    "estimate.part24",
                     (
                         "max(min(min(estimate.part10 if gcd(16, stride1.dx, M) < 16"
                         " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
@@ -232,234 +724,234 @@ DESCRIPTION = runtime.Description(
                         " else 1, next_power_of_2(N)))"
                     ),
                 ),
-                ("estimate.part24", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part13))"),
+                ("estimate.part25", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part14))"),
                 (
-                    "estimate.part25",
+                    "estimate.part26",
                     (
-                        "float(cdiv(tile.m, estimate.part17)) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part24)) +"
-                        " (fitted.nest_across_warps if estimate.part14 > estimate.part24 else 0.0)) * 1.0"
+                        "float(cdiv(tile.m, estimate.part18)) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part25)) +"
+                        " (fitted.nest_across_warps if estimate.part15 > estimate.part25 else 0.0)) * 1.0"
                     ),
                 ),
-                ("estimate.part26", "config.stages if estimate.part13 > 1 else 1"),
-                ("estimate.part27", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
-                ("estimate.part28", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15)"),
-                ("estimate.part29", "gcd(16, stride2.partial_sum, N) < 16"),
+                ("estimate.part27", "config.stages if estimate.part14 > 1 else 1"),
+                ("estimate.part28", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
+                ("estimate.part29", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16)"),
+                ("estimate.part30", "gcd(16, stride2.partial_sum, N) < 16"),
                 (
-                    "estimate.part30",
+                    "estimate.part31",
                     (
-                        "min(min(estimate.part10 if estimate.part29 else gcd(16, stride2.partial_sum, N), 16, 4)"
+                        "min(min(estimate.part10 if estimate.part30 else gcd(16, stride2.partial_sum, N), 16, 4)"
                         " if stride1.partial_sum == 1 else 1, next_power_of_2(N))"
                     ),
                 ),
-                ("estimate.part31", "gcd(16, stride2.partial_sum_2, N) < 16"),
+                ("estimate.part32", "gcd(16, stride2.partial_sum_2, N) < 16"),
                 (
-                    "estimate.part32",
+                    "estimate.part33",
                     (
-                        "min(min(estimate.part10 if estimate.part31 else gcd(16, stride2.partial_sum_2, N), 16, 4)"
+                        "min(min(estimate.part10 if estimate.part32 else gcd(16, stride2.partial_sum_2, N), 16, 4)"
                         " if stride1.partial_sum_2 == 1 else 1, next_power_of_2(N))"
                     ),
                 ),
-                ("estimate.part33", "min(tile.m, cdiv(gpu.warp_size * estimate.part13, next_power_of_2(N)))"),
-                (
-                    "estimate.part34",
-                    (
-                        "float(estimate.part15) * (fitted.nest_shuffle * log2(float(estimate.part33)) +"
-                        " (fitted.nest_across_warps if estimate.part17 > estimate.part33 else 0.0)) * 1.0"
-                    ),
-                ),
+                ("estimate.part34", "min(tile.m, cdiv(gpu.warp_size * estimate.part14, next_power_of_2(N)))"),
                 (
                     "estimate.part35",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part5 *"
-                        " (fitted.nest_issue * float(cdiv(tile.m, estimate.part17) * (42 + (1 if N > 0 else 0)) +"
-                        " estimate.part15 * cdiv(tile.m, estimate.part17) * (22 + (3 if N > 0 else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15 * cdiv(tile.m, estimate.part17),"
-                        " estimate.part16)) + (0.0 if min(estimate.part16, estimate.part22) == estimate.part13"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part15 * cdiv(tile.m, estimate.part17),"
-                        " estimate.part12)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part15 * cdiv(tile.m, estimate.part17), estimate.part23)) +"
-                        " (0.0 if min(estimate.part23, estimate.part22) == estimate.part13"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0) +"
-                        " (0.0 + estimate.part25 + estimate.part25 + estimate.part25 + estimate.part25) +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part26 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * float(estimate.part15) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part15, estimate.part11)) +"
-                        " (0.0 if min(estimate.part11, estimate.part27) == estimate.part13 else estimate.part28)) /"
-                        " 1.0 if given.w else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part15, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, estimate.part27) == estimate.part13 else estimate.part28)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part15, estimate.part32)) +"
-                        " (0.0 if min(estimate.part32, estimate.part27) == estimate.part13 else estimate.part28)) /"
-                        " 1.0) + (0.0 + estimate.part34 + estimate.part34) + 0.0))"
+                        "float(estimate.part16) * (fitted.nest_shuffle * log2(float(estimate.part34)) +"
+                        " (fitted.nest_across_warps if estimate.part18 > estimate.part34 else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part36",
                     (
-                        "float(cdiv(tiles(split.m, 1), gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + estimate.part5 *"
+                        " (fitted.nest_issue * float(cdiv(tile.m, estimate.part18) * (42 + (1 if N > 0 else 0)) +"
+                        " estimate.part16 * cdiv(tile.m, estimate.part18) * (22 + (3 if N > 0 else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16 * cdiv(tile.m, estimate.part18),"
+                        " estimate.part17)) + (0.0 if min(estimate.part17, estimate.part23) == estimate.part14"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part16 * cdiv(tile.m, estimate.part18),"
+                        " estimate.part13)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part16 * cdiv(tile.m, estimate.part18), estimate.part24)) +"
+                        " (0.0 if min(estimate.part24, estimate.part23) == estimate.part14"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0) +"
+                        " (0.0 + estimate.part26 + estimate.part26 + estimate.part26 + estimate.part26) +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part27 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * float(estimate.part16) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part16, estimate.part11)) +"
+                        " (0.0 if min(estimate.part11, estimate.part28) == estimate.part14 else estimate.part29)) /"
+                        " 1.0 if given.w else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part16, estimate.part31)) +"
+                        " (0.0 if min(estimate.part31, estimate.part28) == estimate.part14 else estimate.part29)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part33)) +"
+                        " (0.0 if min(estimate.part33, estimate.part28) == estimate.part14 else estimate.part29)) /"
+                        " 1.0) + (0.0 + estimate.part35 + estimate.part35) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part37",
                     (
-                        "max(estimate.part4 / max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
+                        "float(cdiv(tiles(split.m, 1), gpu.sms) * config.warps * gpu.warp_size) * estimate.part36 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part38",
+                    (
+                        "max(estimate.part4 / max(min(min(min(rate.registers / estimate.part21, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part26 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0 *"
+                        " max(max(float(estimate.part27 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0 *"
                         " (0.0 + (estimate.part6 * float(bytes_of(W)) if given.w else 0.0))), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part38", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part39", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 (
-                    "estimate.part39",
+                    "estimate.part40",
                     (
                         "0.0 + estimate.part5 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + estimate.part38"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part27 - 1)))) + estimate.part39"
                     ),
                 ),
-                ("estimate.part40", "float(tiles(split.m, 1)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part41", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
-                ("estimate.part42", "fit(8, next_power_of_2(split.m) * estimate.part41 // 512)"),
-                ("estimate.part43", "float(min(N * split.m, split.m * N) * 4)"),
+                ("estimate.part41", "float(tiles(split.m, 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part42", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
+                ("estimate.part43", "fit(8, next_power_of_2(split.m) * estimate.part42 // 512)"),
+                ("estimate.part44", "float(min(N * split.m, split.m * N) * 4)"),
                 (
-                    "estimate.part44",
+                    "estimate.part45",
                     (
-                        "estimate.part43 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0),"
+                        "estimate.part44 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part44, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part45", "float(cdiv(tiles(N, estimate.part41), gpu.sms))"),
-                ("estimate.part46", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part41))"),
-                ("estimate.part47", "1.0 * estimate.part46 * float(max(split.m, 1)) * 4.0"),
-                ("estimate.part48", "1.0 * estimate.part46 * float(bytes_of(W))"),
+                ("estimate.part46", "float(cdiv(tiles(N, estimate.part42), gpu.sms))"),
+                ("estimate.part47", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part42))"),
+                ("estimate.part48", "1.0 * estimate.part47 * float(max(split.m, 1)) * 4.0"),
+                ("estimate.part49", "1.0 * estimate.part47 * float(bytes_of(W))"),
                 (
-                    "estimate.part49",
+                    "estimate.part50",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum, split.m) < 16"
                         " else gcd(16, stride1.partial_sum, split.m), 16, 4) if stride2.partial_sum == 1"
                         " else 1, next_power_of_2(split.m)),"
-                        " min(min(1 if estimate.part29 else gcd(16, stride2.partial_sum, N), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part41))"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "max(min(estimate.part49, next_power_of_2(split.m) * estimate.part41 //"
-                        " (estimate.part42 * gpu.warp_size)), 1)"
+                        " min(min(1 if estimate.part30 else gcd(16, stride2.partial_sum, N), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part42))"
                     ),
                 ),
                 (
                     "estimate.part51",
                     (
-                        "cdiv(estimate.part41, min(estimate.part42 * gpu.warp_size,"
-                        " cdiv(estimate.part41, estimate.part50)))"
+                        "max(min(estimate.part50, next_power_of_2(split.m) * estimate.part42 //"
+                        " (estimate.part43 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part52",
                     (
-                        "min(next_power_of_2(split.m), cdiv(estimate.part42 * gpu.warp_size * estimate.part50,"
-                        " estimate.part41))"
+                        "cdiv(estimate.part42, min(estimate.part43 * gpu.warp_size,"
+                        " cdiv(estimate.part42, estimate.part51)))"
                     ),
                 ),
-                ("estimate.part53", "estimate.part51 * cdiv(next_power_of_2(split.m), estimate.part52)"),
                 (
-                    "estimate.part54",
+                    "estimate.part53",
+                    (
+                        "min(next_power_of_2(split.m), cdiv(estimate.part43 * gpu.warp_size * estimate.part51,"
+                        " estimate.part42))"
+                    ),
+                ),
+                ("estimate.part54", "estimate.part52 * cdiv(next_power_of_2(split.m), estimate.part53)"),
+                (
+                    "estimate.part55",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.m) < 16"
                         " else gcd(16, stride1.partial_sum_2, split.m), 16, 4) if stride2.partial_sum_2 == 1"
                         " else 1, next_power_of_2(split.m)),"
-                        " min(min(1 if estimate.part31 else gcd(16, stride2.partial_sum_2, N), 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, estimate.part41))"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part49 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part53) + (1.0 if estimate.part54 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part53) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part53, estimate.part51))) + 1.0"
+                        " min(min(1 if estimate.part32 else gcd(16, stride2.partial_sum_2, N), 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, estimate.part42))"
                     ),
                 ),
                 (
                     "estimate.part56",
-                    "min(min(estimate.part55, 255.0), rate.registers / float(estimate.part42 * gpu.warp_size))",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part54) + (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part54) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part54, estimate.part52))) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part57",
+                    "min(min(estimate.part56, 255.0), rate.registers / float(estimate.part43 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part58",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part47 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part48 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part46 *"
-                        " (float(max(split.m, 1)) if estimate.part46 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part47 *"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part47 *"
+                        " (float(max(split.m, 1)) if estimate.part47 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part48 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part46 *"
-                        " (float(max(split.m, 1)) if estimate.part46 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part47 *"
+                        " (float(max(split.m, 1)) if estimate.part47 >= float(stride2.partial_sum_2) else 1.0)"
                         " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part48 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part46 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))"
-                        " if given.w else 0.0) + (estimate.part48 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part46 if stride1.dbias == 1 else 1.0) *"
+                        " (estimate.part49 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part47 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))"
+                        " if given.w else 0.0) + (estimate.part49 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part47 if stride1.dbias == 1 else 1.0) *"
                         " float(bytes_of(W)))) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part55 - estimate.part56) * float(estimate.part42 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part56 - estimate.part57) * float(estimate.part43 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part58", "min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
-                ("estimate.part59", "min(estimate.part58 if stride1.dw == 1 else 1, estimate.part41)"),
-                ("estimate.part60", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part51)"),
-                ("estimate.part61", "min(estimate.part58 if stride1.dbias == 1 else 1, estimate.part41)"),
-                (
-                    "estimate.part62",
-                    "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part50, estimate.part41))",
-                ),
+                ("estimate.part59", "min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
+                ("estimate.part60", "min(estimate.part59 if stride1.dw == 1 else 1, estimate.part42)"),
+                ("estimate.part61", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part52)"),
+                ("estimate.part62", "min(estimate.part59 if stride1.dbias == 1 else 1, estimate.part42)"),
                 (
                     "estimate.part63",
-                    (
-                        "float(estimate.part51) * (fitted.nest_shuffle * log2(float(estimate.part62)) +"
-                        " (fitted.nest_across_warps if estimate.part52 > estimate.part62 else 0.0)) * 1.0"
-                    ),
+                    "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part51, estimate.part42))",
                 ),
                 (
                     "estimate.part64",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part53 * 6) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part53, estimate.part49)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part53, estimate.part54)) +"
-                        " (0.0 if min(estimate.part54, cdiv(estimate.part41 * next_power_of_2(split.m),"
-                        " estimate.part42 * gpu.warp_size)) == estimate.part50"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part53))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part51, estimate.part59)) +"
-                        " (0.0 if min(estimate.part59, cdiv(estimate.part41, estimate.part42 * gpu.warp_size)) =="
-                        " estimate.part50 else estimate.part60)) / 1.0 if given.w else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part51, estimate.part61)) +"
-                        " (0.0 if min(estimate.part61, cdiv(estimate.part41, estimate.part42 * gpu.warp_size)) =="
-                        " estimate.part50 else estimate.part60)) / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + estimate.part63 + estimate.part63) + 0.0))"
+                        "float(estimate.part52) * (fitted.nest_shuffle * log2(float(estimate.part63)) +"
+                        " (fitted.nest_across_warps if estimate.part53 > estimate.part63 else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part65",
                     (
-                        "float(cdiv(tiles(N, estimate.part41), gpu.sms) * estimate.part42 * gpu.warp_size) *"
-                        " estimate.part64 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part54 * 6) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part54, estimate.part50)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part54, estimate.part55)) +"
+                        " (0.0 if min(estimate.part55, cdiv(estimate.part42 * next_power_of_2(split.m),"
+                        " estimate.part43 * gpu.warp_size)) == estimate.part51"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part54))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part52, estimate.part60)) +"
+                        " (0.0 if min(estimate.part60, cdiv(estimate.part42, estimate.part43 * gpu.warp_size)) =="
+                        " estimate.part51 else estimate.part61)) / 1.0 if given.w else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part52, estimate.part62)) +"
+                        " (0.0 if min(estimate.part62, cdiv(estimate.part42, estimate.part43 * gpu.warp_size)) =="
+                        " estimate.part51 else estimate.part61)) / 1.0 if given.bias else 0.0)) +"
+                        " (0.0 + estimate.part64 + estimate.part64) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part66",
                     (
-                        "max(estimate.part45 / max(min(min(min(rate.registers / estimate.part56, rate.threads) /"
-                        " float(estimate.part42 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part47 + estimate.part47), 1.0)), 32.0), 1.0), 1.0)"
+                        "float(cdiv(tiles(N, estimate.part42), gpu.sms) * estimate.part43 * gpu.warp_size) *"
+                        " estimate.part65 / rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part67", "float(tiles(N, estimate.part41)) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part67",
+                    (
+                        "max(estimate.part46 / max(min(min(min(rate.registers / estimate.part57, rate.threads) /"
+                        " float(estimate.part43 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part48 + estimate.part48), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part68", "float(tiles(N, estimate.part42)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -530,12 +1022,24 @@ DESCRIPTION = runtime.Description(
                             " stride2.partial_sum, stride2.partial_sum_2) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                            " if next_power_of_2(N) >= 1024 and divides(64, N) else next_power_of_2(N), N)"
+                            "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)), N)"
                         ),
                         (
-                            "cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                            " if next_power_of_2(N) >= 1024 and divides(64, N) else next_power_of_2(N)"
+                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)) -"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
+                        ),
+                        (
+                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
                         ),
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.m",
@@ -578,8 +1082,10 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="5351fb32c848",
-            preferred="M < 4 * gpu.sms and N > 8192",
+            digest="e69990f52f88",
+            preferred=(
+                "(M < 4 * gpu.sms and N > 8192 or cdiv(N, 256) < 4 * gpu.sms and M > 128) and (given.w or given.bias)"
+            ),
             knobs=(
                 runtime.Knob(
                     "tile.n",
@@ -587,6 +1093,11 @@ DESCRIPTION = runtime.Description(
                     "fit(N, 2 * gpu.tile)",
                     alternatives=(
                         "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -645,7 +1156,7 @@ DESCRIPTION = runtime.Description(
                         " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                         " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                         " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                        " else 3 if launch.elements <= 1170 else 1"
+                        " else 3 if launch.elements <= 2730 else 1"
                     ),
                 ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
@@ -683,47 +1194,64 @@ DESCRIPTION = runtime.Description(
                 " max(estimate.part78 * estimate.part79 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part80) + fitted.nest_not_overlapped *"
                 " (estimate.part70 + estimate.part77 + estimate.part80)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part82)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part84 + estimate.part84 + estimate.part84 +"
+                " estimate.part84 + (0.0 + estimate.part86 + estimate.part86 + estimate.part86)) / rate.memory,"
+                " estimate.part87 * estimate.part100 / rate.clock, estimate.part111,"
+                " (estimate.part112 * (estimate.part113 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part93)) * 1.0 + log2(float(estimate.part93)) * 1.0 +"
+                " log2(float(estimate.part93)) * 1.0 + log2(float(estimate.part93)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part110 *"
+                " max(float(estimate.part82) / 4.0, fitted.nest_instruction_latency) + estimate.part100) +"
+                " max(estimate.part112 * estimate.part113 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part114) + fitted.nest_not_overlapped *"
+                " (estimate.part87 * estimate.part100 / rate.clock + estimate.part111 + estimate.part114)) +"
+                " (estimate.part117 + overlapped(fitted.nest_dram * (estimate.part119 + (0.0 + estimate.part120)) /"
+                " rate.memory, estimate.part121 * estimate.part132 / rate.clock, estimate.part139,"
+                " (estimate.part140 * (estimate.part113 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part128)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part138 * estimate.part141 + estimate.part132) +"
+                " max(estimate.part140 * estimate.part113 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part142) + fitted.nest_not_overlapped *"
+                " (estimate.part121 * estimate.part132 / rate.clock + estimate.part139 + estimate.part142)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part81 + estimate.part82 + estimate.part81 + estimate.part84 +"
-                " (0.0 + estimate.part5)) / rate.memory, estimate.part108, estimate.part114,"
-                " (estimate.part115 * (estimate.part116 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part102))) * 1.0 +"
-                " log2(float(min(config.warps * gpu.warp_size, estimate.part99))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part113 * estimate.part54 + estimate.part107) +"
-                " max(estimate.part115 * estimate.part116 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " (0.0 + estimate.part143 + estimate.part144 + estimate.part143 + estimate.part145 +"
+                " (0.0 + estimate.part5)) / rate.memory, estimate.part164, estimate.part171,"
+                " (estimate.part173 * (estimate.part174 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part158))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part170 * estimate.part54 + estimate.part163) +"
+                " max(estimate.part173 * estimate.part174 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part55) + fitted.nest_not_overlapped *"
-                " (estimate.part108 + estimate.part114 + estimate.part55)) +"
+                " (estimate.part164 + estimate.part171 + estimate.part55)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part57 + estimate.part57 + estimate.part84 + estimate.part84 + estimate.part84 +"
-                " estimate.part59) / rate.memory, estimate.part134, estimate.part142,"
-                " (estimate.part143 * (estimate.part144 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part61 * (0.0 + estimate.part145 + estimate.part145 + estimate.part145) + 1.0 *"
-                " (0.0 + log2(float(estimate.part123)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part141 *"
-                " estimate.part54 + estimate.part133) + max(estimate.part143 * estimate.part144 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part80) + fitted.nest_not_overlapped *"
-                " (estimate.part134 + estimate.part142 + estimate.part80)) +"
+                " (0.0 + estimate.part57 + estimate.part57 + estimate.part145 + estimate.part145 + estimate.part59) /"
+                " rate.memory, estimate.part186, estimate.part194,"
+                " (estimate.part195 * (estimate.part196 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part180)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part193 * estimate.part54 + estimate.part185) +"
+                " max(estimate.part195 * estimate.part196 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part80) + fitted.nest_not_overlapped *"
+                " (estimate.part186 + estimate.part194 + estimate.part80)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part84 + estimate.part84 + estimate.part84 + estimate.part81 + estimate.part82 +"
-                " estimate.part84 + estimate.part81 + estimate.part84 + (0.0 + estimate.part1)) / rate.memory,"
-                " estimate.part163, estimate.part171,"
-                " (estimate.part172 * (estimate.part173 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part149)) * 1.0 + log2(float(estimate.part149)) * 1.0 +"
-                " log2(float(estimate.part149)) * 1.0 + log2(float(estimate.part149)) * 1.0 +"
-                " log2(float(estimate.part149)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part170 *"
-                " estimate.part54 + estimate.part162) + max(estimate.part172 * estimate.part173 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part174) + fitted.nest_not_overlapped *"
-                " (estimate.part163 + estimate.part171 + estimate.part174)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part176)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part178 + estimate.part178 +"
+                " (0.0 + estimate.part145 + estimate.part143 + estimate.part144 + estimate.part145 + estimate.part143"
+                " + estimate.part145 + estimate.part83 * max(1.0 - estimate.part4 / max(estimate.part83, 1.0), 0.0) +"
+                " (0.0 + estimate.part1)) / rate.memory, estimate.part214, estimate.part221,"
+                " (estimate.part222 * (estimate.part113 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part210)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part220 * estimate.part54 + estimate.part213) +"
+                " max(estimate.part222 * estimate.part113 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part223) + fitted.nest_not_overlapped *"
+                " (estimate.part214 + estimate.part221 + estimate.part223)) +"
+                " (estimate.part117 + overlapped(fitted.nest_dram *"
+                " (estimate.part119 + estimate.part120 +"
                 " (0.0 + estimate.part2 + (float(N * bytes_of(W)) if given.bias else 0.0))) / rate.memory,"
-                " estimate.part179 * estimate.part191 / rate.clock, estimate.part199,"
-                " (estimate.part200 * (estimate.part173 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part186)) * 1.0 + log2(float(estimate.part186)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part198 *"
-                " max(float(estimate.part176) / 4.0, fitted.nest_instruction_latency) + estimate.part191) +"
-                " max(estimate.part200 * estimate.part173 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part201) + fitted.nest_not_overlapped *"
-                " (estimate.part179 * estimate.part191 / rate.clock + estimate.part199 + estimate.part201)"
+                " estimate.part121 * estimate.part230 / rate.clock, estimate.part237,"
+                " (estimate.part238 * (estimate.part113 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part227)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part236 * estimate.part141 + estimate.part230) +"
+                " max(estimate.part238 * estimate.part113 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part142) + fitted.nest_not_overlapped *"
+                " (estimate.part121 * estimate.part230 / rate.clock + estimate.part237 + estimate.part142)"
                 " if given.w or given.bias else 0.0)"
             ),
             terms=(
@@ -741,6 +1269,10 @@ DESCRIPTION = runtime.Description(
                 ("stride1.partial_sum_4", "1 if M > 1 else 0"),
                 ("stride2.partial_sum_5", "N if split.m > 1 else 0"),
                 ("stride1.partial_sum_5", "1 if N > 1 else 0"),
+                ("stride1.total", "1 if M > 1 else 0"),
+                ("stride1.total_2", "1 if M > 1 else 0"),
+                ("stride1.total_3", "1 if M > 1 else 0"),
+                ("stride1.total_4", "1 if N > 1 else 0"),
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "float(M * N * bytes_of(T))"),
@@ -894,31 +1426,30 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part42",
                     (
-                        "min(min(1 if gcd(16, stride2.partial_count, M) < 16"
-                        " else gcd(16, stride2.partial_count, M), 16, 4) if stride1.partial_count == 1 else 1, tile.m)"
+                        "min(1 if gcd(16, stride2.partial_count, M) < 16"
+                        " else gcd(16, stride2.partial_count, M), 16, 4) if stride1.partial_count == 1 else 1"
                     ),
                 ),
                 ("estimate.part43", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part27)"),
                 (
                     "estimate.part44",
                     (
-                        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
-                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
+                        "min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1"
                     ),
                 ),
                 (
                     "estimate.part45",
                     (
-                        "min(min(1 if gcd(16, stride2.partial_deviations, M) < 16"
-                        " else gcd(16, stride2.partial_deviations, M), 16, 4) if stride1.partial_deviations == 1"
-                        " else 1, tile.m)"
+                        "min(1 if gcd(16, stride2.partial_deviations, M) < 16"
+                        " else gcd(16, stride2.partial_deviations, M), 16, 4) if stride1.partial_deviations == 1 else 1"
                     ),
                 ),
                 (
                     "estimate.part46",
                     (
-                        "min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
-                        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1 else 1, tile.m)"
+                        "min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
+                        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1 else 1"
                     ),
                 ),
                 (
@@ -949,17 +1480,17 @@ DESCRIPTION = runtime.Description(
                         " if given.w else 0.0)) + 0.0 + (fitted.nest_step / 1.0 +"
                         " (fitted.nest_staged * 3.0 if estimate.part41 > 1 else 0.0))) + 1.0 *"
                         " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part27, estimate.part42)) +"
-                        " (0.0 if min(estimate.part42, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " (fitted.nest_access * float(cdiv(estimate.part27, min(estimate.part42, tile.m))) +"
+                        " (0.0 if min(estimate.part42, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
                         " else estimate.part43)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part27, estimate.part44)) +"
-                        " (0.0 if min(estimate.part44, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " float(cdiv(estimate.part27, min(estimate.part44, tile.m))) +"
+                        " (0.0 if min(estimate.part44, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
                         " else estimate.part43)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part27, estimate.part45)) +"
-                        " (0.0 if min(estimate.part45, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " float(cdiv(estimate.part27, min(estimate.part45, tile.m))) +"
+                        " (0.0 if min(estimate.part45, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
                         " else estimate.part43)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part27, estimate.part46)) +"
-                        " (0.0 if min(estimate.part46, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " float(cdiv(estimate.part27, min(estimate.part46, tile.m))) +"
+                        " (0.0 if min(estimate.part46, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
                         " else estimate.part43)) / 1.0) +"
                         " (0.0 + estimate.part47 + estimate.part47 + estimate.part47 + estimate.part47) + 0.0))"
                     ),
@@ -1100,726 +1631,891 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part80", "float(estimate.part60) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part81", "estimate.part1 * max(1.0 - estimate.part4 / max(estimate.part1, 1.0), 0.0)"),
+                ("estimate.part81", "fit(M, min(4096 // next_power_of_2(split.n), config.merge))"),
+                ("estimate.part82", "fit(8, next_power_of_2(split.n) * estimate.part81 // 512)"),
+                ("estimate.part83", "float(min(M * split.n, split.n * M) * 4)"),
                 (
-                    "estimate.part82",
+                    "estimate.part84",
+                    (
+                        "estimate.part83 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part83, 1.0),"
+                        " 0.0)"
+                    ),
+                ),
+                ("estimate.part85", "max(float(M * 4), 1.0)"),
+                (
+                    "estimate.part86",
+                    "float(M * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part85, 0.0)",
+                ),
+                ("estimate.part87", "float(cdiv(tiles(M, estimate.part81), gpu.sms))"),
+                ("estimate.part88", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part81))"),
+                ("estimate.part89", "1.0 * estimate.part88 * float(max(split.n, 1)) * 4.0"),
+                (
+                    "estimate.part90",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_deviations, split.n) < 16"
+                        " else gcd(16, stride1.partial_deviations, split.n), 16, 4)"
+                        " if stride2.partial_deviations == 1 else 1, next_power_of_2(split.n)),"
+                        " min(estimate.part45, estimate.part81))"
+                    ),
+                ),
+                (
+                    "estimate.part91",
+                    (
+                        "max(min(estimate.part90, next_power_of_2(split.n) * estimate.part81 //"
+                        " (estimate.part82 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part92",
+                    (
+                        "cdiv(estimate.part81, min(estimate.part82 * gpu.warp_size,"
+                        " cdiv(estimate.part81, estimate.part91)))"
+                    ),
+                ),
+                (
+                    "estimate.part93",
+                    (
+                        "min(next_power_of_2(split.n), cdiv(estimate.part82 * gpu.warp_size * estimate.part91,"
+                        " estimate.part81))"
+                    ),
+                ),
+                ("estimate.part94", "estimate.part92 * cdiv(next_power_of_2(split.n), estimate.part93)"),
+                (
+                    "estimate.part95",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_count, split.n) < 16"
+                        " else gcd(16, stride1.partial_count, split.n), 16, 4) if stride2.partial_count == 1"
+                        " else 1, next_power_of_2(split.n)), min(estimate.part42, estimate.part81))"
+                    ),
+                ),
+                (
+                    "estimate.part96",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.n)), min(estimate.part44, estimate.part81))"
+                    ),
+                ),
+                (
+                    "estimate.part97",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum_2, split.n), 16, 4) if stride2.partial_sum_2 == 1"
+                        " else 1, next_power_of_2(split.n)), min(estimate.part46, estimate.part81))"
+                    ),
+                ),
+                (
+                    "estimate.part98",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part90 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part94) + (1.0 if estimate.part95 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part94) + (1.0 if estimate.part96 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part94) + (1.0 if estimate.part97 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part94) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part94, estimate.part92))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part99",
+                    "min(min(estimate.part98, 255.0), rate.registers / float(estimate.part82 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part100",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part89 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
+                        " if stride2.partial_deviations == 1 else 1.0), estimate.part88 *"
+                        " (float(max(split.n, 1)) if estimate.part88 >= float(stride2.partial_deviations) else 1.0)"
+                        " if stride1.partial_deviations == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part89 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
+                        " if stride2.partial_count == 1 else 1.0), estimate.part88 *"
+                        " (float(max(split.n, 1)) if estimate.part88 >= float(stride2.partial_count) else 1.0)"
+                        " if stride1.partial_count == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part89 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part88 *"
+                        " (float(max(split.n, 1)) if estimate.part88 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part89 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part88 *"
+                        " (float(max(split.n, 1)) if estimate.part88 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part88 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part88 if stride1.total == 1 else 1.0) *"
+                        " 4.0)) + 1.0 * estimate.part88 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part88 if stride1.total_2 == 1 else 1.0) *"
+                        " 4.0)) + 1.0 * estimate.part88 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part88 if stride1.total_3 == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part98 - estimate.part99) * float(estimate.part82 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part101",
+                    "cdiv(estimate.part81 * next_power_of_2(split.n), estimate.part82 * gpu.warp_size)",
+                ),
+                ("estimate.part102", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part94)"),
+                ("estimate.part103", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
+                ("estimate.part104", "estimate.part103 if stride1.total == 1 else 1"),
+                ("estimate.part105", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part92)"),
+                ("estimate.part106", "estimate.part103 if stride1.total_2 == 1 else 1"),
+                ("estimate.part107", "estimate.part103 if stride1.total_3 == 1 else 1"),
+                (
+                    "estimate.part108",
+                    "min(next_power_of_2(split.n), cdiv(gpu.warp_size * estimate.part91, estimate.part81))",
+                ),
+                (
+                    "estimate.part109",
+                    (
+                        "float(estimate.part92) * (fitted.nest_shuffle * log2(float(estimate.part108)) +"
+                        " (fitted.nest_across_warps if estimate.part93 > estimate.part108 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part110",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part92 * 9 + estimate.part94 * 25) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part94, estimate.part90)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part94, estimate.part95)) +"
+                        " (0.0 if min(estimate.part95, estimate.part101) == estimate.part91 else estimate.part102)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part94, estimate.part96)) +"
+                        " (0.0 if min(estimate.part96, estimate.part101) == estimate.part91 else estimate.part102)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part94, estimate.part97)) +"
+                        " (0.0 if min(estimate.part97, estimate.part101) == estimate.part91 else estimate.part102)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part92,"
+                        " min(estimate.part104, estimate.part81))) +"
+                        " (0.0 if min(estimate.part104, estimate.part81,"
+                        " cdiv(estimate.part81, estimate.part82 * gpu.warp_size)) == estimate.part91"
+                        " else estimate.part105)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part92, min(estimate.part106, estimate.part81))) +"
+                        " (0.0 if min(estimate.part106, estimate.part81,"
+                        " cdiv(estimate.part81, estimate.part82 * gpu.warp_size)) == estimate.part91"
+                        " else estimate.part105)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part92, min(estimate.part107, estimate.part81))) +"
+                        " (0.0 if min(estimate.part107, estimate.part81,"
+                        " cdiv(estimate.part81, estimate.part82 * gpu.warp_size)) == estimate.part91"
+                        " else estimate.part105)) / 1.0) +"
+                        " (0.0 + estimate.part109 + estimate.part109 + estimate.part109 + estimate.part109) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part111",
+                    (
+                        "float(cdiv(tiles(M, estimate.part81), gpu.sms) * estimate.part82 * gpu.warp_size) *"
+                        " estimate.part110 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part112",
+                    (
+                        "max(estimate.part87 / max(min(min(min(rate.registers / estimate.part99, rate.threads) /"
+                        " float(estimate.part82 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part89 + estimate.part89 + estimate.part89 + estimate.part89),"
+                        " 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part113", "0.0 + 1.0 * (1.0 / estimate.part51)"),
+                ("estimate.part114", "float(tiles(M, estimate.part81)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part115", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
+                ("estimate.part116", "fit(8, next_power_of_2(split.m) * estimate.part115 // 512)"),
+                (
+                    "estimate.part117",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part116)) / rate.clock",
+                ),
+                ("estimate.part118", "float(min(N * split.m, split.m * N) * 4)"),
+                (
+                    "estimate.part119",
+                    (
+                        "0.0 + estimate.part118 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part118, 1.0), 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part120",
+                    "float(N * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(N * 4), 1.0), 0.0)",
+                ),
+                ("estimate.part121", "float(cdiv(tiles(N, estimate.part115), gpu.sms))"),
+                ("estimate.part122", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part115))"),
+                ("estimate.part123", "1.0 * estimate.part122 * float(max(split.m, 1)) * 4.0"),
+                ("estimate.part124", "max(1.0, estimate.part122 if stride1.total_4 == 1 else 1.0) * 4.0"),
+                (
+                    "estimate.part125",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_3, split.m) < 16"
+                        " else gcd(16, stride1.partial_sum_3, split.m), 16, 4) if stride2.partial_sum_3 == 1"
+                        " else 1, next_power_of_2(split.m)),"
+                        " min(min(1 if estimate.part73 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
+                        " if stride1.partial_sum_3 == 1 else 1, estimate.part115))"
+                    ),
+                ),
+                (
+                    "estimate.part126",
+                    "next_power_of_2(split.m) * estimate.part115 // (estimate.part116 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part127",
+                    (
+                        "cdiv(estimate.part115, min(estimate.part116 * gpu.warp_size,"
+                        " cdiv(estimate.part115, max(min(estimate.part125, estimate.part126), 1))))"
+                    ),
+                ),
+                (
+                    "estimate.part128",
+                    (
+                        "min(next_power_of_2(split.m), cdiv(estimate.part116 * gpu.warp_size *"
+                        " max(min(estimate.part125, estimate.part126), 1), estimate.part115))"
+                    ),
+                ),
+                ("estimate.part129", "estimate.part127 * cdiv(next_power_of_2(split.m), estimate.part128)"),
+                (
+                    "estimate.part130",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part125 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part129) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part129, estimate.part127))) + 1.0"
+                    ),
+                ),
+                ("estimate.part131", "rate.registers / float(estimate.part116 * gpu.warp_size)"),
+                (
+                    "estimate.part132",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part123 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
+                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part122 *"
+                        " (float(max(split.m, 1)) if estimate.part122 >= float(stride2.partial_sum_3) else 1.0)"
+                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part122 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / estimate.part124)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part130 - min(min(estimate.part130, 255.0), estimate.part131)) *"
+                        " float(estimate.part116 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part133",
+                    "float(cdiv(tiles(N, estimate.part115), gpu.sms) * estimate.part116 * gpu.warp_size)",
+                ),
+                ("estimate.part134", "min(1 if gcd(16, N) < 16 else gcd(16, N), 16)"),
+                ("estimate.part135", "min(min(estimate.part134, 4) if stride1.total_4 == 1 else 1, estimate.part115)"),
+                ("estimate.part136", "min(estimate.part135, cdiv(estimate.part115, estimate.part116 * gpu.warp_size))"),
+                (
+                    "estimate.part137",
+                    (
+                        "min(next_power_of_2(split.m), cdiv(gpu.warp_size *"
+                        " max(min(estimate.part125, estimate.part126), 1), estimate.part115))"
+                    ),
+                ),
+                (
+                    "estimate.part138",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part129 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part129, estimate.part125)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part127, estimate.part135)) +"
+                        " (0.0 if estimate.part136 == max(min(estimate.part125, estimate.part126), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part127))) / 1.0) +"
+                        " (0.0 + float(estimate.part127) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part137)) +"
+                        " (fitted.nest_across_warps if estimate.part128 > estimate.part137 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                ("estimate.part139", "estimate.part133 * estimate.part138 / rate.lanes / rate.clock"),
+                (
+                    "estimate.part140",
+                    (
+                        "max(estimate.part121 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part130, 255.0), estimate.part131), rate.threads) /"
+                        " float(estimate.part116 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part123), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part141", "max(float(estimate.part116) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part142", "float(tiles(N, estimate.part115)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part143", "estimate.part1 * max(1.0 - estimate.part4 / max(estimate.part1, 1.0), 0.0)"),
+                (
+                    "estimate.part144",
                     (
                         "float(N * bytes_of(W)) * max(1.0 - estimate.part4 / max(float(N * bytes_of(W)), 1.0), 0.0)"
                         " if given.w else 0.0"
                     ),
                 ),
-                ("estimate.part83", "float(min(M * split.n, split.n * M) * 4)"),
-                ("estimate.part84", "estimate.part83 * max(1.0 - estimate.part4 / max(estimate.part83, 1.0), 0.0)"),
+                ("estimate.part145", "float(M * 4) * max(1.0 - estimate.part4 / estimate.part85, 0.0)"),
                 (
-                    "estimate.part85",
+                    "estimate.part146",
                     (
                         "gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
                         " and invariance.is_requested == 0"
                     ),
                 ),
                 (
-                    "estimate.part86",
+                    "estimate.part147",
                     (
                         "estimate.part8 and folded2.dy >= 0 and estimate.part7 and folded2.x >= 0"
                         " and estimate.part10 == estimate.part9"
                     ),
                 ),
-                ("estimate.part87", "16 // bytes_of(T) if estimate.part85 and estimate.part86 else 1"),
-                ("estimate.part88", "cdiv(cdiv(N + (estimate.part87 - 1), tile.n), split.n)"),
-                ("estimate.part89", "1.0 * float(max(split.n, 1)) * estimate.part14 * 4.0"),
-                ("estimate.part90", "fitted.nest_l1_hit if estimate.part83 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part148", "16 // bytes_of(T) if estimate.part146 and estimate.part147 else 1"),
+                ("estimate.part149", "cdiv(cdiv(N + (estimate.part148 - 1), tile.n), split.n)"),
+                ("estimate.part150", "fitted.nest_l1_hit if float(M * 4) <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
-                    "estimate.part91",
+                    "estimate.part151",
                     (
-                        "estimate.part89 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum == 1 else 1.0), estimate.part14"
-                        " * (float(max(split.n, 1)) if estimate.part14 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part90 / 1.0"
+                        "1.0 * estimate.part14 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part14 if stride1.total_3 == 1 else 1.0) * 4.0)) * estimate.part150 / 1.0"
                     ),
                 ),
+                ("estimate.part152", "1.0 if min(estimate.part107, tile.m) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part153", "stride1.dy == 1 and estimate.part21 and stride1.x == 1"),
                 (
-                    "estimate.part92",
+                    "estimate.part154",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part44)"
-                    ),
-                ),
-                ("estimate.part93", "1.0 if estimate.part92 > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part94", "stride1.dy == 1 and estimate.part21 and stride1.x == 1"),
-                (
-                    "estimate.part95",
-                    (
-                        "max(1 if estimate.part87 > 1 else 0 if estimate.part94 and N > 0 and N % 2 == 1"
+                        "max(1 if estimate.part148 > 1 else 0 if estimate.part153 and N > 0 and N % 2 == 1"
                         " else gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part96", "min(estimate.part87, 16 // bytes_of(T))"),
+                ("estimate.part155", "min(estimate.part148, 16 // bytes_of(T))"),
                 (
-                    "estimate.part97",
+                    "estimate.part156",
                     (
-                        "max(min(min(estimate.part95 if estimate.part30"
+                        "max(min(min(estimate.part154 if estimate.part30"
                         " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part95 if estimate.part31"
+                        " min(min(estimate.part154 if estimate.part31"
                         " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
-                        " estimate.part96)"
+                        " estimate.part155)"
                     ),
                 ),
                 (
-                    "estimate.part98",
-                    "max(tile.m * next_power_of_2(split.n), tile.m * tile.n) // (config.warps * gpu.warp_size)",
-                ),
-                ("estimate.part99", "cdiv(next_power_of_2(split.n), max(min(estimate.part97, estimate.part98), 1))"),
-                (
-                    "estimate.part100",
+                    "estimate.part157",
                     (
                         "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part97, estimate.part98), 1), next_power_of_2(split.n))))"
+                        " max(min(estimate.part156, estimate.part26), 1), tile.n)))"
                     ),
                 ),
+                ("estimate.part158", "cdiv(tile.n, max(min(estimate.part156, estimate.part26), 1))"),
+                ("estimate.part159", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part158))"),
                 (
-                    "estimate.part101",
+                    "estimate.part160",
                     (
-                        "cdiv(next_power_of_2(split.n), min(config.warps * gpu.warp_size, estimate.part99)) *"
-                        " estimate.part100"
-                    ),
-                ),
-                ("estimate.part102", "cdiv(tile.n, max(min(estimate.part97, estimate.part98), 1))"),
-                ("estimate.part103", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part102))"),
-                (
-                    "estimate.part104",
-                    (
-                        "min(min(estimate.part95 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        "min(min(estimate.part154 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
                         " if stride1.w == 1 else 1, tile.n)"
                     ),
                 ),
                 (
-                    "estimate.part105",
+                    "estimate.part161",
                     (
-                        "max(min(min(estimate.part95 if estimate.part20"
+                        "max(min(min(estimate.part154 if estimate.part20"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part95 if estimate.part23"
+                        " min(min(estimate.part154 if estimate.part23"
                         " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part96)"
+                        " estimate.part155)"
                     ),
                 ),
                 (
-                    "estimate.part106",
+                    "estimate.part162",
                     (
-                        "16.0 + (0.0 + estimate.part93 * float(estimate.part101) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part101, estimate.part100))) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part97 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part103 * estimate.part100) +"
-                        " ((float(bytes_of(W)) / 4.0 if estimate.part104 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part103) if given.w else 0.0) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part105 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part103 * estimate.part100) + float(estimate.part103 * estimate.part100) +"
-                        " fitted.nest_registers * float(max(estimate.part103 * estimate.part100, estimate.part103)))"
+                        "16.0 + (0.0 + estimate.part152 * float(estimate.part157) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part157)) + (0.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part156 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part159 * estimate.part157) +"
+                        " ((float(bytes_of(W)) / 4.0 if estimate.part160 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part159) if given.w else 0.0) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part161 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part159 * estimate.part157) + float(estimate.part159 * estimate.part157) +"
+                        " fitted.nest_registers * float(max(estimate.part159 * estimate.part157, estimate.part159)))"
                     ),
                 ),
                 (
-                    "estimate.part107",
+                    "estimate.part163",
                     (
-                        "(0.0 + float(estimate.part88) * (0.0 + estimate.part17 + estimate.part19 + estimate.part16) +"
-                        " 1.0 * (0.0 + estimate.part91 + 1.0 * estimate.part14 * 4.0 *"
+                        "(0.0 + float(estimate.part149) * (0.0 + estimate.part17 + estimate.part19 + estimate.part16)"
+                        " + 1.0 * (0.0 + estimate.part151 + 1.0 * estimate.part14 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part14 if stride1.partial_sum_4 == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part106 - min(min(estimate.part106, 255.0), estimate.part35)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part88, 1)))) / fitted.nest_sm_bytes"
+                        " ((estimate.part162 - min(min(estimate.part162, 255.0), estimate.part35)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part149, 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part108", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part107 / rate.clock"),
+                ("estimate.part164", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part163 / rate.clock"),
                 (
-                    "estimate.part109",
-                    "fitted.nest_peeled * float(estimate.part103 * estimate.part100) if estimate.part87 > 1 else 0.0",
+                    "estimate.part165",
+                    "fitted.nest_peeled * float(estimate.part159 * estimate.part157) if estimate.part148 > 1 else 0.0",
                 ),
-                ("estimate.part110", "config.stages if max(min(estimate.part97, estimate.part98), 1) > 1 else 1"),
-                ("estimate.part111", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part166", "config.stages if max(min(estimate.part156, estimate.part26), 1) > 1 else 1"),
+                ("estimate.part167", "min(estimate.part107, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part168", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part157)"),
                 (
-                    "estimate.part112",
+                    "estimate.part169",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum_4, M) < 16"
                         " else gcd(16, stride2.partial_sum_4, M), 16, 4) if stride1.partial_sum_4 == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part113",
+                    "estimate.part170",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part88) *"
-                        " (fitted.nest_issue * float(estimate.part103 + estimate.part103 * estimate.part100 * 8) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part103 * estimate.part100,"
-                        " estimate.part97)) + estimate.part109) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part103, estimate.part104)) +"
-                        " (0.0 if min(estimate.part104, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part97, estimate.part98), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part103))) / 1.0"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part149) *"
+                        " (fitted.nest_issue * float(estimate.part159 + estimate.part159 * estimate.part157 * 8) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part159 * estimate.part157,"
+                        " estimate.part156)) + estimate.part165) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part159, estimate.part160)) +"
+                        " (0.0 if min(estimate.part160, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+                        " max(min(estimate.part156, estimate.part26), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part159))) / 1.0"
                         " if given.w else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part103 * estimate.part100, estimate.part105)) + estimate.part109 +"
-                        " (0.0 if min(estimate.part105, estimate.part40) =="
-                        " max(min(estimate.part97, estimate.part98), 1)"
+                        " float(cdiv(estimate.part159 * estimate.part157, estimate.part161)) + estimate.part165 +"
+                        " (0.0 if min(estimate.part161, estimate.part40) =="
+                        " max(min(estimate.part156, estimate.part26), 1)"
                         " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part103 * estimate.part100))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part110 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * float(estimate.part100 * 8 + estimate.part101 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part101, estimate.part92)) +"
-                        " (0.0 if min(estimate.part92, estimate.part111) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part101))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part100, estimate.part112)) +"
-                        " (0.0 if min(estimate.part112, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part100))) / 1.0) +"
-                        " (0.0 + float(estimate.part100) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part102))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part102) >"
-                        " min(gpu.warp_size, estimate.part102) else 0.0)) * 1.0 + float(estimate.part100) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part99))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part99) >"
-                        " min(gpu.warp_size, estimate.part99) else 0.0)) * 1.0) + 0.0))"
+                        " float(estimate.part159 * estimate.part157))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part166 > 1 else 0.0))) +"
+                        " 1.0 * (fitted.nest_issue * float(estimate.part157 * 9) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part157, min(estimate.part107, tile.m))) +"
+                        " (0.0 if estimate.part167 else estimate.part168)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part157, estimate.part169)) +"
+                        " (0.0 if min(estimate.part169, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part168)) / 1.0) +"
+                        " (0.0 + float(estimate.part157) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part158))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part158) >"
+                        " min(gpu.warp_size, estimate.part158) else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part114", "estimate.part38 * estimate.part113 / rate.lanes / rate.clock"),
+                ("estimate.part171", "estimate.part38 * estimate.part170 / rate.lanes / rate.clock"),
+                ("estimate.part172", "0.0 + 1.0 * estimate.part14 * 4.0"),
                 (
-                    "estimate.part115",
+                    "estimate.part173",
                     (
                         "max(float(cdiv(estimate.part6, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part106, 255.0), estimate.part35),"
+                        " max(min(min(min(rate.registers / min(min(estimate.part162, 255.0), estimate.part35),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part110 - 1) *"
+                        " max(max(float(estimate.part166 - 1) *"
                         " (0.0 + estimate.part15 + (estimate.part18 if given.w else 0.0) + estimate.part15), 0.0 *"
-                        " (0.0 + estimate.part89)), 1.0)), 32.0), 1.0), 1.0)"
+                        " estimate.part172), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part116",
+                    "estimate.part174",
                     (
-                        "0.0 + float(estimate.part88) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part110 - 1)))) + 1.0 *"
+                        "0.0 + float(estimate.part149) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part166 - 1)))) + 1.0 *"
                         " (1.0 / estimate.part51)"
                     ),
                 ),
                 (
-                    "estimate.part117",
+                    "estimate.part175",
                     (
-                        "estimate.part89 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_deviations == 1 else 1.0),"
-                        " estimate.part14 * (float(max(split.n, 1))"
-                        " if estimate.part14 >= float(stride2.partial_deviations) else 1.0)"
-                        " if stride1.partial_deviations == 1 else 1.0) * 4.0)) * estimate.part90 / 1.0"
+                        "1.0 * estimate.part14 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part14 if stride1.total == 1 else 1.0) * 4.0)) * estimate.part150 / 1.0"
                     ),
                 ),
+                ("estimate.part176", "gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_5)"),
                 (
-                    "estimate.part118",
-                    (
-                        "estimate.part89 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_count == 1 else 1.0),"
-                        " estimate.part14 * (float(max(split.n, 1))"
-                        " if estimate.part14 >= float(stride2.partial_count) else 1.0)"
-                        " if stride1.partial_count == 1 else 1.0) * 4.0)) * estimate.part90 / 1.0"
-                    ),
-                ),
-                ("estimate.part119", "gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_5)"),
-                (
-                    "estimate.part120",
+                    "estimate.part177",
                     (
                         "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.partial_sum_5 == 1 and N > 0"
-                        " and N % 2 == 1 else estimate.part119 if estimate.part119 < 16 else 1, 1)"
+                        " and N % 2 == 1 else estimate.part176 if estimate.part176 < 16 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part121",
+                    "estimate.part178",
                     (
-                        "max(min(min(estimate.part120 if estimate.part30"
+                        "max(min(min(estimate.part177 if estimate.part30"
                         " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part120 if estimate.part31"
+                        " min(min(estimate.part177 if estimate.part31"
                         " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
                     ),
                 ),
                 (
-                    "estimate.part122",
+                    "estimate.part179",
                     (
                         "cdiv(tile.n, min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.n, max(min(estimate.part121, estimate.part98), 1))))"
+                        " cdiv(tile.n, max(min(estimate.part178, estimate.part26), 1))))"
                     ),
                 ),
                 (
-                    "estimate.part123",
+                    "estimate.part180",
                     (
                         "min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part121, estimate.part98), 1), next_power_of_2(split.n)))"
+                        " max(min(estimate.part178, estimate.part26), 1), tile.n))"
                     ),
                 ),
-                ("estimate.part124", "float(estimate.part122 * cdiv(tile.m, estimate.part123))"),
+                ("estimate.part181", "float(estimate.part179 * cdiv(tile.m, estimate.part180))"),
                 (
-                    "estimate.part125",
+                    "estimate.part182",
                     (
-                        "max(min(min(estimate.part120 if estimate.part20"
+                        "max(min(min(estimate.part177 if estimate.part20"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part120 if estimate.part23"
+                        " min(min(estimate.part177 if estimate.part23"
                         " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
                     ),
                 ),
-                ("estimate.part126", "cdiv(next_power_of_2(split.n), max(min(estimate.part121, estimate.part98), 1))"),
-                (
-                    "estimate.part127",
-                    (
-                        "cdiv(next_power_of_2(split.n), min(config.warps * gpu.warp_size, estimate.part126)) *"
-                        " cdiv(tile.m, estimate.part123)"
-                    ),
-                ),
-                (
-                    "estimate.part128",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_deviations, split.n) < 16"
-                        " else gcd(16, stride1.partial_deviations, split.n), 16, 4)"
-                        " if stride2.partial_deviations == 1 else 1, next_power_of_2(split.n)), estimate.part45)"
-                    ),
-                ),
-                ("estimate.part129", "1.0 if estimate.part128 > 1 else fitted.nest_scalar_registers"),
-                (
-                    "estimate.part130",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_count, split.n) < 16"
-                        " else gcd(16, stride1.partial_count, split.n), 16, 4) if stride2.partial_count == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part42)"
-                    ),
-                ),
-                ("estimate.part131", "1.0 if estimate.part130 > 1 else fitted.nest_scalar_registers"),
-                (
-                    "estimate.part132",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part122)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part121 > 1 else fitted.nest_scalar_registers)"
-                        " * estimate.part124 + (float(bytes_of(T)) / 4.0 if estimate.part125 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part124 + estimate.part93 *"
-                        " float(estimate.part127) + estimate.part129 * float(estimate.part127) + estimate.part131 *"
-                        " float(estimate.part127) + estimate.part124 + fitted.nest_registers *"
-                        " float(max(estimate.part122 * cdiv(tile.m, estimate.part123), estimate.part127)))"
-                    ),
-                ),
-                (
-                    "estimate.part133",
-                    (
-                        "(0.0 + estimate.part61 * (0.0 + estimate.part17 + estimate.part16 + estimate.part91 +"
-                        " estimate.part117 + estimate.part118) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part13 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13 if stride1.partial_sum_5 == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part132 - min(min(estimate.part132, 255.0), estimate.part35)) *"
-                        " float(config.warps * gpu.warp_size) * estimate.part68)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part134", "float(cdiv(estimate.part60, gpu.sms)) * estimate.part133 / rate.clock"),
-                ("estimate.part135", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part127)"),
-                (
-                    "estimate.part136",
-                    (
-                        "float(cdiv(tile.m, estimate.part123)) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part126))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part126) >"
-                        " min(gpu.warp_size, estimate.part126) else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part137", "config.stages if max(min(estimate.part121, estimate.part98), 1) > 1 else 1"),
-                ("estimate.part138", "gcd(16, stride2.partial_sum_5, N) < 16"),
-                (
-                    "estimate.part139",
-                    (
-                        "min(min(estimate.part120 if estimate.part138 else gcd(16, stride2.partial_sum_5, N), 16, 4)"
-                        " if stride1.partial_sum_5 == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part140",
-                    (
-                        "min(tile.m, cdiv(gpu.warp_size * max(min(estimate.part121, estimate.part98), 1),"
-                        " next_power_of_2(split.n)))"
-                    ),
-                ),
-                (
-                    "estimate.part141",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part61 *"
-                        " (fitted.nest_issue * float(cdiv(tile.m, estimate.part123) * 34 + estimate.part122 *"
-                        " cdiv(tile.m, estimate.part123) * 7 + estimate.part127 * 22) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part122 * cdiv(tile.m, estimate.part123),"
-                        " estimate.part121)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part122 * cdiv(tile.m, estimate.part123), estimate.part125)) +"
-                        " (0.0 if min(estimate.part125, estimate.part40) =="
-                        " max(min(estimate.part121, estimate.part98), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part124)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part127, estimate.part92)) +"
-                        " (0.0 if min(estimate.part92, estimate.part111) == 0 else estimate.part135)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part127, estimate.part128)) +"
-                        " (0.0 if min(estimate.part128, estimate.part111) == 0 else estimate.part135)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part127, estimate.part130)) +"
-                        " (0.0 if min(estimate.part130, estimate.part111) == 0 else estimate.part135)) / 1.0) +"
-                        " (0.0 + estimate.part136 + estimate.part136 + estimate.part136) +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 5.0 if estimate.part137 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * 0.0 +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part122, estimate.part139)) +"
-                        " (0.0 if min(estimate.part139, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part121, estimate.part98), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part122))) / 1.0) +"
-                        " (0.0 + float(estimate.part122) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part140)) +"
-                        " (fitted.nest_across_warps if estimate.part123 > estimate.part140 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                ("estimate.part142", "estimate.part71 * estimate.part141 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part143",
-                    (
-                        "max(float(cdiv(estimate.part60, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part132, 255.0), estimate.part35),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part137 - 1) *"
-                        " (0.0 + estimate.part15 + estimate.part15 + estimate.part89 + estimate.part89 +"
-                        " estimate.part89), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part144",
-                    (
-                        "0.0 + estimate.part61 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part137 - 1)))) + 1.0 * (0.0 / estimate.part51)"
-                    ),
-                ),
-                ("estimate.part145", "log2(float(min(config.warps * gpu.warp_size, estimate.part126))) * 1.0"),
-                (
-                    "estimate.part146",
-                    (
-                        "16 // bytes_of(T) if estimate.part85 and estimate.part86 and stride1.dx == 1"
-                        " and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == estimate.part9 else 1"
-                    ),
-                ),
-                ("estimate.part147", "tiles(M, tile.m) * tiles(N + (estimate.part146 - 1), tile.n)"),
-                (
-                    "estimate.part148",
-                    (
-                        "max(min(estimate.part128, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part149",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part148))",
-                ),
-                (
-                    "estimate.part150",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part148, tile.n)))",
-                ),
-                ("estimate.part151", "cdiv(next_power_of_2(split.n), estimate.part149) * estimate.part150"),
-                ("estimate.part152", "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"),
-                (
-                    "estimate.part153",
-                    (
-                        "max(1 if estimate.part146 > 1 else 0 if estimate.part94 and stride1.dx == 1 and N > 0"
-                        " and N % 2 == 1 else estimate.part152 if estimate.part152 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part154", "min(estimate.part146, 16 // bytes_of(T))"),
-                (
-                    "estimate.part155",
-                    (
-                        "max(min(min(estimate.part153 if estimate.part30"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part153 if estimate.part31"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
-                        " estimate.part154)"
-                    ),
-                ),
-                ("estimate.part156", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part148)))"),
-                (
-                    "estimate.part157",
-                    (
-                        "min(min(estimate.part153 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part158",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum_2, split.n), 16, 4) if stride2.partial_sum_2 == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part46)"
-                    ),
-                ),
-                (
-                    "estimate.part159",
-                    (
-                        "max(min(min(estimate.part153 if estimate.part20"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part153 if estimate.part23"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part154)"
-                    ),
-                ),
-                (
-                    "estimate.part160",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_4, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum_4, split.n), 16, 4) if stride2.partial_sum_4 == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part112)"
-                    ),
-                ),
-                (
-                    "estimate.part161",
-                    (
-                        "16.0 + (0.0 + estimate.part129 * float(estimate.part151) + estimate.part131 *"
-                        " float(estimate.part151) + estimate.part93 * float(estimate.part151) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part155 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part156 * estimate.part150) +"
-                        " ((float(bytes_of(W)) / 4.0 if estimate.part157 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part156) if given.w else 0.0) +"
-                        " (1.0 if estimate.part158 > 1 else fitted.nest_scalar_registers) * float(estimate.part151) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part159 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part156 * estimate.part150) +"
-                        " (1.0 if estimate.part160 > 1 else fitted.nest_scalar_registers) * float(estimate.part151) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part151, estimate.part156 *"
-                        " estimate.part150, estimate.part156))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part162",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part117 + estimate.part118 + estimate.part91 + estimate.part17 +"
-                        " estimate.part19 + estimate.part89 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part14 *"
-                        " (float(max(split.n, 1)) if estimate.part14 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * estimate.part90 / 1.0 + estimate.part16 +"
-                        " estimate.part89 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum_4 == 1 else 1.0),"
-                        " estimate.part14 * (float(max(split.n, 1))"
-                        " if estimate.part14 >= float(stride2.partial_sum_4) else 1.0)"
-                        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0)) * estimate.part90 / 1.0 + estimate.part15 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part14 if folded2.dx == 1 else 1.0),"
-                        " estimate.part13 * (estimate.part14 if estimate.part13 >= float(folded2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part161 - min(min(estimate.part161, 255.0), estimate.part35)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part163", "float(cdiv(estimate.part147, gpu.sms)) * estimate.part162 / rate.clock"),
-                ("estimate.part164", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part151)"),
-                (
-                    "estimate.part165",
-                    "fitted.nest_peeled * float(estimate.part156 * estimate.part150) if estimate.part146 > 1 else 0.0",
-                ),
-                (
-                    "estimate.part166",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part156 * estimate.part150)",
-                ),
-                (
-                    "estimate.part167",
-                    (
-                        "max(min(min(estimate.part153 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part153 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n),"
-                        " estimate.part154)"
-                    ),
-                ),
-                ("estimate.part168", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part148))"),
-                (
-                    "estimate.part169",
-                    (
-                        "float(estimate.part150) * (fitted.nest_shuffle * log2(float(estimate.part168)) +"
-                        " (fitted.nest_across_warps if estimate.part149 > estimate.part168 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part170",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part150 * (51 + (1 if N > 0 else 0)) + estimate.part156"
-                        " + estimate.part156 * estimate.part150 * 10 + estimate.part151 * 28) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part151, estimate.part128)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part151, estimate.part130)) +"
-                        " (0.0 if min(estimate.part130, estimate.part111) == 0 else estimate.part164)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part151, estimate.part92)) +"
-                        " (0.0 if min(estimate.part92, estimate.part111) == 0 else estimate.part164)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part156 * estimate.part150, estimate.part155)) +"
-                        " estimate.part165 + (0.0 if min(estimate.part155, estimate.part40) == estimate.part148"
-                        " else estimate.part166)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part156, estimate.part157)) +"
-                        " (0.0 if min(estimate.part157, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " estimate.part148 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part156))) / 1.0 if given.w else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part151, estimate.part158)) +"
-                        " (0.0 if min(estimate.part158, estimate.part111) == 0 else estimate.part164)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part156 * estimate.part150, estimate.part159)) +"
-                        " estimate.part165 + (0.0 if min(estimate.part159, estimate.part40) == estimate.part148"
-                        " else estimate.part166)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part151, estimate.part160)) +"
-                        " (0.0 if min(estimate.part160, estimate.part111) == 0 else estimate.part164)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part156 * estimate.part150, estimate.part167)) +"
-                        " estimate.part165 + (0.0 if min(estimate.part167, estimate.part40) == estimate.part148"
-                        " else estimate.part166)) / 1.0) +"
-                        " (0.0 + estimate.part169 + estimate.part169 + estimate.part169 + estimate.part169 +"
-                        " estimate.part169) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part171",
-                    (
-                        "float(cdiv(estimate.part147, gpu.sms) * config.warps * gpu.warp_size) * estimate.part170 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part172",
-                    (
-                        "max(float(cdiv(estimate.part147, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part161, 255.0), estimate.part35),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part89 + estimate.part89 + estimate.part89 + estimate.part15 +"
-                        " (estimate.part18 if given.w else 0.0) + estimate.part89 + estimate.part15 +"
-                        " estimate.part89), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part173", "0.0 + 1.0 * (1.0 / estimate.part51)"),
-                ("estimate.part174", "float(estimate.part147) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part175", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
-                ("estimate.part176", "fit(8, next_power_of_2(split.m) * estimate.part175 // 512)"),
-                ("estimate.part177", "float(min(N * split.m, split.m * N) * 4)"),
-                (
-                    "estimate.part178",
-                    (
-                        "estimate.part177 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part177, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part179", "float(cdiv(tiles(N, estimate.part175), gpu.sms))"),
-                ("estimate.part180", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part175))"),
-                ("estimate.part181", "1.0 * estimate.part180 * float(max(split.m, 1)) * 4.0"),
-                ("estimate.part182", "1.0 * estimate.part180 * float(bytes_of(W))"),
-                (
-                    "estimate.part183",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_5, split.m) < 16"
-                        " else gcd(16, stride1.partial_sum_5, split.m), 16, 4) if stride2.partial_sum_5 == 1"
-                        " else 1, next_power_of_2(split.m)),"
-                        " min(min(1 if estimate.part138 else gcd(16, stride2.partial_sum_5, N), 16, 4)"
-                        " if stride1.partial_sum_5 == 1 else 1, estimate.part175))"
-                    ),
-                ),
+                ("estimate.part183", "1.0 if min(estimate.part104, tile.m) > 1 else fitted.nest_scalar_registers"),
                 (
                     "estimate.part184",
                     (
-                        "max(min(estimate.part183, next_power_of_2(split.m) * estimate.part175 //"
-                        " (estimate.part176 * gpu.warp_size)), 1)"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part179)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part178 > 1 else fitted.nest_scalar_registers)"
+                        " * estimate.part181 + (float(bytes_of(T)) / 4.0 if estimate.part182 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part181 + estimate.part152 *"
+                        " float(cdiv(tile.m, estimate.part180)) + estimate.part183 *"
+                        " float(cdiv(tile.m, estimate.part180)) + estimate.part181 + fitted.nest_registers *"
+                        " float(max(estimate.part179 * cdiv(tile.m, estimate.part180),"
+                        " cdiv(tile.m, estimate.part180))))"
                     ),
                 ),
                 (
                     "estimate.part185",
                     (
-                        "cdiv(estimate.part175, min(estimate.part176 * gpu.warp_size,"
-                        " cdiv(estimate.part175, estimate.part184)))"
+                        "(0.0 + estimate.part61 * (0.0 + estimate.part17 + estimate.part16 + estimate.part151 +"
+                        " estimate.part175) + 1.0 * (0.0 + 1.0 * estimate.part13 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13 if stride1.partial_sum_5 == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part184 - min(min(estimate.part184, 255.0), estimate.part35)) *"
+                        " float(config.warps * gpu.warp_size) * estimate.part68)) / fitted.nest_sm_bytes"
                     ),
                 ),
+                ("estimate.part186", "float(cdiv(estimate.part60, gpu.sms)) * estimate.part185 / rate.clock"),
                 (
-                    "estimate.part186",
-                    (
-                        "min(next_power_of_2(split.m), cdiv(estimate.part176 * gpu.warp_size * estimate.part184,"
-                        " estimate.part175))"
-                    ),
+                    "estimate.part187",
+                    "fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.m, estimate.part180))",
                 ),
-                ("estimate.part187", "estimate.part185 * cdiv(next_power_of_2(split.m), estimate.part186)"),
-                (
-                    "estimate.part188",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_3, split.m) < 16"
-                        " else gcd(16, stride1.partial_sum_3, split.m), 16, 4) if stride2.partial_sum_3 == 1"
-                        " else 1, next_power_of_2(split.m)),"
-                        " min(min(1 if estimate.part73 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, estimate.part175))"
-                    ),
-                ),
-                (
-                    "estimate.part189",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part183 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part187) + (1.0 if estimate.part188 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part187) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part187, estimate.part185))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part190",
-                    "min(min(estimate.part189, 255.0), rate.registers / float(estimate.part176 * gpu.warp_size))",
-                ),
+                ("estimate.part188", "min(estimate.part104, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part189", "config.stages if max(min(estimate.part178, estimate.part26), 1) > 1 else 1"),
+                ("estimate.part190", "gcd(16, stride2.partial_sum_5, N) < 16"),
                 (
                     "estimate.part191",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part181 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
-                        " if stride2.partial_sum_5 == 1 else 1.0), estimate.part180 *"
-                        " (float(max(split.m, 1)) if estimate.part180 >= float(stride2.partial_sum_5) else 1.0)"
-                        " if stride1.partial_sum_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part181 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
-                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part180 *"
-                        " (float(max(split.m, 1)) if estimate.part180 >= float(stride2.partial_sum_3) else 1.0)"
-                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part182 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part180 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))"
-                        " if given.w else 0.0) + (estimate.part182 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part180 if stride1.dbias == 1 else 1.0) *"
-                        " float(bytes_of(W)))) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part189 - estimate.part190) * float(estimate.part176 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
+                        "min(min(estimate.part177 if estimate.part190 else gcd(16, stride2.partial_sum_5, N), 16, 4)"
+                        " if stride1.partial_sum_5 == 1 else 1, tile.n)"
                     ),
                 ),
-                ("estimate.part192", "min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
-                ("estimate.part193", "min(estimate.part192 if stride1.dw == 1 else 1, estimate.part175)"),
-                ("estimate.part194", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part185)"),
-                ("estimate.part195", "min(estimate.part192 if stride1.dbias == 1 else 1, estimate.part175)"),
+                (
+                    "estimate.part192",
+                    "min(tile.m, cdiv(gpu.warp_size * max(min(estimate.part178, estimate.part26), 1), tile.n))",
+                ),
+                (
+                    "estimate.part193",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part61 *"
+                        " (fitted.nest_issue * float(cdiv(tile.m, estimate.part180) * 27 + estimate.part179 *"
+                        " cdiv(tile.m, estimate.part180) * 7) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part179 * cdiv(tile.m, estimate.part180),"
+                        " estimate.part178)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part179 * cdiv(tile.m, estimate.part180), estimate.part182)) +"
+                        " (0.0 if min(estimate.part182, estimate.part40) =="
+                        " max(min(estimate.part178, estimate.part26), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part181)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.m, estimate.part180),"
+                        " min(estimate.part107, tile.m))) + (0.0 if estimate.part167 else estimate.part187)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.m, estimate.part180),"
+                        " min(estimate.part104, tile.m))) + (0.0 if estimate.part188 else estimate.part187)) / 1.0) +"
+                        " 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 4.0 if estimate.part189 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part179, estimate.part191)) +"
+                        " (0.0 if min(estimate.part191, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+                        " max(min(estimate.part178, estimate.part26), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part179))) / 1.0) +"
+                        " (0.0 + float(estimate.part179) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part192)) +"
+                        " (fitted.nest_across_warps if estimate.part180 > estimate.part192 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                ("estimate.part194", "estimate.part71 * estimate.part193 / rate.lanes / rate.clock"),
+                (
+                    "estimate.part195",
+                    (
+                        "max(float(cdiv(estimate.part60, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part184, 255.0), estimate.part35),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part189 - 1) *"
+                        " (0.0 + estimate.part15 + estimate.part15 + 1.0 * estimate.part14 * 4.0 + 1.0 *"
+                        " estimate.part14 * 4.0), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
                 (
                     "estimate.part196",
-                    "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part184, estimate.part175))",
+                    (
+                        "0.0 + estimate.part61 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part189 - 1)))) + 1.0 * (0.0 / estimate.part51)"
+                    ),
                 ),
                 (
                     "estimate.part197",
                     (
-                        "float(estimate.part185) * (fitted.nest_shuffle * log2(float(estimate.part196)) +"
-                        " (fitted.nest_across_warps if estimate.part186 > estimate.part196 else 0.0)) * 1.0"
+                        "16 // bytes_of(T) if estimate.part146 and estimate.part147 and stride1.dx == 1"
+                        " and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == estimate.part9 else 1"
+                    ),
+                ),
+                ("estimate.part198", "tiles(M, tile.m) * tiles(N + (estimate.part197 - 1), tile.n)"),
+                ("estimate.part199", "1.0 * float(max(split.n, 1)) * estimate.part14 * 4.0"),
+                ("estimate.part200", "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"),
+                (
+                    "estimate.part201",
+                    (
+                        "max(1 if estimate.part197 > 1 else 0 if estimate.part153 and stride1.dx == 1 and N > 0"
+                        " and N % 2 == 1 else estimate.part200 if estimate.part200 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part202", "min(estimate.part197, 16 // bytes_of(T))"),
+                (
+                    "estimate.part203",
+                    (
+                        "max(min(min(estimate.part201 if estimate.part30"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part201 if estimate.part31"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
+                        " estimate.part202)"
                     ),
                 ),
                 (
-                    "estimate.part198",
+                    "estimate.part204",
+                    (
+                        "max(min(estimate.part203, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part205",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part204, tile.n)))",
+                ),
+                ("estimate.part206", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part204)))"),
+                (
+                    "estimate.part207",
+                    (
+                        "min(min(estimate.part201 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)"
+                    ),
+                ),
+                (
+                    "estimate.part208",
+                    (
+                        "max(min(min(estimate.part201 if estimate.part20"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part201 if estimate.part23"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
+                        " estimate.part202)"
+                    ),
+                ),
+                (
+                    "estimate.part209",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_4, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum_4, split.n), 16, 4) if stride2.partial_sum_4 == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part169)"
+                    ),
+                ),
+                (
+                    "estimate.part210",
+                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part204))",
+                ),
+                ("estimate.part211", "cdiv(next_power_of_2(split.n), estimate.part210) * estimate.part205"),
+                (
+                    "estimate.part212",
+                    (
+                        "16.0 + (0.0 + estimate.part183 * float(estimate.part205) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part203 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part206 * estimate.part205) +"
+                        " ((float(bytes_of(W)) / 4.0 if estimate.part207 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part206) if given.w else 0.0) +"
+                        " (1.0 if min(estimate.part106, tile.m) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part205) + (float(bytes_of(T)) / 4.0 if estimate.part208 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part206 * estimate.part205) +"
+                        " estimate.part152 * float(estimate.part205) +"
+                        " (1.0 if estimate.part209 > 1 else fitted.nest_scalar_registers) * float(estimate.part211) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part205, estimate.part206 *"
+                        " estimate.part205, estimate.part206, estimate.part211))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part213",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part175 + estimate.part17 + estimate.part19 + 1.0 *"
+                        " estimate.part14 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part14 if stride1.total_2 == 1 else 1.0) * 4.0)) * estimate.part150 / 1.0"
+                        " + estimate.part16 + estimate.part151 + estimate.part199 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
+                        " if stride2.partial_sum_4 == 1 else 1.0), estimate.part14 *"
+                        " (float(max(split.n, 1)) if estimate.part14 >= float(stride2.partial_sum_4) else 1.0)"
+                        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part83 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part15 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part14 if folded2.dx == 1 else 1.0), estimate.part13 *"
+                        " (estimate.part14 if estimate.part13 >= float(folded2.dx) else 1.0) if stride1.dx == 1"
+                        " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part212 - min(min(estimate.part212, 255.0), estimate.part35)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part214", "float(cdiv(estimate.part198, gpu.sms)) * estimate.part213 / rate.clock"),
+                ("estimate.part215", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part205)"),
+                (
+                    "estimate.part216",
+                    "fitted.nest_peeled * float(estimate.part206 * estimate.part205) if estimate.part197 > 1 else 0.0",
+                ),
+                (
+                    "estimate.part217",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part206 * estimate.part205)",
+                ),
+                (
+                    "estimate.part218",
+                    (
+                        "max(min(min(estimate.part201 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+                        " min(min(estimate.part201 if gcd(16, folded2.dx, N) < 16"
+                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n),"
+                        " estimate.part202)"
+                    ),
+                ),
+                ("estimate.part219", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part204))"),
+                (
+                    "estimate.part220",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part187 * 6) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part187, estimate.part183)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part187, estimate.part188)) +"
-                        " (0.0 if min(estimate.part188, cdiv(estimate.part175 * next_power_of_2(split.m),"
-                        " estimate.part176 * gpu.warp_size)) == estimate.part184"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part187))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part185, estimate.part193)) +"
-                        " (0.0 if min(estimate.part193, cdiv(estimate.part175, estimate.part176 * gpu.warp_size)) =="
-                        " estimate.part184 else estimate.part194)) / 1.0 if given.w else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part185, estimate.part195)) +"
-                        " (0.0 if min(estimate.part195, cdiv(estimate.part175, estimate.part176 * gpu.warp_size)) =="
-                        " estimate.part184 else estimate.part194)) / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + estimate.part197 + estimate.part197) + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part205 * (45 + (1 if N > 0 else 0)) + estimate.part206"
+                        " + estimate.part206 * estimate.part205 * 10 + estimate.part211 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part205, min(estimate.part104, tile.m))) +"
+                        " (0.0 if estimate.part188 else estimate.part215)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part206 * estimate.part205, estimate.part203)) +"
+                        " estimate.part216) / 1.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part206, estimate.part207)) +"
+                        " (0.0 if min(estimate.part207, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+                        " estimate.part204 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part206))) / 1.0 if given.w else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part205, min(estimate.part106, tile.m))) +"
+                        " (0.0 if min(estimate.part106, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part215)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part206 * estimate.part205, estimate.part208)) +"
+                        " estimate.part216 + (0.0 if min(estimate.part208, estimate.part40) == estimate.part204"
+                        " else estimate.part217)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part205, min(estimate.part107, tile.m))) +"
+                        " (0.0 if estimate.part167 else estimate.part215)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part211, estimate.part209)) +"
+                        " (0.0 if min(estimate.part209, cdiv(next_power_of_2(split.n) * tile.m, config.warps *"
+                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part211))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part206 * estimate.part205, estimate.part218)) +"
+                        " estimate.part216 + (0.0 if min(estimate.part218, estimate.part40) == estimate.part204"
+                        " else estimate.part217)) / 1.0) +"
+                        " (0.0 + float(estimate.part205) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part219)) +"
+                        " (fitted.nest_across_warps if estimate.part210 > estimate.part219 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part199",
+                    "estimate.part221",
                     (
-                        "float(cdiv(tiles(N, estimate.part175), gpu.sms) * estimate.part176 * gpu.warp_size) *"
-                        " estimate.part198 / rate.lanes / rate.clock"
+                        "float(cdiv(estimate.part198, gpu.sms) * config.warps * gpu.warp_size) * estimate.part220 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part200",
+                    "estimate.part222",
                     (
-                        "max(estimate.part179 / max(min(min(min(rate.registers / estimate.part190, rate.threads) /"
-                        " float(estimate.part176 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part181 + estimate.part181), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part198, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part212, 255.0), estimate.part35),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (estimate.part172 + estimate.part15 + (estimate.part18 if given.w else 0.0) + 1.0"
+                        " * estimate.part14 * 4.0 + estimate.part15 + 1.0 * estimate.part14 * 4.0 + estimate.part199),"
+                        " 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part201", "float(tiles(N, estimate.part175)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part223", "float(estimate.part198) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part224", "1.0 * estimate.part122 * float(bytes_of(W))"),
+                (
+                    "estimate.part225",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_5, split.m) < 16"
+                        " else gcd(16, stride1.partial_sum_5, split.m), 16, 4) if stride2.partial_sum_5 == 1"
+                        " else 1, next_power_of_2(split.m)),"
+                        " min(min(1 if estimate.part190 else gcd(16, stride2.partial_sum_5, N), 16, 4)"
+                        " if stride1.partial_sum_5 == 1 else 1, estimate.part115))"
+                    ),
+                ),
+                (
+                    "estimate.part226",
+                    (
+                        "cdiv(estimate.part115, min(estimate.part116 * gpu.warp_size,"
+                        " cdiv(estimate.part115, max(min(estimate.part225, estimate.part126), 1))))"
+                    ),
+                ),
+                (
+                    "estimate.part227",
+                    (
+                        "min(next_power_of_2(split.m), cdiv(estimate.part116 * gpu.warp_size *"
+                        " max(min(estimate.part225, estimate.part126), 1), estimate.part115))"
+                    ),
+                ),
+                ("estimate.part228", "estimate.part226 * cdiv(next_power_of_2(split.m), estimate.part227)"),
+                (
+                    "estimate.part229",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part225 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part228) + (1.0 if estimate.part135 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part226) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part228, estimate.part226))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part230",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part123 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
+                        " if stride2.partial_sum_5 == 1 else 1.0), estimate.part122 *"
+                        " (float(max(split.m, 1)) if estimate.part122 >= float(stride2.partial_sum_5) else 1.0)"
+                        " if stride1.partial_sum_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part122 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / estimate.part124) * 1.0 / 1.0 +"
+                        " (estimate.part224 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part122 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))"
+                        " if given.w else 0.0) + (estimate.part224 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part122 if stride1.dbias == 1 else 1.0) *"
+                        " float(bytes_of(W)))) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part229 - min(min(estimate.part229, 255.0), estimate.part131)) *"
+                        " float(estimate.part116 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part231", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part226)"),
+                ("estimate.part232", "min(estimate.part134, 16 // bytes_of(W))"),
+                ("estimate.part233", "min(estimate.part232 if stride1.dw == 1 else 1, estimate.part115)"),
+                ("estimate.part234", "min(estimate.part232 if stride1.dbias == 1 else 1, estimate.part115)"),
+                (
+                    "estimate.part235",
+                    (
+                        "min(next_power_of_2(split.m), cdiv(gpu.warp_size *"
+                        " max(min(estimate.part225, estimate.part126), 1), estimate.part115))"
+                    ),
+                ),
+                (
+                    "estimate.part236",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part226 + estimate.part228 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part228, estimate.part225)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part226, estimate.part135)) +"
+                        " (0.0 if estimate.part136 == max(min(estimate.part225, estimate.part126), 1)"
+                        " else estimate.part231)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part226, estimate.part233)) +"
+                        " (0.0 if min(estimate.part233, cdiv(estimate.part115, estimate.part116 * gpu.warp_size)) =="
+                        " max(min(estimate.part225, estimate.part126), 1) else estimate.part231)) / 1.0"
+                        " if given.w else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part226, estimate.part234)) +"
+                        " (0.0 if min(estimate.part234, cdiv(estimate.part115, estimate.part116 * gpu.warp_size)) =="
+                        " max(min(estimate.part225, estimate.part126), 1) else estimate.part231)) / 1.0"
+                        " if given.bias else 0.0)) + (0.0 + float(estimate.part226) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part235)) +"
+                        " (fitted.nest_across_warps if estimate.part227 > estimate.part235 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                ("estimate.part237", "estimate.part133 * estimate.part236 / rate.lanes / rate.clock"),
+                (
+                    "estimate.part238",
+                    (
+                        "max(estimate.part121 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part229, 255.0), estimate.part131), rate.threads) /"
+                        " float(estimate.part116 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part123 + 1.0 * estimate.part122 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -1853,7 +2549,7 @@ DESCRIPTION = runtime.Description(
                 ("invariance.is_requested", "False"),
             ),
             legal=(
-                "max(launch.elements, next_power_of_2(split.m)) <= 65536",
+                "max(launch.elements, next_power_of_2(split.n), next_power_of_2(split.m)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
             ),
@@ -1874,6 +2570,10 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor("partial_sum_3", "f32", ("split.m", "N"), role="scratch"),
                 runtime.Tensor("partial_sum_4", "f32", ("split.n", "M"), role="scratch"),
                 runtime.Tensor("partial_sum_5", "f32", ("split.m", "N"), role="scratch"),
+                runtime.Tensor("total", "f32", ("M",), role="scratch"),
+                runtime.Tensor("total_2", "f32", ("M",), role="scratch"),
+                runtime.Tensor("total_3", "f32", ("M",), role="scratch"),
+                runtime.Tensor("total_4", "f32", ("N",), role="scratch"),
             ),
             launches=(
                 runtime.Launch(
@@ -1958,7 +2658,7 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, N, folded2.dy, stride2.partial_sum_3) < 16 else 1"
                         ),
                         "divides(tile.n, N)",
-                        "config.overlap",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.m",
                         "cdiv(tile.n, 16)",
                         "tiles(M, tile.m) == split.m",
@@ -1967,11 +2667,54 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
+                    "layer_norm_backward_split_merge",
+                    programs="tiles(M, fit(M, min(4096 // next_power_of_2(split.n), config.merge)))",
+                    warps=(
+                        "fit(8, next_power_of_2(split.n) * fit(M, min(4096 // next_power_of_2(split.n), config.merge))"
+                        " // 512)"
+                    ),
+                    pdl="config.overlap != 'none'",
+                    tensors=(
+                        "partial_deviations", "partial_count", "partial_sum", "partial_sum_2", "total", "total_2",
+                        "total_3",
+                    ),
+                    scalars=(),
+                    values=(
+                        "M",
+                        "split.n",
+                        "dtype(call.int)",
+                        "fit(M, min(4096 // next_power_of_2(split.n), config.merge))",
+                        "divides(fit(M, min(4096 // next_power_of_2(split.n), config.merge)), M)",
+                        "next_power_of_2(split.n)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "layer_norm_backward_split_merge_2",
+                    programs="tiles(N, fit(N, min(4096 // next_power_of_2(split.m), config.merge)))",
+                    warps=(
+                        "fit(8, next_power_of_2(split.m) * fit(N, min(4096 // next_power_of_2(split.m), config.merge))"
+                        " // 512)"
+                    ),
+                    pdl="config.overlap != 'none'",
+                    tensors=("partial_sum_3", "total_4"),
+                    scalars=(),
+                    values=(
+                        "N",
+                        "split.m",
+                        "dtype(call.int)",
+                        "fit(N, min(4096 // next_power_of_2(split.m), config.merge))",
+                        "divides(fit(N, min(4096 // next_power_of_2(split.m), config.merge)), N)",
+                        "next_power_of_2(split.m)",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
                     "layer_norm_backward_split_partials_3",
                     programs="tiles(M, tile.m) * tiles(split.n, 1)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "partial_sum", "partial_sum_4"),
+                    tensors=("dy", "x", "w", "total_3", "partial_sum_4"),
                     scalars=(),
                     values=(
                         "tiles(split.n, 1)",
@@ -1980,7 +2723,6 @@ DESCRIPTION = runtime.Description(
                         "split.n",
                         "dtype(call.int)",
                         "tile.m",
-                        "next_power_of_2(split.n)",
                         "config.overlap",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
@@ -2035,12 +2777,11 @@ DESCRIPTION = runtime.Description(
                     programs="tiles(N, tile.n) * tiles(split.m, 1)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "partial_sum", "partial_deviations", "partial_count", "partial_sum_5"),
+                    tensors=("dy", "x", "total_3", "total", "partial_sum_5"),
                     scalars=("eps",),
                     values=(
                         "tiles(split.m, 1)",
                         "N",
-                        "split.n",
                         "M",
                         "split.m",
                         "dtype(call.int)",
@@ -2051,7 +2792,6 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_5) < 16 else 1"
                         ),
                         "divides(tile.n, N)",
-                        "next_power_of_2(split.n)",
                         "config.overlap",
                         "tile.m",
                         "cdiv(tile.n, 16)",
@@ -2074,10 +2814,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "dy", "x", "w", "dx", "partial_deviations", "partial_count", "partial_sum", "partial_sum_2",
-                        "partial_sum_4",
-                    ),
+                    tensors=("dy", "x", "w", "dx", "total", "total_2", "total_3", "partial_sum_4"),
                     scalars=("eps",),
                     values=(
                         (
@@ -2150,7 +2887,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "layer_norm_backward_split_merge",
+                    "layer_norm_backward_split_merge_3",
                     programs=(
                         "tiles(N, fit(N, min(4096 // next_power_of_2(split.m), config.merge))) if given.w"
                         " or given.bias else 0"
@@ -2160,7 +2897,7 @@ DESCRIPTION = runtime.Description(
                         " // 512)"
                     ),
                     pdl="config.overlap != 'none'",
-                    tensors=("dw", "dbias", "partial_sum_5", "partial_sum_3"),
+                    tensors=("dw", "dbias", "partial_sum_5", "total_4"),
                     scalars=(),
                     values=(
                         "N",
@@ -2180,7 +2917,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="da9ab098e088",
-            preferred="True",
+            preferred="M > 8192 and (given.w or given.bias)",
             knobs=(
                 runtime.Knob(
                     "tile.n",
@@ -2190,6 +2927,11 @@ DESCRIPTION = runtime.Description(
                         "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
                         "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
                         "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

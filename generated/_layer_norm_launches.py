@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="layer_norm",
-    digest="d9940471621a",
+    digest="795212a3d803",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -33,7 +33,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="1138324a2454",
+            digest="d8c2360f2ca6",
             preferred="M < 4 * gpu.sms and N > 8192",
             knobs=(
                 runtime.Knob(
@@ -42,6 +42,11 @@ DESCRIPTION = runtime.Description(
                     "fit(N, 2 * gpu.tile)",
                     alternatives=(
                         "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -60,6 +65,7 @@ DESCRIPTION = runtime.Description(
                         "fit(cdiv(N, tile.n), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
                     ),
                 ),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
@@ -77,13 +83,13 @@ DESCRIPTION = runtime.Description(
                     (
                         "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
                         " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 else 1) > 1 else 3 if launch.elements <= 2048 else 1"
+                        " and folded2.x >= 0 else 1) > 1 else 3 if launch.elements <= 8192 else 1"
                     ),
                 ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
-                    ("none", "late", "early", "prefetch"),
+                    ("none", "within", "late", "early", "prefetch"),
                     (
                         "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
                         " or cdiv(cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
@@ -99,22 +105,32 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + estimate.part1 + (0.0 + estimate.part4 + estimate.part4 + estimate.part4)) / rate.memory,"
                 " estimate.part25, estimate.part33,"
                 " (estimate.part34 * (estimate.part36 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20)) * 1.0 + log2(float(estimate.part20)) * 1.0 +"
-                " log2(float(estimate.part20)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part32 *"
-                " estimate.part37 + estimate.part24) + max(estimate.part34 * estimate.part36 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part38) + fitted.nest_not_overlapped *"
-                " (estimate.part25 + estimate.part33 + estimate.part38)) +"
+                " (0.0 + 1.0 * (0.0 + estimate.part37 + estimate.part37 + estimate.part37)) *"
+                " fitted.nest_shuffle_latency + estimate.part32 * estimate.part38 + estimate.part24) +"
+                " max(estimate.part34 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part39) + fitted.nest_not_overlapped *"
+                " (estimate.part25 + estimate.part33 + estimate.part39)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part43 + estimate.part43 + estimate.part43 +"
+                " (0.0 + estimate.part45 + estimate.part45)) / rate.memory, estimate.part46 * estimate.part58 /"
+                " rate.clock, estimate.part68, (estimate.part69 *"
+                " (estimate.part70 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part52)) * 1.0 + log2(float(estimate.part52)) * 1.0 +"
+                " log2(float(estimate.part52)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part67 *"
+                " max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) + estimate.part58) +"
+                " max(estimate.part69 * estimate.part70 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part71) + fitted.nest_not_overlapped *"
+                " (estimate.part46 * estimate.part58 / rate.clock + estimate.part68 + estimate.part71)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0) + estimate.part40"
-                " + estimate.part40 + estimate.part40 + (float(N * bytes_of(W)) if given.w else 0.0) +"
+                " (0.0 + estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0) + estimate.part72"
+                " + estimate.part72 + (float(N * bytes_of(W)) if given.w else 0.0) +"
                 " (float(N * bytes_of(W)) if given.bias else 0.0) + (0.0 + estimate.part1)) / rate.memory,"
-                " estimate.part63, estimate.part72,"
-                " (estimate.part73 * (estimate.part74 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part54)) * 1.0 + log2(float(estimate.part54)) * 1.0 +"
-                " log2(float(estimate.part54)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part71 *"
-                " estimate.part37 + estimate.part62) + max(estimate.part73 * estimate.part74 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part75) + fitted.nest_not_overlapped *"
-                " (estimate.part63 + estimate.part72 + estimate.part75))"
+                " estimate.part88, estimate.part94,"
+                " (estimate.part95 * (estimate.part70 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part93 * estimate.part38 + estimate.part87) +"
+                " max(estimate.part95 * estimate.part70 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part96) + fitted.nest_not_overlapped *"
+                " (estimate.part88 + estimate.part94 + estimate.part96))"
             ),
             terms=(
                 ("stride2.partial_sum", "M if split.n > 1 else 0"),
@@ -123,7 +139,9 @@ DESCRIPTION = runtime.Description(
                 ("stride1.partial_count", "1 if M > 1 else 0"),
                 ("stride2.partial_deviations", "M if split.n > 1 else 0"),
                 ("stride1.partial_deviations", "1 if M > 1 else 0"),
-                ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
+                ("stride1.total", "1 if M > 1 else 0"),
+                ("stride1.total_2", "1 if M > 1 else 0"),
+                ("launch.elements", "tile.m * tile.n"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "float(M * N * bytes_of(T))"),
                 ("estimate.part2", "float(split.n * M * 4)"),
@@ -136,15 +154,12 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part4", "estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0)"),
                 ("estimate.part5", "tiles(M, tile.m) * tiles(split.n, 1)"),
-                (
-                    "estimate.part6",
-                    (
-                        "gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
-                        " and invariance.is_requested == 0"
-                    ),
-                ),
+                ("estimate.part6", "gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"),
                 ("estimate.part7", "stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"),
-                ("estimate.part8", "16 // bytes_of(T) if estimate.part6 and estimate.part7 else 1"),
+                (
+                    "estimate.part8",
+                    "16 // bytes_of(T) if estimate.part6 and invariance.is_requested == 0 and estimate.part7 else 1",
+                ),
                 ("estimate.part9", "cdiv(cdiv(N + (estimate.part8 - 1), tile.n), split.n)"),
                 ("estimate.part10", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
                 ("estimate.part11", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
@@ -177,21 +192,26 @@ DESCRIPTION = runtime.Description(
                         " min(estimate.part8, 16 // bytes_of(T)))"
                     ),
                 ),
-                ("estimate.part18", "max(min(estimate.part17, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part18", "tile.m * tile.n // (config.warps * gpu.warp_size)"),
                 (
                     "estimate.part19",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.n)))",
+                    (
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part17, estimate.part18), 1), tile.n)))"
+                    ),
                 ),
-                ("estimate.part20", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part18))"),
-                ("estimate.part21", "float(cdiv(tile.n, estimate.part20) * estimate.part19)"),
+                ("estimate.part20", "cdiv(tile.n, max(min(estimate.part17, estimate.part18), 1))"),
+                (
+                    "estimate.part21",
+                    "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part20)) * estimate.part19",
+                ),
                 (
                     "estimate.part22",
                     (
                         "16.0 + (0.0 + fitted.nest_registers * float(estimate.part19)) +"
                         " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part21 + float(cdiv(tile.n, estimate.part20) * estimate.part19 +"
-                        " cdiv(tile.n, estimate.part20) * estimate.part19 + cdiv(tile.n, estimate.part20) *"
-                        " estimate.part19) + fitted.nest_registers * estimate.part21)"
+                        " float(estimate.part21) + float(estimate.part21 + estimate.part21 + estimate.part21) +"
+                        " fitted.nest_registers * float(estimate.part21))"
                     ),
                 ),
                 ("estimate.part23", "rate.registers / float(config.warps * gpu.warp_size)"),
@@ -211,57 +231,55 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part25", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part24 / rate.clock"),
-                ("estimate.part26", "config.stages if estimate.part18 > 1 else 1"),
+                ("estimate.part26", "config.stages if max(min(estimate.part17, estimate.part18), 1) > 1 else 1"),
                 (
                     "estimate.part27",
                     (
-                        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
-                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
+                        "min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1"
                     ),
                 ),
                 ("estimate.part28", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part19)"),
                 (
                     "estimate.part29",
                     (
-                        "min(min(1 if gcd(16, stride2.partial_count, M) < 16"
-                        " else gcd(16, stride2.partial_count, M), 16, 4) if stride1.partial_count == 1 else 1, tile.m)"
+                        "min(1 if gcd(16, stride2.partial_count, M) < 16"
+                        " else gcd(16, stride2.partial_count, M), 16, 4) if stride1.partial_count == 1 else 1"
                     ),
                 ),
                 (
                     "estimate.part30",
                     (
-                        "min(min(1 if gcd(16, stride2.partial_deviations, M) < 16"
-                        " else gcd(16, stride2.partial_deviations, M), 16, 4) if stride1.partial_deviations == 1"
-                        " else 1, tile.m)"
+                        "min(1 if gcd(16, stride2.partial_deviations, M) < 16"
+                        " else gcd(16, stride2.partial_deviations, M), 16, 4) if stride1.partial_deviations == 1 else 1"
                     ),
                 ),
                 (
                     "estimate.part31",
                     (
                         "float(estimate.part19) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part18)))) +"
-                        " (fitted.nest_across_warps if estimate.part20 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part18)) else 0.0)) * 1.0"
+                        " log2(float(min(gpu.warp_size, estimate.part20))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part20) >"
+                        " min(gpu.warp_size, estimate.part20) else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part32",
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part9) *"
-                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part20) * estimate.part19 * 8) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part20) * estimate.part19,"
-                        " estimate.part17)) + (fitted.nest_peeled * estimate.part21 if estimate.part8 > 1 else 0.0)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part26 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part19, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " (fitted.nest_issue * float(estimate.part21 * 8) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21, estimate.part17)) +"
+                        " (fitted.nest_peeled * float(estimate.part21) if estimate.part8 > 1 else 0.0)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part26 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part19, min(estimate.part27, tile.m))) +"
+                        " (0.0 if min(estimate.part27, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
                         " else estimate.part28)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part19, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " float(cdiv(estimate.part19, min(estimate.part29, tile.m))) +"
+                        " (0.0 if min(estimate.part29, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
                         " else estimate.part28)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part19, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " float(cdiv(estimate.part19, min(estimate.part30, tile.m))) +"
+                        " (0.0 if min(estimate.part30, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
                         " else estimate.part28)) / 1.0) + (0.0 + estimate.part31 + estimate.part31 + estimate.part31)"
                         " + 0.0))"
                     ),
@@ -291,208 +309,324 @@ DESCRIPTION = runtime.Description(
                         " (0.0 / estimate.part35)"
                     ),
                 ),
-                ("estimate.part37", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part38", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part39", "float(min(M * split.n, split.n * M) * 4)"),
-                ("estimate.part40", "estimate.part39 * max(1.0 - estimate.part3 / max(estimate.part39, 1.0), 0.0)"),
+                ("estimate.part37", "log2(float(min(config.warps * gpu.warp_size, estimate.part20))) * 1.0"),
+                ("estimate.part38", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part39", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part40", "fit(M, min(4096 // next_power_of_2(split.n), config.merge))"),
+                ("estimate.part41", "fit(8, next_power_of_2(split.n) * estimate.part40 // 512)"),
+                ("estimate.part42", "float(min(M * split.n, split.n * M) * 4)"),
                 (
-                    "estimate.part41",
+                    "estimate.part43",
+                    (
+                        "estimate.part42 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part42, 1.0),"
+                        " 0.0)"
+                    ),
+                ),
+                ("estimate.part44", "max(float(M * 4), 1.0)"),
+                (
+                    "estimate.part45",
+                    "float(M * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part44, 0.0)",
+                ),
+                ("estimate.part46", "float(cdiv(tiles(M, estimate.part40), gpu.sms))"),
+                ("estimate.part47", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part40))"),
+                ("estimate.part48", "1.0 * estimate.part47 * float(max(split.n, 1)) * 4.0"),
+                (
+                    "estimate.part49",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.n)), min(estimate.part27, estimate.part40))"
+                    ),
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "max(min(estimate.part49, next_power_of_2(split.n) * estimate.part40 //"
+                        " (estimate.part41 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "cdiv(estimate.part40, min(estimate.part41 * gpu.warp_size,"
+                        " cdiv(estimate.part40, estimate.part50)))"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    (
+                        "min(next_power_of_2(split.n), cdiv(estimate.part41 * gpu.warp_size * estimate.part50,"
+                        " estimate.part40))"
+                    ),
+                ),
+                ("estimate.part53", "estimate.part51 * cdiv(next_power_of_2(split.n), estimate.part52)"),
+                (
+                    "estimate.part54",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_deviations, split.n) < 16"
+                        " else gcd(16, stride1.partial_deviations, split.n), 16, 4)"
+                        " if stride2.partial_deviations == 1 else 1, next_power_of_2(split.n)),"
+                        " min(estimate.part30, estimate.part40))"
+                    ),
+                ),
+                (
+                    "estimate.part55",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_count, split.n) < 16"
+                        " else gcd(16, stride1.partial_count, split.n), 16, 4) if stride2.partial_count == 1"
+                        " else 1, next_power_of_2(split.n)), min(estimate.part29, estimate.part40))"
+                    ),
+                ),
+                (
+                    "estimate.part56",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part49 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part53) + (1.0 if estimate.part54 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part53) + (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part53) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part53, estimate.part51))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part57",
+                    "min(min(estimate.part56, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part58",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part48 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part47 *"
+                        " (float(max(split.n, 1)) if estimate.part47 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part48 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
+                        " if stride2.partial_deviations == 1 else 1.0), estimate.part47 *"
+                        " (float(max(split.n, 1)) if estimate.part47 >= float(stride2.partial_deviations) else 1.0)"
+                        " if stride1.partial_deviations == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part48 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
+                        " if stride2.partial_count == 1 else 1.0), estimate.part47 *"
+                        " (float(max(split.n, 1)) if estimate.part47 >= float(stride2.partial_count) else 1.0)"
+                        " if stride1.partial_count == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part47 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part47 if stride1.total == 1 else 1.0) *"
+                        " 4.0)) + 1.0 * estimate.part47 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part47 if stride1.total_2 == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part56 - estimate.part57) * float(estimate.part41 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part59",
+                    "cdiv(estimate.part40 * next_power_of_2(split.n), estimate.part41 * gpu.warp_size)",
+                ),
+                ("estimate.part60", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part53)"),
+                ("estimate.part61", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
+                ("estimate.part62", "estimate.part61 if stride1.total == 1 else 1"),
+                ("estimate.part63", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part51)"),
+                ("estimate.part64", "estimate.part61 if stride1.total_2 == 1 else 1"),
+                (
+                    "estimate.part65",
+                    "min(next_power_of_2(split.n), cdiv(gpu.warp_size * estimate.part50, estimate.part40))",
+                ),
+                (
+                    "estimate.part66",
+                    (
+                        "float(estimate.part51) * (fitted.nest_shuffle * log2(float(estimate.part65)) +"
+                        " (fitted.nest_across_warps if estimate.part52 > estimate.part65 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part67",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part51 * 9 + estimate.part53 * 22) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part53, estimate.part49)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part53, estimate.part54)) +"
+                        " (0.0 if min(estimate.part54, estimate.part59) == estimate.part50 else estimate.part60)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part53, estimate.part55)) +"
+                        " (0.0 if min(estimate.part55, estimate.part59) == estimate.part50 else estimate.part60)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part51,"
+                        " min(estimate.part62, estimate.part40))) +"
+                        " (0.0 if min(estimate.part62, estimate.part40,"
+                        " cdiv(estimate.part40, estimate.part41 * gpu.warp_size)) == estimate.part50"
+                        " else estimate.part63)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part51, min(estimate.part64, estimate.part40))) +"
+                        " (0.0 if min(estimate.part64, estimate.part40,"
+                        " cdiv(estimate.part40, estimate.part41 * gpu.warp_size)) == estimate.part50"
+                        " else estimate.part63)) / 1.0) + (0.0 + estimate.part66 + estimate.part66 + estimate.part66)"
+                        " + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part68",
+                    (
+                        "float(cdiv(tiles(M, estimate.part40), gpu.sms) * estimate.part41 * gpu.warp_size) *"
+                        " estimate.part67 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part69",
+                    (
+                        "max(estimate.part46 / max(min(min(min(rate.registers / estimate.part57, rate.threads) /"
+                        " float(estimate.part41 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part48 + estimate.part48 + estimate.part48), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part70", "0.0 + 1.0 * (1.0 / estimate.part35)"),
+                ("estimate.part71", "float(tiles(M, estimate.part40)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part72", "float(M * 4) * max(1.0 - estimate.part3 / estimate.part44, 0.0)"),
+                (
+                    "estimate.part73",
                     (
                         "16 // bytes_of(T) if estimate.part6 and estimate.part7 and stride1.y == 1"
                         " and aligned.y > 0 and folded2.y >= 0"
                         " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
                     ),
                 ),
-                ("estimate.part42", "tiles(M, tile.m) * tiles(N + (estimate.part41 - 1), tile.n)"),
-                ("estimate.part43", "1.0 * float(max(split.n, 1)) * estimate.part11 * 4.0"),
-                ("estimate.part44", "fitted.nest_l1_hit if estimate.part39 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part45", "1.0 * estimate.part10 * float(bytes_of(W))"),
+                ("estimate.part74", "tiles(M, tile.m) * tiles(N + (estimate.part73 - 1), tile.n)"),
+                ("estimate.part75", "fitted.nest_l1_hit if float(M * 4) <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part76", "1.0 * estimate.part10 * float(bytes_of(W))"),
                 (
-                    "estimate.part46",
+                    "estimate.part77",
                     "fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0",
                 ),
                 (
-                    "estimate.part47",
+                    "estimate.part78",
                     (
-                        "max(1 if estimate.part41 > 1 else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
+                        "max(1 if estimate.part73 > 1 else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
                         " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0 and N % 2 == 1"
                         " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part48", "min(estimate.part41, 16 // bytes_of(T))"),
+                ("estimate.part79", "min(estimate.part73, 16 // bytes_of(T))"),
                 (
-                    "estimate.part49",
+                    "estimate.part80",
                     (
-                        "max(min(min(estimate.part47 if estimate.part14"
+                        "max(min(min(estimate.part78 if estimate.part14"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part47 if estimate.part16"
+                        " min(min(estimate.part78 if estimate.part16"
                         " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part48)"
+                        " estimate.part79)"
                     ),
                 ),
                 (
-                    "estimate.part50",
+                    "estimate.part81",
                     (
-                        "max(min(estimate.part49, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part51", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part50)))"),
-                (
-                    "estimate.part52",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part50, tile.n)))",
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part27)"
+                        "cdiv(tile.n, min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.n, max(min(estimate.part80, estimate.part18), 1))))"
                     ),
                 ),
                 (
-                    "estimate.part54",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part50))",
-                ),
-                ("estimate.part55", "cdiv(next_power_of_2(split.n), estimate.part54) * estimate.part52"),
-                (
-                    "estimate.part56",
+                    "estimate.part82",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_deviations, split.n) < 16"
-                        " else gcd(16, stride1.partial_deviations, split.n), 16, 4)"
-                        " if stride2.partial_deviations == 1 else 1, next_power_of_2(split.n)), estimate.part30)"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part80, estimate.part18), 1), tile.n)))"
+                    ),
+                ),
+                ("estimate.part83", "min(estimate.part78 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
+                ("estimate.part84", "min(estimate.part83 if stride1.w == 1 else 1, tile.n)"),
+                ("estimate.part85", "min(estimate.part83 if stride1.bias == 1 else 1, tile.n)"),
+                (
+                    "estimate.part86",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part80 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part81 * estimate.part82) +"
+                        " (1.0 if min(estimate.part62, tile.m) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part82) + (1.0 if min(estimate.part64, tile.m) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part82) +"
+                        " ((float(bytes_of(W)) / 4.0 if estimate.part84 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part81) if given.w else 0.0) +"
+                        " ((float(bytes_of(W)) / 4.0 if estimate.part85 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part81) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part81 * estimate.part82, estimate.part82, estimate.part81))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part57",
+                    "estimate.part87",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_count, split.n) < 16"
-                        " else gcd(16, stride1.partial_count, split.n), 16, 4) if stride2.partial_count == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part29)"
-                    ),
-                ),
-                ("estimate.part58", "min(estimate.part47 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
-                ("estimate.part59", "min(estimate.part58 if stride1.w == 1 else 1, tile.n)"),
-                ("estimate.part60", "min(estimate.part58 if stride1.bias == 1 else 1, tile.n)"),
-                (
-                    "estimate.part61",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part49 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part51 * estimate.part52) +"
-                        " (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) * float(estimate.part55) +"
-                        " (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) * float(estimate.part55) +"
-                        " (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) * float(estimate.part55) +"
-                        " ((float(bytes_of(W)) / 4.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part51) if given.w else 0.0) +"
-                        " ((float(bytes_of(W)) / 4.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part51) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part51 * estimate.part52, estimate.part55, estimate.part51))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    (
-                        "(0.0 + 1.0 * (estimate.part13 + estimate.part43 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part11 *"
-                        " (float(max(split.n, 1)) if estimate.part11 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part44 / 1.0 + estimate.part43 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_deviations == 1 else 1.0), estimate.part11 *"
-                        " (float(max(split.n, 1)) if estimate.part11 >= float(stride2.partial_deviations) else 1.0)"
-                        " if stride1.partial_deviations == 1 else 1.0) * 4.0)) * estimate.part44 / 1.0 +"
-                        " estimate.part43 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_count == 1 else 1.0),"
-                        " estimate.part11 * (float(max(split.n, 1))"
-                        " if estimate.part11 >= float(stride2.partial_count) else 1.0)"
-                        " if stride1.partial_count == 1 else 1.0) * 4.0)) * estimate.part44 / 1.0 +"
-                        " (estimate.part45 * (1.0 + fitted.nest_load_run /"
+                        "(0.0 + 1.0 * (estimate.part13 + 1.0 * estimate.part11 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part11 if stride1.total == 1 else 1.0) *"
+                        " 4.0)) * estimate.part75 / 1.0 + 1.0 * estimate.part11 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part11 if stride1.total_2 == 1 else 1.0) *"
+                        " 4.0)) * estimate.part75 / 1.0 +"
+                        " (estimate.part76 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part10 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) if given.w"
-                        " else 0.0) * estimate.part46 / 1.0 +"
-                        " (estimate.part45 * (1.0 + fitted.nest_load_run /"
+                        " else 0.0) * estimate.part77 / 1.0 +"
+                        " (estimate.part76 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part10 if stride1.bias == 1 else 1.0) * float(bytes_of(W))))"
-                        " if given.bias else 0.0) * estimate.part46 / 1.0 + estimate.part12 *"
+                        " if given.bias else 0.0) * estimate.part77 / 1.0 + estimate.part12 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if folded2.y == 1 else 1.0),"
                         " estimate.part10 * (estimate.part11 if estimate.part10 >= float(folded2.y) else 1.0)"
                         " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part61 - min(min(estimate.part61, 255.0), estimate.part23)) *"
+                        " ((estimate.part86 - min(min(estimate.part86, 255.0), estimate.part23)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part63", "float(cdiv(estimate.part42, gpu.sms)) * estimate.part62 / rate.clock"),
+                ("estimate.part88", "float(cdiv(estimate.part74, gpu.sms)) * estimate.part87 / rate.clock"),
                 (
-                    "estimate.part64",
-                    "fitted.nest_peeled * float(estimate.part51 * estimate.part52) if estimate.part41 > 1 else 0.0",
+                    "estimate.part89",
+                    "fitted.nest_peeled * float(estimate.part81 * estimate.part82) if estimate.part73 > 1 else 0.0",
                 ),
-                ("estimate.part65", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part66", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part55)"),
-                ("estimate.part67", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part51)"),
+                ("estimate.part90", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part82)"),
+                ("estimate.part91", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part81)"),
                 (
-                    "estimate.part68",
+                    "estimate.part92",
                     (
-                        "max(min(min(estimate.part47 if gcd(16, stride1.y, M) < 16"
+                        "max(min(min(estimate.part78 if gcd(16, stride1.y, M) < 16"
                         " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part47 if gcd(16, folded2.y, N) < 16"
+                        " min(min(estimate.part78 if gcd(16, folded2.y, N) < 16"
                         " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n),"
-                        " estimate.part48)"
-                    ),
-                ),
-                ("estimate.part69", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part50))"),
-                (
-                    "estimate.part70",
-                    (
-                        "float(estimate.part52) * (fitted.nest_shuffle * log2(float(estimate.part69)) +"
-                        " (fitted.nest_across_warps if estimate.part54 > estimate.part69 else 0.0)) * 1.0"
+                        " estimate.part79)"
                     ),
                 ),
                 (
-                    "estimate.part71",
+                    "estimate.part93",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part52 * 34 + estimate.part51 * 2 + estimate.part51 *"
-                        " estimate.part52 * (5 + (1 if given.bias else 0) + (1 if given.w else 0)) + estimate.part55 *"
-                        " 22) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part51 * estimate.part52, estimate.part49)) + estimate.part64) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part53)) +"
-                        " (0.0 if min(estimate.part53, estimate.part65) == 0 else estimate.part66)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part56)) +"
-                        " (0.0 if min(estimate.part56, estimate.part65) == 0 else estimate.part66)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part57)) +"
-                        " (0.0 if min(estimate.part57, estimate.part65) == 0 else estimate.part66)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part51, estimate.part59)) +"
-                        " (0.0 if min(estimate.part59, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part50"
-                        " else estimate.part67)) / 1.0 if given.w else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part51, estimate.part60)) +"
-                        " (0.0 if min(estimate.part60, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part50"
-                        " else estimate.part67)) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part51 * estimate.part52, estimate.part68)) +"
-                        " estimate.part64 + (0.0 if min(estimate.part68,"
-                        " cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) == estimate.part50"
+                        " (fitted.nest_issue * float(estimate.part82 * 27 + estimate.part81 * 2 + estimate.part81 *"
+                        " estimate.part82 * (5 + (1 if given.bias else 0) + (1 if given.w else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part81 * estimate.part82, estimate.part80))"
+                        " + estimate.part89) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part82, min(estimate.part62, tile.m))) +"
+                        " (0.0 if min(estimate.part62, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part90)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part82, min(estimate.part64, tile.m))) +"
+                        " (0.0 if min(estimate.part64, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part90)) / 1.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part81, estimate.part84)) +"
+                        " (0.0 if min(estimate.part84, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+                        " max(min(estimate.part80, estimate.part18), 1) else estimate.part91)) / 1.0 if given.w"
+                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part81, estimate.part85)) +"
+                        " (0.0 if min(estimate.part85, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+                        " max(min(estimate.part80, estimate.part18), 1) else estimate.part91)) / 1.0"
+                        " if given.bias else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part81 * estimate.part82, estimate.part92)) + estimate.part89 +"
+                        " (0.0 if min(estimate.part92, cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) =="
+                        " max(min(estimate.part80, estimate.part18), 1)"
                         " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part51 * estimate.part52))) / 1.0) +"
-                        " (0.0 + estimate.part70 + estimate.part70 + estimate.part70) + 0.0))"
+                        " float(estimate.part81 * estimate.part82))) / 1.0) + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part72",
+                    "estimate.part94",
                     (
-                        "float(cdiv(estimate.part42, gpu.sms) * config.warps * gpu.warp_size) * estimate.part71 /"
+                        "float(cdiv(estimate.part74, gpu.sms) * config.warps * gpu.warp_size) * estimate.part93 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part73",
+                    "estimate.part95",
                     (
-                        "max(float(cdiv(estimate.part42, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part61, 255.0), estimate.part23),"
+                        "max(float(cdiv(estimate.part74, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part86, 255.0), estimate.part23),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part12 + estimate.part43 + estimate.part43 + estimate.part43 +"
-                        " (estimate.part45 if given.w else 0.0) + (estimate.part45 if given.bias else 0.0)), 1.0)),"
+                        " max(0.0 * (0.0 + estimate.part12 + 1.0 * estimate.part11 * 4.0 + 1.0 * estimate.part11 * 4.0"
+                        " + (estimate.part76 if given.w else 0.0) + (estimate.part76 if given.bias else 0.0)), 1.0)),"
                         " 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part74", "0.0 + 1.0 * (1.0 / estimate.part35)"),
-                ("estimate.part75", "float(estimate.part42) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part96", "float(estimate.part74) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -500,6 +634,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_not_overlapped", "0.0927"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_l2_bypassed", "1.85"),
                 ("fitted.nest_load_run", "52.6"),
@@ -519,14 +654,13 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_dispatch", "1.96"),
                 ("fitted.nest_l1_hit", "0.235"),
                 ("invariance.batch", "M"),
                 ("invariance.is_requested", "False"),
             ),
             legal=(
-                "max(launch.elements, 1) <= 65536",
+                "max(launch.elements, next_power_of_2(split.n)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
             ),
@@ -542,6 +676,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
                 runtime.Tensor("partial_count", "f32", ("split.n", "M"), role="scratch"),
                 runtime.Tensor("partial_deviations", "f32", ("split.n", "M"), role="scratch"),
+                runtime.Tensor("total", "f32", ("M",), role="scratch"),
+                runtime.Tensor("total_2", "f32", ("M",), role="scratch"),
             ),
             launches=(
                 runtime.Launch(
@@ -558,7 +694,7 @@ DESCRIPTION = runtime.Description(
                         "split.n",
                         "dtype(call.int)",
                         "tile.m",
-                        "config.overlap",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
@@ -595,70 +731,89 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
+                    "layer_norm_split_merge",
+                    programs="tiles(M, fit(M, min(4096 // next_power_of_2(split.n), config.merge)))",
+                    warps=(
+                        "fit(8, next_power_of_2(split.n) * fit(M, min(4096 // next_power_of_2(split.n), config.merge))"
+                        " // 512)"
+                    ),
+                    pdl="config.overlap != 'none'",
+                    tensors=("partial_sum", "partial_deviations", "partial_count", "total", "total_2"),
+                    scalars=(),
+                    values=(
+                        "M",
+                        "split.n",
+                        "dtype(call.int)",
+                        "fit(M, min(4096 // next_power_of_2(split.n), config.merge))",
+                        "divides(fit(M, min(4096 // next_power_of_2(split.n), config.merge)), M)",
+                        "next_power_of_2(split.n)",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
                     "layer_norm_split",
                     programs=(
                         "tiles(M, tile.m) * tiles(N + ((16 // bytes_of(T)"
                         " if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                        " and aligned.y > 0 and folded2.y >= 0"
                         " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1), tile.n)"
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "bias", "y", "partial_sum", "partial_deviations", "partial_count"),
+                    tensors=("x", "w", "bias", "y", "total", "total_2"),
                     scalars=("eps",),
                     values=(
                         (
                             "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) - 1), tile.n)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
+                            " tile.n)"
                         ),
                         "N",
                         "M",
-                        "split.n",
                         "dtype(call.int)",
                         "tile.m",
                         (
                             "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
                         ),
                         "tile.n",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1"
-                            " and (not given.w or stride1.w == 1) and (not given.bias or stride1.bias == 1)"
-                            " and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
+                            " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
                             " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         "divides(tile.n, N)",
-                        "next_power_of_2(split.n)",
                         "config.overlap",
+                        "gpu.sms * (64 // config.warps)",
                         "cdiv(tile.n, 16)",
                         "given.w",
                         "given.bias",
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
                             " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
                             " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1"
-                            " and (not given.w or stride1.w == 1) and (not given.bias or stride1.bias == 1)"
-                            " and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
+                            " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
                             " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
@@ -670,7 +825,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="0359b3fcf792",
+            digest="8afa49ffd254",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -705,9 +860,42 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m) * tile.m * next_power_of_2(N) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * tile.m * next_power_of_2(N) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
+                        "('late' if cdiv(M, tile.m) * tile.m *"
+                        " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(N)) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * tile.m * cdiv(max(N, 1),"
+                        " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 and"
+                        " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -715,14 +903,14 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (estimate.part0 + (float(N * bytes_of(W)) if given.w else 0.0) +"
                 " (float(N * bytes_of(W)) if given.bias else 0.0) + estimate.part0) / rate.memory, estimate.part1 *"
-                " estimate.part19 / rate.clock, estimate.part27,"
-                " (estimate.part28 * (estimate.part29 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0 + log2(float(estimate.part11)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part26 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
-                " max(estimate.part28 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part30) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part19 / rate.clock + estimate.part27 + estimate.part30))"
+                " estimate.part20 / rate.clock, estimate.part28,"
+                " (estimate.part29 * (estimate.part30 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0 + log2(float(estimate.part12)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part27 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20) +"
+                " max(estimate.part29 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part31) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part20 / rate.clock + estimate.part28 + estimate.part31))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
@@ -740,6 +928,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                         " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                         " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                         " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                         " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
@@ -766,45 +955,45 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part10",
-                    "max(min(estimate.part9, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part10))"),
-                (
-                    "estimate.part12",
                     (
-                        "cdiv(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                        " if next_power_of_2(N) >= 1024 and divides(64, N) and estimate.part6 - 1 == 0"
-                        " else next_power_of_2(N), estimate.part11)"
+                        "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 and estimate.part6 - 1 == 0 else next_power_of_2(N)"
                     ),
                 ),
                 (
-                    "estimate.part13",
+                    "estimate.part11",
+                    "max(min(estimate.part9, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part11))"),
+                ("estimate.part13", "cdiv(cdiv(max(N, 1), estimate.part10) * estimate.part10, estimate.part12)"),
+                (
+                    "estimate.part14",
                     (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10,"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11,"
                         " next_power_of_2(N))))"
                     ),
                 ),
-                ("estimate.part14", "min(estimate.part7 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
-                ("estimate.part15", "min(estimate.part14 if stride1.w == 1 else 1, next_power_of_2(N))"),
-                ("estimate.part16", "min(estimate.part14 if stride1.bias == 1 else 1, next_power_of_2(N))"),
+                ("estimate.part15", "min(estimate.part7 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
+                ("estimate.part16", "min(estimate.part15 if stride1.w == 1 else 1, next_power_of_2(N))"),
+                ("estimate.part17", "min(estimate.part15 if stride1.bias == 1 else 1, next_power_of_2(N))"),
                 (
-                    "estimate.part17",
+                    "estimate.part18",
                     (
                         "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part12 * estimate.part13) +"
-                        " ((float(bytes_of(W)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) if given.w else 0.0) +"
+                        " else fitted.nest_scalar_registers) * float(estimate.part13 * estimate.part14) +"
                         " ((float(bytes_of(W)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part12 * estimate.part13, estimate.part12))) + 1.0"
+                        " float(estimate.part13) if given.w else 0.0) +"
+                        " ((float(bytes_of(W)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part13 * estimate.part14, estimate.part13))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part18",
-                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part19",
+                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19",
+                    "estimate.part20",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if folded2.x == 1 else 1.0),"
@@ -819,18 +1008,18 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if folded2.y == 1 else 1.0),"
                         " float(max(N, 1)) * (estimate.part3 if float(max(N, 1)) >= float(folded2.y) else 1.0)"
                         " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part20",
-                    "fitted.nest_peeled * float(estimate.part12 * estimate.part13) if estimate.part6 > 1 else 0.0",
+                    "estimate.part21",
+                    "fitted.nest_peeled * float(estimate.part13 * estimate.part14) if estimate.part6 > 1 else 0.0",
                 ),
-                ("estimate.part21", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
-                ("estimate.part22", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12)"),
+                ("estimate.part22", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
+                ("estimate.part23", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13)"),
                 (
-                    "estimate.part23",
+                    "estimate.part24",
                     (
                         "max(min(min(estimate.part7 if gcd(16, stride1.y, M) < 16"
                         " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
@@ -839,54 +1028,54 @@ DESCRIPTION = runtime.Description(
                         " else 1, next_power_of_2(N)), estimate.part8)"
                     ),
                 ),
-                ("estimate.part24", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part10))"),
-                (
-                    "estimate.part25",
-                    (
-                        "float(estimate.part13) * (fitted.nest_shuffle * log2(float(estimate.part24)) +"
-                        " (fitted.nest_across_warps if estimate.part11 > estimate.part24 else 0.0)) * 1.0"
-                    ),
-                ),
+                ("estimate.part25", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part11))"),
                 (
                     "estimate.part26",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part13 * 25 + estimate.part12 * 2 + estimate.part12 *"
-                        " estimate.part13 * (10 + (1 if given.bias else 0) + (1 if given.w else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part9))"
-                        " + estimate.part20) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part12, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, estimate.part21) == estimate.part10 else estimate.part22)) /"
-                        " 1.0 if given.w else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part12, estimate.part16)) +"
-                        " (0.0 if min(estimate.part16, estimate.part21) == estimate.part10 else estimate.part22)) /"
-                        " 1.0 if given.bias else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part12 * estimate.part13, estimate.part23)) + estimate.part20 +"
-                        " (0.0 if min(estimate.part23, cdiv(next_power_of_2(N) * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part10"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part12 * estimate.part13))) / 1.0) +"
-                        " (0.0 + estimate.part25 + estimate.part25) + 0.0))"
+                        "float(estimate.part14) * (fitted.nest_shuffle * log2(float(estimate.part25)) +"
+                        " (fitted.nest_across_warps if estimate.part12 > estimate.part25 else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part27",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part14 * 25 + estimate.part13 * 2 + estimate.part13 *"
+                        " estimate.part14 * (10 + (1 if given.bias else 0) + (1 if given.w else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part9))"
+                        " + estimate.part21) / 1.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part13, estimate.part16)) +"
+                        " (0.0 if min(estimate.part16, estimate.part22) == estimate.part11 else estimate.part23)) /"
+                        " 1.0 if given.w else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part13, estimate.part17)) +"
+                        " (0.0 if min(estimate.part17, estimate.part22) == estimate.part11 else estimate.part23)) /"
+                        " 1.0 if given.bias else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part13 * estimate.part14, estimate.part24)) + estimate.part21 +"
+                        " (0.0 if min(estimate.part24, cdiv(next_power_of_2(N) * tile.m, config.warps *"
+                        " gpu.warp_size)) == estimate.part11"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part13 * estimate.part14))) / 1.0) +"
+                        " (0.0 + estimate.part26 + estimate.part26) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part28",
                     (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part4 + (estimate.part2 * float(bytes_of(W)) if given.w else 0.0)"
                         " + (estimate.part2 * float(bytes_of(W)) if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part29", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part30", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part30", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part31", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -942,6 +1131,7 @@ DESCRIPTION = runtime.Description(
                         (
                             "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
@@ -950,6 +1140,7 @@ DESCRIPTION = runtime.Description(
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
@@ -959,24 +1150,69 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                            " if next_power_of_2(N) >= 1024 and divides(64, N)"
+                            "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
                             " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N), N)"
+                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N)), N)"
                         ),
                         (
-                            "cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                            " if next_power_of_2(N) >= 1024 and divides(64, N)"
+                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
                             " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)"
+                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N)) - (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N))"
+                        ),
+                        (
+                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(N), 16)",
@@ -985,16 +1221,19 @@ DESCRIPTION = runtime.Description(
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
                             " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
                             " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
@@ -1023,6 +1262,11 @@ DESCRIPTION = runtime.Description(
                         "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
                         "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
                         "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

@@ -214,147 +214,310 @@ def linear_product_merge(
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, y.to(T), m_mask & n_mask)
 
 
-@gluon.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
+@gluon.jit(do_not_specialize=["splits", "m_tiles", "n_tiles", "M"])
 def linear_hopper(
-    x_ptr, w_ptr, bias_ptr, y_ptr,
+    x_ptr, w_ptr, bias_ptr, y_ptr, partial_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, bias_stride_0, y_stride_0, y_stride_1,
-    N, K, m_tiles, n_tiles, M,
-    REST: tl.constexpr, STAGES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    MAIN: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr,
-    BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BITS: tl.constexpr, SUBTILES: tl.constexpr, STACKED: tl.constexpr,
-    EVEN_N: tl.constexpr, act: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr,
-    x_desc, w_desc, y_desc, w_rest_desc, y_rest_desc,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, K, splits, m_tiles, n_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr, BLOCK_N: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr,
+    HAS_BIAS: tl.constexpr, UNROLL: tl.constexpr, EVEN_N: tl.constexpr, act: tl.constexpr,
+    x_desc, x_rest_desc, w_desc, w_rest_desc, y_desc, y_rest_desc,
 ):
     """One warp group loads, and two multiply. Writes y."""
-    ring = hopper.make_ring(
-        (
-            hopper.allocate(x_desc.dtype, STAGES, BLOCK_M, BLOCK_K),
-            hopper.allocate(w_desc.dtype, STAGES, BLOCK_K if W_TRANSPOSED else MAIN, MAIN if W_TRANSPOSED else BLOCK_K),
-            hopper.allocate(w_desc.dtype, STAGES, BLOCK_K if W_TRANSPOSED else REST, REST if W_TRANSPOSED else BLOCK_K)
-        )
-        if REST > 0
-        else (
-            hopper.allocate(x_desc.dtype, STAGES, BLOCK_M, BLOCK_K),
-            hopper.allocate(w_desc.dtype, STAGES, BLOCK_K if W_TRANSPOSED else MAIN, MAIN if W_TRANSPOSED else BLOCK_K)
-        ),
-        True, 2
-    )
-    if REST > 0:
-        staging = (hopper.allocate(y_desc.dtype, 2, 64, MAIN), hopper.allocate(y_desc.dtype, 2, 64, REST))
-    else:
-        staging = (hopper.allocate(y_desc.dtype, 2, 64, MAIN),)
+    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_K, X_TRANSPOSED)
+    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_K, W_TRANSPOSED)
+    ring = hopper.make_operand_ring(x_tiles + w_tiles, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_hopper_producer,
                 (
-                    ring, N, K, m_tiles, n_tiles, M, INT, BACKS_UP, GROUP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, REST,
-                    W_TRANSPOSED, MAIN, x_desc, w_desc, w_rest_desc
+                    ring, N, K, splits, m_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N,
+                    BLOCK_K, SWAP, PARTS, MAIN, REST, X_TRANSPOSED, W_TRANSPOSED, x_desc, x_rest_desc, w_desc,
+                    w_rest_desc
                 )
             ),
             (
                 linear_hopper_consumer,
                 (
-                    0, ring, staging, bias_ptr, bias_stride_0, N, K, m_tiles, n_tiles, M, MAIN, REST, BITS, INT,
-                    BACKS_UP, GROUP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, SUBTILES, STACKED, W_TRANSPOSED, EVEN_N,
-                    act, HAS_BIAS, T, y_rest_desc, y_desc
+                    0, ring, w_tiles, x_tiles, bias_ptr, y_ptr, partial_ptr, bias_stride_0, y_stride_0, y_stride_1,
+                    partial_stride_1, partial_stride_2, partial_stride_3, N, K, splits, m_tiles, n_tiles, M, PINGPONG,
+                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N,
+                    BLOCK_K, STACKED, PIECES, HAS_BIAS, MAIN, REST, UNROLL, W_TRANSPOSED, X_TRANSPOSED, EVEN_N, act, T,
+                    y_desc, y_rest_desc
                 )
             ),
             (
                 linear_hopper_consumer,
                 (
-                    1, ring, staging, bias_ptr, bias_stride_0, N, K, m_tiles, n_tiles, M, MAIN, REST, BITS, INT,
-                    BACKS_UP, GROUP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, SUBTILES, STACKED, W_TRANSPOSED, EVEN_N,
-                    act, HAS_BIAS, T, y_rest_desc, y_desc
+                    1, ring, w_tiles, x_tiles, bias_ptr, y_ptr, partial_ptr, bias_stride_0, y_stride_0, y_stride_1,
+                    partial_stride_1, partial_stride_2, partial_stride_3, N, K, splits, m_tiles, n_tiles, M, PINGPONG,
+                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N,
+                    BLOCK_K, STACKED, PIECES, HAS_BIAS, MAIN, REST, UNROLL, W_TRANSPOSED, X_TRANSPOSED, EVEN_N, act, T,
+                    y_desc, y_rest_desc
                 )
             ),
         ],
         [4, 4],
-        (232, 232),
+        (REGISTERS, REGISTERS),
     )
 
 
 @gluon.jit
 def linear_hopper_producer(
     ring,
-    N, K, m_tiles, n_tiles, M,
-    INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, REST: tl.constexpr, W_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr,
-    x_desc, w_desc, w_rest_desc,
+    N, K, splits, m_tiles, n_tiles, M,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    x_desc, x_rest_desc, w_desc, w_rest_desc,
 ):
     """Keeps the ring full."""
     step = 0
-    for tile in range(tl.program_id(0).to(INT), m_tiles * n_tiles, tl.num_programs(0)):
-        _, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * n_tiles, tl.num_programs(0)):
+        batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        split = batch % parts
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_LEFT else n_tile * BLOCK_N
-        for k_tile in range(0, K, BLOCK_K):
-            main_at = (k_tile, n_start) if W_TRANSPOSED else (n_start, k_tile)
-            rest_at = (k_tile, n_start + MAIN) if W_TRANSPOSED else (n_start + MAIN, k_tile)
+        k_first, k_end = kl.split_k_range(0, K, split, splits, BLOCK_K, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_K):
+            x_at = hopper.part_coordinates(
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+            )
+            w_at = hopper.part_coordinates(
+                (), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+            )
             hopper.tma_load(
-                ring, step, (x_desc, w_desc, w_rest_desc) if REST > 0 else (x_desc, w_desc),
-                ((m_start, k_tile), main_at, rest_at) if REST > 0 else ((m_start, k_tile), main_at)
+                ring, step,
+                (x_desc, x_rest_desc)[:1 if not SWAP else PARTS] + (w_desc, w_rest_desc)[:1 if SWAP else PARTS],
+                x_at + w_at
             )
             step += 1
 
 
 @gluon.jit
 def linear_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, staging,
-    bias_ptr,
-    bias_stride_0,
-    N, K, m_tiles, n_tiles, M,
-    MAIN: tl.constexpr, REST: tl.constexpr, BITS: tl.constexpr, INT: tl.constexpr, BACKS_UP: tl.constexpr,
-    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    SUBTILES: tl.constexpr, STACKED: tl.constexpr, W_TRANSPOSED: tl.constexpr, EVEN_N: tl.constexpr, act: tl.constexpr,
-    HAS_BIAS: tl.constexpr, T: tl.constexpr,
-    y_rest_desc, y_desc,
+    CONSUMER: tl.constexpr, ring, w_tiles, x_tiles,
+    bias_ptr, y_ptr, partial_ptr,
+    bias_stride_0, y_stride_0, y_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, K, splits, m_tiles, n_tiles, M,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr,
+    HAS_BIAS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, EVEN_N: tl.constexpr, act: tl.constexpr, T: tl.constexpr,
+    y_desc, y_rest_desc,
 ):
-    """Works out half of each tile's rows."""
-    WIDTHS: tl.constexpr = (MAIN, REST if REST > 0 else MAIN)
-    LAYOUTS: tl.constexpr = (hopper.mma_layout(WIDTHS[0], BITS), hopper.mma_layout(WIDTHS[1], BITS))
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    y_staging = hopper.allocate_staging((y_desc, y_rest_desc)[:PARTS]) if y_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
     step = 0
-    for tile in range(tl.program_id(0).to(INT), m_tiles * n_tiles, tl.num_programs(0)):
-        _, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * n_tiles, tl.num_programs(0)):
+        batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        split = batch % parts
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_LEFT else n_tile * BLOCK_N
-        totals = (gl.zeros((64, WIDTHS[0]), tl.float32, LAYOUTS[0]), gl.zeros((64, WIDTHS[1]), tl.float32, LAYOUTS[1]))
-        for k_tile in range(0, K, BLOCK_K):
-            for subtile in tl.static_range(SUBTILES):
-                if subtile == 0:
-                    hopper.wait_full(ring, step, True)
-                tiles = hopper.tiles(ring, step)
-                a = tiles[0].slice((CONSUMER * STACKED + subtile % STACKED) * 64, 64)
-                b = tiles[subtile // STACKED + 1] if W_TRANSPOSED else tiles[subtile // STACKED + 1].permute((1, 0))
-                totals = hopper.multiply_into(totals, subtile, a, b)
-                if subtile == 0 and k_tile > 0:
-                    hopper.release(ring, step - 1)
-            step += 1
-        for subtile in tl.static_range(SUBTILES):
-            total = totals[subtile]
-            total = hopper.wait(0, total)
-            if subtile == 0:
-                hopper.release(ring, step - 1)
-            first_column = n_start + subtile // STACKED * MAIN
-            n = first_column + hopper.lanes(WIDTHS[subtile], 1, LAYOUTS[subtile], INT)
-            n_mask = (n < N) | EVEN_N
-            first_row = m_start + (CONSUMER * STACKED + subtile % STACKED) * 64
+        k_first, k_end = kl.split_k_range(0, K, split, splits, BLOCK_K, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            vectors_ahead = ()
+            for ahead in tl.static_range(STACKED * PARTS * PIECES):
+                first_column = (
+                    n_start
+                    + (
+                        (HALF * STACKED + ahead // PIECES // PARTS) * 64 if SWAP
+                        else ahead // PIECES % PARTS * MAIN + ahead % PIECES * MAIN_PIECE
+                    )
+                )
+                n_ahead = gl.arange(0, PIECE_WIDTHS[ahead // PIECES % PARTS], hopper.FLAT_LAYOUT).to(INT)
+                n_ahead = first_column + n_ahead
+                n_ahead_mask = n_ahead < N
+                bias = tl.load(bias_ptr + n_ahead * bias_stride_0, n_ahead_mask) if HAS_BIAS else 0
+                vectors_ahead += (bias,)
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
 
             # y[m, n] = act(sum(k: x[m, k] * w[n, k]) + (bias[n] ?? 0))
-            bias = tl.load(bias_ptr + n * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
-            y = total + bias if HAS_BIAS else total
-            total_term = 0.5 * y * (1.0 + libdevice.tanh(0.7978845608028654 * (y + 0.044715 * (y * y * y))))
-            if act == "gelu":
-                total_term = 0.5 * y * (1.0 + tl.erf(y * 0.7071067811865476))
-            if act == "silu":
-                total_term = y * kl.fast_sigmoid(y)
-            y_out = (y if act == "identity" else kl.maximum(y, 0.0) if act == "relu" else total_term).to(T)
-            hopper.tma_store(
-                y_rest_desc if REST > 0 and subtile // STACKED == 1 else y_desc, (first_row, first_column), y_out,
-                staging[subtile // STACKED].index(CONSUMER)
-            )
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                for k_tile in range(first, end, COUNT * BLOCK_K):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            m_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        m_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        m_out_mask = m_out < M
+                        first_column = (
+                            n_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        n_out = first_column + n_out
+                        n_out_mask = (n_out < N) | EVEN_N
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + n_out * partial_stride_3
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            m_out_mask & n_out_mask
+                        )
+                    else:
+                        first_row = (
+                            m_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            n_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        n_out = first_column + n_out
+                        n_out_mask = (n_out < N) | EVEN_N
+
+                        # y[m, n] = act(sum(k: x[m, k] * w[n, k]) + (bias[n] ?? 0))
+                        bias = tl.load(bias_ptr + n_out * bias_stride_0, n_out_mask).to(tl.float32) if HAS_BIAS else 0.0
+                        if HAS_BIAS:
+                            bias = hopper.spread(
+                                vectors_ahead[subtile * PIECES + piece], 1, PIECE_LAYOUTS[subtile % PARTS]
+                            ).to(tl.float32)
+                        y = total + bias if HAS_BIAS else total
+                        total_term = 0.5 * y * (1.0 + libdevice.tanh(0.7978845608028654 * (y + 0.044715 * (y * y * y))))
+                        if act == "gelu":
+                            total_term = 0.5 * y * (1.0 + tl.erf(y * 0.7071067811865476))
+                        if act == "silu":
+                            total_term = y * kl.fast_sigmoid(y)
+                        y = y if act == "identity" else kl.maximum(y, 0.0) if act == "relu" else total_term
+                        m_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        n_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        n_moved = first_column + n_moved
+                        m_moved_mask = m_moved < M
+                        n_moved_mask = (n_moved < N) | EVEN_N
+                        if y_desc is not None:
+                            hopper.tma_store(
+                                (y_desc, y_rest_desc)[subtile % PARTS], (first_row, first_column), y.to(T),
+                                y_staging[subtile % PARTS]
+                            )
+                        else:
+                            y_ptrs = y_ptr + kl.unfold(m_moved, y_stride_0) + n_moved * y_stride_1
+                            y_mask = m_moved_mask & n_moved_mask
+                            tl.store(
+                                y_ptrs,
+                                gl.convert_layout(y.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                y_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_K)
+        turn += 1
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="67956c8f8dbe")
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "splits"])
+def linear_hopper_merge(
+    bias_ptr, y_ptr, partial_ptr,
+    bias_stride_0, y_stride_0, y_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, m_tiles, n_tiles, M, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, act: tl.constexpr,
+    HAS_BIAS: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes y."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, n_tile = kl.grouped_order(pid, m_tiles, n_tiles, 1)
+    m_start = m_tile * BLOCK_M
+    n_start = n_tile * BLOCK_N
+    m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_mask = n < N
+    partial_ptrs = partial_ptr + m * partial_stride_2 + n * partial_stride_3
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, splits, tl.float32)
+
+    # y[m, n] = act(sum(k: x[m, k] * w[n, k]) + (bias[n] ?? 0))
+    bias = tl.load(bias_ptr + n * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
+    y = total + bias if HAS_BIAS else total
+    total_term = 0.5 * y * (1.0 + libdevice.tanh(0.7978845608028654 * (y + 0.044715 * (y * y * y))))
+    if act == "gelu":
+        total_term = 0.5 * y * (1.0 + tl.erf(y * 0.7071067811865476))
+    if act == "silu":
+        total_term = y * kl.fast_sigmoid(y)
+    y = y if act == "identity" else kl.maximum(y, 0.0) if act == "relu" else total_term
+    tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, y.to(T), m_mask & n_mask)
+
+
+KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="3e63f29c1bb6")

@@ -2,10 +2,13 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 from triton.language.extra import libdevice
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._linear_cross_entropy_launches import DESCRIPTION
 
@@ -566,16 +569,16 @@ def linear_cross_entropy_product(
             total = tl.sum(z_term, 1, keep_dims=True)
             total_2 = tl.sum(tl.where(v_out_mask, z, 0.0), 1, keep_dims=True)
             partial_max_ptrs = partial_max_ptr + v_tile * partial_max_stride_0 + m_out * partial_max_stride_1
-            tl.store(partial_max_ptrs, row_max, m_out_mask)
+            tl.store(partial_max_ptrs, row_max, (piece_start < V) & m_out_mask)
             partial_max_2_ptrs = partial_max_2_ptr + v_tile * partial_max_2_stride_0 + m_out * partial_max_2_stride_1
-            tl.store(partial_max_2_ptrs, row_max, m_out_mask)
+            tl.store(partial_max_2_ptrs, row_max, (piece_start < V) & m_out_mask)
             partial_sum_ptrs = partial_sum_ptr + v_tile * partial_sum_stride_0 + m_out * partial_sum_stride_1
-            tl.store(partial_sum_ptrs, total, m_out_mask)
+            tl.store(partial_sum_ptrs, total, (piece_start < V) & m_out_mask)
             if HAS_PARTIAL_SUM_2:
                 partial_sum_2_ptrs = (
                     partial_sum_2_ptr + v_tile * partial_sum_2_stride_0 + m_out * partial_sum_2_stride_1
                 )
-                tl.store(partial_sum_2_ptrs, total_2, m_out_mask)
+                tl.store(partial_sum_2_ptrs, total_2, (piece_start < V) & m_out_mask)
 
 
 @triton.jit(do_not_specialize=["ignore", "M", "V"])
@@ -681,4 +684,247 @@ def linear_cross_entropy_product_2(
         )
 
 
-KERNEL = runtime.Kernel(linear_cross_entropy, DESCRIPTION, digest="7880f5875bb7")
+@gluon.jit(do_not_specialize=["m_tiles", "v_tiles", "splits", "V", "M"])
+def linear_cross_entropy_hopper(
+    x_ptr, w_ptr, partial_max_ptr, partial_max_2_ptr, partial_sum_ptr, partial_sum_2_ptr,
+    softcap: tl.float32,
+    x_stride_0, x_stride_1, w_stride_0, w_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_2_stride_0,
+    partial_max_2_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
+    K, m_tiles, v_tiles, splits, V, M,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr, BLOCK_V: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    INT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    UNROLL: tl.constexpr, PIECES: tl.constexpr, EVEN_V: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
+    HAS_PARTIAL_SUM_2: tl.constexpr,
+    x_desc, x_rest_desc, w_desc, w_rest_desc,
+):
+    """One warp group loads, and two multiply. Writes partial_max, partial_max_2, partial_sum, partial_sum_2."""
+    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_K, X_TRANSPOSED)
+    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_V,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_K, W_TRANSPOSED)
+    ring = hopper.make_operand_ring(x_tiles + w_tiles, True, False, 1 if PINGPONG else 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                linear_cross_entropy_hopper_producer,
+                (
+                    ring, K, m_tiles, v_tiles, splits, INT, GROUP, BLOCK_M, BLOCK_V, BLOCK_K, SWAP, PARTS, MAIN, REST,
+                    X_TRANSPOSED, W_TRANSPOSED, x_desc, x_rest_desc, w_desc, w_rest_desc
+                )
+            ),
+            (
+                linear_cross_entropy_hopper_consumer,
+                (
+                    0, ring, w_tiles, x_tiles, partial_max_ptr, partial_max_2_ptr, partial_sum_ptr, partial_sum_2_ptr,
+                    softcap, partial_max_stride_0, partial_max_stride_1, partial_max_2_stride_0, partial_max_2_stride_1,
+                    partial_sum_stride_0, partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, K,
+                    m_tiles, v_tiles, splits, V, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, GROUP, BLOCK_M,
+                    BLOCK_V, BLOCK_K, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED, X_TRANSPOSED, PIECES, EVEN_V,
+                    HAS_SOFTCAP, HAS_PARTIAL_SUM_2
+                )
+            ),
+            (
+                linear_cross_entropy_hopper_consumer,
+                (
+                    1, ring, w_tiles, x_tiles, partial_max_ptr, partial_max_2_ptr, partial_sum_ptr, partial_sum_2_ptr,
+                    softcap, partial_max_stride_0, partial_max_stride_1, partial_max_2_stride_0, partial_max_2_stride_1,
+                    partial_sum_stride_0, partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, K,
+                    m_tiles, v_tiles, splits, V, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, GROUP, BLOCK_M,
+                    BLOCK_V, BLOCK_K, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED, X_TRANSPOSED, PIECES, EVEN_V,
+                    HAS_SOFTCAP, HAS_PARTIAL_SUM_2
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def linear_cross_entropy_hopper_producer(
+    ring,
+    K, m_tiles, v_tiles, splits,
+    INT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr,
+    SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr,
+    x_desc, x_rest_desc, w_desc, w_rest_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    for tile in range(tl.program_id(0).to(INT), m_tiles * v_tiles, tl.num_programs(0)):
+        _, m_tile, v_tile = kl.grouped_order(tile, m_tiles, v_tiles, GROUP)
+        m_start = m_tile * BLOCK_M
+        v_start = v_tile * BLOCK_V
+        k_first, k_end = kl.split_k_range(0, K, 0, splits, BLOCK_K, False)
+        for k_tile in range(k_first, k_end, BLOCK_K):
+            x_at = hopper.part_coordinates(
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+            )
+            w_at = hopper.part_coordinates(
+                (), v_start, k_tile, (BLOCK_V,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+            )
+            hopper.tma_load(
+                ring, step,
+                (x_desc, x_rest_desc)[:1 if not SWAP else PARTS] + (w_desc, w_rest_desc)[:1 if SWAP else PARTS],
+                x_at + w_at
+            )
+            step += 1
+
+
+@gluon.jit
+def linear_cross_entropy_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, w_tiles, x_tiles,
+    partial_max_ptr, partial_max_2_ptr, partial_sum_ptr, partial_sum_2_ptr,
+    softcap,
+    partial_max_stride_0, partial_max_stride_1, partial_max_2_stride_0, partial_max_2_stride_1, partial_sum_stride_0,
+    partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
+    K, m_tiles, v_tiles, splits, V, M,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr,
+    STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_V: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
+    HAS_PARTIAL_SUM_2: tl.constexpr,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    for tile in range(tl.program_id(0).to(INT), m_tiles * v_tiles, tl.num_programs(0)):
+        _, m_tile, v_tile = kl.grouped_order(tile, m_tiles, v_tiles, GROUP)
+        m_start = m_tile * BLOCK_M
+        v_start = v_tile * BLOCK_V
+        k_first, k_end = kl.split_k_range(0, K, 0, splits, BLOCK_K, False)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # let product = sum(k: x[m, k] * w[v, k])
+            product_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                for k_tile in range(first, end, COUNT * BLOCK_K):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
+                            product_acc = hopper.multiply_into(product_acc, stack, a, b, SWAP, stack + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                product_acc = hopper.finished(product_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    first_column = (
+                        v_start
+                        + (
+                            (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                            else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                        )
+                    )
+                    v_tile_2 = first_column // PIECE_WIDTHS[subtile % PARTS]
+                    first_row = (
+                        m_start
+                        + (
+                            subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                            else (HALF * STACKED + subtile // PARTS) * 64
+                        )
+                    )
+                    m_moved = (
+                        first_row
+                        + hopper.lanes(
+                            PIECE_HEIGHTS[subtile % PARTS], 0,
+                            hopper.reduced_layout(
+                                PIECE_HEIGHTS[subtile % PARTS], PIECE_WIDTHS[subtile % PARTS], SWAP, True, False
+                            ),
+                            INT
+                        )
+                    )
+                    v_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                    v_out = first_column + v_out
+                    v_out_mask = (v_out < V) | EVEN_V
+                    product = hopper.piece_of(
+                        product_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                    )
+
+                    # let z[v] = softcap * tanh(product / softcap) ?? product
+                    z = softcap * libdevice.tanh(product / softcap) if HAS_SOFTCAP else product
+                    row_max = kl.max(tl.where(v_out_mask, z, float("-inf")), 1, keep_dims=True)
+                    m_moved_mask = m_moved < M
+                    z_term = tl.where(v_out_mask, tl.exp(z - kl.finite_or_zero(row_max)), 0.0)
+                    total = tl.sum(z_term, 1, keep_dims=True)
+                    total_2 = tl.sum(tl.where(v_out_mask, z, 0.0), 1, keep_dims=True)
+                    partial_max_ptrs = (
+                        partial_max_ptr + v_tile_2 * partial_max_stride_0 + m_moved * partial_max_stride_1
+                    )
+                    row_max_convert_layout = gl.convert_layout(
+                        row_max,
+                        hopper.reduced_layout(
+                            PIECE_HEIGHTS[subtile % PARTS], PIECE_WIDTHS[subtile % PARTS], SWAP, True, False
+                        )
+                    )
+                    tl.store(partial_max_ptrs, row_max_convert_layout, (first_column < V) & m_moved_mask)
+                    partial_max_2_ptrs = (
+                        partial_max_2_ptr + v_tile_2 * partial_max_2_stride_0 + m_moved * partial_max_2_stride_1
+                    )
+                    tl.store(partial_max_2_ptrs, row_max_convert_layout, (first_column < V) & m_moved_mask)
+                    partial_sum_ptrs = (
+                        partial_sum_ptr + v_tile_2 * partial_sum_stride_0 + m_moved * partial_sum_stride_1
+                    )
+                    partial_sum_mask = (first_column < V) & m_moved_mask
+                    tl.store(
+                        partial_sum_ptrs,
+                        gl.convert_layout(
+                            total,
+                            hopper.reduced_layout(
+                                PIECE_HEIGHTS[subtile % PARTS], PIECE_WIDTHS[subtile % PARTS], SWAP, True, False
+                            )
+                        ),
+                        partial_sum_mask
+                    )
+                    if HAS_PARTIAL_SUM_2:
+                        partial_sum_2_ptrs = (
+                            partial_sum_2_ptr + v_tile_2 * partial_sum_2_stride_0 + m_moved * partial_sum_2_stride_1
+                        )
+                        partial_sum_2_mask = (first_column < V) & m_moved_mask
+                        tl.store(
+                            partial_sum_2_ptrs,
+                            gl.convert_layout(
+                                total_2,
+                                hopper.reduced_layout(
+                                    PIECE_HEIGHTS[subtile % PARTS], PIECE_WIDTHS[subtile % PARTS], SWAP, True, False
+                                )
+                            ),
+                            partial_sum_2_mask
+                        )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_K)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+KERNEL = runtime.Kernel(linear_cross_entropy, DESCRIPTION, digest="9ace876b15f9")

@@ -494,6 +494,279 @@ def linear_cross_entropy_backward_product_merge_3(
         tl.store(dw_ptr + v * dw_stride_0 + k * dw_stride_1, total.to(T), v_mask & k_mask)
 
 
+@gluon.jit(do_not_specialize=["ignore", "splits", "v_tiles", "k_tiles", "M", "V"])
+def linear_cross_entropy_backward_hopper(
+    x_ptr, label_ptr, dw_ptr, t3_ptr, partial_ptr,
+    ignore: tl.int64,
+    x_stride_0, x_stride_1, label_stride_0, dw_stride_0, dw_stride_1, t3_stride_0, t3_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    K, splits, v_tiles, k_tiles, M, V,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_V: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, PINGPONG: tl.constexpr,
+    OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    EVEN_M: tl.constexpr, ALIGN: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr, HAS_DW: tl.constexpr,
+    dw_desc, dw_rest_desc,
+):
+    """One warp group loads, and two multiply. Writes dw."""
+    t3_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_M, True)
+    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_M, True)
+    ring = hopper.make_operand_ring(t3_tiles + x_tiles, False, True, 1 if PINGPONG else 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                linear_cross_entropy_backward_hopper_producer,
+                (
+                    ring, t3_tiles, x_tiles, x_ptr, label_ptr, t3_ptr, ignore, x_stride_0, x_stride_1, label_stride_0,
+                    t3_stride_0, t3_stride_1, K, splits, v_tiles, k_tiles, M, V, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K,
+                    BLOCK_M, T, EVEN_M, ALIGN
+                )
+            ),
+            (
+                linear_cross_entropy_backward_hopper_consumer,
+                (
+                    0, ring, x_tiles, t3_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
+                    partial_stride_2, partial_stride_3, K, splits, v_tiles, k_tiles, M, V, PINGPONG, SWAP, MAIN_PIECE,
+                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K, BLOCK_M, STACKED, MAIN, REST, UNROLL,
+                    PIECES, ALIGN, EVEN_K, T, HAS_DW, dw_desc, dw_rest_desc
+                )
+            ),
+            (
+                linear_cross_entropy_backward_hopper_consumer,
+                (
+                    1, ring, x_tiles, t3_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
+                    partial_stride_2, partial_stride_3, K, splits, v_tiles, k_tiles, M, V, PINGPONG, SWAP, MAIN_PIECE,
+                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K, BLOCK_M, STACKED, MAIN, REST, UNROLL,
+                    PIECES, ALIGN, EVEN_K, T, HAS_DW, dw_desc, dw_rest_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def linear_cross_entropy_backward_hopper_producer(
+    ring, t3_tiles, x_tiles,
+    x_ptr, label_ptr, t3_ptr,
+    ignore,
+    x_stride_0, x_stride_1, label_stride_0, t3_stride_0, t3_stride_1,
+    K, splits, v_tiles, k_tiles, M, V,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, T: tl.constexpr, EVEN_M: tl.constexpr, ALIGN: tl.constexpr,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * v_tiles * k_tiles, tl.num_programs(0)):
+        batch, v_tile, k_tile = kl.grouped_order(tile, v_tiles, k_tiles, GROUP)
+        split = batch % parts
+        v_start = v_tile * BLOCK_V
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
+        v = v_start + hopper.lanes(BLOCK_V, 1, hopper.vector_layout(BLOCK_V, T), INT)
+        v_mask = v < kl.multiple_of(V, ALIGN)
+        k_across = k_start + hopper.lanes(BLOCK_K, 1, hopper.vector_layout(BLOCK_K, T), INT)
+        k_across_mask = k_across < kl.multiple_of(K, ALIGN)
+        for k_tile in range(k_first, k_end, BLOCK_M):
+            hopper.wait_free(ring, step)
+            m = k_tile + hopper.lanes(BLOCK_M, 0, hopper.vector_layout(BLOCK_V, T), INT)
+            m_mask = (m < M) | EVEN_M
+
+            # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+            t3_ptrs = t3_ptr + kl.multiple_of(m * t3_stride_0, ALIGN) + v * t3_stride_1
+            label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
+            t3_mask = v_mask & m_mask & (label != ignore)
+            hopper.gather(hopper.in_slot(ring, step, t3_tiles), t3_ptrs, t3_mask)
+            m_across = k_tile + hopper.lanes(BLOCK_M, 0, hopper.vector_layout(BLOCK_K, T), INT)
+            m_across_mask = (m_across < M) | EVEN_M
+            x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m_across, x_stride_0), ALIGN) + k_across * x_stride_1
+            label = tl.load(label_ptr + kl.unfold(m_across, label_stride_0), m_across_mask, other=0)
+            x_mask = k_across_mask & m_across_mask & (label != ignore)
+            hopper.gather(hopper.in_slot(ring, step, x_tiles), x_ptrs, x_mask)
+            hopper.commit_gathers(ring, step)
+            step += 1
+
+
+@gluon.jit
+def linear_cross_entropy_backward_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, x_tiles, t3_tiles,
+    dw_ptr, partial_ptr,
+    dw_stride_0, dw_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
+    K, splits, v_tiles, k_tiles, M, V,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr,
+    PIECES: tl.constexpr, ALIGN: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr, HAS_DW: tl.constexpr,
+    dw_desc, dw_rest_desc,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    dw_staging = hopper.allocate_staging((dw_desc, dw_rest_desc)[:PARTS]) if dw_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * v_tiles * k_tiles, tl.num_programs(0)):
+        batch, v_tile, k_tile = kl.grouped_order(tile, v_tiles, k_tiles, GROUP)
+        split = batch % parts
+        v_start = v_tile * BLOCK_V
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # dw[v, k] = sum(m if label[m] != ignore: t3 * x[m, k])
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                    hopper.wait_full(ring, step, False)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, False)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(ring, number, x_tiles, (HALF * STACKED + stack) * 64, True)
+                            else:
+                                a = hopper.first_operand(ring, number, t3_tiles, (HALF * STACKED + stack) * 64, True)
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, t3_tiles, True)
+                            else:
+                                b = hopper.second_operands(ring, number, x_tiles, True)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            v_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        v_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        v_out_mask = v_out < kl.multiple_of(V, ALIGN)
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = (k_out < kl.multiple_of(K, ALIGN)) | EVEN_K
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + v_out * partial_stride_2 + k_out * partial_stride_3
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            v_out_mask & k_out_mask
+                        )
+                    else:
+                        first_row = (
+                            v_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        v_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        k_moved = first_column + k_moved
+                        v_moved_mask = v_moved < kl.multiple_of(V, ALIGN)
+                        k_moved_mask = (k_moved < kl.multiple_of(K, ALIGN)) | EVEN_K
+
+                        # dw[v, k] = sum(m if label[m] != ignore: t3 * x[m, k])
+                        if dw_desc is not None:
+                            hopper.tma_store(
+                                (dw_desc, dw_rest_desc)[subtile % PARTS], (first_row, first_column), total.to(T),
+                                dw_staging[subtile % PARTS]
+                            )
+                        elif HAS_DW:
+                            # dw[v, k] = sum(m if label[m] != ignore: t3 * x[m, k])
+                            dw_ptrs = dw_ptr + v_moved * dw_stride_0 + k_moved * dw_stride_1
+                            dw_mask = v_moved_mask & k_moved_mask
+                            tl.store(
+                                dw_ptrs,
+                                gl.convert_layout(total.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                dw_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_M)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["v_tiles", "k_tiles", "V", "splits"])
+def linear_cross_entropy_backward_hopper_merge(
+    dw_ptr, partial_ptr,
+    dw_stride_0, dw_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    K, v_tiles, k_tiles, V, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr, HAS_DW: tl.constexpr,
+    T: tl.constexpr,
+):
+    """Merges the partial results. Writes dw."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, v_tile, k_tile = kl.grouped_order(pid, v_tiles, k_tiles, 1)
+    v_start = v_tile * BLOCK_V
+    k_start = k_tile * BLOCK_K
+    v = v_start + tl.arange(0, BLOCK_V).to(INT)[:, None]
+    v_mask = v < V
+    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = k < K
+    partial_ptrs = partial_ptr + v * partial_stride_2 + k * partial_stride_3
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, v_mask & k_mask, splits, tl.float32)
+    if HAS_DW:
+        # dw[v, k] = sum(m if label[m] != ignore: t3 * x[m, k])
+        tl.store(dw_ptr + v * dw_stride_0 + k * dw_stride_1, total.to(T), v_mask & k_mask)
+
+
 @triton.jit(do_not_specialize=["M"])
 def linear_cross_entropy_backward_t3_product_align(
     x_ptr, x_aligned_ptr,
@@ -565,7 +838,7 @@ def linear_cross_entropy_backward_t3_product(
     ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr, X_TRANSPOSED: tl.constexpr,
     W_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
     HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr, T: tl.constexpr,
-    x_desc, w_desc,
+    x_desc, w_desc, t3_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes t3."""
     pid = tl.program_id(0).to(INT)
@@ -578,98 +851,95 @@ def linear_cross_entropy_backward_t3_product(
         split = batch % parts
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         v_start = (first_v_tile + v_tile) * BLOCK_V
-        m_lanes = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_lanes_mask = m_lanes < M
+        m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_mask = m < M
+        v = v_start + tl.arange(0, BLOCK_V).to(INT)[:, None]
+        v_mask = (v < V) | EVEN_V
+
+        # let product = sum(k: x[m, k] * w[v, k])
+        acc = tl.zeros((BLOCK_V, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
 
         # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
-        label_2 = tl.load(label_ptr + kl.unfold(m_lanes, label_stride_0), m_lanes_mask, other=0)
-
-        # A tile with nothing to store loads no operand.
-        if kl.any(m_lanes_mask & (label_2 != ignore)):
-            m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
-            m_mask = m < M
-            v = v_start + tl.arange(0, BLOCK_V).to(INT)[:, None]
-            v_mask = (v < V) | EVEN_V
-
-            # let product = sum(k: x[m, k] * w[v, k])
-            acc = tl.zeros((BLOCK_V, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
-            k_first, k_end = kl.split_k_range(0, kl.multiple_of(K, ALIGN), split, splits, BLOCK_K, SPLIT)
-            if k_first < k_end:
-                for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
-                    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
-                    k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
-                    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + k * x_stride_1
-                    if x_desc is not None:
-                        x = kl.tma_load(x_desc, (m_start, k_start), X_TRANSPOSED)
-                    else:
-                        x = tl.load(x_ptrs, m_mask & k_mask, other=0.0)
-                    w_ptrs = w_ptr + kl.multiple_of(v * w_stride_0, ALIGN) + k * w_stride_1
-                    if w_desc is not None:
-                        w = kl.tma_load(w_desc, (v_start, k_start), W_TRANSPOSED)
-                    else:
-                        w = tl.load(w_ptrs, v_mask & k_mask, other=0.0)
-                    if SWAP:
-                        acc = tl.dot(w, x.T, acc, input_precision=PRECISION)
-                    else:
-                        acc = tl.dot(x, w.T, acc, input_precision=PRECISION)
-            if SWAP:
-                acc = acc.T
-            if SPLIT:
+        label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
+        value_term = tl.where(kl.any(m_mask & (label != ignore)), kl.multiple_of(K, ALIGN), 0)
+        k_first, k_end = kl.split_k_range(0, value_term, split, splits, BLOCK_K, SPLIT)
+        if k_first < k_end:
+            for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
+                k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+                k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+                x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + k * x_stride_1
+                if x_desc is not None:
+                    x = kl.tma_load(x_desc, (m_start, k_start), X_TRANSPOSED)
+                else:
+                    x = tl.load(x_ptrs, m_mask & k_mask, other=0.0)
+                w_ptrs = w_ptr + kl.multiple_of(v * w_stride_0, ALIGN) + k * w_stride_1
+                if w_desc is not None:
+                    w = kl.tma_load(w_desc, (v_start, k_start), W_TRANSPOSED)
+                else:
+                    w = tl.load(w_ptrs, v_mask & k_mask, other=0.0)
+                if SWAP:
+                    acc = tl.dot(w, x.T, acc, input_precision=PRECISION)
+                else:
+                    acc = tl.dot(x, w.T, acc, input_precision=PRECISION)
+        if SWAP:
+            acc = acc.T
+        if SPLIT:
+            m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+            m_out_mask = m_out < M
+            v_out = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
+            v_out_mask = (v_out < V) | EVEN_V
+            partial_ptrs = partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + v_out * partial_stride_3
+            tl.store(partial_ptrs, acc, m_out_mask & v_out_mask)
+        else:
+            for piece in tl.static_range(PIECES):
+                piece_start = v_start + piece * (BLOCK_V // PIECES)
                 m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
                 m_out_mask = m_out < M
-                v_out = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
+                v_out = piece_start + tl.arange(0, BLOCK_V // PIECES).to(INT)[None, :]
                 v_out_mask = (v_out < V) | EVEN_V
-                partial_ptrs = (
-                    partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + v_out * partial_stride_3
-                )
-                tl.store(partial_ptrs, acc, m_out_mask & v_out_mask)
-            else:
-                for piece in tl.static_range(PIECES):
-                    piece_start = v_start + piece * (BLOCK_V // PIECES)
-                    m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
-                    m_out_mask = m_out < M
-                    v_out = piece_start + tl.arange(0, BLOCK_V // PIECES).to(INT)[None, :]
-                    v_out_mask = (v_out < V) | EVEN_V
-                    product = kl.subtile(acc, piece, PIECES)
 
-                    # let t = tanh(product / softcap)
-                    t = libdevice.tanh(product / softcap)
+                # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+                label = tl.load(label_ptr + kl.unfold(m_out, label_stride_0), m_out_mask, other=0)
+                product = kl.subtile(acc, piece, PIECES)
 
-                    # let z = softcap * t ?? product
-                    z = softcap * t if HAS_SOFTCAP else product
+                # let t = tanh(product / softcap)
+                t = libdevice.tanh(product / softcap)
 
-                    # let shift = 0.0 if saved_lse[m] == -inf else saved_lse[m]
-                    saved_lse = tl.load(saved_lse_ptr + m_out * saved_lse_stride_0, m_out_mask)
-                    shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+                # let z = softcap * t ?? product
+                z = softcap * t if HAS_SOFTCAP else product
 
-                    # let p = exp(z - shift)
-                    p = tl.exp(z - shift)
+                # let shift = 0.0 if saved_lse[m] == -inf else saved_lse[m]
+                saved_lse = tl.load(saved_lse_ptr + m_out * saved_lse_stride_0, m_out_mask)
+                shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
 
-                    # let dlse = dloss[m] + (dloss[m] * z_loss * (2.0 * saved_lse[m]) ?? 0.0)
-                    dloss = tl.load(dloss_ptr + kl.unfold(m_out, dloss_stride_0), m_out_mask)
-                    dlse = dloss + dloss * z_loss * (2.0 * saved_lse) if HAS_Z_LOSS else dloss
+                # let p = exp(z - shift)
+                p = tl.exp(z - shift)
 
-                    # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
-                    label = tl.load(label_ptr + kl.unfold(m_out, label_stride_0), m_out_mask, other=0)
+                # let dlse = dloss[m] + (dloss[m] * z_loss * (2.0 * saved_lse[m]) ?? 0.0)
+                dloss = tl.load(dloss_ptr + kl.unfold(m_out, dloss_stride_0), m_out_mask)
+                dlse = dloss + dloss * z_loss * (2.0 * saved_lse) if HAS_Z_LOSS else dloss
 
-                    # let t2 = (-(dloss[m] * (1.0 - smoothing)) if v == label[m] else 0.0) - dloss[m] * smoothing * (1.0
-                    # / V)
-                    t2 = tl.where(v_out == label, -(dloss * (1.0 - smoothing)), 0.0)
-                    t2 = t2 - dloss * smoothing * (1.0 / tl.cast(V, tl.float32))
+                # let t2 = (-(dloss[m] * (1.0 - smoothing)) if v == label[m] else 0.0) - dloss[m] * smoothing * (1.0 /
+                # V)
+                t2 = tl.where(v_out == label, -(dloss * (1.0 - smoothing)), 0.0)
+                t2 = t2 - dloss * smoothing * (1.0 / tl.cast(V, tl.float32))
 
-                    # let dz = p * dlse + (t2 ?? (-dloss[m] if v == label[m] else 0.0))
-                    dz = p * dlse + (t2 if HAS_SMOOTHING else tl.where(v_out == label, -dloss, 0.0))
+                # let dz = p * dlse + (t2 ?? (-dloss[m] if v == label[m] else 0.0))
+                dz = p * dlse + (t2 if HAS_SMOOTHING else tl.where(v_out == label, -dloss, 0.0))
 
-                    # let dproduct = dz * (1.0 - t * t) ?? dz
-                    dproduct = dz * (1.0 - t * t) if HAS_SOFTCAP else dz
-                    t3_ptrs = t3_ptr + m_out * t3_stride_0 + v_out * t3_stride_1
-                    tl.store(t3_ptrs, dproduct.to(T), m_out_mask & v_out_mask & (label != ignore))
+                # let dproduct = dz * (1.0 - t * t) ?? dz
+                dproduct = dz * (1.0 - t * t) if HAS_SOFTCAP else dz
+                t3 = tl.where(label != ignore, dproduct, 0.0)
+                if t3_desc is not None:
+                    kl.tma_store(t3_desc, (m_start, piece_start), t3.to(T))
+                else:
+                    tl.store(t3_ptr + m_out * t3_stride_0 + v_out * t3_stride_1, t3.to(T), m_out_mask & v_out_mask)
 
 
 @triton.jit(do_not_specialize=["ignore", "m_tiles", "v_tiles", "M", "splits"])
 def linear_cross_entropy_backward_t3_product_merge(
     dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_ptr,
-    softcap: tl.float32, z_loss: tl.float32, smoothing: tl.float32, ignore: tl.int64,
+    ignore: tl.int64, softcap: tl.float32, z_loss: tl.float32, smoothing: tl.float32,
     dloss_stride_0, saved_lse_stride_0, label_stride_0,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     t3_stride_0, t3_stride_1,
@@ -687,6 +957,9 @@ def linear_cross_entropy_backward_t3_product_merge(
     m_mask = m < M
     v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
     v_mask = v < V
+
+    # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+    label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
     partial_ptrs = partial_ptr + m * partial_stride_2 + v * partial_stride_3
     product = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & v_mask, splits, tl.float32)
 
@@ -707,8 +980,381 @@ def linear_cross_entropy_backward_t3_product_merge(
     dloss = tl.load(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask)
     dlse = dloss + dloss * z_loss * (2.0 * saved_lse) if HAS_Z_LOSS else dloss
 
+    # let t2 = (-(dloss[m] * (1.0 - smoothing)) if v == label[m] else 0.0) - dloss[m] * smoothing * (1.0 / V)
+    t2 = tl.where(v == label, -(dloss * (1.0 - smoothing)), 0.0)
+    t2 = t2 - dloss * smoothing * (1.0 / tl.cast(V, tl.float32))
+
+    # let dz = p * dlse + (t2 ?? (-dloss[m] if v == label[m] else 0.0))
+    dz = p * dlse + (t2 if HAS_SMOOTHING else tl.where(v == label, -dloss, 0.0))
+
+    # let dproduct = dz * (1.0 - t * t) ?? dz
+    dproduct = dz * (1.0 - t * t) if HAS_SOFTCAP else dz
+    t3 = tl.where(label != ignore, dproduct, 0.0)
+    tl.store(t3_ptr + m * t3_stride_0 + v * t3_stride_1, t3.to(T), m_mask & v_mask)
+
+
+@gluon.jit(do_not_specialize=["ignore", "splits", "m_tiles", "v_tiles", "M"])
+def linear_cross_entropy_backward_t3_hopper(
+    dloss_ptr, saved_lse_ptr, x_ptr, w_ptr, label_ptr, partial_ptr, t3_ptr,
+    ignore: tl.int64, softcap: tl.float32, z_loss: tl.float32, smoothing: tl.float32,
+    dloss_stride_0, saved_lse_stride_0, x_stride_0, x_stride_1, w_stride_0, w_stride_1, label_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    t3_stride_0, t3_stride_1,
+    V, K, splits, m_tiles, v_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr, BLOCK_V: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    M_LANES: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    PIECES: tl.constexpr, UNROLL: tl.constexpr, EVEN_V: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
+    HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr,
+    x_desc, x_rest_desc, w_desc, w_rest_desc, t3_desc, t3_rest_desc,
+):
+    """One warp group loads, and two multiply. Writes t3."""
+    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_K, X_TRANSPOSED)
+    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_V,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_K, W_TRANSPOSED)
+    ring = hopper.make_operand_ring(x_tiles + w_tiles, True, False, 1 if PINGPONG else 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                linear_cross_entropy_backward_t3_hopper_producer,
+                (
+                    ring, label_ptr, ignore, label_stride_0, V, K, splits, m_tiles, v_tiles, M, INT, SPLIT, GROUP,
+                    BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V, M_LANES, BLOCK_K, SWAP, PARTS, MAIN, REST, X_TRANSPOSED,
+                    W_TRANSPOSED, x_desc, x_rest_desc, w_desc, w_rest_desc
+                )
+            ),
+            (
+                linear_cross_entropy_backward_t3_hopper_consumer,
+                (
+                    0, ring, w_tiles, x_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_ptr, ignore,
+                    softcap, z_loss, smoothing, dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1,
+                    partial_stride_2, partial_stride_3, t3_stride_0, t3_stride_1, V, K, splits, m_tiles, v_tiles, M,
+                    PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT,
+                    BLOCK_V, M_LANES, BLOCK_K, STACKED, PIECES, MAIN, REST, UNROLL, W_TRANSPOSED, X_TRANSPOSED, EVEN_V,
+                    HAS_SOFTCAP, HAS_Z_LOSS, HAS_SMOOTHING, T, t3_desc, t3_rest_desc
+                )
+            ),
+            (
+                linear_cross_entropy_backward_t3_hopper_consumer,
+                (
+                    1, ring, w_tiles, x_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_ptr, ignore,
+                    softcap, z_loss, smoothing, dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1,
+                    partial_stride_2, partial_stride_3, t3_stride_0, t3_stride_1, V, K, splits, m_tiles, v_tiles, M,
+                    PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT,
+                    BLOCK_V, M_LANES, BLOCK_K, STACKED, PIECES, MAIN, REST, UNROLL, W_TRANSPOSED, X_TRANSPOSED, EVEN_V,
+                    HAS_SOFTCAP, HAS_Z_LOSS, HAS_SMOOTHING, T, t3_desc, t3_rest_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def linear_cross_entropy_backward_t3_hopper_producer(
+    ring,
+    label_ptr,
+    ignore,
+    label_stride_0,
+    V, K, splits, m_tiles, v_tiles, M,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_V: tl.constexpr, M_LANES: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr,
+    PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    x_desc, x_rest_desc, w_desc, w_rest_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * v_tiles, tl.num_programs(0)):
+        batch, m_tile, v_tile = kl.grouped_order(tile, m_tiles, v_tiles, GROUP)
+        split = batch % parts
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        v_start = tl.maximum(tl.minimum(v_tile * BLOCK_V, V - BLOCK_V), 0) if BACKS_LEFT else v_tile * BLOCK_V
+        m_lanes = m_start + hopper.lanes(M_LANES, 0, hopper.vector_layout(16, INT), INT)
+        m_lanes_mask = m_lanes < M
+
+        # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+        label = tl.load(label_ptr + kl.unfold(m_lanes, label_stride_0), m_lanes_mask, other=0)
+        value_term = tl.where(kl.any(m_lanes_mask & (label != ignore)), K, 0)
+        k_first, k_end = kl.split_k_range(0, value_term, split, splits, BLOCK_K, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_K):
+            x_at = hopper.part_coordinates(
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+            )
+            w_at = hopper.part_coordinates(
+                (), v_start, k_tile, (BLOCK_V,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+            )
+            hopper.tma_load(
+                ring, step,
+                (x_desc, x_rest_desc)[:1 if not SWAP else PARTS] + (w_desc, w_rest_desc)[:1 if SWAP else PARTS],
+                x_at + w_at
+            )
+            step += 1
+
+
+@gluon.jit
+def linear_cross_entropy_backward_t3_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, w_tiles, x_tiles,
+    dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_ptr,
+    ignore, softcap, z_loss, smoothing,
+    dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    t3_stride_0, t3_stride_1,
+    V, K, splits, m_tiles, v_tiles, M,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_V: tl.constexpr, M_LANES: tl.constexpr, BLOCK_K: tl.constexpr,
+    STACKED: tl.constexpr, PIECES: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, EVEN_V: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
+    HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr, T: tl.constexpr,
+    t3_desc, t3_rest_desc,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    t3_staging = hopper.allocate_staging((t3_desc, t3_rest_desc)[:PARTS]) if t3_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * v_tiles, tl.num_programs(0)):
+        batch, m_tile, v_tile = kl.grouped_order(tile, m_tiles, v_tiles, GROUP)
+        split = batch % parts
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        v_start = tl.maximum(tl.minimum(v_tile * BLOCK_V, V - BLOCK_V), 0) if BACKS_LEFT else v_tile * BLOCK_V
+        m_lanes = m_start + hopper.lanes(M_LANES, 0, hopper.vector_layout(16, INT), INT)
+        m_lanes_mask = m_lanes < M
+
+        # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+        label = tl.load(label_ptr + kl.unfold(m_lanes, label_stride_0), m_lanes_mask, other=0)
+        value_term = tl.where(kl.any(m_lanes_mask & (label != ignore)), K, 0)
+        k_first, k_end = kl.split_k_range(0, value_term, split, splits, BLOCK_K, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            vectors_ahead = ()
+            for ahead in tl.static_range(STACKED * PARTS * PIECES):
+                first_row = (
+                    m_start
+                    + (
+                        ahead // PIECES % PARTS * MAIN + ahead % PIECES * MAIN_PIECE if SWAP
+                        else (HALF * STACKED + ahead // PIECES // PARTS) * 64
+                    )
+                )
+                m_ahead = gl.arange(0, PIECE_HEIGHTS[ahead // PIECES % PARTS], hopper.FLAT_LAYOUT)
+                m_ahead = first_row + m_ahead.to(INT)
+                m_ahead_mask = m_ahead < M
+                label_2 = tl.load(label_ptr + kl.unfold(m_ahead, label_stride_0), m_ahead_mask)
+                saved_lse = tl.load(saved_lse_ptr + m_ahead * saved_lse_stride_0, m_ahead_mask)
+                dloss = tl.load(dloss_ptr + kl.unfold(m_ahead, dloss_stride_0), m_ahead_mask)
+                vectors_ahead += (label_2, saved_lse, dloss)
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # let product = sum(k: x[m, k] * w[v, k])
+            product_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                for k_tile in range(first, end, COUNT * BLOCK_K):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
+                            product_acc = hopper.multiply_into(product_acc, stack, a, b, SWAP, stack + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                product_acc = hopper.finished(product_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            m_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        m_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        m_out_mask = m_out < M
+                        first_column = (
+                            v_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        v_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        v_out = first_column + v_out
+                        v_out_mask = (v_out < V) | EVEN_V
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + v_out * partial_stride_3
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                product_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE,
+                                SWAP
+                            ),
+                            m_out_mask & v_out_mask
+                        )
+                    else:
+                        first_row = (
+                            m_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            v_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        label_2 = hopper.spread(
+                            vectors_ahead[(subtile * PIECES + piece) * 3], 0, PIECE_LAYOUTS[subtile % PARTS]
+                        )
+                        product = hopper.piece_of(
+                            product_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+
+                        # let t = tanh(product / softcap)
+                        t = libdevice.tanh(product / softcap)
+
+                        # let z = softcap * t ?? product
+                        z = softcap * t if HAS_SOFTCAP else product
+                        saved_lse = hopper.spread(
+                            vectors_ahead[(subtile * PIECES + piece) * 3 + 1], 0, PIECE_LAYOUTS[subtile % PARTS]
+                        )
+
+                        # let shift = 0.0 if saved_lse[m] == -inf else saved_lse[m]
+                        shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+
+                        # let p = exp(z - shift)
+                        p = tl.exp(z - shift)
+                        dloss = hopper.spread(
+                            vectors_ahead[(subtile * PIECES + piece) * 3 + 2], 0, PIECE_LAYOUTS[subtile % PARTS]
+                        )
+
+                        # let dlse = dloss[m] + (dloss[m] * z_loss * (2.0 * saved_lse[m]) ?? 0.0)
+                        dlse = dloss + dloss * z_loss * (2.0 * saved_lse) if HAS_Z_LOSS else dloss
+                        v_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        v_out = first_column + v_out
+
+                        # let t2 = (-(dloss[m] * (1.0 - smoothing)) if v == label[m] else 0.0) - dloss[m] * smoothing *
+                        # (1.0 / V)
+                        t2 = tl.where(v_out == label_2, -(dloss * (1.0 - smoothing)), 0.0)
+                        t2 = t2 - dloss * smoothing * (1.0 / tl.cast(V, tl.float32))
+
+                        # let dz = p * dlse + (t2 ?? (-dloss[m] if v == label[m] else 0.0))
+                        dz = p * dlse + (t2 if HAS_SMOOTHING else tl.where(v_out == label_2, -dloss, 0.0))
+
+                        # let dproduct = dz * (1.0 - t * t) ?? dz
+                        dproduct = dz * (1.0 - t * t) if HAS_SOFTCAP else dz
+                        t3 = tl.where(label_2 != ignore, dproduct, 0.0)
+                        m_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        v_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        v_moved = first_column + v_moved
+                        m_moved_mask = m_moved < M
+                        v_moved_mask = (v_moved < V) | EVEN_V
+                        if t3_desc is not None:
+                            hopper.tma_store(
+                                (t3_desc, t3_rest_desc)[subtile % PARTS], (first_row, first_column), t3.to(T),
+                                t3_staging[subtile % PARTS]
+                            )
+                        else:
+                            t3_ptrs = t3_ptr + m_moved * t3_stride_0 + v_moved * t3_stride_1
+                            t3_mask = m_moved_mask & v_moved_mask
+                            tl.store(
+                                t3_ptrs,
+                                gl.convert_layout(t3.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                t3_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_K)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["ignore", "m_tiles", "v_tiles", "M", "splits"])
+def linear_cross_entropy_backward_t3_hopper_merge(
+    dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_ptr,
+    ignore: tl.int64, softcap: tl.float32, z_loss: tl.float32, smoothing: tl.float32,
+    dloss_stride_0, saved_lse_stride_0, label_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    t3_stride_0, t3_stride_1,
+    V, m_tiles, v_tiles, M, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
+    HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes t3."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, v_tile = kl.grouped_order(pid, m_tiles, v_tiles, 1)
+    m_start = m_tile * BLOCK_M
+    v_start = v_tile * BLOCK_V
+    m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
+    v_mask = v < V
+
     # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
     label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
+    partial_ptrs = partial_ptr + m * partial_stride_2 + v * partial_stride_3
+    product = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & v_mask, splits, tl.float32)
+
+    # let t = tanh(product / softcap)
+    t = libdevice.tanh(product / softcap)
+
+    # let z = softcap * t ?? product
+    z = softcap * t if HAS_SOFTCAP else product
+
+    # let shift = 0.0 if saved_lse[m] == -inf else saved_lse[m]
+    saved_lse = tl.load(saved_lse_ptr + m * saved_lse_stride_0, m_mask)
+    shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+
+    # let p = exp(z - shift)
+    p = tl.exp(z - shift)
+
+    # let dlse = dloss[m] + (dloss[m] * z_loss * (2.0 * saved_lse[m]) ?? 0.0)
+    dloss = tl.load(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask)
+    dlse = dloss + dloss * z_loss * (2.0 * saved_lse) if HAS_Z_LOSS else dloss
 
     # let t2 = (-(dloss[m] * (1.0 - smoothing)) if v == label[m] else 0.0) - dloss[m] * smoothing * (1.0 / V)
     t2 = tl.where(v == label, -(dloss * (1.0 - smoothing)), 0.0)
@@ -719,8 +1365,67 @@ def linear_cross_entropy_backward_t3_product_merge(
 
     # let dproduct = dz * (1.0 - t * t) ?? dz
     dproduct = dz * (1.0 - t * t) if HAS_SOFTCAP else dz
-    t3_ptrs = t3_ptr + m * t3_stride_0 + v * t3_stride_1
-    tl.store(t3_ptrs, dproduct.to(T), m_mask & v_mask & (label != ignore))
+    t3 = tl.where(label != ignore, dproduct, 0.0)
+    tl.store(t3_ptr + m * t3_stride_0 + v * t3_stride_1, t3.to(T), m_mask & v_mask)
+
+
+@triton.jit(do_not_specialize=["ignore", "M"])
+def linear_cross_entropy_backward_x_masked_tiled(
+    x_ptr, label_ptr, x_masked_ptr,
+    ignore: tl.int64,
+    x_stride_0, x_stride_1, label_stride_0, x_masked_stride_0, x_masked_stride_1,
+    k_tiles, K, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_K: tl.constexpr, PEEL: tl.constexpr, HAS_X_MASKED: tl.constexpr, ROW_ALIGN: tl.constexpr, T: tl.constexpr,
+    ROW_ALIGN_2: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Each program computes one tile. Writes x_masked."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // k_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    pid_k = pid % k_tiles
+    kl.pdl_wait(OVERLAP)
+
+    # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+    label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(m_mask & (label != ignore)):
+        k_lanes = tl.arange(0, BLOCK_K).to(INT)[None, :]
+        k = pid_k * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, :]
+        k_test = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+        m_unfold = kl.unfold(m, x_stride_0)
+        k_shift = m_unfold % PEEL
+        _, k_tile = kl.peel(k_test, pid_k * BLOCK_K, k_lanes, k_shift, kl.multiple_of(K, ALIGN), PEEL)
+        if HAS_X_MASKED:
+            x_masked_offset = m * x_masked_stride_0
+            x_masked_offset_2 = pid_k * BLOCK_K * x_masked_stride_1
+            x_masked_offset_3 = k_lanes * x_masked_stride_1
+            x_masked_ptrs = (
+                x_masked_ptr + (kl.multiple_of(x_masked_offset, ROW_ALIGN) + x_masked_offset_2) + x_masked_offset_3
+            )
+            kl.store_row(x_masked_ptrs, tl.cast(0.0, tl.float32).to(T), m_mask, k_tile, "")
+        return
+    m_unfold = kl.unfold(m, x_stride_0)
+    k_lanes = tl.arange(0, BLOCK_K).to(INT)[None, :]
+    x_ptrs = x_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN_2) + pid_k * BLOCK_K * x_stride_1) + k_lanes * x_stride_1
+    k = pid_k * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_test = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+    k_shift = m_unfold % PEEL
+    _, k_tile = kl.peel(k_test, pid_k * BLOCK_K, k_lanes, k_shift, kl.multiple_of(K, ALIGN), PEEL)
+
+    # let product = sum(k: x[m, k] * w[v, k])
+    x = kl.load_row(x_ptrs, m_mask, k_tile, EVICT).to(tl.float32)
+    if HAS_X_MASKED:
+        x_masked_offset = m * x_masked_stride_0
+        x_masked_offset_2 = pid_k * BLOCK_K * x_masked_stride_1
+        x_masked_offset_3 = k_lanes * x_masked_stride_1
+        x_masked_ptrs = (
+            x_masked_ptr + (kl.multiple_of(x_masked_offset, ROW_ALIGN_2) + x_masked_offset_2) + x_masked_offset_3
+        )
+        x_masked_out = tl.where(label != ignore, x, 0.0).to(T)
+        kl.store_row(x_masked_ptrs, x_masked_out, m_mask, k_tile, "")
 
 
 @triton.jit(do_not_specialize=["ignore", "splits", "m_tiles", "k_tiles", "M", "first_k_tile"])
@@ -737,7 +1442,8 @@ def linear_cross_entropy_backward_staged_matmuls_product(
     T: tl.constexpr, HAS_DX: tl.constexpr,
     t3_desc, w_desc, dx_desc,
 ):
-    """With t3 in scratch from earlier launches, each program multiplies tiles on the tensor cores. Writes dx."""
+    """With t3 and x_masked in scratch from earlier launches, each program multiplies tiles on the tensor cores. Writes
+    dx."""
     pid = tl.program_id(0).to(INT)
     kl.pdl_wait(OVERLAP)
     parts = splits if SPLIT else 1
@@ -839,20 +1545,22 @@ def linear_cross_entropy_backward_staged_matmuls_product_merge(
         tl.store(dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1, dx.to(T), m_mask & k_mask)
 
 
-@triton.jit(do_not_specialize=["ignore", "splits", "v_tiles", "k_tiles", "first_k_tile", "M"])
+@triton.jit(do_not_specialize=["splits", "v_tiles", "k_tiles", "first_k_tile", "M"])
 def linear_cross_entropy_backward_staged_matmuls_product_2(
-    x_ptr, label_ptr, dw_ptr, t3_ptr, partial_ptr,
-    ignore: tl.int64,
-    x_stride_0, x_stride_1, label_stride_0, dw_stride_0, dw_stride_1, t3_stride_0, t3_stride_1,
+    dw_ptr, t3_ptr, x_masked_ptr, partial_ptr,
+    dw_stride_0, dw_stride_1, t3_stride_0, t3_stride_1, x_masked_stride_0, x_masked_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     V, K, splits, v_tiles, k_tiles, first_k_tile, M,
     INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
-    GROUP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
-    EVEN_K: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, want_dw: tl.constexpr, STAGES: tl.constexpr,
-    EVEN_M: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr, HAS_DW: tl.constexpr,
-    dw_desc,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr,
+    EVEN_V: tl.constexpr, EVEN_K: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, want_dw: tl.constexpr,
+    STAGES: tl.constexpr, EVEN_M: tl.constexpr, T3_TRANSPOSED: tl.constexpr, HAS_X_MASKED: tl.constexpr,
+    X_MASKED_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr,
+    HAS_DW: tl.constexpr,
+    t3_desc, x_masked_desc, dw_desc,
 ):
-    """With t3 in scratch from earlier launches, each program multiplies tiles on the tensor cores. Writes dw."""
+    """With t3 and x_masked in scratch from earlier launches, each program multiplies tiles on the tensor cores. Writes
+    dw."""
     pid = tl.program_id(0).to(INT)
     kl.pdl_wait(OVERLAP)
     parts = splits if SPLIT else 1
@@ -861,7 +1569,10 @@ def linear_cross_entropy_backward_staged_matmuls_product_2(
         tile = pid + turn * tl.num_programs(0)
         batch, v_tile, k_tile = kl.grouped_order(tile, v_tiles, k_tiles, GROUP)
         split = batch % parts
-        v_start = v_tile * BLOCK_V
+        if BACKS_UP:
+            v_start = tl.maximum(tl.minimum(v_tile * BLOCK_V, kl.multiple_of(V, ALIGN) - BLOCK_V), 0)
+        else:
+            v_start = v_tile * BLOCK_V
         k_start = (first_k_tile + k_tile) * BLOCK_K
         v = v_start + tl.arange(0, BLOCK_V).to(INT)[:, None]
         v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
@@ -876,17 +1587,26 @@ def linear_cross_entropy_backward_staged_matmuls_product_2(
                 for m_start in tl.range(m_first, m_end, BLOCK_M, num_stages=STAGES):
                     m = m_start + tl.arange(0, BLOCK_M).to(INT)[None, :]
                     m_mask = (m < M) | EVEN_M
-
-                    # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
                     t3_ptrs = t3_ptr + kl.multiple_of(m * t3_stride_0, ALIGN) + v * t3_stride_1
-                    label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
-                    t3 = tl.load(t3_ptrs, v_mask & m_mask & (label != ignore), other=0.0)
-                    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + k * x_stride_1
-                    x = tl.load(x_ptrs, k_mask & m_mask & (label != ignore), other=0.0)
-                    if SWAP:
-                        acc = tl.dot(x, t3.T, acc, input_precision=PRECISION)
+                    if t3_desc is not None:
+                        t3 = kl.tma_load(t3_desc, (v_start, m_start), T3_TRANSPOSED)
                     else:
-                        acc = tl.dot(t3, x.T, acc, input_precision=PRECISION)
+                        t3 = tl.load(t3_ptrs, v_mask & m_mask, other=0.0)
+                    m_multiple_of = kl.multiple_of(m * x_masked_stride_0, ALIGN)
+                    if HAS_X_MASKED:
+                        x_masked = (
+                            kl.tma_load(x_masked_desc, (k_start, m_start), X_MASKED_TRANSPOSED)
+                            if x_masked_desc is not None
+                            else tl.load(
+                                x_masked_ptr + m_multiple_of + k * x_masked_stride_1, k_mask & m_mask, other=0.0
+                            )
+                        )
+                    else:
+                        x_masked = None
+                    if SWAP:
+                        acc = tl.dot(x_masked, t3.T, acc, input_precision=PRECISION)
+                    else:
+                        acc = tl.dot(t3, x_masked.T, acc, input_precision=PRECISION)
         if SWAP:
             acc = acc.T
         if SPLIT:
@@ -940,6 +1660,282 @@ def linear_cross_entropy_backward_staged_matmuls_product_merge_2(
         tl.store(dw_ptr + v * dw_stride_0 + k * dw_stride_1, total.to(T), v_mask & k_mask)
 
 
+@gluon.jit(do_not_specialize=["splits", "v_tiles", "k_tiles", "M"])
+def linear_cross_entropy_backward_staged_matmuls_hopper(
+    dw_ptr, partial_ptr, t3_ptr, x_masked_ptr,
+    dw_stride_0, dw_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    t3_stride_0, t3_stride_1, x_masked_stride_0, x_masked_stride_1,
+    V, K, splits, v_tiles, k_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_V: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, T3_TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
+    X_MASKED_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_K: tl.constexpr, HAS_DW: tl.constexpr,
+    t3_desc, t3_rest_desc, x_masked_desc, x_masked_rest_desc, dw_desc, dw_rest_desc,
+):
+    """With t3 and x_masked in scratch from earlier launches, one warp group loads, and two multiply. Writes dw."""
+    t3_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_M, T3_TRANSPOSED
+    )
+    x_masked_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_M, X_MASKED_TRANSPOSED
+    )
+    ring = hopper.make_operand_ring(t3_tiles + x_masked_tiles, True, False, 1 if PINGPONG else 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                linear_cross_entropy_backward_staged_matmuls_hopper_producer,
+                (
+                    ring, V, K, splits, v_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K,
+                    BLOCK_M, SWAP, PARTS, MAIN, REST, T3_TRANSPOSED, X_MASKED_TRANSPOSED, t3_desc, t3_rest_desc,
+                    x_masked_desc, x_masked_rest_desc
+                )
+            ),
+            (
+                linear_cross_entropy_backward_staged_matmuls_hopper_consumer,
+                (
+                    0, ring, x_masked_tiles, t3_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
+                    partial_stride_2, partial_stride_3, V, K, splits, v_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE,
+                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED,
+                    MAIN, REST, UNROLL, X_MASKED_TRANSPOSED, T3_TRANSPOSED, PIECES, EVEN_K, T, HAS_DW, dw_desc,
+                    dw_rest_desc
+                )
+            ),
+            (
+                linear_cross_entropy_backward_staged_matmuls_hopper_consumer,
+                (
+                    1, ring, x_masked_tiles, t3_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
+                    partial_stride_2, partial_stride_3, V, K, splits, v_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE,
+                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED,
+                    MAIN, REST, UNROLL, X_MASKED_TRANSPOSED, T3_TRANSPOSED, PIECES, EVEN_K, T, HAS_DW, dw_desc,
+                    dw_rest_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def linear_cross_entropy_backward_staged_matmuls_hopper_producer(
+    ring,
+    V, K, splits, v_tiles, k_tiles, M,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, T3_TRANSPOSED: tl.constexpr, X_MASKED_TRANSPOSED: tl.constexpr,
+    t3_desc, t3_rest_desc, x_masked_desc, x_masked_rest_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * v_tiles * k_tiles, tl.num_programs(0)):
+        batch, v_tile, k_tile = kl.grouped_order(tile, v_tiles, k_tiles, GROUP)
+        split = batch % parts
+        v_start = tl.maximum(tl.minimum(v_tile * BLOCK_V, V - BLOCK_V), 0) if BACKS_UP else v_tile * BLOCK_V
+        k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_LEFT else k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_M):
+            t3_at = hopper.part_coordinates(
+                (), v_start, k_tile, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], T3_TRANSPOSED
+            )
+            x_masked_at = hopper.part_coordinates(
+                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], X_MASKED_TRANSPOSED
+            )
+            hopper.tma_load(
+                ring, step,
+                (t3_desc, t3_rest_desc)[:1 if not SWAP else PARTS]
+                + (x_masked_desc, x_masked_rest_desc)[:1 if SWAP else PARTS],
+                t3_at + x_masked_at
+            )
+            step += 1
+
+
+@gluon.jit
+def linear_cross_entropy_backward_staged_matmuls_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, x_masked_tiles, t3_tiles,
+    dw_ptr, partial_ptr,
+    dw_stride_0, dw_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
+    V, K, splits, v_tiles, k_tiles, M,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, UNROLL: tl.constexpr, X_MASKED_TRANSPOSED: tl.constexpr, T3_TRANSPOSED: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr, HAS_DW: tl.constexpr,
+    dw_desc, dw_rest_desc,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    dw_staging = hopper.allocate_staging((dw_desc, dw_rest_desc)[:PARTS]) if dw_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * v_tiles * k_tiles, tl.num_programs(0)):
+        batch, v_tile, k_tile = kl.grouped_order(tile, v_tiles, k_tiles, GROUP)
+        split = batch % parts
+        v_start = tl.maximum(tl.minimum(v_tile * BLOCK_V, V - BLOCK_V), 0) if BACKS_UP else v_tile * BLOCK_V
+        k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_LEFT else k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # dw[v, k] = sum(m if label[m] != ignore: t3 * x[m, k])
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, x_masked_tiles, (HALF * STACKED + stack) * 64, X_MASKED_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, t3_tiles, (HALF * STACKED + stack) * 64, T3_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, t3_tiles, T3_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, x_masked_tiles, X_MASKED_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            v_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        v_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        v_out_mask = v_out < V
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = (k_out < K) | EVEN_K
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + v_out * partial_stride_2 + k_out * partial_stride_3
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            v_out_mask & k_out_mask
+                        )
+                    else:
+                        first_row = (
+                            v_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        v_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        k_moved = first_column + k_moved
+                        v_moved_mask = v_moved < V
+                        k_moved_mask = (k_moved < K) | EVEN_K
+
+                        # dw[v, k] = sum(m if label[m] != ignore: t3 * x[m, k])
+                        if dw_desc is not None:
+                            hopper.tma_store(
+                                (dw_desc, dw_rest_desc)[subtile % PARTS], (first_row, first_column), total.to(T),
+                                dw_staging[subtile % PARTS]
+                            )
+                        elif HAS_DW:
+                            # dw[v, k] = sum(m if label[m] != ignore: t3 * x[m, k])
+                            dw_ptrs = dw_ptr + v_moved * dw_stride_0 + k_moved * dw_stride_1
+                            dw_mask = v_moved_mask & k_moved_mask
+                            tl.store(
+                                dw_ptrs,
+                                gl.convert_layout(total.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                dw_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_M)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["v_tiles", "k_tiles", "splits"])
+def linear_cross_entropy_backward_staged_matmuls_hopper_merge(
+    dw_ptr, partial_ptr,
+    dw_stride_0, dw_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    V, K, v_tiles, k_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr, HAS_DW: tl.constexpr,
+    T: tl.constexpr,
+):
+    """Merges the partial results. Writes dw."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, v_tile, k_tile = kl.grouped_order(pid, v_tiles, k_tiles, 1)
+    v_start = v_tile * BLOCK_V
+    k_start = k_tile * BLOCK_K
+    v = v_start + tl.arange(0, BLOCK_V).to(INT)[:, None]
+    v_mask = v < V
+    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = k < K
+    partial_ptrs = partial_ptr + v * partial_stride_2 + k * partial_stride_3
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, v_mask & k_mask, splits, tl.float32)
+    if HAS_DW:
+        # dw[v, k] = sum(m if label[m] != ignore: t3 * x[m, k])
+        tl.store(dw_ptr + v * dw_stride_0 + k * dw_stride_1, total.to(T), v_mask & k_mask)
+
+
 @triton.jit(do_not_specialize=["ignore", "splits", "m_tiles", "v_tiles", "m_slab_length", "first_v_tile"])
 def linear_cross_entropy_backward_t3_2_product(
     dloss_ptr, saved_lse_ptr, x_ptr, w_ptr, label_ptr, partial_ptr, t3_2_ptr,
@@ -947,13 +1943,13 @@ def linear_cross_entropy_backward_t3_2_product(
     dloss_stride_0, saved_lse_stride_0, x_stride_0, x_stride_1, w_stride_0, w_stride_1, label_stride_0,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     t3_2_stride_0, t3_2_stride_1,
-    m_slab_start, V, K, splits, m_tiles, v_tiles, m_slab_length, first_v_tile,
+    V, m_slab_start, K, splits, m_tiles, v_tiles, m_slab_length, first_v_tile,
     INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr, SWAP: tl.constexpr,
     ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr, X_TRANSPOSED: tl.constexpr,
     W_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
     HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr, T: tl.constexpr,
-    x_desc, w_desc,
+    x_desc, w_desc, t3_2_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes t3_2."""
     pid = tl.program_id(0).to(INT)
@@ -966,100 +1962,97 @@ def linear_cross_entropy_backward_t3_2_product(
         split = batch % parts
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, m_slab_length - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         v_start = (first_v_tile + v_tile) * BLOCK_V
-        m_lanes = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_lanes_mask = m_lanes < m_slab_length
+        m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_mask = m < m_slab_length
+        v = v_start + tl.arange(0, BLOCK_V).to(INT)[:, None]
+        v_mask = (v < V) | EVEN_V
+
+        # let product = sum(k: x[m, k] * w[v, k])
+        acc = tl.zeros((BLOCK_V, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
 
         # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
-        label_ptrs = label_ptr + kl.unfold(m_slab_start + m_lanes, label_stride_0)
-        label_2 = tl.load(label_ptrs, m_lanes_mask, other=0)
-
-        # A tile with nothing to store loads no operand.
-        if kl.any(m_lanes_mask & (label_2 != ignore)):
-            m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
-            m_mask = m < m_slab_length
-            v = v_start + tl.arange(0, BLOCK_V).to(INT)[:, None]
-            v_mask = (v < V) | EVEN_V
-
-            # let product = sum(k: x[m, k] * w[v, k])
-            acc = tl.zeros((BLOCK_V, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
-            k_first, k_end = kl.split_k_range(0, kl.multiple_of(K, ALIGN), split, splits, BLOCK_K, SPLIT)
-            if k_first < k_end:
-                for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
-                    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
-                    k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
-                    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m_slab_start + m, x_stride_0), ALIGN) + k * x_stride_1
-                    if x_desc is not None:
-                        x = kl.tma_load(x_desc, (m_start, k_start), X_TRANSPOSED)
-                    else:
-                        x = tl.load(x_ptrs, m_mask & k_mask, other=0.0)
-                    w_ptrs = w_ptr + kl.multiple_of(v * w_stride_0, ALIGN) + k * w_stride_1
-                    if w_desc is not None:
-                        w = kl.tma_load(w_desc, (v_start, k_start), W_TRANSPOSED)
-                    else:
-                        w = tl.load(w_ptrs, v_mask & k_mask, other=0.0)
-                    if SWAP:
-                        acc = tl.dot(w, x.T, acc, input_precision=PRECISION)
-                    else:
-                        acc = tl.dot(x, w.T, acc, input_precision=PRECISION)
-            if SWAP:
-                acc = acc.T
-            if SPLIT:
+        label = tl.load(label_ptr + kl.unfold(m_slab_start + m, label_stride_0), m_mask, other=0)
+        value_term = tl.where(kl.any(m_mask & (label != ignore)), kl.multiple_of(K, ALIGN), 0)
+        k_first, k_end = kl.split_k_range(0, value_term, split, splits, BLOCK_K, SPLIT)
+        if k_first < k_end:
+            for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
+                k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+                k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+                x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m_slab_start + m, x_stride_0), ALIGN) + k * x_stride_1
+                if x_desc is not None:
+                    x = kl.tma_load(x_desc, (m_start, k_start), X_TRANSPOSED)
+                else:
+                    x = tl.load(x_ptrs, m_mask & k_mask, other=0.0)
+                w_ptrs = w_ptr + kl.multiple_of(v * w_stride_0, ALIGN) + k * w_stride_1
+                if w_desc is not None:
+                    w = kl.tma_load(w_desc, (v_start, k_start), W_TRANSPOSED)
+                else:
+                    w = tl.load(w_ptrs, v_mask & k_mask, other=0.0)
+                if SWAP:
+                    acc = tl.dot(w, x.T, acc, input_precision=PRECISION)
+                else:
+                    acc = tl.dot(x, w.T, acc, input_precision=PRECISION)
+        if SWAP:
+            acc = acc.T
+        if SPLIT:
+            m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+            m_out_mask = m_out < m_slab_length
+            v_out = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
+            v_out_mask = (v_out < V) | EVEN_V
+            partial_ptrs = partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + v_out * partial_stride_3
+            tl.store(partial_ptrs, acc, m_out_mask & v_out_mask)
+        else:
+            for piece in tl.static_range(PIECES):
+                piece_start = v_start + piece * (BLOCK_V // PIECES)
                 m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
                 m_out_mask = m_out < m_slab_length
-                v_out = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
+                v_out = piece_start + tl.arange(0, BLOCK_V // PIECES).to(INT)[None, :]
                 v_out_mask = (v_out < V) | EVEN_V
-                partial_ptrs = (
-                    partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + v_out * partial_stride_3
-                )
-                tl.store(partial_ptrs, acc, m_out_mask & v_out_mask)
-            else:
-                for piece in tl.static_range(PIECES):
-                    piece_start = v_start + piece * (BLOCK_V // PIECES)
-                    m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
-                    m_out_mask = m_out < m_slab_length
-                    v_out = piece_start + tl.arange(0, BLOCK_V // PIECES).to(INT)[None, :]
-                    v_out_mask = (v_out < V) | EVEN_V
-                    product = kl.subtile(acc, piece, PIECES)
 
-                    # let t = tanh(product / softcap)
-                    t = libdevice.tanh(product / softcap)
+                # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+                m_out_term = m_slab_start + m_out
+                label = tl.load(label_ptr + kl.unfold(m_out_term, label_stride_0), m_out_mask, other=0)
+                product = kl.subtile(acc, piece, PIECES)
 
-                    # let z = softcap * t ?? product
-                    z = softcap * t if HAS_SOFTCAP else product
+                # let t = tanh(product / softcap)
+                t = libdevice.tanh(product / softcap)
 
-                    # let shift = 0.0 if saved_lse[m] == -inf else saved_lse[m]
-                    m_out_term = m_slab_start + m_out
-                    saved_lse = tl.load(saved_lse_ptr + m_out_term * saved_lse_stride_0, m_out_mask)
-                    shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+                # let z = softcap * t ?? product
+                z = softcap * t if HAS_SOFTCAP else product
 
-                    # let p = exp(z - shift)
-                    p = tl.exp(z - shift)
+                # let shift = 0.0 if saved_lse[m] == -inf else saved_lse[m]
+                saved_lse = tl.load(saved_lse_ptr + m_out_term * saved_lse_stride_0, m_out_mask)
+                shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
 
-                    # let dlse = dloss[m] + (dloss[m] * z_loss * (2.0 * saved_lse[m]) ?? 0.0)
-                    dloss = tl.load(dloss_ptr + kl.unfold(m_out_term, dloss_stride_0), m_out_mask)
-                    dlse = dloss + dloss * z_loss * (2.0 * saved_lse) if HAS_Z_LOSS else dloss
+                # let p = exp(z - shift)
+                p = tl.exp(z - shift)
 
-                    # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
-                    label = tl.load(label_ptr + kl.unfold(m_out_term, label_stride_0), m_out_mask, other=0)
+                # let dlse = dloss[m] + (dloss[m] * z_loss * (2.0 * saved_lse[m]) ?? 0.0)
+                dloss = tl.load(dloss_ptr + kl.unfold(m_out_term, dloss_stride_0), m_out_mask)
+                dlse = dloss + dloss * z_loss * (2.0 * saved_lse) if HAS_Z_LOSS else dloss
 
-                    # let t2 = (-(dloss[m] * (1.0 - smoothing)) if v == label[m] else 0.0) - dloss[m] * smoothing * (1.0
-                    # / V)
-                    t2 = tl.where(v_out == label, -(dloss * (1.0 - smoothing)), 0.0)
-                    t2 = t2 - dloss * smoothing * (1.0 / tl.cast(V, tl.float32))
+                # let t2 = (-(dloss[m] * (1.0 - smoothing)) if v == label[m] else 0.0) - dloss[m] * smoothing * (1.0 /
+                # V)
+                t2 = tl.where(v_out == label, -(dloss * (1.0 - smoothing)), 0.0)
+                t2 = t2 - dloss * smoothing * (1.0 / tl.cast(V, tl.float32))
 
-                    # let dz = p * dlse + (t2 ?? (-dloss[m] if v == label[m] else 0.0))
-                    dz = p * dlse + (t2 if HAS_SMOOTHING else tl.where(v_out == label, -dloss, 0.0))
+                # let dz = p * dlse + (t2 ?? (-dloss[m] if v == label[m] else 0.0))
+                dz = p * dlse + (t2 if HAS_SMOOTHING else tl.where(v_out == label, -dloss, 0.0))
 
-                    # let dproduct = dz * (1.0 - t * t) ?? dz
-                    dproduct = dz * (1.0 - t * t) if HAS_SOFTCAP else dz
+                # let dproduct = dz * (1.0 - t * t) ?? dz
+                dproduct = dz * (1.0 - t * t) if HAS_SOFTCAP else dz
+                t3_2 = tl.where(label != ignore, dproduct, 0.0)
+                if t3_2_desc is not None:
+                    kl.tma_store(t3_2_desc, (m_start, piece_start), t3_2.to(T))
+                else:
                     t3_2_ptrs = t3_2_ptr + m_out * t3_2_stride_0 + v_out * t3_2_stride_1
-                    tl.store(t3_2_ptrs, dproduct.to(T), m_out_mask & v_out_mask & (label != ignore))
+                    tl.store(t3_2_ptrs, t3_2.to(T), m_out_mask & v_out_mask)
 
 
 @triton.jit(do_not_specialize=["ignore", "m_tiles", "v_tiles", "m_slab_length", "splits"])
 def linear_cross_entropy_backward_t3_2_product_merge(
     dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_2_ptr,
-    softcap: tl.float32, z_loss: tl.float32, smoothing: tl.float32, ignore: tl.int64,
+    ignore: tl.int64, softcap: tl.float32, z_loss: tl.float32, smoothing: tl.float32,
     dloss_stride_0, saved_lse_stride_0, label_stride_0,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     t3_2_stride_0, t3_2_stride_1,
@@ -1077,6 +2070,9 @@ def linear_cross_entropy_backward_t3_2_product_merge(
     m_mask = m < m_slab_length
     v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
     v_mask = v < V
+
+    # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+    label = tl.load(label_ptr + kl.unfold(m_slab_start + m, label_stride_0), m_mask, other=0)
     partial_ptrs = partial_ptr + m * partial_stride_2 + v * partial_stride_3
     product = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & v_mask, splits, tl.float32)
 
@@ -1097,8 +2093,386 @@ def linear_cross_entropy_backward_t3_2_product_merge(
     dloss = tl.load(dloss_ptr + kl.unfold(m_slab_start + m, dloss_stride_0), m_mask)
     dlse = dloss + dloss * z_loss * (2.0 * saved_lse) if HAS_Z_LOSS else dloss
 
+    # let t2 = (-(dloss[m] * (1.0 - smoothing)) if v == label[m] else 0.0) - dloss[m] * smoothing * (1.0 / V)
+    t2 = tl.where(v == label, -(dloss * (1.0 - smoothing)), 0.0)
+    t2 = t2 - dloss * smoothing * (1.0 / tl.cast(V, tl.float32))
+
+    # let dz = p * dlse + (t2 ?? (-dloss[m] if v == label[m] else 0.0))
+    dz = p * dlse + (t2 if HAS_SMOOTHING else tl.where(v == label, -dloss, 0.0))
+
+    # let dproduct = dz * (1.0 - t * t) ?? dz
+    dproduct = dz * (1.0 - t * t) if HAS_SOFTCAP else dz
+    t3_2 = tl.where(label != ignore, dproduct, 0.0)
+    tl.store(t3_2_ptr + m * t3_2_stride_0 + v * t3_2_stride_1, t3_2.to(T), m_mask & v_mask)
+
+
+@gluon.jit(do_not_specialize=["ignore", "splits", "m_tiles", "v_tiles", "m_slab_length"])
+def linear_cross_entropy_backward_t3_2_hopper(
+    dloss_ptr, saved_lse_ptr, x_ptr, w_ptr, label_ptr, partial_ptr, t3_2_ptr,
+    ignore: tl.int64, softcap: tl.float32, z_loss: tl.float32, smoothing: tl.float32,
+    dloss_stride_0, saved_lse_stride_0, x_stride_0, x_stride_1, w_stride_0, w_stride_1, label_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    t3_2_stride_0, t3_2_stride_1,
+    V, m_slab_start, K, splits, m_tiles, v_tiles, m_slab_length,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr, BLOCK_V: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    M_LANES: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    PIECES: tl.constexpr, UNROLL: tl.constexpr, EVEN_V: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
+    HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr,
+    x_desc, x_rest_desc, w_desc, w_rest_desc, t3_2_desc, t3_2_rest_desc,
+):
+    """One warp group loads, and two multiply. Writes t3_2."""
+    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_K, X_TRANSPOSED)
+    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_V,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_K, W_TRANSPOSED)
+    ring = hopper.make_operand_ring(x_tiles + w_tiles, True, False, 1 if PINGPONG else 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                linear_cross_entropy_backward_t3_2_hopper_producer,
+                (
+                    ring, label_ptr, ignore, label_stride_0, V, m_slab_start, K, splits, m_tiles, v_tiles,
+                    m_slab_length, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V, M_LANES, BLOCK_K, SWAP,
+                    PARTS, MAIN, REST, X_TRANSPOSED, W_TRANSPOSED, x_desc, x_rest_desc, w_desc, w_rest_desc
+                )
+            ),
+            (
+                linear_cross_entropy_backward_t3_2_hopper_consumer,
+                (
+                    0, ring, w_tiles, x_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_2_ptr, ignore,
+                    softcap, z_loss, smoothing, dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1,
+                    partial_stride_2, partial_stride_3, t3_2_stride_0, t3_2_stride_1, V, m_slab_start, K, splits,
+                    m_tiles, v_tiles, m_slab_length, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP,
+                    BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V, M_LANES, BLOCK_K, STACKED, PIECES, MAIN, REST, UNROLL,
+                    W_TRANSPOSED, X_TRANSPOSED, EVEN_V, HAS_SOFTCAP, HAS_Z_LOSS, HAS_SMOOTHING, T, t3_2_desc,
+                    t3_2_rest_desc
+                )
+            ),
+            (
+                linear_cross_entropy_backward_t3_2_hopper_consumer,
+                (
+                    1, ring, w_tiles, x_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_2_ptr, ignore,
+                    softcap, z_loss, smoothing, dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1,
+                    partial_stride_2, partial_stride_3, t3_2_stride_0, t3_2_stride_1, V, m_slab_start, K, splits,
+                    m_tiles, v_tiles, m_slab_length, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP,
+                    BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V, M_LANES, BLOCK_K, STACKED, PIECES, MAIN, REST, UNROLL,
+                    W_TRANSPOSED, X_TRANSPOSED, EVEN_V, HAS_SOFTCAP, HAS_Z_LOSS, HAS_SMOOTHING, T, t3_2_desc,
+                    t3_2_rest_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def linear_cross_entropy_backward_t3_2_hopper_producer(
+    ring,
+    label_ptr,
+    ignore,
+    label_stride_0,
+    V, m_slab_start, K, splits, m_tiles, v_tiles, m_slab_length,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_V: tl.constexpr, M_LANES: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr,
+    PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    x_desc, x_rest_desc, w_desc, w_rest_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * v_tiles, tl.num_programs(0)):
+        batch, m_tile, v_tile = kl.grouped_order(tile, m_tiles, v_tiles, GROUP)
+        split = batch % parts
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, m_slab_length - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        v_start = tl.maximum(tl.minimum(v_tile * BLOCK_V, V - BLOCK_V), 0) if BACKS_LEFT else v_tile * BLOCK_V
+        m_lanes = m_start + hopper.lanes(M_LANES, 0, hopper.vector_layout(16, INT), INT)
+        m_lanes_mask = m_lanes < m_slab_length
+
+        # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+        label_ptrs = label_ptr + kl.unfold(m_slab_start + m_lanes, label_stride_0)
+        label = tl.load(label_ptrs, m_lanes_mask, other=0)
+        value_term = tl.where(kl.any(m_lanes_mask & (label != ignore)), K, 0)
+        k_first, k_end = kl.split_k_range(0, value_term, split, splits, BLOCK_K, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_K):
+            x_at = hopper.part_coordinates(
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+            )
+            w_at = hopper.part_coordinates(
+                (), v_start, k_tile, (BLOCK_V,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+            )
+            hopper.tma_load(
+                ring, step,
+                (x_desc, x_rest_desc)[:1 if not SWAP else PARTS] + (w_desc, w_rest_desc)[:1 if SWAP else PARTS],
+                x_at + w_at
+            )
+            step += 1
+
+
+@gluon.jit
+def linear_cross_entropy_backward_t3_2_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, w_tiles, x_tiles,
+    dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_2_ptr,
+    ignore, softcap, z_loss, smoothing,
+    dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    t3_2_stride_0, t3_2_stride_1,
+    V, m_slab_start, K, splits, m_tiles, v_tiles, m_slab_length,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_V: tl.constexpr, M_LANES: tl.constexpr, BLOCK_K: tl.constexpr,
+    STACKED: tl.constexpr, PIECES: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, EVEN_V: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
+    HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr, T: tl.constexpr,
+    t3_2_desc, t3_2_rest_desc,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    t3_2_staging = hopper.allocate_staging((t3_2_desc, t3_2_rest_desc)[:PARTS]) if t3_2_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * v_tiles, tl.num_programs(0)):
+        batch, m_tile, v_tile = kl.grouped_order(tile, m_tiles, v_tiles, GROUP)
+        split = batch % parts
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, m_slab_length - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        v_start = tl.maximum(tl.minimum(v_tile * BLOCK_V, V - BLOCK_V), 0) if BACKS_LEFT else v_tile * BLOCK_V
+        m_lanes = m_start + hopper.lanes(M_LANES, 0, hopper.vector_layout(16, INT), INT)
+        m_lanes_mask = m_lanes < m_slab_length
+
+        # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+        label_ptrs = label_ptr + kl.unfold(m_slab_start + m_lanes, label_stride_0)
+        label = tl.load(label_ptrs, m_lanes_mask, other=0)
+        value_term = tl.where(kl.any(m_lanes_mask & (label != ignore)), K, 0)
+        k_first, k_end = kl.split_k_range(0, value_term, split, splits, BLOCK_K, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            vectors_ahead = ()
+            for ahead in tl.static_range(STACKED * PARTS * PIECES):
+                first_row = (
+                    m_start
+                    + (
+                        ahead // PIECES % PARTS * MAIN + ahead % PIECES * MAIN_PIECE if SWAP
+                        else (HALF * STACKED + ahead // PIECES // PARTS) * 64
+                    )
+                )
+                m_ahead = gl.arange(0, PIECE_HEIGHTS[ahead // PIECES % PARTS], hopper.FLAT_LAYOUT)
+                m_ahead = first_row + m_ahead.to(INT)
+                m_ahead_term = m_slab_start + m_ahead
+                m_ahead_mask = m_ahead < m_slab_length
+                label_2 = tl.load(label_ptr + kl.unfold(m_ahead_term, label_stride_0), m_ahead_mask)
+                saved_lse = tl.load(saved_lse_ptr + m_ahead_term * saved_lse_stride_0, m_ahead_mask)
+                dloss = tl.load(dloss_ptr + kl.unfold(m_ahead_term, dloss_stride_0), m_ahead_mask)
+                vectors_ahead += (label_2, saved_lse, dloss)
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # let product = sum(k: x[m, k] * w[v, k])
+            product_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                for k_tile in range(first, end, COUNT * BLOCK_K):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
+                            product_acc = hopper.multiply_into(product_acc, stack, a, b, SWAP, stack + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                product_acc = hopper.finished(product_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            m_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        m_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        m_out_mask = m_out < m_slab_length
+                        first_column = (
+                            v_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        v_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        v_out = first_column + v_out
+                        v_out_mask = (v_out < V) | EVEN_V
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + v_out * partial_stride_3
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                product_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE,
+                                SWAP
+                            ),
+                            m_out_mask & v_out_mask
+                        )
+                    else:
+                        first_row = (
+                            m_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            v_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        label_2 = hopper.spread(
+                            vectors_ahead[(subtile * PIECES + piece) * 3], 0, PIECE_LAYOUTS[subtile % PARTS]
+                        )
+                        product = hopper.piece_of(
+                            product_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+
+                        # let t = tanh(product / softcap)
+                        t = libdevice.tanh(product / softcap)
+
+                        # let z = softcap * t ?? product
+                        z = softcap * t if HAS_SOFTCAP else product
+                        saved_lse = hopper.spread(
+                            vectors_ahead[(subtile * PIECES + piece) * 3 + 1], 0, PIECE_LAYOUTS[subtile % PARTS]
+                        )
+
+                        # let shift = 0.0 if saved_lse[m] == -inf else saved_lse[m]
+                        shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+
+                        # let p = exp(z - shift)
+                        p = tl.exp(z - shift)
+                        dloss = hopper.spread(
+                            vectors_ahead[(subtile * PIECES + piece) * 3 + 2], 0, PIECE_LAYOUTS[subtile % PARTS]
+                        )
+
+                        # let dlse = dloss[m] + (dloss[m] * z_loss * (2.0 * saved_lse[m]) ?? 0.0)
+                        dlse = dloss + dloss * z_loss * (2.0 * saved_lse) if HAS_Z_LOSS else dloss
+                        v_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        v_out = first_column + v_out
+
+                        # let t2 = (-(dloss[m] * (1.0 - smoothing)) if v == label[m] else 0.0) - dloss[m] * smoothing *
+                        # (1.0 / V)
+                        t2 = tl.where(v_out == label_2, -(dloss * (1.0 - smoothing)), 0.0)
+                        t2 = t2 - dloss * smoothing * (1.0 / tl.cast(V, tl.float32))
+
+                        # let dz = p * dlse + (t2 ?? (-dloss[m] if v == label[m] else 0.0))
+                        dz = p * dlse + (t2 if HAS_SMOOTHING else tl.where(v_out == label_2, -dloss, 0.0))
+
+                        # let dproduct = dz * (1.0 - t * t) ?? dz
+                        dproduct = dz * (1.0 - t * t) if HAS_SOFTCAP else dz
+                        t3_2 = tl.where(label_2 != ignore, dproduct, 0.0)
+                        m_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        v_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        v_moved = first_column + v_moved
+                        m_moved_mask = m_moved < m_slab_length
+                        v_moved_mask = (v_moved < V) | EVEN_V
+                        if t3_2_desc is not None:
+                            hopper.tma_store(
+                                (t3_2_desc, t3_2_rest_desc)[subtile % PARTS], (first_row, first_column), t3_2.to(T),
+                                t3_2_staging[subtile % PARTS]
+                            )
+                        else:
+                            t3_2_ptrs = t3_2_ptr + m_moved * t3_2_stride_0 + v_moved * t3_2_stride_1
+                            t3_2_mask = m_moved_mask & v_moved_mask
+                            tl.store(
+                                t3_2_ptrs,
+                                gl.convert_layout(t3_2.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                t3_2_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_K)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["ignore", "m_tiles", "v_tiles", "m_slab_length", "splits"])
+def linear_cross_entropy_backward_t3_2_hopper_merge(
+    dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_2_ptr,
+    ignore: tl.int64, softcap: tl.float32, z_loss: tl.float32, smoothing: tl.float32,
+    dloss_stride_0, saved_lse_stride_0, label_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    t3_2_stride_0, t3_2_stride_1,
+    V, m_slab_start, m_tiles, v_tiles, m_slab_length, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
+    HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes t3_2."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, v_tile = kl.grouped_order(pid, m_tiles, v_tiles, 1)
+    m_start = m_tile * BLOCK_M
+    v_start = v_tile * BLOCK_V
+    m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < m_slab_length
+    v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
+    v_mask = v < V
+
     # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
     label = tl.load(label_ptr + kl.unfold(m_slab_start + m, label_stride_0), m_mask, other=0)
+    partial_ptrs = partial_ptr + m * partial_stride_2 + v * partial_stride_3
+    product = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & v_mask, splits, tl.float32)
+
+    # let t = tanh(product / softcap)
+    t = libdevice.tanh(product / softcap)
+
+    # let z = softcap * t ?? product
+    z = softcap * t if HAS_SOFTCAP else product
+
+    # let shift = 0.0 if saved_lse[m] == -inf else saved_lse[m]
+    saved_lse = tl.load(saved_lse_ptr + (m_slab_start + m) * saved_lse_stride_0, m_mask)
+    shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+
+    # let p = exp(z - shift)
+    p = tl.exp(z - shift)
+
+    # let dlse = dloss[m] + (dloss[m] * z_loss * (2.0 * saved_lse[m]) ?? 0.0)
+    dloss = tl.load(dloss_ptr + kl.unfold(m_slab_start + m, dloss_stride_0), m_mask)
+    dlse = dloss + dloss * z_loss * (2.0 * saved_lse) if HAS_Z_LOSS else dloss
 
     # let t2 = (-(dloss[m] * (1.0 - smoothing)) if v == label[m] else 0.0) - dloss[m] * smoothing * (1.0 / V)
     t2 = tl.where(v == label, -(dloss * (1.0 - smoothing)), 0.0)
@@ -1109,8 +2483,49 @@ def linear_cross_entropy_backward_t3_2_product_merge(
 
     # let dproduct = dz * (1.0 - t * t) ?? dz
     dproduct = dz * (1.0 - t * t) if HAS_SOFTCAP else dz
-    t3_2_ptrs = t3_2_ptr + m * t3_2_stride_0 + v * t3_2_stride_1
-    tl.store(t3_2_ptrs, dproduct.to(T), m_mask & v_mask & (label != ignore))
+    t3_2 = tl.where(label != ignore, dproduct, 0.0)
+    tl.store(t3_2_ptr + m * t3_2_stride_0 + v * t3_2_stride_1, t3_2.to(T), m_mask & v_mask)
+
+
+@triton.jit(do_not_specialize=["ignore", "m_slab_length"])
+def linear_cross_entropy_backward_x_masked_2_tiled(
+    x_ptr, label_ptr, x_masked_2_ptr,
+    ignore: tl.int64,
+    x_stride_0, x_stride_1, label_stride_0, x_masked_2_stride_0, x_masked_2_stride_1,
+    k_tiles, K, m_slab_start, m_slab_length,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr, EVEN_K: tl.constexpr,
+    OVERLAP: tl.constexpr, HAS_X_MASKED_2: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Each program computes one tile. Writes x_masked_2."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // k_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < m_slab_length
+    pid_k = pid % k_tiles
+    k = pid_k * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+    kl.pdl_wait(OVERLAP)
+
+    # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+    label = tl.load(label_ptr + kl.unfold(m_slab_start + m, label_stride_0), m_mask, other=0)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(m_mask & (label != ignore)):
+        if HAS_X_MASKED_2:
+            x_masked_2_offset = m * x_masked_2_stride_0
+            x_masked_2_offset_2 = k * x_masked_2_stride_1
+            x_masked_2_ptrs = x_masked_2_ptr + kl.multiple_of(x_masked_2_offset, ALIGN_2) + x_masked_2_offset_2
+            tl.store(x_masked_2_ptrs, tl.cast(0.0, tl.float32).to(T), m_mask & k_mask)
+        return
+
+    # let product = sum(k: x[m, k] * w[v, k])
+    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m_slab_start + m, x_stride_0), ALIGN) + k * x_stride_1
+    x = tl.load(x_ptrs, m_mask & k_mask, eviction_policy=EVICT).to(tl.float32)
+    if HAS_X_MASKED_2:
+        x_masked_2_offset = m * x_masked_2_stride_0
+        x_masked_2_offset_2 = k * x_masked_2_stride_1
+        x_masked_2_ptrs = x_masked_2_ptr + kl.multiple_of(x_masked_2_offset, ALIGN) + x_masked_2_offset_2
+        tl.store(x_masked_2_ptrs, tl.where(label != ignore, x, 0.0).to(T), m_mask & k_mask)
 
 
 @triton.jit(do_not_specialize=["ignore", "splits", "m_tiles", "k_tiles", "m_slab_length", "first_k_tile"])
@@ -1127,8 +2542,8 @@ def linear_cross_entropy_backward_slabs_m_matmuls_product(
     T: tl.constexpr, HAS_DX: tl.constexpr,
     t3_2_desc, w_desc, dx_desc,
 ):
-    """For each slab of m in turn, with t3_2 in scratch from earlier launches, each program multiplies tiles on the
-    tensor cores. Writes dx."""
+    """For each slab of m in turn, with t3_2 and x_masked_2 in scratch from earlier launches, each program multiplies
+    tiles on the tensor cores. Writes dx."""
     pid = tl.program_id(0).to(INT)
     kl.pdl_wait(OVERLAP)
     parts = splits if SPLIT else 1
@@ -1232,21 +2647,22 @@ def linear_cross_entropy_backward_slabs_m_matmuls_product_merge(
         tl.store(dx_ptrs, dx.to(T), m_mask & k_mask)
 
 
-@triton.jit(do_not_specialize=["ignore", "splits", "v_tiles", "k_tiles", "first_k_tile", "m_slab_length"])
+@triton.jit(do_not_specialize=["splits", "v_tiles", "k_tiles", "first_k_tile", "m_slab_length"])
 def linear_cross_entropy_backward_slabs_m_matmuls_product_2(
-    x_ptr, label_ptr, t3_2_ptr, partial_ptr, dw_total_ptr,
-    ignore: tl.int64,
-    x_stride_0, x_stride_1, label_stride_0, t3_2_stride_0, t3_2_stride_1,
+    t3_2_ptr, x_masked_2_ptr, partial_ptr, dw_total_ptr,
+    t3_2_stride_0, t3_2_stride_1, x_masked_2_stride_0, x_masked_2_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     dw_total_stride_0, dw_total_stride_1,
-    V, K, m_slab_start, splits, v_tiles, k_tiles, first_k_tile, m_slab_length,
+    V, K, splits, v_tiles, k_tiles, first_k_tile, m_slab_length,
     INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
     GROUP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
     EVEN_K: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, want_dw: tl.constexpr, STAGES: tl.constexpr,
-    EVEN_M: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
+    EVEN_M: tl.constexpr, T3_2_TRANSPOSED: tl.constexpr, HAS_X_MASKED_2: tl.constexpr,
+    X_MASKED_2_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
+    t3_2_desc, x_masked_2_desc,
 ):
-    """For each slab of m in turn, with t3_2 in scratch from earlier launches, each program multiplies tiles on the
-    tensor cores. Writes dw_total."""
+    """For each slab of m in turn, with t3_2 and x_masked_2 in scratch from earlier launches, each program multiplies
+    tiles on the tensor cores. Writes dw_total."""
     pid = tl.program_id(0).to(INT)
     kl.pdl_wait(OVERLAP)
     parts = splits if SPLIT else 1
@@ -1270,17 +2686,26 @@ def linear_cross_entropy_backward_slabs_m_matmuls_product_2(
                 for m_start in tl.range(m_first, m_end, BLOCK_M, num_stages=STAGES):
                     m = m_start + tl.arange(0, BLOCK_M).to(INT)[None, :]
                     m_mask = (m < m_slab_length) | EVEN_M
-
-                    # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
                     t3_2_ptrs = t3_2_ptr + kl.multiple_of(m * t3_2_stride_0, ALIGN) + v * t3_2_stride_1
-                    label = tl.load(label_ptr + kl.unfold(m_slab_start + m, label_stride_0), m_mask, other=0)
-                    t3_2 = tl.load(t3_2_ptrs, v_mask & m_mask & (label != ignore), other=0.0)
-                    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m_slab_start + m, x_stride_0), ALIGN) + k * x_stride_1
-                    x = tl.load(x_ptrs, k_mask & m_mask & (label != ignore), other=0.0)
-                    if SWAP:
-                        acc = tl.dot(x, t3_2.T, acc, input_precision=PRECISION)
+                    if t3_2_desc is not None:
+                        t3_2 = kl.tma_load(t3_2_desc, (v_start, m_start), T3_2_TRANSPOSED)
                     else:
-                        acc = tl.dot(t3_2, x.T, acc, input_precision=PRECISION)
+                        t3_2 = tl.load(t3_2_ptrs, v_mask & m_mask, other=0.0)
+                    m_multiple_of = kl.multiple_of(m * x_masked_2_stride_0, ALIGN)
+                    if HAS_X_MASKED_2:
+                        x_masked_2 = (
+                            kl.tma_load(x_masked_2_desc, (k_start, m_start), X_MASKED_2_TRANSPOSED)
+                            if x_masked_2_desc is not None
+                            else tl.load(
+                                x_masked_2_ptr + m_multiple_of + k * x_masked_2_stride_1, k_mask & m_mask, other=0.0
+                            )
+                        )
+                    else:
+                        x_masked_2 = None
+                    if SWAP:
+                        acc = tl.dot(x_masked_2, t3_2.T, acc, input_precision=PRECISION)
+                    else:
+                        acc = tl.dot(t3_2, x_masked_2.T, acc, input_precision=PRECISION)
         if SWAP:
             acc = acc.T
         if SPLIT:
@@ -1391,19 +2816,287 @@ def linear_cross_entropy_backward_dw_tiled(
         kl.store_row(dw_ptrs, dw_total.to(T), v_mask, k_tile, EVICT_STORES)
 
 
-@triton.jit(do_not_specialize=["splits", "v_tiles", "m_tiles", "v_slab_length", "first_m_tile", "V"])
+@gluon.jit(do_not_specialize=["splits", "v_tiles", "k_tiles", "m_slab_length"])
+def linear_cross_entropy_backward_slabs_m_matmuls_hopper(
+    partial_ptr, dw_total_ptr, t3_2_ptr, x_masked_2_ptr,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dw_total_stride_0, dw_total_stride_1, t3_2_stride_0, t3_2_stride_1, x_masked_2_stride_0, x_masked_2_stride_1,
+    V, K, splits, v_tiles, k_tiles, m_slab_length,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_V: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, T3_2_TRANSPOSED: tl.constexpr,
+    BLOCK_K: tl.constexpr, X_MASKED_2_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr,
+    REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    HAS_DW_TOTAL: tl.constexpr,
+    t3_2_desc, t3_2_rest_desc, x_masked_2_desc, x_masked_2_rest_desc,
+):
+    """For each slab of m in turn, with t3_2 and x_masked_2 in scratch from earlier launches, one warp group loads, and
+    two multiply. Writes dw_total."""
+    t3_2_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_M, T3_2_TRANSPOSED
+    )
+    x_masked_2_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_M, X_MASKED_2_TRANSPOSED
+    )
+    ring = hopper.make_operand_ring(t3_2_tiles + x_masked_2_tiles, True, False, 1 if PINGPONG else 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                linear_cross_entropy_backward_slabs_m_matmuls_hopper_producer,
+                (
+                    ring, splits, v_tiles, k_tiles, m_slab_length, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K, BLOCK_M, SWAP,
+                    PARTS, MAIN, REST, T3_2_TRANSPOSED, X_MASKED_2_TRANSPOSED, t3_2_desc, t3_2_rest_desc,
+                    x_masked_2_desc, x_masked_2_rest_desc
+                )
+            ),
+            (
+                linear_cross_entropy_backward_slabs_m_matmuls_hopper_consumer,
+                (
+                    0, ring, x_masked_2_tiles, t3_2_tiles, partial_ptr, dw_total_ptr, partial_stride_1,
+                    partial_stride_2, partial_stride_3, dw_total_stride_0, dw_total_stride_1, V, K, splits, v_tiles,
+                    k_tiles, m_slab_length, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_V,
+                    BLOCK_K, BLOCK_M, STACKED, MAIN, REST, UNROLL, X_MASKED_2_TRANSPOSED, T3_2_TRANSPOSED, PIECES,
+                    EVEN_K, HAS_DW_TOTAL
+                )
+            ),
+            (
+                linear_cross_entropy_backward_slabs_m_matmuls_hopper_consumer,
+                (
+                    1, ring, x_masked_2_tiles, t3_2_tiles, partial_ptr, dw_total_ptr, partial_stride_1,
+                    partial_stride_2, partial_stride_3, dw_total_stride_0, dw_total_stride_1, V, K, splits, v_tiles,
+                    k_tiles, m_slab_length, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_V,
+                    BLOCK_K, BLOCK_M, STACKED, MAIN, REST, UNROLL, X_MASKED_2_TRANSPOSED, T3_2_TRANSPOSED, PIECES,
+                    EVEN_K, HAS_DW_TOTAL
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def linear_cross_entropy_backward_slabs_m_matmuls_hopper_producer(
+    ring,
+    splits, v_tiles, k_tiles, m_slab_length,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    T3_2_TRANSPOSED: tl.constexpr, X_MASKED_2_TRANSPOSED: tl.constexpr,
+    t3_2_desc, t3_2_rest_desc, x_masked_2_desc, x_masked_2_rest_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * v_tiles * k_tiles, tl.num_programs(0)):
+        batch, v_tile, k_tile = kl.grouped_order(tile, v_tiles, k_tiles, GROUP)
+        split = batch % parts
+        v_start = v_tile * BLOCK_V
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, m_slab_length, split, splits, BLOCK_M, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_M):
+            t3_2_at = hopper.part_coordinates(
+                (), v_start, k_tile, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], T3_2_TRANSPOSED
+            )
+            x_masked_2_at = hopper.part_coordinates(
+                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], X_MASKED_2_TRANSPOSED
+            )
+            hopper.tma_load(
+                ring, step,
+                (t3_2_desc, t3_2_rest_desc)[:1 if not SWAP else PARTS]
+                + (x_masked_2_desc, x_masked_2_rest_desc)[:1 if SWAP else PARTS],
+                t3_2_at + x_masked_2_at
+            )
+            step += 1
+
+
+@gluon.jit
+def linear_cross_entropy_backward_slabs_m_matmuls_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, x_masked_2_tiles, t3_2_tiles,
+    partial_ptr, dw_total_ptr,
+    partial_stride_1, partial_stride_2, partial_stride_3, dw_total_stride_0, dw_total_stride_1,
+    V, K, splits, v_tiles, k_tiles, m_slab_length,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr,
+    X_MASKED_2_TRANSPOSED: tl.constexpr, T3_2_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    HAS_DW_TOTAL: tl.constexpr,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * v_tiles * k_tiles, tl.num_programs(0)):
+        batch, v_tile, k_tile = kl.grouped_order(tile, v_tiles, k_tiles, GROUP)
+        split = batch % parts
+        v_start = v_tile * BLOCK_V
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, m_slab_length, split, splits, BLOCK_M, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # dw[v, k] = sum(m if label[m] != ignore: t3 * x[m, k])
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, x_masked_2_tiles, (HALF * STACKED + stack) * 64, X_MASKED_2_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, t3_2_tiles, (HALF * STACKED + stack) * 64, T3_2_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, t3_2_tiles, T3_2_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, x_masked_2_tiles, X_MASKED_2_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            v_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        v_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        v_out_mask = v_out < V
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = (k_out < K) | EVEN_K
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + v_out * partial_stride_2 + k_out * partial_stride_3
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            v_out_mask & k_out_mask
+                        )
+                    else:
+                        first_row = (
+                            v_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        v_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                            )
+                        )
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1,
+                            hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                        )
+                        k_moved = first_column + k_moved
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        v_moved_mask = v_moved < V
+                        k_moved_mask = (k_moved < K) | EVEN_K
+                        if HAS_DW_TOTAL:
+                            dw_total_ptrs = dw_total_ptr + v_moved * dw_total_stride_0 + k_moved * dw_total_stride_1
+                            dw_total_mask = v_moved_mask & k_moved_mask
+                            tl.atomic_add(
+                                dw_total_ptrs,
+                                gl.convert_layout(
+                                    total, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                                ),
+                                dw_total_mask, sem="relaxed"
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_M)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["v_tiles", "k_tiles", "splits"])
+def linear_cross_entropy_backward_slabs_m_matmuls_hopper_merge(
+    partial_ptr, dw_total_ptr,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dw_total_stride_0, dw_total_stride_1,
+    V, K, v_tiles, k_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
+):
+    """Merges the partial results. Writes dw_total."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, v_tile, k_tile = kl.grouped_order(pid, v_tiles, k_tiles, 1)
+    v_start = v_tile * BLOCK_V
+    k_start = k_tile * BLOCK_K
+    v = v_start + tl.arange(0, BLOCK_V).to(INT)[:, None]
+    v_mask = v < V
+    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = k < K
+    partial_ptrs = partial_ptr + v * partial_stride_2 + k * partial_stride_3
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, v_mask & k_mask, splits, tl.float32)
+    if HAS_DW_TOTAL:
+        tl.atomic_add(
+            dw_total_ptr + v * dw_total_stride_0 + k * dw_total_stride_1, total, v_mask & k_mask, sem="relaxed"
+        )
+
+
+@triton.jit(do_not_specialize=["ignore", "splits", "v_tiles", "m_tiles", "v_slab_length", "first_m_tile", "V"])
 def linear_cross_entropy_backward_t3_3_product(
     dloss_ptr, saved_lse_ptr, x_ptr, w_ptr, label_ptr, partial_ptr, t3_3_ptr,
-    softcap: tl.float32, z_loss: tl.float32, smoothing: tl.float32,
+    ignore: tl.int64, softcap: tl.float32, z_loss: tl.float32, smoothing: tl.float32,
     dloss_stride_0, saved_lse_stride_0, x_stride_0, x_stride_1, w_stride_0, w_stride_1, label_stride_0,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     t3_3_stride_0, t3_3_stride_1,
     M, K, v_slab_start, splits, v_tiles, m_tiles, v_slab_length, first_m_tile, V,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_M: tl.constexpr,
-    SWAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr,
-    HAS_SOFTCAP: tl.constexpr, HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr, T: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_M: tl.constexpr, SWAP: tl.constexpr,
+    ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
+    HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr, T: tl.constexpr,
     w_desc, x_desc, t3_3_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes t3_3."""
@@ -1411,7 +3104,7 @@ def linear_cross_entropy_backward_t3_3_product(
     kl.pdl_wait(OVERLAP)
     parts = splits if SPLIT else 1
     turns = tl.cdiv(parts * v_tiles * m_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
-    for turn in tl.range(turns, flatten=FLATTEN):
+    for turn in tl.range(turns, flatten=False):
         tile = pid + turn * tl.num_programs(0)
         batch, v_tile, m_tile = kl.grouped_order(tile, v_tiles, m_tiles, GROUP)
         split = batch % parts
@@ -1421,11 +3114,17 @@ def linear_cross_entropy_backward_t3_3_product(
         v_mask = v < v_slab_length
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = (m < M) | EVEN_M
+        m_across = m_start + tl.arange(0, BLOCK_M).to(INT)[None, :]
+        m_across_mask = (m_across < M) | EVEN_M
 
         # let product = sum(k: x[m, k] * w[v, k])
         acc = tl.zeros((BLOCK_M, BLOCK_V), tl.float32) if SWAP else tl.zeros((BLOCK_V, BLOCK_M), tl.float32)
-        k_first, k_end = kl.split_k_range(0, kl.multiple_of(K, ALIGN), split, splits, BLOCK_K, SPLIT)
-        if FLATTEN or k_first < k_end:
+
+        # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+        label = tl.load(label_ptr + kl.unfold(m_across, label_stride_0), m_across_mask, other=0)
+        value_term = tl.where(kl.any(m_across_mask & (label != ignore)), kl.multiple_of(K, ALIGN), 0)
+        k_first, k_end = kl.split_k_range(0, value_term, split, splits, BLOCK_K, SPLIT)
+        if k_first < k_end:
             for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
                 k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
                 k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
@@ -1459,6 +3158,9 @@ def linear_cross_entropy_backward_t3_3_product(
                 v_out_mask = v_out < v_slab_length
                 m_out = piece_start + tl.arange(0, BLOCK_M // PIECES).to(INT)[None, :]
                 m_out_mask = (m_out < M) | EVEN_M
+
+                # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+                label = tl.load(label_ptr + kl.unfold(m_out, label_stride_0), m_out_mask, other=0)
                 product = kl.subtile(acc, piece, PIECES)
 
                 # let t = tanh(product / softcap)
@@ -1478,9 +3180,6 @@ def linear_cross_entropy_backward_t3_3_product(
                 dloss = tl.load(dloss_ptr + kl.unfold(m_out, dloss_stride_0), m_out_mask)
                 dlse = dloss + dloss * z_loss * (2.0 * saved_lse) if HAS_Z_LOSS else dloss
 
-                # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
-                label = tl.load(label_ptr + kl.unfold(m_out, label_stride_0), m_out_mask, other=0)
-
                 # let t2 = (-(dloss[m] * (1.0 - smoothing)) if v == label[m] else 0.0) - dloss[m] * smoothing * (1.0 /
                 # V)
                 v_out_test = v_slab_start + v_out == label
@@ -1492,17 +3191,18 @@ def linear_cross_entropy_backward_t3_3_product(
 
                 # let dproduct = dz * (1.0 - t * t) ?? dz
                 dproduct = dz * (1.0 - t * t) if HAS_SOFTCAP else dz
+                t3_3 = tl.where(label != ignore, dproduct, 0.0)
                 if t3_3_desc is not None:
-                    kl.tma_store(t3_3_desc, (v_start, piece_start), dproduct.to(T))
+                    kl.tma_store(t3_3_desc, (v_start, piece_start), t3_3.to(T))
                 else:
                     t3_3_ptrs = t3_3_ptr + v_out * t3_3_stride_0 + m_out * t3_3_stride_1
-                    tl.store(t3_3_ptrs, dproduct.to(T), v_out_mask & m_out_mask)
+                    tl.store(t3_3_ptrs, t3_3.to(T), v_out_mask & m_out_mask)
 
 
-@triton.jit(do_not_specialize=["v_tiles", "m_tiles", "v_slab_length", "splits", "V"])
+@triton.jit(do_not_specialize=["ignore", "v_tiles", "m_tiles", "v_slab_length", "splits", "V"])
 def linear_cross_entropy_backward_t3_3_product_merge(
     dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_3_ptr,
-    softcap: tl.float32, z_loss: tl.float32, smoothing: tl.float32,
+    ignore: tl.int64, softcap: tl.float32, z_loss: tl.float32, smoothing: tl.float32,
     dloss_stride_0, saved_lse_stride_0, label_stride_0,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     t3_3_stride_0, t3_3_stride_1,
@@ -1520,6 +3220,9 @@ def linear_cross_entropy_backward_t3_3_product_merge(
     v_mask = v < v_slab_length
     m = m_start + tl.arange(0, BLOCK_M).to(INT)[None, :]
     m_mask = m < M
+
+    # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+    label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
     partial_ptrs = partial_ptr + v * partial_stride_2 + m * partial_stride_3
     product = kl.sum_partials(partial_ptrs, partial_stride_1, v_mask & m_mask, splits, tl.float32)
 
@@ -1540,8 +3243,387 @@ def linear_cross_entropy_backward_t3_3_product_merge(
     dloss = tl.load(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask)
     dlse = dloss + dloss * z_loss * (2.0 * saved_lse) if HAS_Z_LOSS else dloss
 
+    # let t2 = (-(dloss[m] * (1.0 - smoothing)) if v == label[m] else 0.0) - dloss[m] * smoothing * (1.0 / V)
+    v_test = v_slab_start + v == label
+    t2 = tl.where(v_test, -(dloss * (1.0 - smoothing)), 0.0)
+    t2 = t2 - dloss * smoothing * (1.0 / tl.cast(V, tl.float32))
+
+    # let dz = p * dlse + (t2 ?? (-dloss[m] if v == label[m] else 0.0))
+    dz = p * dlse + (t2 if HAS_SMOOTHING else tl.where(v_test, -dloss, 0.0))
+
+    # let dproduct = dz * (1.0 - t * t) ?? dz
+    dproduct = dz * (1.0 - t * t) if HAS_SOFTCAP else dz
+    t3_3 = tl.where(label != ignore, dproduct, 0.0)
+    tl.store(t3_3_ptr + v * t3_3_stride_0 + m * t3_3_stride_1, t3_3.to(T), v_mask & m_mask)
+
+
+@gluon.jit(do_not_specialize=["ignore", "splits", "v_tiles", "m_tiles", "v_slab_length", "V"])
+def linear_cross_entropy_backward_t3_3_hopper(
+    dloss_ptr, saved_lse_ptr, x_ptr, w_ptr, label_ptr, partial_ptr, t3_3_ptr,
+    ignore: tl.int64, softcap: tl.float32, z_loss: tl.float32, smoothing: tl.float32,
+    dloss_stride_0, saved_lse_stride_0, x_stride_0, x_stride_1, w_stride_0, w_stride_1, label_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    t3_3_stride_0, t3_3_stride_1,
+    M, K, v_slab_start, splits, v_tiles, m_tiles, v_slab_length, V,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_V: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr, W_TRANSPOSED: tl.constexpr, BLOCK_M: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    M_LANES: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    PIECES: tl.constexpr, UNROLL: tl.constexpr, EVEN_M: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
+    HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr,
+    w_desc, w_rest_desc, x_desc, x_rest_desc, t3_3_desc, t3_3_rest_desc,
+):
+    """One warp group loads, and two multiply. Writes t3_3."""
+    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_K, W_TRANSPOSED)
+    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_M,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_K, X_TRANSPOSED)
+    ring = hopper.make_operand_ring(w_tiles + x_tiles, True, False, 1 if PINGPONG else 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                linear_cross_entropy_backward_t3_3_hopper_producer,
+                (
+                    ring, label_ptr, ignore, label_stride_0, M, K, splits, v_tiles, m_tiles, v_slab_length, INT, SPLIT,
+                    GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_M, M_LANES, BLOCK_K, SWAP, PARTS, MAIN, REST,
+                    W_TRANSPOSED, X_TRANSPOSED, w_desc, w_rest_desc, x_desc, x_rest_desc
+                )
+            ),
+            (
+                linear_cross_entropy_backward_t3_3_hopper_consumer,
+                (
+                    0, ring, x_tiles, w_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_3_ptr, ignore,
+                    softcap, z_loss, smoothing, dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1,
+                    partial_stride_2, partial_stride_3, t3_3_stride_0, t3_3_stride_1, M, K, v_slab_start, splits,
+                    v_tiles, m_tiles, v_slab_length, V, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT,
+                    GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_M, M_LANES, BLOCK_K, STACKED, PIECES, MAIN, REST,
+                    UNROLL, X_TRANSPOSED, W_TRANSPOSED, EVEN_M, HAS_SOFTCAP, HAS_Z_LOSS, HAS_SMOOTHING, T, t3_3_desc,
+                    t3_3_rest_desc
+                )
+            ),
+            (
+                linear_cross_entropy_backward_t3_3_hopper_consumer,
+                (
+                    1, ring, x_tiles, w_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_3_ptr, ignore,
+                    softcap, z_loss, smoothing, dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1,
+                    partial_stride_2, partial_stride_3, t3_3_stride_0, t3_3_stride_1, M, K, v_slab_start, splits,
+                    v_tiles, m_tiles, v_slab_length, V, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT,
+                    GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_M, M_LANES, BLOCK_K, STACKED, PIECES, MAIN, REST,
+                    UNROLL, X_TRANSPOSED, W_TRANSPOSED, EVEN_M, HAS_SOFTCAP, HAS_Z_LOSS, HAS_SMOOTHING, T, t3_3_desc,
+                    t3_3_rest_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def linear_cross_entropy_backward_t3_3_hopper_producer(
+    ring,
+    label_ptr,
+    ignore,
+    label_stride_0,
+    M, K, splits, v_tiles, m_tiles, v_slab_length,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_M: tl.constexpr, M_LANES: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr,
+    PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    w_desc, w_rest_desc, x_desc, x_rest_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * v_tiles * m_tiles, tl.num_programs(0)):
+        batch, v_tile, m_tile = kl.grouped_order(tile, v_tiles, m_tiles, GROUP)
+        split = batch % parts
+        v_start = tl.maximum(tl.minimum(v_tile * BLOCK_V, v_slab_length - BLOCK_V), 0) if BACKS_UP else v_tile * BLOCK_V
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_LEFT else m_tile * BLOCK_M
+        m_lanes = m_start + hopper.lanes(M_LANES, 1, hopper.vector_layout(16, INT), INT)
+        m_lanes_mask = m_lanes < M
+
+        # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+        label = tl.load(label_ptr + kl.unfold(m_lanes, label_stride_0), m_lanes_mask, other=0)
+        value_term = tl.where(kl.any(m_lanes_mask & (label != ignore)), K, 0)
+        k_first, k_end = kl.split_k_range(0, value_term, split, splits, BLOCK_K, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_K):
+            w_at = hopper.part_coordinates(
+                (), v_start, k_tile, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+            )
+            x_at = hopper.part_coordinates(
+                (), m_start, k_tile, (BLOCK_M,) if SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+            )
+            hopper.tma_load(
+                ring, step,
+                (w_desc, w_rest_desc)[:1 if not SWAP else PARTS] + (x_desc, x_rest_desc)[:1 if SWAP else PARTS],
+                w_at + x_at
+            )
+            step += 1
+
+
+@gluon.jit
+def linear_cross_entropy_backward_t3_3_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, x_tiles, w_tiles,
+    dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_3_ptr,
+    ignore, softcap, z_loss, smoothing,
+    dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    t3_3_stride_0, t3_3_stride_1,
+    M, K, v_slab_start, splits, v_tiles, m_tiles, v_slab_length, V,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_M: tl.constexpr, M_LANES: tl.constexpr, BLOCK_K: tl.constexpr,
+    STACKED: tl.constexpr, PIECES: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, EVEN_M: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
+    HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr, T: tl.constexpr,
+    t3_3_desc, t3_3_rest_desc,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    t3_3_staging = hopper.allocate_staging((t3_3_desc, t3_3_rest_desc)[:PARTS]) if t3_3_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * v_tiles * m_tiles, tl.num_programs(0)):
+        batch, v_tile, m_tile = kl.grouped_order(tile, v_tiles, m_tiles, GROUP)
+        split = batch % parts
+        v_start = tl.maximum(tl.minimum(v_tile * BLOCK_V, v_slab_length - BLOCK_V), 0) if BACKS_UP else v_tile * BLOCK_V
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_LEFT else m_tile * BLOCK_M
+        m_lanes = m_start + hopper.lanes(M_LANES, 1, hopper.vector_layout(16, INT), INT)
+        m_lanes_mask = m_lanes < M
+
+        # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+        label = tl.load(label_ptr + kl.unfold(m_lanes, label_stride_0), m_lanes_mask, other=0)
+        value_term = tl.where(kl.any(m_lanes_mask & (label != ignore)), K, 0)
+        k_first, k_end = kl.split_k_range(0, value_term, split, splits, BLOCK_K, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            vectors_ahead = ()
+            for ahead in tl.static_range(STACKED * PARTS * PIECES):
+                first_column = (
+                    m_start
+                    + (
+                        (HALF * STACKED + ahead // PIECES // PARTS) * 64 if SWAP
+                        else ahead // PIECES % PARTS * MAIN + ahead % PIECES * MAIN_PIECE
+                    )
+                )
+                m_ahead = gl.arange(0, PIECE_WIDTHS[ahead // PIECES % PARTS], hopper.FLAT_LAYOUT).to(INT)
+                m_ahead = first_column + m_ahead
+                m_ahead_mask = m_ahead < M
+                label_2 = tl.load(label_ptr + kl.unfold(m_ahead, label_stride_0), m_ahead_mask)
+                saved_lse = tl.load(saved_lse_ptr + m_ahead * saved_lse_stride_0, m_ahead_mask)
+                dloss = tl.load(dloss_ptr + kl.unfold(m_ahead, dloss_stride_0), m_ahead_mask)
+                vectors_ahead += (label_2, saved_lse, dloss)
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # let product = sum(k: x[m, k] * w[v, k])
+            product_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                for k_tile in range(first, end, COUNT * BLOCK_K):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                            product_acc = hopper.multiply_into(product_acc, stack, a, b, SWAP, stack + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                product_acc = hopper.finished(product_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            v_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        v_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        v_out_mask = v_out < v_slab_length
+                        first_column = (
+                            m_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        m_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        m_out = first_column + m_out
+                        m_out_mask = (m_out < M) | EVEN_M
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + v_out * partial_stride_2 + m_out * partial_stride_3
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                product_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE,
+                                SWAP
+                            ),
+                            v_out_mask & m_out_mask
+                        )
+                    else:
+                        first_row = (
+                            v_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            m_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        label_2 = hopper.spread(
+                            vectors_ahead[(subtile * PIECES + piece) * 3], 1, PIECE_LAYOUTS[subtile % PARTS]
+                        )
+                        product = hopper.piece_of(
+                            product_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+
+                        # let t = tanh(product / softcap)
+                        t = libdevice.tanh(product / softcap)
+
+                        # let z = softcap * t ?? product
+                        z = softcap * t if HAS_SOFTCAP else product
+                        saved_lse = hopper.spread(
+                            vectors_ahead[(subtile * PIECES + piece) * 3 + 1], 1, PIECE_LAYOUTS[subtile % PARTS]
+                        )
+
+                        # let shift = 0.0 if saved_lse[m] == -inf else saved_lse[m]
+                        shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+
+                        # let p = exp(z - shift)
+                        p = tl.exp(z - shift)
+                        dloss = hopper.spread(
+                            vectors_ahead[(subtile * PIECES + piece) * 3 + 2], 1, PIECE_LAYOUTS[subtile % PARTS]
+                        )
+
+                        # let dlse = dloss[m] + (dloss[m] * z_loss * (2.0 * saved_lse[m]) ?? 0.0)
+                        dlse = dloss + dloss * z_loss * (2.0 * saved_lse) if HAS_Z_LOSS else dloss
+                        v_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+
+                        # let t2 = (-(dloss[m] * (1.0 - smoothing)) if v == label[m] else 0.0) - dloss[m] * smoothing *
+                        # (1.0 / V)
+                        v_out_test = v_slab_start + v_out == label_2
+                        t2 = tl.where(v_out_test, -(dloss * (1.0 - smoothing)), 0.0)
+                        t2 = t2 - dloss * smoothing * (1.0 / tl.cast(V, tl.float32))
+
+                        # let dz = p * dlse + (t2 ?? (-dloss[m] if v == label[m] else 0.0))
+                        dz = p * dlse + (t2 if HAS_SMOOTHING else tl.where(v_out_test, -dloss, 0.0))
+
+                        # let dproduct = dz * (1.0 - t * t) ?? dz
+                        dproduct = dz * (1.0 - t * t) if HAS_SOFTCAP else dz
+                        t3_3 = tl.where(label_2 != ignore, dproduct, 0.0)
+                        v_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        m_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        m_moved = first_column + m_moved
+                        v_moved_mask = v_moved < v_slab_length
+                        m_moved_mask = (m_moved < M) | EVEN_M
+                        if t3_3_desc is not None:
+                            hopper.tma_store(
+                                (t3_3_desc, t3_3_rest_desc)[subtile % PARTS], (first_row, first_column), t3_3.to(T),
+                                t3_3_staging[subtile % PARTS]
+                            )
+                        else:
+                            t3_3_ptrs = t3_3_ptr + v_moved * t3_3_stride_0 + m_moved * t3_3_stride_1
+                            t3_3_mask = v_moved_mask & m_moved_mask
+                            tl.store(
+                                t3_3_ptrs,
+                                gl.convert_layout(t3_3.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                t3_3_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_K)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["ignore", "v_tiles", "m_tiles", "v_slab_length", "splits", "V"])
+def linear_cross_entropy_backward_t3_3_hopper_merge(
+    dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_3_ptr,
+    ignore: tl.int64, softcap: tl.float32, z_loss: tl.float32, smoothing: tl.float32,
+    dloss_stride_0, saved_lse_stride_0, label_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    t3_3_stride_0, t3_3_stride_1,
+    M, v_slab_start, v_tiles, m_tiles, v_slab_length, splits, V,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_M: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
+    HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes t3_3."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, v_tile, m_tile = kl.grouped_order(pid, v_tiles, m_tiles, 1)
+    v_start = v_tile * BLOCK_V
+    m_start = m_tile * BLOCK_M
+    v = v_start + tl.arange(0, BLOCK_V).to(INT)[:, None]
+    v_mask = v < v_slab_length
+    m = m_start + tl.arange(0, BLOCK_M).to(INT)[None, :]
+    m_mask = m < M
+
     # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
     label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
+    partial_ptrs = partial_ptr + v * partial_stride_2 + m * partial_stride_3
+    product = kl.sum_partials(partial_ptrs, partial_stride_1, v_mask & m_mask, splits, tl.float32)
+
+    # let t = tanh(product / softcap)
+    t = libdevice.tanh(product / softcap)
+
+    # let z = softcap * t ?? product
+    z = softcap * t if HAS_SOFTCAP else product
+
+    # let shift = 0.0 if saved_lse[m] == -inf else saved_lse[m]
+    saved_lse = tl.load(saved_lse_ptr + m * saved_lse_stride_0, m_mask)
+    shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+
+    # let p = exp(z - shift)
+    p = tl.exp(z - shift)
+
+    # let dlse = dloss[m] + (dloss[m] * z_loss * (2.0 * saved_lse[m]) ?? 0.0)
+    dloss = tl.load(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask)
+    dlse = dloss + dloss * z_loss * (2.0 * saved_lse) if HAS_Z_LOSS else dloss
 
     # let t2 = (-(dloss[m] * (1.0 - smoothing)) if v == label[m] else 0.0) - dloss[m] * smoothing * (1.0 / V)
     v_test = v_slab_start + v == label
@@ -1553,211 +3635,73 @@ def linear_cross_entropy_backward_t3_3_product_merge(
 
     # let dproduct = dz * (1.0 - t * t) ?? dz
     dproduct = dz * (1.0 - t * t) if HAS_SOFTCAP else dz
-    tl.store(t3_3_ptr + v * t3_3_stride_0 + m * t3_3_stride_1, dproduct.to(T), v_mask & m_mask)
+    t3_3 = tl.where(label != ignore, dproduct, 0.0)
+    tl.store(t3_3_ptr + v * t3_3_stride_0 + m * t3_3_stride_1, t3_3.to(T), v_mask & m_mask)
 
 
-@gluon.jit(do_not_specialize=["v_tiles", "m_tiles", "v_slab_length", "V"])
-def linear_cross_entropy_backward_t3_3_hopper(
-    dloss_ptr, saved_lse_ptr, x_ptr, w_ptr, label_ptr, t3_3_ptr,
-    softcap: tl.float32, z_loss: tl.float32, smoothing: tl.float32,
-    dloss_stride_0, saved_lse_stride_0, x_stride_0, x_stride_1, w_stride_0, w_stride_1, label_stride_0, t3_3_stride_0,
-    t3_3_stride_1,
-    M, K, v_slab_start, v_tiles, m_tiles, v_slab_length, V,
-    REST: tl.constexpr, STAGES: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    MAIN: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr,
-    BACKS_LEFT: tl.constexpr, BLOCK_M: tl.constexpr, BITS: tl.constexpr, SUBTILES: tl.constexpr, STACKED: tl.constexpr,
-    EVEN_M: tl.constexpr, HAS_SOFTCAP: tl.constexpr, HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr,
-    T: tl.constexpr,
-    w_desc, x_desc, t3_3_desc, x_rest_desc, t3_3_rest_desc,
+@triton.jit(do_not_specialize=["ignore", "M"])
+def linear_cross_entropy_backward_x_masked_3_tiled(
+    x_ptr, label_ptr, x_masked_3_ptr,
+    ignore: tl.int64,
+    x_stride_0, x_stride_1, label_stride_0, x_masked_3_stride_0, x_masked_3_stride_1,
+    k_tiles, K, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_K: tl.constexpr, PEEL: tl.constexpr, HAS_X_MASKED_3: tl.constexpr, ROW_ALIGN: tl.constexpr, T: tl.constexpr,
+    ROW_ALIGN_2: tl.constexpr, EVICT: tl.constexpr,
 ):
-    """One warp group loads, and two multiply. Writes t3_3."""
-    ring = hopper.make_ring(
-        (
-            hopper.allocate(w_desc.dtype, STAGES, BLOCK_V, BLOCK_K),
-            hopper.allocate(x_desc.dtype, STAGES, BLOCK_K if X_TRANSPOSED else MAIN, MAIN if X_TRANSPOSED else BLOCK_K),
-            hopper.allocate(x_desc.dtype, STAGES, BLOCK_K if X_TRANSPOSED else REST, REST if X_TRANSPOSED else BLOCK_K)
-        )
-        if REST > 0
-        else (
-            hopper.allocate(w_desc.dtype, STAGES, BLOCK_V, BLOCK_K),
-            hopper.allocate(x_desc.dtype, STAGES, BLOCK_K if X_TRANSPOSED else MAIN, MAIN if X_TRANSPOSED else BLOCK_K)
-        ),
-        True, 2
-    )
-    if REST > 0:
-        staging = (hopper.allocate(t3_3_desc.dtype, 2, 64, MAIN), hopper.allocate(t3_3_desc.dtype, 2, 64, REST))
-    else:
-        staging = (hopper.allocate(t3_3_desc.dtype, 2, 64, MAIN),)
-    kl.pdl_wait(OVERLAP)
-    gl.warp_specialize(
-        [
-            (
-                linear_cross_entropy_backward_t3_3_hopper_producer,
-                (
-                    ring, M, K, v_tiles, m_tiles, v_slab_length, INT, BACKS_UP, GROUP, BLOCK_V, BACKS_LEFT, BLOCK_M,
-                    BLOCK_K, REST, X_TRANSPOSED, MAIN, w_desc, x_desc, x_rest_desc
-                )
-            ),
-            (
-                linear_cross_entropy_backward_t3_3_hopper_consumer,
-                (
-                    0, ring, staging, dloss_ptr, saved_lse_ptr, label_ptr, softcap, z_loss, smoothing, dloss_stride_0,
-                    saved_lse_stride_0, label_stride_0, M, K, v_slab_start, v_tiles, m_tiles, v_slab_length, V, MAIN,
-                    REST, BITS, INT, BACKS_UP, GROUP, BLOCK_V, BACKS_LEFT, BLOCK_M, BLOCK_K, SUBTILES, STACKED,
-                    X_TRANSPOSED, EVEN_M, HAS_SOFTCAP, HAS_Z_LOSS, HAS_SMOOTHING, T, t3_3_rest_desc, t3_3_desc
-                )
-            ),
-            (
-                linear_cross_entropy_backward_t3_3_hopper_consumer,
-                (
-                    1, ring, staging, dloss_ptr, saved_lse_ptr, label_ptr, softcap, z_loss, smoothing, dloss_stride_0,
-                    saved_lse_stride_0, label_stride_0, M, K, v_slab_start, v_tiles, m_tiles, v_slab_length, V, MAIN,
-                    REST, BITS, INT, BACKS_UP, GROUP, BLOCK_V, BACKS_LEFT, BLOCK_M, BLOCK_K, SUBTILES, STACKED,
-                    X_TRANSPOSED, EVEN_M, HAS_SOFTCAP, HAS_Z_LOSS, HAS_SMOOTHING, T, t3_3_rest_desc, t3_3_desc
-                )
-            ),
-        ],
-        [4, 4],
-        (232, 232),
-    )
-
-
-@gluon.jit
-def linear_cross_entropy_backward_t3_3_hopper_producer(
-    ring,
-    M, K, v_tiles, m_tiles, v_slab_length,
-    INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BLOCK_V: tl.constexpr, BACKS_LEFT: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, REST: tl.constexpr, X_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr,
-    w_desc, x_desc, x_rest_desc,
-):
-    """Keeps the ring full."""
-    step = 0
-    for tile in range(tl.program_id(0).to(INT), v_tiles * m_tiles, tl.num_programs(0)):
-        _, v_tile, m_tile = kl.grouped_order(tile, v_tiles, m_tiles, GROUP)
-        v_start = tl.maximum(tl.minimum(v_tile * BLOCK_V, v_slab_length - BLOCK_V), 0) if BACKS_UP else v_tile * BLOCK_V
-        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_LEFT else m_tile * BLOCK_M
-        for k_tile in range(0, K, BLOCK_K):
-            main_at = (k_tile, m_start) if X_TRANSPOSED else (m_start, k_tile)
-            rest_at = (k_tile, m_start + MAIN) if X_TRANSPOSED else (m_start + MAIN, k_tile)
-            hopper.tma_load(
-                ring, step, (w_desc, x_desc, x_rest_desc) if REST > 0 else (w_desc, x_desc),
-                ((v_start, k_tile), main_at, rest_at) if REST > 0 else ((v_start, k_tile), main_at)
-            )
-            step += 1
-
-
-@gluon.jit
-def linear_cross_entropy_backward_t3_3_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, staging,
-    dloss_ptr, saved_lse_ptr, label_ptr,
-    softcap, z_loss, smoothing,
-    dloss_stride_0, saved_lse_stride_0, label_stride_0,
-    M, K, v_slab_start, v_tiles, m_tiles, v_slab_length, V,
-    MAIN: tl.constexpr, REST: tl.constexpr, BITS: tl.constexpr, INT: tl.constexpr, BACKS_UP: tl.constexpr,
-    GROUP: tl.constexpr, BLOCK_V: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
-    SUBTILES: tl.constexpr, STACKED: tl.constexpr, X_TRANSPOSED: tl.constexpr, EVEN_M: tl.constexpr,
-    HAS_SOFTCAP: tl.constexpr, HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr, T: tl.constexpr,
-    t3_3_rest_desc, t3_3_desc,
-):
-    """Works out half of each tile's rows."""
-    WIDTHS: tl.constexpr = (MAIN, REST if REST > 0 else MAIN)
-    LAYOUTS: tl.constexpr = (hopper.mma_layout(WIDTHS[0], BITS), hopper.mma_layout(WIDTHS[1], BITS))
-    step = 0
-    for tile in range(tl.program_id(0).to(INT), v_tiles * m_tiles, tl.num_programs(0)):
-        _, v_tile, m_tile = kl.grouped_order(tile, v_tiles, m_tiles, GROUP)
-        v_start = tl.maximum(tl.minimum(v_tile * BLOCK_V, v_slab_length - BLOCK_V), 0) if BACKS_UP else v_tile * BLOCK_V
-        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_LEFT else m_tile * BLOCK_M
-        totals = (gl.zeros((64, WIDTHS[0]), tl.float32, LAYOUTS[0]), gl.zeros((64, WIDTHS[1]), tl.float32, LAYOUTS[1]))
-        for k_tile in range(0, K, BLOCK_K):
-            for subtile in tl.static_range(SUBTILES):
-                if subtile == 0:
-                    hopper.wait_full(ring, step, True)
-                tiles = hopper.tiles(ring, step)
-                a = tiles[0].slice((CONSUMER * STACKED + subtile % STACKED) * 64, 64)
-                b = tiles[subtile // STACKED + 1] if X_TRANSPOSED else tiles[subtile // STACKED + 1].permute((1, 0))
-                totals = hopper.multiply_into(totals, subtile, a, b)
-                if subtile == 0 and k_tile > 0:
-                    hopper.release(ring, step - 1)
-            step += 1
-        for subtile in tl.static_range(SUBTILES):
-            total = totals[subtile]
-            total = hopper.wait(0, total)
-            if subtile == 0:
-                hopper.release(ring, step - 1)
-            first_row = v_start + (CONSUMER * STACKED + subtile % STACKED) * 64
-            v = first_row + hopper.lanes(64, 0, LAYOUTS[subtile], INT)
-            first_column = m_start + subtile // STACKED * MAIN
-            m = first_column + hopper.lanes(WIDTHS[subtile], 1, LAYOUTS[subtile], INT)
-            m_mask = (m < M) | EVEN_M
-
-            # let t = tanh(product / softcap)
-            t = libdevice.tanh(total / softcap)
-
-            # let z = softcap * t ?? product
-            z = softcap * t if HAS_SOFTCAP else total
-
-            # let shift = 0.0 if saved_lse[m] == -inf else saved_lse[m]
-            saved_lse = tl.load(saved_lse_ptr + m * saved_lse_stride_0, m_mask)
-            shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
-
-            # let p = exp(z - shift)
-            p = tl.exp(z - shift)
-
-            # let dlse = dloss[m] + (dloss[m] * z_loss * (2.0 * saved_lse[m]) ?? 0.0)
-            dloss = tl.load(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask)
-            dlse = dloss + dloss * z_loss * (2.0 * saved_lse) if HAS_Z_LOSS else dloss
-
-            # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
-            label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
-
-            # let t2 = (-(dloss[m] * (1.0 - smoothing)) if v == label[m] else 0.0) - dloss[m] * smoothing * (1.0 / V)
-            v_test = v_slab_start + v == label
-            t2 = tl.where(v_test, -(dloss * (1.0 - smoothing)), 0.0)
-            t2 = t2 - dloss * smoothing * (1.0 / tl.cast(V, tl.float32))
-
-            # let dz = p * dlse + (t2 ?? (-dloss[m] if v == label[m] else 0.0))
-            dz = p * dlse + (t2 if HAS_SMOOTHING else tl.where(v_test, -dloss, 0.0))
-
-            # let dproduct = dz * (1.0 - t * t) ?? dz
-            dproduct = dz * (1.0 - t * t) if HAS_SOFTCAP else dz
-            hopper.tma_store(
-                t3_3_rest_desc if REST > 0 and subtile // STACKED == 1 else t3_3_desc, (first_row, first_column),
-                dproduct.to(T), staging[subtile // STACKED].index(CONSUMER)
-            )
-    hopper.wait_for_stores()
-
-
-@triton.jit(do_not_specialize=["M"])
-def linear_cross_entropy_backward_slabs_v_matmuls_product_align(
-    x_ptr, x_aligned_ptr,
-    x_stride_0, x_stride_1, x_aligned_stride_0, x_aligned_stride_1,
-    i1_tiles, K, M,
-    INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, ALIGN: tl.constexpr, EVEN_I1: tl.constexpr,
-    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I1_SECTORS: tl.constexpr,
-):
-    """Copies an operand, so that its rows are contiguous and aligned. Writes x_aligned."""
+    """Each program computes one tile. Writes x_masked_3."""
     pid = tl.program_id(0).to(INT)
-    pid_i0 = pid // i1_tiles
-    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None]
-    i0_mask = i0 < M
-    pid_i1 = pid % i1_tiles
-    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :]
-    i1_mask = (i1 < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN)) | EVEN_I1
-    if OVERLAP == "prefetch":
-        if tl.program_id(0).to(INT) < FIRST_WAVE:
-            i1_sector = pid_i1 * BLOCK_I1 + tl.arange(0, I1_SECTORS).to(INT)[None, :] * 16
-            x_ptrs = x_ptr + kl.multiple_of(kl.unfold(i0, x_stride_0), ALIGN) + i1_sector * x_stride_1
-            x_mask = i0_mask & (i1_sector < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN)) & (i1_sector < K)
-            kl.prefetch(x_ptrs, x_mask)
+    pid_m = pid // k_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    pid_k = pid % k_tiles
     kl.pdl_wait(OVERLAP)
-    x_aligned_ptrs = x_aligned_ptr + kl.multiple_of(i0 * x_aligned_stride_0, ALIGN) + i1 * x_aligned_stride_1
-    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(i0, x_stride_0), ALIGN) + i1 * x_stride_1
-    x = tl.load(x_ptrs, i0_mask & i1_mask & (i1 < K), other=0.0)
-    tl.store(x_aligned_ptrs, x, i0_mask & i1_mask)
+
+    # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+    label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(m_mask & (label != ignore)):
+        k_lanes = tl.arange(0, BLOCK_K).to(INT)[None, :]
+        k = pid_k * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, :]
+        k_test = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+        m_unfold = kl.unfold(m, x_stride_0)
+        k_shift = m_unfold % PEEL
+        _, k_tile = kl.peel(k_test, pid_k * BLOCK_K, k_lanes, k_shift, kl.multiple_of(K, ALIGN), PEEL)
+        if HAS_X_MASKED_3:
+            x_masked_3_offset = m * x_masked_3_stride_0
+            x_masked_3_offset_2 = pid_k * BLOCK_K * x_masked_3_stride_1
+            x_masked_3_offset_3 = k_lanes * x_masked_3_stride_1
+            x_masked_3_ptrs = (
+                x_masked_3_ptr + (kl.multiple_of(x_masked_3_offset, ROW_ALIGN) + x_masked_3_offset_2)
+                + x_masked_3_offset_3
+            )
+            kl.store_row(x_masked_3_ptrs, tl.cast(0.0, tl.float32).to(T), m_mask, k_tile, "")
+        return
+    m_unfold = kl.unfold(m, x_stride_0)
+    k_lanes = tl.arange(0, BLOCK_K).to(INT)[None, :]
+    x_ptrs = x_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN_2) + pid_k * BLOCK_K * x_stride_1) + k_lanes * x_stride_1
+    k = pid_k * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_test = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+    k_shift = m_unfold % PEEL
+    _, k_tile = kl.peel(k_test, pid_k * BLOCK_K, k_lanes, k_shift, kl.multiple_of(K, ALIGN), PEEL)
+
+    # let product = sum(k: x[m, k] * w[v, k])
+    x = kl.load_row(x_ptrs, m_mask, k_tile, EVICT).to(tl.float32)
+    if HAS_X_MASKED_3:
+        x_masked_3_offset = m * x_masked_3_stride_0
+        x_masked_3_offset_2 = pid_k * BLOCK_K * x_masked_3_stride_1
+        x_masked_3_offset_3 = k_lanes * x_masked_3_stride_1
+        x_masked_3_ptrs = (
+            x_masked_3_ptr + (kl.multiple_of(x_masked_3_offset, ROW_ALIGN_2) + x_masked_3_offset_2)
+            + x_masked_3_offset_3
+        )
+        x_masked_3_out = tl.where(label != ignore, x, 0.0).to(T)
+        kl.store_row(x_masked_3_ptrs, x_masked_3_out, m_mask, k_tile, "")
 
 
 @triton.jit(do_not_specialize=["V"])
-def linear_cross_entropy_backward_slabs_v_matmuls_product_align_2(
+def linear_cross_entropy_backward_slabs_v_matmuls_product_align(
     w_ptr, w_aligned_ptr,
     w_stride_0, w_stride_1, w_aligned_stride_0, w_aligned_stride_1,
     i1_tiles, K, V,
@@ -1785,21 +3729,22 @@ def linear_cross_entropy_backward_slabs_v_matmuls_product_align_2(
     tl.store(w_aligned_ptrs, w, i0_mask & i1_mask)
 
 
-@triton.jit(do_not_specialize=["ignore", "splits", "v_tiles", "k_tiles", "first_k_tile", "v_slab_length"])
+@triton.jit(do_not_specialize=["splits", "v_tiles", "k_tiles", "v_slab_length", "first_k_tile"])
 def linear_cross_entropy_backward_slabs_v_matmuls_product(
-    x_ptr, label_ptr, dw_ptr, t3_3_ptr, partial1_ptr,
-    ignore: tl.int64,
-    x_stride_0, x_stride_1, label_stride_0, dw_stride_0, dw_stride_1, t3_3_stride_0, t3_3_stride_1,
+    dw_ptr, t3_3_ptr, x_masked_3_ptr, partial1_ptr,
+    dw_stride_0, dw_stride_1, t3_3_stride_0, t3_3_stride_1, x_masked_3_stride_0, x_masked_3_stride_1,
     partial1_stride_0, partial1_stride_1, partial1_stride_2, partial1_stride_3,
-    K, M, v_slab_start, splits, v_tiles, k_tiles, first_k_tile, v_slab_length,
+    K, M, v_slab_start, splits, v_tiles, k_tiles, v_slab_length, first_k_tile,
     INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
-    GROUP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr, EVEN_K: tl.constexpr,
-    SWAP: tl.constexpr, BLOCK_M: tl.constexpr, want_dw: tl.constexpr, STAGES: tl.constexpr, EVEN_M: tl.constexpr,
-    PRECISION: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr, HAS_DW: tl.constexpr,
-    dw_desc,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_K: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, want_dw: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_M: tl.constexpr, T3_3_TRANSPOSED: tl.constexpr, HAS_X_MASKED_3: tl.constexpr,
+    X_MASKED_3_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr,
+    HAS_DW: tl.constexpr,
+    t3_3_desc, x_masked_3_desc, dw_desc,
 ):
-    """For each slab of v in turn, with t3_3 in scratch from earlier launches, each program multiplies tiles on the
-    tensor cores. Writes dw."""
+    """For each slab of v in turn, with t3_3 and x_masked_3 in scratch from earlier launches, each program multiplies
+    tiles on the tensor cores. Writes dw."""
     pid = tl.program_id(0).to(INT)
     kl.pdl_wait(OVERLAP)
     parts = splits if SPLIT else 1
@@ -1808,7 +3753,7 @@ def linear_cross_entropy_backward_slabs_v_matmuls_product(
         tile = pid + turn * tl.num_programs(0)
         batch, v_tile, k_tile = kl.grouped_order(tile, v_tiles, k_tiles, GROUP)
         split = batch % parts
-        v_start = v_tile * BLOCK_V
+        v_start = tl.maximum(tl.minimum(v_tile * BLOCK_V, v_slab_length - BLOCK_V), 0) if BACKS_UP else v_tile * BLOCK_V
         k_start = (first_k_tile + k_tile) * BLOCK_K
         v = v_start + tl.arange(0, BLOCK_V).to(INT)[:, None]
         v_mask = v < v_slab_length
@@ -1823,17 +3768,26 @@ def linear_cross_entropy_backward_slabs_v_matmuls_product(
                 for m_start in tl.range(m_first, m_end, BLOCK_M, num_stages=STAGES):
                     m = m_start + tl.arange(0, BLOCK_M).to(INT)[None, :]
                     m_mask = (m < kl.multiple_of(M, ALIGN)) | EVEN_M
-
-                    # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
                     t3_3_ptrs = t3_3_ptr + kl.multiple_of(v * t3_3_stride_0, ALIGN) + m * t3_3_stride_1
-                    label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
-                    t3_3 = tl.load(t3_3_ptrs, v_mask & m_mask & (label != ignore), other=0.0)
-                    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + k * x_stride_1
-                    x = tl.load(x_ptrs, k_mask & m_mask & (label != ignore), other=0.0)
-                    if SWAP:
-                        acc = tl.dot(x, t3_3.T, acc, input_precision=PRECISION)
+                    if t3_3_desc is not None:
+                        t3_3 = kl.tma_load(t3_3_desc, (v_start, m_start), T3_3_TRANSPOSED)
                     else:
-                        acc = tl.dot(t3_3, x.T, acc, input_precision=PRECISION)
+                        t3_3 = tl.load(t3_3_ptrs, v_mask & m_mask, other=0.0)
+                    m_multiple_of = kl.multiple_of(m * x_masked_3_stride_0, ALIGN)
+                    if HAS_X_MASKED_3:
+                        x_masked_3 = (
+                            kl.tma_load(x_masked_3_desc, (k_start, m_start), X_MASKED_3_TRANSPOSED)
+                            if x_masked_3_desc is not None
+                            else tl.load(
+                                x_masked_3_ptr + m_multiple_of + k * x_masked_3_stride_1, k_mask & m_mask, other=0.0
+                            )
+                        )
+                    else:
+                        x_masked_3 = None
+                    if SWAP:
+                        acc = tl.dot(x_masked_3, t3_3.T, acc, input_precision=PRECISION)
+                    else:
+                        acc = tl.dot(t3_3, x_masked_3.T, acc, input_precision=PRECISION)
         if SWAP:
             acc = acc.T
         if SPLIT:
@@ -1890,84 +3844,100 @@ def linear_cross_entropy_backward_slabs_v_matmuls_product_merge(
         tl.store(dw_ptrs, total.to(T), v_mask & k_mask)
 
 
-@triton.jit(do_not_specialize=["splits", "m_tiles", "k_tiles", "first_k_tile", "v_slab_length"])
+@triton.jit(do_not_specialize=["ignore", "splits", "m_tiles", "k_tiles", "first_k_tile", "v_slab_length"])
 def linear_cross_entropy_backward_slabs_v_matmuls_product_2(
-    w_ptr, t3_3_ptr, partial_ptr, dx_total_ptr,
-    w_stride_0, w_stride_1, t3_3_stride_0, t3_3_stride_1,
+    w_ptr, label_ptr, t3_3_ptr, partial_ptr, dx_total_ptr,
+    ignore: tl.int64,
+    w_stride_0, w_stride_1, label_stride_0, t3_3_stride_0, t3_3_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     dx_total_stride_0, dx_total_stride_1,
     M, K, v_slab_start, splits, m_tiles, k_tiles, first_k_tile, v_slab_length,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
-    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr, EVEN_M: tl.constexpr,
-    EVEN_K: tl.constexpr, SWAP: tl.constexpr, BLOCK_V: tl.constexpr, want_dx: tl.constexpr, STAGES: tl.constexpr,
-    EVEN_V: tl.constexpr, T3_3_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
-    PIECES: tl.constexpr, HAS_DX_TOTAL: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr, EVEN_M: tl.constexpr, EVEN_K: tl.constexpr,
+    SWAP: tl.constexpr, BLOCK_V: tl.constexpr, want_dx: tl.constexpr, STAGES: tl.constexpr, EVEN_V: tl.constexpr,
+    T3_3_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr,
+    HAS_DX_TOTAL: tl.constexpr,
     t3_3_desc, w_desc,
 ):
-    """For each slab of v in turn, with t3_3 in scratch from earlier launches, each program multiplies tiles on the
-    tensor cores. Writes dx_total."""
+    """For each slab of v in turn, with t3_3 and x_masked_3 in scratch from earlier launches, each program multiplies
+    tiles on the tensor cores. Writes dx_total."""
     pid = tl.program_id(0).to(INT)
     kl.pdl_wait(OVERLAP)
     parts = splits if SPLIT else 1
     turns = tl.cdiv(parts * m_tiles * k_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
-    for turn in tl.range(turns, flatten=FLATTEN):
+    for turn in tl.range(turns, flatten=False):
         tile = pid + turn * tl.num_programs(0)
         batch, m_tile, k_tile = kl.grouped_order(tile, m_tiles, k_tiles, GROUP)
         split = batch % parts
         m_start = m_tile * BLOCK_M
         k_start = (first_k_tile + k_tile) * BLOCK_K
-        m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_mask = (m < kl.multiple_of(M, ALIGN)) | EVEN_M
-        k = k_start + tl.arange(0, BLOCK_K).to(INT)[:, None]
-        k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+        m_lanes = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_lanes_mask = m_lanes < kl.multiple_of(M, ALIGN)
 
         # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
-        acc = tl.zeros((BLOCK_K, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
-        v_first, v_end = kl.split_k_range(0, v_slab_length, split, splits, BLOCK_V, SPLIT)
-        if want_dx:
-            if FLATTEN or v_first < v_end:
-                for v_start in tl.range(v_first, v_end, BLOCK_V, num_stages=STAGES):
-                    v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
-                    v_mask = (v < v_slab_length) | EVEN_V
-                    t3_3_ptrs = t3_3_ptr + kl.multiple_of(v * t3_3_stride_0, ALIGN) + m * t3_3_stride_1
-                    if t3_3_desc is not None:
-                        t3_3 = kl.tma_load(t3_3_desc, (m_start, v_start), T3_3_TRANSPOSED)
-                    else:
-                        t3_3 = tl.load(t3_3_ptrs, m_mask & v_mask, other=0.0)
-                    w_ptrs = w_ptr + kl.multiple_of((v_slab_start + v) * w_stride_0, ALIGN) + k * w_stride_1
-                    if w_desc is not None:
-                        w = kl.tma_load(w_desc, (k_start, v_start), W_TRANSPOSED)
-                    else:
-                        w = tl.load(w_ptrs, k_mask & v_mask, other=0.0)
-                    if SWAP:
-                        acc = tl.dot(w, t3_3.T, acc, input_precision=PRECISION)
-                    else:
-                        acc = tl.dot(t3_3, w.T, acc, input_precision=PRECISION)
-        if SWAP:
-            acc = acc.T
-        if SPLIT:
-            m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
-            m_out_mask = m_out < kl.multiple_of(M, ALIGN)
-            k_out = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
-            k_out_mask = (k_out < kl.multiple_of(K, ALIGN)) | EVEN_K
-            partial_ptrs = partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + k_out * partial_stride_3
-            tl.store(partial_ptrs, acc, m_out_mask & k_out_mask)
-        else:
-            for piece in tl.static_range(PIECES):
-                piece_start = k_start + piece * (BLOCK_K // PIECES)
+        label_2 = tl.load(label_ptr + kl.unfold(m_lanes, label_stride_0), m_lanes_mask, other=0)
+
+        # A tile with nothing to store loads no operand.
+        if kl.any(m_lanes_mask & (label_2 != ignore)):
+            m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+            m_mask = (m < kl.multiple_of(M, ALIGN)) | EVEN_M
+            k = k_start + tl.arange(0, BLOCK_K).to(INT)[:, None]
+            k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+
+            # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+            acc = tl.zeros((BLOCK_K, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
+            v_first, v_end = kl.split_k_range(0, v_slab_length, split, splits, BLOCK_V, SPLIT)
+            if want_dx:
+                if v_first < v_end:
+                    for v_start in tl.range(v_first, v_end, BLOCK_V, num_stages=STAGES):
+                        v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
+                        v_mask = (v < v_slab_length) | EVEN_V
+                        t3_3_ptrs = t3_3_ptr + kl.multiple_of(v * t3_3_stride_0, ALIGN) + m * t3_3_stride_1
+                        if t3_3_desc is not None:
+                            t3_3 = kl.tma_load(t3_3_desc, (m_start, v_start), T3_3_TRANSPOSED)
+                        else:
+                            t3_3 = tl.load(t3_3_ptrs, m_mask & v_mask, other=0.0)
+                        w_ptrs = w_ptr + kl.multiple_of((v_slab_start + v) * w_stride_0, ALIGN) + k * w_stride_1
+                        if w_desc is not None:
+                            w = kl.tma_load(w_desc, (k_start, v_start), W_TRANSPOSED)
+                        else:
+                            w = tl.load(w_ptrs, k_mask & v_mask, other=0.0)
+                        if SWAP:
+                            acc = tl.dot(w, t3_3.T, acc, input_precision=PRECISION)
+                        else:
+                            acc = tl.dot(t3_3, w.T, acc, input_precision=PRECISION)
+            if SWAP:
+                acc = acc.T
+            if SPLIT:
                 m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
                 m_out_mask = m_out < kl.multiple_of(M, ALIGN)
-                k_out = piece_start + tl.arange(0, BLOCK_K // PIECES).to(INT)[None, :]
+                k_out = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
                 k_out_mask = (k_out < kl.multiple_of(K, ALIGN)) | EVEN_K
-                total = kl.subtile(acc, piece, PIECES)
-                if HAS_DX_TOTAL:
-                    dx_total_ptrs = dx_total_ptr + m_out * dx_total_stride_0 + k_out * dx_total_stride_1
-                    tl.atomic_add(dx_total_ptrs, total, m_out_mask & k_out_mask, sem="relaxed")
+                partial_ptrs = (
+                    partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + k_out * partial_stride_3
+                )
+                tl.store(partial_ptrs, acc, m_out_mask & k_out_mask)
+            else:
+                for piece in tl.static_range(PIECES):
+                    piece_start = k_start + piece * (BLOCK_K // PIECES)
+                    m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+                    m_out_mask = m_out < kl.multiple_of(M, ALIGN)
+                    k_out = piece_start + tl.arange(0, BLOCK_K // PIECES).to(INT)[None, :]
+                    k_out_mask = (k_out < kl.multiple_of(K, ALIGN)) | EVEN_K
+                    total = kl.subtile(acc, piece, PIECES)
+
+                    # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+                    label = tl.load(label_ptr + kl.unfold(m_out, label_stride_0), m_out_mask, other=0)
+                    if HAS_DX_TOTAL:
+                        dx_total_ptrs = dx_total_ptr + m_out * dx_total_stride_0 + k_out * dx_total_stride_1
+                        tl.atomic_add(dx_total_ptrs, total, m_out_mask & k_out_mask & (label != ignore), sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["m_tiles", "k_tiles", "splits"])
+@triton.jit(do_not_specialize=["ignore", "m_tiles", "k_tiles", "splits"])
 def linear_cross_entropy_backward_slabs_v_matmuls_product_merge_2(
-    partial_ptr, dx_total_ptr,
+    label_ptr, partial_ptr, dx_total_ptr,
+    ignore: tl.int64,
+    label_stride_0,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     dx_total_stride_0, dx_total_stride_1,
     M, K, m_tiles, k_tiles, splits,
@@ -1985,10 +3955,12 @@ def linear_cross_entropy_backward_slabs_v_matmuls_product_merge_2(
     k_mask = k < K
     partial_ptrs = partial_ptr + m * partial_stride_2 + k * partial_stride_3
     total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & k_mask, splits, tl.float32)
+
+    # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+    label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
     if HAS_DX_TOTAL:
-        tl.atomic_add(
-            dx_total_ptr + m * dx_total_stride_0 + k * dx_total_stride_1, total, m_mask & k_mask, sem="relaxed"
-        )
+        dx_total_ptrs = dx_total_ptr + m * dx_total_stride_0 + k * dx_total_stride_1
+        tl.atomic_add(dx_total_ptrs, total, m_mask & k_mask & (label != ignore), sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["ignore", "M"])
@@ -2052,4 +4024,301 @@ def linear_cross_entropy_backward_dx_tiled(
         kl.store_row(dx_ptrs, dx_out, m_mask, k_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(linear_cross_entropy_backward, DESCRIPTION, digest="2cf6f6806144")
+@gluon.jit(do_not_specialize=["ignore", "splits", "m_tiles", "k_tiles", "v_slab_length"])
+def linear_cross_entropy_backward_slabs_v_matmuls_hopper(
+    w_ptr, label_ptr, partial_ptr, dx_total_ptr, t3_3_ptr,
+    ignore: tl.int64,
+    w_stride_0, w_stride_1, label_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dx_total_stride_0, dx_total_stride_1, t3_3_stride_0, t3_3_stride_1,
+    M, K, splits, m_tiles, k_tiles, v_slab_length,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_V: tl.constexpr, T3_3_TRANSPOSED: tl.constexpr,
+    BLOCK_K: tl.constexpr, W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr,
+    REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, M_LANES: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_K: tl.constexpr, HAS_DX_TOTAL: tl.constexpr,
+    t3_3_desc, t3_3_rest_desc, w_desc, w_rest_desc,
+):
+    """For each slab of v in turn, with t3_3 and x_masked_3 in scratch from earlier launches, one warp group loads, and
+    two multiply. Writes dx_total."""
+    t3_3_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_V, T3_3_TRANSPOSED
+    )
+    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_V, W_TRANSPOSED)
+    ring = hopper.make_operand_ring(t3_3_tiles + w_tiles, True, False, 1 if PINGPONG else 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                linear_cross_entropy_backward_slabs_v_matmuls_hopper_producer,
+                (
+                    ring, label_ptr, ignore, label_stride_0, M, splits, m_tiles, k_tiles, v_slab_length, INT, SPLIT,
+                    GROUP, BLOCK_M, BLOCK_K, M_LANES, BLOCK_V, SWAP, PARTS, MAIN, REST, T3_3_TRANSPOSED, W_TRANSPOSED,
+                    t3_3_desc, t3_3_rest_desc, w_desc, w_rest_desc
+                )
+            ),
+            (
+                linear_cross_entropy_backward_slabs_v_matmuls_hopper_consumer,
+                (
+                    0, ring, w_tiles, t3_3_tiles, label_ptr, partial_ptr, dx_total_ptr, ignore, label_stride_0,
+                    partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, M, K,
+                    splits, m_tiles, k_tiles, v_slab_length, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT,
+                    GROUP, BLOCK_M, BLOCK_K, M_LANES, BLOCK_V, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED,
+                    T3_3_TRANSPOSED, PIECES, EVEN_K, HAS_DX_TOTAL
+                )
+            ),
+            (
+                linear_cross_entropy_backward_slabs_v_matmuls_hopper_consumer,
+                (
+                    1, ring, w_tiles, t3_3_tiles, label_ptr, partial_ptr, dx_total_ptr, ignore, label_stride_0,
+                    partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, M, K,
+                    splits, m_tiles, k_tiles, v_slab_length, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT,
+                    GROUP, BLOCK_M, BLOCK_K, M_LANES, BLOCK_V, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED,
+                    T3_3_TRANSPOSED, PIECES, EVEN_K, HAS_DX_TOTAL
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def linear_cross_entropy_backward_slabs_v_matmuls_hopper_producer(
+    ring,
+    label_ptr,
+    ignore,
+    label_stride_0,
+    M, splits, m_tiles, k_tiles, v_slab_length,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
+    M_LANES: tl.constexpr, BLOCK_V: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, T3_3_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    t3_3_desc, t3_3_rest_desc, w_desc, w_rest_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * k_tiles, tl.num_programs(0)):
+        batch, m_tile, k_tile_2 = kl.grouped_order(tile, m_tiles, k_tiles, GROUP)
+        split = batch % parts
+        m_start = m_tile * BLOCK_M
+        k_start = k_tile_2 * BLOCK_K
+        m_lanes = m_start + hopper.lanes(M_LANES, 0, hopper.vector_layout(16, INT), INT)
+        m_lanes_mask = m_lanes < M
+
+        # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+        label = tl.load(label_ptr + kl.unfold(m_lanes, label_stride_0), m_lanes_mask, other=0)
+
+        # A tile with nothing to store loads no operand.
+        if kl.any(m_lanes_mask & (label != ignore)):
+            k_first, k_end = kl.split_k_range(0, v_slab_length, split, splits, BLOCK_V, SPLIT)
+            for k_tile in range(k_first, k_end, BLOCK_V):
+                t3_3_at = hopper.part_coordinates(
+                    (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], T3_3_TRANSPOSED
+                )
+                w_at = hopper.part_coordinates(
+                    (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+                )
+                hopper.tma_load(
+                    ring, step,
+                    (t3_3_desc, t3_3_rest_desc)[:1 if not SWAP else PARTS]
+                    + (w_desc, w_rest_desc)[:1 if SWAP else PARTS],
+                    t3_3_at + w_at
+                )
+                step += 1
+
+
+@gluon.jit
+def linear_cross_entropy_backward_slabs_v_matmuls_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, w_tiles, t3_3_tiles,
+    label_ptr, partial_ptr, dx_total_ptr,
+    ignore,
+    label_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1,
+    M, K, splits, m_tiles, k_tiles, v_slab_length,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
+    M_LANES: tl.constexpr, BLOCK_V: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr, T3_3_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr,
+    EVEN_K: tl.constexpr, HAS_DX_TOTAL: tl.constexpr,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * k_tiles, tl.num_programs(0)):
+        batch, m_tile, k_tile_2 = kl.grouped_order(tile, m_tiles, k_tiles, GROUP)
+        split = batch % parts
+        m_start = m_tile * BLOCK_M
+        k_start = k_tile_2 * BLOCK_K
+        m_lanes = m_start + hopper.lanes(M_LANES, 0, hopper.vector_layout(16, INT), INT)
+        m_lanes_mask = m_lanes < M
+
+        # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+        label_2 = tl.load(label_ptr + kl.unfold(m_lanes, label_stride_0), m_lanes_mask, other=0)
+
+        # A tile with nothing to store loads no operand.
+        if kl.any(m_lanes_mask & (label_2 != ignore)):
+            k_first, k_end = kl.split_k_range(0, v_slab_length, split, splits, BLOCK_V, SPLIT)
+            if turn % 2 == CONSUMER if PINGPONG else True:
+                if PINGPONG:
+                    hopper.take_turn(CONSUMER)
+
+                # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+                total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+                for COUNT in tl.static_range(UNROLL, 0, -1):
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_V, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_V):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, t3_3_tiles, (HALF * STACKED + stack) * 64, T3_3_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(ring, number, t3_3_tiles, T3_3_TRANSPOSED)
+                                else:
+                                    b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
+                for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                    for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                        if SPLIT:
+                            first_row = (
+                                m_start
+                                + (
+                                    subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                    else (HALF * STACKED + subtile // PARTS) * 64
+                                )
+                            )
+                            m_out = (
+                                first_row
+                                + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                            )
+                            m_out_mask = m_out < M
+                            first_column = (
+                                k_start
+                                + (
+                                    (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                    else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                )
+                            )
+                            k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                            k_out = first_column + k_out
+                            k_out_mask = (k_out < K) | EVEN_K
+                            partial_ptrs = (
+                                partial_ptr + split * partial_stride_1 + m_out * partial_stride_2
+                                + k_out * partial_stride_3
+                            )
+                            tl.store(
+                                partial_ptrs,
+                                hopper.piece_of(
+                                    total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE,
+                                    SWAP
+                                ),
+                                m_out_mask & k_out_mask
+                            )
+                        else:
+                            first_row = (
+                                m_start
+                                + (
+                                    subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                    else (HALF * STACKED + subtile // PARTS) * 64
+                                )
+                            )
+                            m_moved = (
+                                first_row
+                                + hopper.lanes(
+                                    PIECE_HEIGHTS[subtile % PARTS], 0,
+                                    hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                                )
+                            )
+                            first_column = (
+                                k_start
+                                + (
+                                    (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                    else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                )
+                            )
+                            k_moved = hopper.lanes(
+                                PIECE_WIDTHS[subtile % PARTS], 1,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                            )
+                            k_moved = first_column + k_moved
+                            total = hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            )
+                            m_moved_mask = m_moved < M
+                            k_moved_mask = (k_moved < K) | EVEN_K
+
+                            # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+                            label = tl.load(label_ptr + kl.unfold(m_moved, label_stride_0), m_moved_mask, other=0)
+                            if HAS_DX_TOTAL:
+                                dx_total_ptrs = dx_total_ptr + m_moved * dx_total_stride_0 + k_moved * dx_total_stride_1
+                                dx_total_mask = m_moved_mask & k_moved_mask & (label != ignore)
+                                tl.atomic_add(
+                                    dx_total_ptrs,
+                                    gl.convert_layout(
+                                        total, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                                    ),
+                                    dx_total_mask, sem="relaxed"
+                                )
+            elif PINGPONG:
+                step += hopper.count_steps(k_first, k_end, BLOCK_V)
+            turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["ignore", "m_tiles", "k_tiles", "splits"])
+def linear_cross_entropy_backward_slabs_v_matmuls_hopper_merge(
+    label_ptr, partial_ptr, dx_total_ptr,
+    ignore: tl.int64,
+    label_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dx_total_stride_0, dx_total_stride_1,
+    M, K, m_tiles, k_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, HAS_DX_TOTAL: tl.constexpr,
+):
+    """Merges the partial results. Writes dx_total."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, k_tile = kl.grouped_order(pid, m_tiles, k_tiles, 1)
+    m_start = m_tile * BLOCK_M
+    k_start = k_tile * BLOCK_K
+    m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = k < K
+    partial_ptrs = partial_ptr + m * partial_stride_2 + k * partial_stride_3
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & k_mask, splits, tl.float32)
+
+    # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
+    label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
+    if HAS_DX_TOTAL:
+        dx_total_ptrs = dx_total_ptr + m * dx_total_stride_0 + k * dx_total_stride_1
+        tl.atomic_add(dx_total_ptrs, total, m_mask & k_mask & (label != ignore), sem="relaxed")
+
+
+KERNEL = runtime.Kernel(linear_cross_entropy_backward, DESCRIPTION, digest="cdaca7981614")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_cross_entropy",
-    digest="7880f5875bb7",
+    digest="9ace876b15f9",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -1542,7 +1542,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="product",
-            digest="cf144e28626c",
+            digest="70b6d1229ffa",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -1799,9 +1799,6 @@ DESCRIPTION = runtime.Description(
                         " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
                     ),
                 ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
                 ("aligned.partial_max", "True"),
                 ("bytes.partial_max", "4"),
                 ("aligned.partial_max_2", "True"),
@@ -1810,6 +1807,10 @@ DESCRIPTION = runtime.Description(
                 ("bytes.partial_sum", "4"),
                 ("aligned.partial_sum_2", "True"),
                 ("bytes.partial_sum_2", "4"),
+                ("invariance.follows_sizes", "True"),
+                ("launch.tma", "config.loads == 'tma'"),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
                 ("launch.height", "M"),
                 ("launch.width", "V"),
                 ("launch.length", "K"),
@@ -1986,15 +1987,15 @@ DESCRIPTION = runtime.Description(
                         "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float(cdiv(cdiv(K, tile.k), split.k) * cdiv(tile.k, 128) if launch.accumulators > 1 else 0)"
-                        " + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.k == 1"
                         " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.m * tile.v) *"
                         " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
                         " else float((29 if given.softcap else 0) + 10) / rate.lanes + 0.0)"
                     ),
                 ),
-                ("invariance.follows_sizes", "True"),
                 ("estimate.part0", "float(M * K * bytes_of(T))"),
                 ("estimate.part1", "float(min(M * cdiv(V, epilogue1.columns), cdiv(V, epilogue1.columns) * M) * 4)"),
                 ("estimate.part2", "float(min(M * cdiv(V, epilogue3.columns), cdiv(V, epilogue3.columns) * M) * 4)"),
@@ -2304,6 +2305,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_staging", "0.141"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
                 ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
                 ("fitted.gemm_stalls", "0.994"),
                 ("fitted.gemm_flat_tile_cycles", "1540.0"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
@@ -2601,6 +2603,1120 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
             ),
+        ),
+        runtime.Variant(
+            name="hopper",
+            digest="58f8be918a51",
+            applies=(
+                "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                " and (bytes_of(T) == 2 or not (gpu.tma"
+                " and ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1)) and gpu.tma"
+                " and (1 if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x)"
+                " and (((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x)"
+                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1"
+                " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1"
+                " and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1 else K) > 0"
+                " and describable(K if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1"
+                " else M, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x)"
+                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1"
+                " else (cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x, bytes.x)"
+                " and (bytes_of(T) == 2 or not (gpu.tma"
+                " and ((cdiv(K, 16) * 16 if V > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1))"
+                " and (1 if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w)"
+                " and (((cdiv(K, 16) * 16 if V > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w)"
+                " if ((cdiv(K, 16) * 16 if V > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1"
+                " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1"
+                " and (V if ((cdiv(K, 16) * 16 if V > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1 else K) > 0"
+                " and describable(K if ((cdiv(K, 16) * 16 if V > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1"
+                " else V, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w)"
+                " if ((cdiv(K, 16) * 16 if V > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1"
+                " else (cdiv(K, 16) * 16 if V > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w, bytes.w)"
+            ),
+            preferred="M > 64",
+            knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                        " and (bytes_of(T) == 2 or not (gpu.tma and folded2.x == 1)) and gpu.tma and aligned.x"
+                        " and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                        " and (M if folded2.x == 1 else K) > 0"
+                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                        " else folded2.x, bytes.x) and (bytes_of(T) == 2 or not (gpu.tma and stride2.w == 1))"
+                        " and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                        " and (V if stride2.w == 1 else K) > 0"
+                        " and describable(K if stride2.w == 1 else V, stride1.w if stride2.w == 1"
+                        " else stride2.w, bytes.w) else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.x and"
+                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                            " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                            " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                            " else 'given' if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                            " and (bytes_of(T) == 2 or not (gpu.tma and folded2.x == 1)) and gpu.tma and aligned.x"
+                            " and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                            " and (M if folded2.x == 1 else K) > 0"
+                            " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                            " else folded2.x, bytes.x) and (bytes_of(T) == 2 or not (gpu.tma and stride2.w == 1))"
+                            " and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                            " and (V if stride2.w == 1 else K) > 0"
+                            " and describable(K if stride2.w == 1 else V, stride1.w if stride2.w == 1"
+                            " else stride2.w, bytes.w) else 'aligned'"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    "fit(max(launch.height, 8), 128)",
+                    alternatives=(
+                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                        "fit(max(launch.height, 8), 256)",
+                        (
+                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) // 2 +"
+                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
+                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) > 64 else"
+                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.v",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (
+                        "max(next_power_of_2(min(128, 128 if tile.m > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                        " if not (tile.m == 128 or tile.m == 256)"
+                        " else min(128, 128 if tile.m > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(next_power_of_2(min(256, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(256, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(192, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(160, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(160, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(144, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(144, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.m == 128 or tile.m == 256) else 'no'"),
+                runtime.Knob(
+                    "pingpong",
+                    ("no", "yes"),
+                    (
+                        "'yes' if (tile.v if launch.swap else tile.m) == 64"
+                        " or (tile.v if launch.swap else tile.m) == 128"
+                        " and ((tile.m if launch.swap else tile.v) == 128"
+                        " or (tile.m if launch.swap else tile.v) == 192) else 'no'"
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.k",
+                    (64, 128, 256),
+                    (
+                        "(2 if (tile.m if launch.swap else tile.v) *"
+                        " ((tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
+                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
+                    ),
+                ),
+                runtime.Knob("split.k", (1,), "1"),
+                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob("unroll", (1, 2), "1"),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "min(1 if 0 <= hopper.room - 4 * launch.stage_bytes else 2"
+                        " if 0 <= hopper.room - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4, 5, 6, 7, 8),
+                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+                ),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped((fitted.gemm_hopper_start_cycles +"
+                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.k) / float(gpu.sms))) * estimate.gemm.tile)"
+                " / rate.clock, fitted.gemm_hopper_memory *"
+                " (0.0 + 1.0 * estimate.part0 + 1.0 * float(V * K * bytes_of(T)) + 1.0 *"
+                " float(cdiv(V, epilogue0.columns) * M * 4) + 1.0 * estimate.part1 + 1.0 * estimate.part1 +"
+                " (1.0 * estimate.part2 if given.smoothing else 0.0)) / rate.memory)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part8) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part9 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part9, 1.0), 0.0) + estimate.part10 +"
+                " estimate.part10 + (estimate.part2 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0)"
+                " if given.smoothing else 0.0) + estimate.part0 + float(min(M * K, V * K) * bytes_of(T)) +"
+                " float(M * 8) + (0.0 + float(M * 4))) / rate.memory, estimate.part11 * estimate.part53 / rate.clock,"
+                " estimate.part63, (estimate.part64 *"
+                " (estimate.part66 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part34)) * 1.0 + log2(float(estimate.part38)) * 1.0 +"
+                " log2(float(estimate.part45)) * 1.0 + log2(float(estimate.part48)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part62 *"
+                " max(estimate.part8 / 4.0, fitted.nest_instruction_latency) + estimate.part53) +"
+                " max(estimate.part64 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part67) + fitted.nest_not_overlapped *"
+                " (estimate.part11 * estimate.part53 / rate.clock + estimate.part63 + estimate.part67))"
+            ),
+            terms=(
+                ("stride2.partial_max", "M if cdiv(V, epilogue0.columns) > 1 else 0"),
+                ("stride1.partial_max", "1 if M > 1 else 0"),
+                ("stride2.partial_max_2", "M if cdiv(V, epilogue1.columns) > 1 else 0"),
+                ("stride1.partial_max_2", "1 if M > 1 else 0"),
+                ("stride2.partial_sum", "M if cdiv(V, epilogue1.columns) > 1 else 0"),
+                ("stride1.partial_sum", "1 if M > 1 else 0"),
+                ("stride2.partial_sum_2", "M if cdiv(V, epilogue3.columns) > 1 else 0"),
+                ("stride1.partial_sum_2", "1 if M > 1 else 0"),
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "bytes_of(T)"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                ("aligned.w_aligned", "True"),
+                ("bytes.w_aligned", "bytes_of(T)"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16 if V > 1 else 0"),
+                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
+                    ),
+                ),
+                (
+                    "operands.folded2.x",
+                    (
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
+                    ),
+                ),
+                (
+                    "operands.aligned.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w",
+                    (
+                        "V * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w",
+                    (
+                        "(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
+                    ),
+                ),
+                ("aligned.partial_max", "True"),
+                ("bytes.partial_max", "4"),
+                ("aligned.partial_max_2", "True"),
+                ("bytes.partial_max_2", "4"),
+                ("aligned.partial_sum", "True"),
+                ("bytes.partial_sum", "4"),
+                ("aligned.partial_sum_2", "True"),
+                ("bytes.partial_sum_2", "4"),
+                ("invariance.follows_sizes", "True"),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "2 if config.grid == 'paired' else 1"),
+                ("launch.height", "M"),
+                ("launch.width", "V"),
+                ("launch.length", "K"),
+                ("launch.batches", "1"),
+                ("launch.bytes", "bytes_of(T)"),
+                ("launch.tiles", "tiles(M, tile.m) * tiles(V, tile.v)"),
+                ("launch.steps", "cdiv(launch.length, tile.k)"),
+                ("launch.column_tiles", "tiles(launch.width, tile.v)"),
+                ("hopper.main", "fit(tile.m if launch.swap else tile.v, tile.m if launch.swap else tile.v)"),
+                ("hopper.rest", "(tile.m if launch.swap else tile.v) - hopper.main"),
+                (
+                    "hopper.is_eager",
+                    (
+                        "(tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.m if launch.swap else tile.v) // 2 + config.unroll *"
+                        " ((tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.m if launch.swap else tile.v) // 2) <= 192"
+                    ),
+                ),
+                (
+                    "hopper.registers",
+                    (
+                        "(tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.m if launch.swap else tile.v) // 2"
+                    ),
+                ),
+                ("launch.stage_bytes", "tile.m * tile.k * bytes_of(T) + tile.v * tile.k * bytes_of(T)"),
+                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1) + 4096)"),
+                ("launch.result_bytes", "0"),
+                ("epilogue0.columns", "64 if launch.swap else hopper.main // config.pieces"),
+                ("epilogue1.columns", "64 if launch.swap else hopper.main // config.pieces"),
+                ("epilogue3.columns", "64 if launch.swap else hopper.main // config.pieces"),
+                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(V, tile.v))"),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
+                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
+                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "estimate.gemm.steps * float((tile.v if launch.swap else tile.m) *"
+                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (0.0 + float(tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
+                    ),
+                ),
+                ("estimate.gemm.narrow", "0"),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+                        " float(max(tile.m - M, 0)) * float(tile.k) * float(launch.bytes) + fitted.gemm_hopper_load *"
+                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) *"
+                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.k) *"
+                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.v * tile.k) *"
+                        " float(launch.bytes) * 0.0))"
+                    ),
+                ),
+                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(config.stages - 1))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
+                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.v) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else float((29 if given.softcap else 0) + 10) / rate.lanes + 0.0))) / estimate.gemm.turns +"
+                        " max(2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.v) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else float((29 if given.softcap else 0) + 10) / rate.lanes + 0.0))) -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
+                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.v) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else float((29 if given.softcap else 0) + 10) / rate.lanes + 0.0)))"
+                    ),
+                ),
+                ("hopper.promotes", "False"),
+                ("estimate.part0", "float(M * K * bytes_of(T))"),
+                ("estimate.part1", "float(min(M * cdiv(V, epilogue1.columns), cdiv(V, epilogue1.columns) * M) * 4)"),
+                ("estimate.part2", "float(min(M * cdiv(V, epilogue3.columns), cdiv(V, epilogue3.columns) * M) * 4)"),
+                ("estimate.part3", "fit(M, min(4096 // max(1, fit(K, 4096)), 4096))"),
+                ("estimate.part4", "fit(cdiv(V, epilogue0.columns), 4096 // estimate.part3)"),
+                ("estimate.part5", "fit(cdiv(V, epilogue1.columns), 4096 // estimate.part3)"),
+                ("estimate.part6", "fit(cdiv(V, epilogue3.columns), 4096 // estimate.part3)"),
+                (
+                    "estimate.part7",
+                    (
+                        "max(estimate.part4 * estimate.part3, estimate.part5 * estimate.part3, estimate.part6 *"
+                        " estimate.part3, estimate.part3 * fit(K, 4096))"
+                    ),
+                ),
+                ("estimate.part8", "float(fit(8, estimate.part7 // 512))"),
+                ("estimate.part9", "float(min(M * cdiv(V, epilogue0.columns), cdiv(V, epilogue0.columns) * M) * 4)"),
+                (
+                    "estimate.part10",
+                    "estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0), 0.0)",
+                ),
+                ("estimate.part11", "float(cdiv(tiles(M, estimate.part3), gpu.sms))"),
+                ("estimate.part12", "float(cdiv(cdiv(V, epilogue0.columns), estimate.part4))"),
+                ("estimate.part13", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part3))"),
+                (
+                    "estimate.part14",
+                    (
+                        "float(max(cdiv(V, epilogue0.columns), 1)) /"
+                        " float(cdiv(max(cdiv(V, epilogue0.columns), 1), estimate.part4))"
+                    ),
+                ),
+                ("estimate.part15", "1.0 * estimate.part13 * estimate.part14 * 4.0"),
+                ("estimate.part16", "float(cdiv(cdiv(V, epilogue1.columns), estimate.part5))"),
+                (
+                    "estimate.part17",
+                    (
+                        "float(max(cdiv(V, epilogue1.columns), 1)) /"
+                        " float(cdiv(max(cdiv(V, epilogue1.columns), 1), estimate.part5))"
+                    ),
+                ),
+                ("estimate.part18", "1.0 * estimate.part13 * estimate.part17 * 4.0"),
+                ("estimate.part19", "float(cdiv(cdiv(V, epilogue3.columns), estimate.part6))"),
+                (
+                    "estimate.part20",
+                    (
+                        "float(max(cdiv(V, epilogue3.columns), 1)) /"
+                        " float(cdiv(max(cdiv(V, epilogue3.columns), 1), estimate.part6))"
+                    ),
+                ),
+                ("estimate.part21", "1.0 * estimate.part13 * estimate.part20 * 4.0"),
+                ("estimate.part22", "float(cdiv(K, fit(K, 4096)))"),
+                ("estimate.part23", "float(max(K, 1)) / float(cdiv(max(K, 1), fit(K, 4096)))"),
+                ("estimate.part24", "1.0 * estimate.part23 * estimate.part13 * float(bytes_of(T))"),
+                (
+                    "estimate.part25",
+                    (
+                        "gcd(16, M, K, stride2.partial_max, stride2.partial_max_2, stride2.partial_sum,"
+                        " stride2.partial_sum_2 if given.smoothing else 0, operands.folded2.x, operands.stride2.w)"
+                    ),
+                ),
+                ("estimate.part26", "max(estimate.part25 if estimate.part25 < 16 else 1, 1)"),
+                ("estimate.part27", "min(estimate.part26 if gcd(16, M) < 16 else gcd(16, M), 16)"),
+                ("estimate.part28", "min(min(estimate.part27, 2) if folded1.label == 1 else 1, estimate.part3)"),
+                ("estimate.part29", "fit(8, estimate.part7 // 512) * gpu.warp_size"),
+                ("estimate.part30", "gcd(16, stride1.partial_max, cdiv(V, epilogue0.columns))"),
+                (
+                    "estimate.part31",
+                    (
+                        "max(min(min(estimate.part26 if estimate.part30 < 16 else estimate.part30, 16, 4)"
+                        " if stride2.partial_max == 1 else 1, estimate.part4),"
+                        " min(min(estimate.part26 if gcd(16, stride2.partial_max, M) < 16"
+                        " else gcd(16, stride2.partial_max, M), 16, 4) if stride1.partial_max == 1"
+                        " else 1, estimate.part3))"
+                    ),
+                ),
+                ("estimate.part32", "max(min(estimate.part31, estimate.part7 // estimate.part29), 1)"),
+                (
+                    "estimate.part33",
+                    "cdiv(estimate.part3, min(estimate.part29, cdiv(estimate.part3, estimate.part32)))",
+                ),
+                ("estimate.part34", "min(estimate.part4, cdiv(estimate.part29 * estimate.part32, estimate.part3))"),
+                ("estimate.part35", "float(estimate.part33 * cdiv(estimate.part4, estimate.part34))"),
+                ("estimate.part36", "gcd(16, stride1.partial_max_2, cdiv(V, epilogue1.columns))"),
+                (
+                    "estimate.part37",
+                    (
+                        "max(min(min(estimate.part26 if estimate.part36 < 16 else estimate.part36, 16, 4)"
+                        " if stride2.partial_max_2 == 1 else 1, estimate.part5),"
+                        " min(min(estimate.part26 if gcd(16, stride2.partial_max_2, M) < 16"
+                        " else gcd(16, stride2.partial_max_2, M), 16, 4) if stride1.partial_max_2 == 1"
+                        " else 1, estimate.part3))"
+                    ),
+                ),
+                ("estimate.part38", "min(estimate.part5, cdiv(estimate.part29 * estimate.part32, estimate.part3))"),
+                ("estimate.part39", "float(estimate.part33 * cdiv(estimate.part5, estimate.part38))"),
+                ("estimate.part40", "gcd(16, stride1.partial_sum, cdiv(V, epilogue1.columns))"),
+                (
+                    "estimate.part41",
+                    (
+                        "max(min(min(estimate.part26 if estimate.part40 < 16 else estimate.part40, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, estimate.part5),"
+                        " min(min(estimate.part26 if gcd(16, stride2.partial_sum, M) < 16"
+                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1"
+                        " else 1, estimate.part3))"
+                    ),
+                ),
+                (
+                    "estimate.part42",
+                    "gcd(16, stride1.partial_sum_2 if given.smoothing else 0, cdiv(V, epilogue3.columns))",
+                ),
+                ("estimate.part43", "gcd(16, stride2.partial_sum_2 if given.smoothing else 0, M)"),
+                (
+                    "estimate.part44",
+                    (
+                        "max(min(min(estimate.part26 if estimate.part42 < 16 else estimate.part42, 16, 4)"
+                        " if stride2.partial_sum_2 == 1 else 1, estimate.part6),"
+                        " min(min(estimate.part26 if estimate.part43 < 16 else estimate.part43, 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, estimate.part3))"
+                    ),
+                ),
+                ("estimate.part45", "min(estimate.part6, cdiv(estimate.part29 * estimate.part32, estimate.part3))"),
+                ("estimate.part46", "float(estimate.part33 * cdiv(estimate.part6, estimate.part45))"),
+                (
+                    "estimate.part47",
+                    (
+                        "max(min(min(estimate.part26 if gcd(16, operands.stride1.x, M) < 16"
+                        " else gcd(16, operands.stride1.x, M), 16, 16 // bytes_of(T)) if operands.folded2.x == 1"
+                        " else 1, estimate.part3), min(min(estimate.part26 if gcd(16, operands.folded2.x, K) < 16"
+                        " else gcd(16, operands.folded2.x, K), 16, 16 // bytes_of(T)) if operands.stride1.x == 1"
+                        " else 1, fit(K, 4096)))"
+                    ),
+                ),
+                ("estimate.part48", "min(estimate.part29, cdiv(fit(K, 4096), estimate.part32))"),
+                ("estimate.part49", "cdiv(fit(K, 4096), estimate.part48) * estimate.part33"),
+                (
+                    "estimate.part50",
+                    (
+                        "min(min(estimate.part26 if gcd(16, operands.stride2.w, K) < 16"
+                        " else gcd(16, operands.stride2.w, K), 16, 16 // bytes_of(T)) if operands.stride1.w == 1"
+                        " else 1, fit(K, 4096))"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "16.0 + (0.0 + (2.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part33) + 0.0 + fitted.nest_registers * float(estimate.part33)) +"
+                        " max(max(max(0.0 + (1.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part35 + 0.0 + fitted.nest_registers * estimate.part35, 0.0 +"
+                        " (1.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) * estimate.part39 +"
+                        " (1.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) * estimate.part39 + 0.0 +"
+                        " fitted.nest_registers * estimate.part39), 0.0 +"
+                        " ((1.0 if estimate.part44 > 1 else fitted.nest_scalar_registers) * estimate.part46"
+                        " if given.smoothing else 0.0) + estimate.part46 + fitted.nest_registers * estimate.part46),"
+                        " 0.0 + (float(bytes_of(T)) / 4.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part49) + (float(bytes_of(T)) / 4.0 if estimate.part50 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part49) + float(estimate.part49) +"
+                        " fitted.nest_registers * float(estimate.part49))"
+                    ),
+                ),
+                ("estimate.part52", "min(min(estimate.part51, 255.0), rate.registers / float(estimate.part29))"),
+                (
+                    "estimate.part53",
+                    (
+                        "(0.0 + estimate.part12 * (0.0 + estimate.part15 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part14 if stride2.partial_max == 1"
+                        " else 1.0), estimate.part13 * (estimate.part14"
+                        " if estimate.part13 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part16 *"
+                        " (0.0 + estimate.part18 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part17 if stride2.partial_max_2 == 1 else 1.0), estimate.part13 *"
+                        " (estimate.part17 if estimate.part13 >= float(stride2.partial_max_2) else 1.0)"
+                        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part18 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part17 if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part13 * (estimate.part17"
+                        " if estimate.part13 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part19 *"
+                        " (0.0 + (estimate.part21 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part20 if stride2.partial_sum_2 == 1 else 1.0), estimate.part13 *"
+                        " (estimate.part20 if estimate.part13 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) if given.smoothing else 0.0) * 1.0 / 1.0) +"
+                        " estimate.part22 * (0.0 + estimate.part24 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part13 if operands.folded2.x == 1"
+                        " else 1.0), estimate.part23 * (estimate.part13"
+                        " if estimate.part23 >= float(operands.folded2.x) else 1.0) if operands.stride1.x == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part24 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part23 if operands.stride1.w == 1 else 1.0)"
+                        " * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part13 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part13 if folded1.label == 1 else 1.0) *"
+                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part13 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13 if folded1.loss == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part51 - estimate.part52) * float(estimate.part29) *"
+                        " float(max(cdiv(cdiv(V, epilogue0.columns), estimate.part4),"
+                        " cdiv(cdiv(V, epilogue1.columns), estimate.part5),"
+                        " cdiv(cdiv(V, epilogue3.columns), estimate.part6), cdiv(K, fit(K, 4096)), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part54", "cdiv(fit(K, 4096) * estimate.part3, estimate.part29)"),
+                ("estimate.part55", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part49)"),
+                ("estimate.part56", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part33)"),
+                ("estimate.part57", "min(min(estimate.part27, 4) if folded1.loss == 1 else 1, estimate.part3)"),
+                ("estimate.part58", "min(estimate.part4, cdiv(gpu.warp_size * estimate.part32, estimate.part3))"),
+                ("estimate.part59", "min(estimate.part5, cdiv(gpu.warp_size * estimate.part32, estimate.part3))"),
+                ("estimate.part60", "min(estimate.part6, cdiv(gpu.warp_size * estimate.part32, estimate.part3))"),
+                ("estimate.part61", "min(gpu.warp_size, cdiv(fit(K, 4096), estimate.part32))"),
+                (
+                    "estimate.part62",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part12 *"
+                        " (fitted.nest_issue * float(estimate.part33 * cdiv(estimate.part4, estimate.part34) * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part33 *"
+                        " cdiv(estimate.part4, estimate.part34), estimate.part31)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part16 *"
+                        " (fitted.nest_issue * float(estimate.part33 * cdiv(estimate.part5, estimate.part38) * 10) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part33 *"
+                        " cdiv(estimate.part5, estimate.part38), estimate.part37)) +"
+                        " (0.0 if min(estimate.part37, cdiv(estimate.part3 * estimate.part5, estimate.part29)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part39)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part33 * cdiv(estimate.part5, estimate.part38),"
+                        " estimate.part41)) + (0.0 if min(estimate.part41,"
+                        " cdiv(estimate.part3 * estimate.part5, estimate.part29)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part39)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part19 *"
+                        " (fitted.nest_issue * float(estimate.part33 * cdiv(estimate.part6, estimate.part45) * 3) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part33 *"
+                        " cdiv(estimate.part6, estimate.part45), estimate.part44)) +"
+                        " (0.0 if min(estimate.part44, cdiv(estimate.part3 * estimate.part6, estimate.part29)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part46)) / 1.0"
+                        " if given.smoothing else 0.0)) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part22 *"
+                        " (fitted.nest_issue * float(estimate.part49 * 5) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part49, estimate.part47)) +"
+                        " (0.0 if min(estimate.part47, estimate.part54) == estimate.part32 else estimate.part55)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part49, estimate.part50)) +"
+                        " (0.0 if min(estimate.part50, estimate.part54) == estimate.part32 else estimate.part55)) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part33 *"
+                        " (30 + (3 if given.z_loss else 0) + (11 if given.smoothing else 0) +"
+                        " (29 if given.softcap else 0)) + 1) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part33, estimate.part28)) +"
+                        " (0.0 if min(estimate.part28, cdiv(estimate.part3, estimate.part29)) == 0"
+                        " else estimate.part56)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part33, estimate.part57)) +"
+                        " (0.0 if min(estimate.part57, cdiv(estimate.part3, estimate.part29)) == 0"
+                        " else estimate.part56)) / 1.0) +"
+                        " (0.0 + float(estimate.part33) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part58)) +"
+                        " (fitted.nest_across_warps if estimate.part34 > estimate.part58 else 0.0)) * 1.0 +"
+                        " float(estimate.part33) * (fitted.nest_shuffle * log2(float(estimate.part59)) +"
+                        " (fitted.nest_across_warps if estimate.part38 > estimate.part59 else 0.0)) * 1.0 +"
+                        " float(estimate.part33) * (fitted.nest_shuffle * log2(float(estimate.part60)) +"
+                        " (fitted.nest_across_warps if estimate.part45 > estimate.part60 else 0.0)) * 1.0 +"
+                        " float(estimate.part33) * (fitted.nest_shuffle * log2(float(estimate.part61)) +"
+                        " (fitted.nest_across_warps if estimate.part48 > estimate.part61 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part63",
+                    (
+                        "float(cdiv(tiles(M, estimate.part3), gpu.sms) * estimate.part29) * estimate.part62 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part64",
+                    (
+                        "max(estimate.part11 / max(min(min(min(rate.registers / estimate.part52, rate.threads) /"
+                        " float(estimate.part29), float(gpu.shared_bytes) /"
+                        " max(max(max(max(max(0.0 * (0.0 + estimate.part15), 0.0 *"
+                        " (0.0 + estimate.part18 + estimate.part18)), 0.0 *"
+                        " (0.0 + (estimate.part21 if given.smoothing else 0.0))), 0.0 *"
+                        " (0.0 + estimate.part24 + estimate.part24)), 0.0 * (0.0 + 1.0 * estimate.part13 * 8.0)),"
+                        " 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part65", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part66",
+                    (
+                        "0.0 + estimate.part12 * (1.0 / estimate.part65) + estimate.part16 * (1.0 / estimate.part65) +"
+                        " estimate.part19 * (1.0 / estimate.part65) + estimate.part22 * (2.0 / estimate.part65) + 1.0"
+                        " * (1.0 / estimate.part65)"
+                    ),
+                ),
+                ("estimate.part67", "float(tiles(M, estimate.part3)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.25"),
+                ("fitted.gemm_launch_cycles", "2640.0"),
+                ("fitted.gemm_hopper_start_cycles", "2730.0"),
+                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.gemm_hopper_word_row", "2.54"),
+                ("fitted.gemm_hopper_zero_fill", "0.0499"),
+                ("fitted.gemm_hopper_load", "0.282"),
+                ("fitted.gemm_hopper_gather", "0.00892"),
+                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
+                ("fitted.gemm_hopper_steps", "1.07"),
+                ("fitted.gemm_hopper_load_power", "0.0631"),
+                ("fitted.gemm_hopper_contention", "0.0934"),
+                ("fitted.gemm_hopper_step_cycles", "52.9"),
+                ("fitted.gemm_hopper_wait_cycles", "172.0"),
+                ("fitted.gemm_hopper_gather_cycles", "665.0"),
+                ("fitted.gemm_hopper_tile_cycles", "601.0"),
+                ("fitted.gemm_hopper_partials", "3.46"),
+                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_store", "0.0384"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("invariance.batch", "M + V"),
+                ("invariance.is_requested", "False"),
+            ),
+            legal=(
+                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+                (
+                    "(tile.v if launch.swap else tile.m) == 128 or (tile.v if launch.swap else tile.m) == 256"
+                    " or config.pingpong == 'yes' and (tile.v if launch.swap else tile.m) == 64"
+                ),
+                "config.stages > config.unroll",
+                "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                "tile.k * launch.bytes >= 128",
+                "hopper.main >= 32 * (config.pieces - 1)",
+                (
+                    "(((tile.v if launch.swap else tile.m) if not launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.folded2.x == 1"
+                    " else tile.k) * bytes_of(T) >= 32"
+                ),
+                (
+                    "(((tile.v if launch.swap else tile.m) if launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride2.w == 1"
+                    " else tile.k) * bytes_of(T) >= 32"
+                ),
+                "1 + min(hopper.rest, 1) == 1",
+                (
+                    "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.folded2.x == 1)) and gpu.tma"
+                    " and operands.aligned.x and (operands.folded2.x if operands.folded2.x == 1"
+                    " else operands.stride1.x) == 1 and (M if operands.folded2.x == 1 else K) > 0"
+                    " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                    " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
+                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.stride2.w == 1)) and operands.aligned.w"
+                    " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                    " and (V if operands.stride2.w == 1 else K) > 0"
+                    " and describable(K if operands.stride2.w == 1 else V, operands.stride1.w"
+                    " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
+                ),
+            ),
+            sensible=(
+                "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
+                (
+                    "(tile.m if launch.swap else tile.v) >= min(launch.height if launch.swap else launch.width, 64)"
+                    " or launch.tiles <= 2 * gpu.sms"
+                ),
+                "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 4 * gpu.sms",
+                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                    " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                    " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                ),
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "x_aligned",
+                    "T",
+                    ("M", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor(
+                    "w_aligned",
+                    "T",
+                    ("V", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
+                runtime.Tensor("partial_max", "f32", ("cdiv(V, epilogue0.columns)", "M"), role="scratch"),
+                runtime.Tensor("partial_max_2", "f32", ("cdiv(V, epilogue1.columns)", "M"), role="scratch"),
+                runtime.Tensor("partial_sum", "f32", ("cdiv(V, epilogue1.columns)", "M"), role="scratch"),
+                runtime.Tensor(
+                    "partial_sum_2",
+                    "f32",
+                    ("cdiv(V, epilogue3.columns)", "M"),
+                    role="scratch",
+                    exists="given.smoothing",
+                ),
+            ),
+            launches=(
+                runtime.Launch(
+                    "linear_cross_entropy_stream_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_cross_entropy_stream_align_2",
+                    programs=(
+                        "tiles(V, fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w", "w_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "K",
+                        "V",
+                        "dtype(call.int)",
+                        "fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_cross_entropy_hopper",
+                    programs=(
+                        "min(split.k * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
+                        " if launch.resident else split.k * tiles(M, tile.m) * launch.column_tiles"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x_aligned", "w_aligned", "partial_max", "partial_max_2", "partial_sum", "partial_sum_2"),
+                    scalars=("softcap",),
+                    values=(
+                        "K",
+                        "tiles(M, tile.m)",
+                        "tiles(V, tile.v)",
+                        "split.k",
+                        "V",
+                        "M",
+                        "dtype(T)",
+                        "config.stages",
+                        "launch.swap",
+                        "tile.m",
+                        "hopper.main",
+                        "hopper.rest",
+                        "1 + min(hopper.rest, 1)",
+                        "tile.k",
+                        "gpu.tma and operands.folded2.x == 1",
+                        "tile.v",
+                        "gpu.tma and operands.stride2.w == 1",
+                        "config.pingpong == 'yes'",
+                        "config.overlap",
+                        "104 if launch.resident > 1 else 232",
+                        "dtype(call.int)",
+                        "config.group",
+                        "min(hopper.main, hopper.main // config.pieces)",
+                        "min(hopper.rest, hopper.main // config.pieces)",
+                        "(tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                        "config.unroll",
+                        "config.pieces",
+                        "divides(tile.v, V)",
+                        "given.softcap",
+                        "given.smoothing",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="((tile.v if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
+                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
+                            strides=(
+                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
+                            ),
+                            block=(
+                                (
+                                    "tile.k if operands.folded2.x == 1 else (tile.v if launch.swap else tile.m)"
+                                    " if not launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.v if launch.swap else tile.m) if not launch.swap else hopper.main)"
+                                    " if operands.folded2.x == 1 else tile.k"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if not launch.swap else hopper.rest) > 0",
+                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
+                            strides=(
+                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
+                            ),
+                            block=(
+                                "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest",
+                                "(0 if not launch.swap else hopper.rest) if operands.folded2.x == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="((tile.v if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
+                            shape=("K if operands.stride2.w == 1 else V", "V if operands.stride2.w == 1 else K"),
+                            strides=(
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+                            ),
+                            block=(
+                                (
+                                    "tile.k if operands.stride2.w == 1 else (tile.v if launch.swap else tile.m)"
+                                    " if launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.v if launch.swap else tile.m) if launch.swap else hopper.main)"
+                                    " if operands.stride2.w == 1 else tile.k"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest) > 0",
+                            shape=("K if operands.stride2.w == 1 else V", "V if operands.stride2.w == 1 else K"),
+                            strides=(
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+                            ),
+                            block=(
+                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest",
+                                "(0 if launch.swap else hopper.rest) if operands.stride2.w == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "80 if launch.resident > 1 else 168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_cross_entropy_product_2",
+                    programs="tiles(M, fit(M, min(4096 // max(1, fit(K, 4096)), 4096)))",
+                    warps=(
+                        "fit(8, max(fit(cdiv(V, epilogue0.columns), 4096 //"
+                        " fit(M, min(4096 // max(1, fit(K, 4096)), 4096))) *"
+                        " fit(M, min(4096 // max(1, fit(K, 4096)), 4096)),"
+                        " fit(cdiv(V, epilogue1.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096))) *"
+                        " fit(M, min(4096 // max(1, fit(K, 4096)), 4096)),"
+                        " fit(cdiv(V, epilogue3.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096))) *"
+                        " fit(M, min(4096 // max(1, fit(K, 4096)), 4096)),"
+                        " fit(M, min(4096 // max(1, fit(K, 4096)), 4096)) * fit(K, 4096)) // 512)"
+                    ),
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "x_aligned", "w_aligned", "label", "loss", "partial_max", "partial_max_2", "partial_sum",
+                        "partial_sum_2",
+                    ),
+                    scalars=("ignore", "smoothing", "softcap", "z_loss"),
+                    values=(
+                        "epilogue0.columns",
+                        "epilogue1.columns",
+                        "epilogue3.columns",
+                        "K",
+                        "M",
+                        "V",
+                        "dtype(call.int)",
+                        "fit(M, min(4096 // max(1, fit(K, 4096)), 4096))",
+                        (
+                            "gcd(16, M, K, stride2.partial_max, stride2.partial_max_2, stride2.partial_sum,"
+                            " stride2.partial_sum_2 if given.smoothing else 0, operands.folded2.x, operands.stride2.w)"
+                            " if gcd(16, M, K, stride2.partial_max, stride2.partial_max_2, stride2.partial_sum,"
+                            " stride2.partial_sum_2 if given.smoothing else 0, operands.folded2.x, operands.stride2.w)"
+                            " < 16 else 1"
+                        ),
+                        "divides(fit(M, min(4096 // max(1, fit(K, 4096)), 4096)), M)",
+                        "config.overlap",
+                        "fit(cdiv(V, epilogue0.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096)))",
+                        "fit(cdiv(V, epilogue1.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096)))",
+                        "fit(cdiv(V, epilogue3.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096)))",
+                        "given.smoothing",
+                        "fit(K, 4096)",
+                        "divides(fit(K, 4096), K)",
+                        "given.smoothing",
+                        "given.softcap",
+                        "given.z_loss",
+                        "0 < K",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+            ),
+            is_portable=False,
         ),
     ),
 )

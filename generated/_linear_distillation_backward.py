@@ -2,9 +2,12 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._linear_distillation_backward_launches import DESCRIPTION
 
@@ -580,6 +583,282 @@ def linear_distillation_backward_product_merge_3(
         tl.store(dw_ptr + v * dw_stride_0 + k * dw_stride_1, dw.to(T), v_mask & k_mask)
 
 
+@gluon.jit(do_not_specialize=["splits", "v_tiles", "k_tiles", "V", "M"])
+def linear_distillation_backward_hopper(
+    x_ptr, dw_ptr, partial_ptr, t_ptr,
+    temperature: tl.float32,
+    x_stride_0, x_stride_1, dw_stride_0, dw_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    t_stride_0, t_stride_1,
+    K, splits, v_tiles, k_tiles, V, M,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_V: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, T_TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_K: tl.constexpr, HAS_DW: tl.constexpr,
+    t_desc, t_rest_desc, x_desc, x_rest_desc, dw_desc, dw_rest_desc,
+):
+    """One warp group loads, and two multiply. Writes dw."""
+    t_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_M, T_TRANSPOSED)
+    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_M, X_TRANSPOSED)
+    ring = hopper.make_operand_ring(t_tiles + x_tiles, True, False, 1 if PINGPONG else 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                linear_distillation_backward_hopper_producer,
+                (
+                    ring, K, splits, v_tiles, k_tiles, V, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K,
+                    BLOCK_M, SWAP, PARTS, MAIN, REST, T_TRANSPOSED, X_TRANSPOSED, t_desc, t_rest_desc, x_desc,
+                    x_rest_desc
+                )
+            ),
+            (
+                linear_distillation_backward_hopper_consumer,
+                (
+                    0, ring, x_tiles, t_tiles, dw_ptr, partial_ptr, temperature, dw_stride_0, dw_stride_1,
+                    partial_stride_1, partial_stride_2, partial_stride_3, K, splits, v_tiles, k_tiles, V, M, PINGPONG,
+                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K,
+                    BLOCK_M, STACKED, MAIN, REST, UNROLL, X_TRANSPOSED, T_TRANSPOSED, PIECES, EVEN_K, T, HAS_DW,
+                    dw_desc, dw_rest_desc
+                )
+            ),
+            (
+                linear_distillation_backward_hopper_consumer,
+                (
+                    1, ring, x_tiles, t_tiles, dw_ptr, partial_ptr, temperature, dw_stride_0, dw_stride_1,
+                    partial_stride_1, partial_stride_2, partial_stride_3, K, splits, v_tiles, k_tiles, V, M, PINGPONG,
+                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K,
+                    BLOCK_M, STACKED, MAIN, REST, UNROLL, X_TRANSPOSED, T_TRANSPOSED, PIECES, EVEN_K, T, HAS_DW,
+                    dw_desc, dw_rest_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def linear_distillation_backward_hopper_producer(
+    ring,
+    K, splits, v_tiles, k_tiles, V, M,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, T_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    t_desc, t_rest_desc, x_desc, x_rest_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * v_tiles * k_tiles, tl.num_programs(0)):
+        batch, v_tile, k_tile = kl.grouped_order(tile, v_tiles, k_tiles, GROUP)
+        split = batch % parts
+        v_start = tl.maximum(tl.minimum(v_tile * BLOCK_V, V - BLOCK_V), 0) if BACKS_UP else v_tile * BLOCK_V
+        k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_LEFT else k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_M):
+            t_at = hopper.part_coordinates(
+                (), v_start, k_tile, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], T_TRANSPOSED
+            )
+            x_at = hopper.part_coordinates(
+                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+            )
+            hopper.tma_load(
+                ring, step,
+                (t_desc, t_rest_desc)[:1 if not SWAP else PARTS] + (x_desc, x_rest_desc)[:1 if SWAP else PARTS],
+                t_at + x_at
+            )
+            step += 1
+
+
+@gluon.jit
+def linear_distillation_backward_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, x_tiles, t_tiles,
+    dw_ptr, partial_ptr,
+    temperature,
+    dw_stride_0, dw_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
+    K, splits, v_tiles, k_tiles, V, M,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, UNROLL: tl.constexpr, X_TRANSPOSED: tl.constexpr, T_TRANSPOSED: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr, HAS_DW: tl.constexpr,
+    dw_desc, dw_rest_desc,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    dw_staging = hopper.allocate_staging((dw_desc, dw_rest_desc)[:PARTS]) if dw_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * v_tiles * k_tiles, tl.num_programs(0)):
+        batch, v_tile, k_tile = kl.grouped_order(tile, v_tiles, k_tiles, GROUP)
+        split = batch % parts
+        v_start = tl.maximum(tl.minimum(v_tile * BLOCK_V, V - BLOCK_V), 0) if BACKS_UP else v_tile * BLOCK_V
+        k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_LEFT else k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # dw[v, k] = sum(m: t * x[m, k]) * (1.0 / temperature)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, t_tiles, (HALF * STACKED + stack) * 64, T_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, t_tiles, T_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            v_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        v_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        v_out_mask = v_out < V
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = (k_out < K) | EVEN_K
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + v_out * partial_stride_2 + k_out * partial_stride_3
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            v_out_mask & k_out_mask
+                        )
+                    else:
+                        first_row = (
+                            v_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        dw = total * (1.0 / temperature)
+                        v_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        k_moved = first_column + k_moved
+                        v_moved_mask = v_moved < V
+                        k_moved_mask = (k_moved < K) | EVEN_K
+
+                        # dw[v, k] = sum(m: t * x[m, k]) * (1.0 / temperature)
+                        if dw_desc is not None:
+                            hopper.tma_store(
+                                (dw_desc, dw_rest_desc)[subtile % PARTS], (first_row, first_column), dw.to(T),
+                                dw_staging[subtile % PARTS]
+                            )
+                        elif HAS_DW:
+                            # dw[v, k] = sum(m: t * x[m, k]) * (1.0 / temperature)
+                            dw_ptrs = dw_ptr + v_moved * dw_stride_0 + k_moved * dw_stride_1
+                            dw_mask = v_moved_mask & k_moved_mask
+                            tl.store(
+                                dw_ptrs,
+                                gl.convert_layout(dw.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                dw_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_M)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["v_tiles", "k_tiles", "V", "splits"])
+def linear_distillation_backward_hopper_merge(
+    dw_ptr, partial_ptr,
+    temperature: tl.float32,
+    dw_stride_0, dw_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    K, v_tiles, k_tiles, V, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr, HAS_DW: tl.constexpr,
+    T: tl.constexpr,
+):
+    """Merges the partial results. Writes dw."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, v_tile, k_tile = kl.grouped_order(pid, v_tiles, k_tiles, 1)
+    v_start = v_tile * BLOCK_V
+    k_start = k_tile * BLOCK_K
+    v = v_start + tl.arange(0, BLOCK_V).to(INT)[:, None]
+    v_mask = v < V
+    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = k < K
+    partial_ptrs = partial_ptr + v * partial_stride_2 + k * partial_stride_3
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, v_mask & k_mask, splits, tl.float32)
+    dw = total * (1.0 / temperature)
+    if HAS_DW:
+        # dw[v, k] = sum(m: t * x[m, k]) * (1.0 / temperature)
+        tl.store(dw_ptr + v * dw_stride_0 + k * dw_stride_1, dw.to(T), v_mask & k_mask)
+
+
 @triton.jit(do_not_specialize=["M"])
 def linear_distillation_backward_t_product_align(
     x_ptr, x_aligned_ptr,
@@ -1106,6 +1385,282 @@ def linear_distillation_backward_staged_matmuls_product_merge_2(
         tl.store(dw_ptr + v * dw_stride_0 + k * dw_stride_1, dw.to(T), v_mask & k_mask)
 
 
+@gluon.jit(do_not_specialize=["splits", "v_tiles", "k_tiles", "M"])
+def linear_distillation_backward_staged_matmuls_hopper(
+    x_ptr, dw_ptr, partial_ptr, t_ptr,
+    temperature: tl.float32,
+    x_stride_0, x_stride_1, dw_stride_0, dw_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    t_stride_0, t_stride_1,
+    V, K, splits, v_tiles, k_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_V: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, T_TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_K: tl.constexpr, HAS_DW: tl.constexpr,
+    t_desc, t_rest_desc, x_desc, x_rest_desc, dw_desc, dw_rest_desc,
+):
+    """With t in scratch from earlier launches, one warp group loads, and two multiply. Writes dw."""
+    t_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_M, T_TRANSPOSED)
+    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_M, X_TRANSPOSED)
+    ring = hopper.make_operand_ring(t_tiles + x_tiles, True, False, 1 if PINGPONG else 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                linear_distillation_backward_staged_matmuls_hopper_producer,
+                (
+                    ring, V, K, splits, v_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K,
+                    BLOCK_M, SWAP, PARTS, MAIN, REST, T_TRANSPOSED, X_TRANSPOSED, t_desc, t_rest_desc, x_desc,
+                    x_rest_desc
+                )
+            ),
+            (
+                linear_distillation_backward_staged_matmuls_hopper_consumer,
+                (
+                    0, ring, x_tiles, t_tiles, dw_ptr, partial_ptr, temperature, dw_stride_0, dw_stride_1,
+                    partial_stride_1, partial_stride_2, partial_stride_3, V, K, splits, v_tiles, k_tiles, M, PINGPONG,
+                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K,
+                    BLOCK_M, STACKED, MAIN, REST, UNROLL, X_TRANSPOSED, T_TRANSPOSED, PIECES, EVEN_K, T, HAS_DW,
+                    dw_desc, dw_rest_desc
+                )
+            ),
+            (
+                linear_distillation_backward_staged_matmuls_hopper_consumer,
+                (
+                    1, ring, x_tiles, t_tiles, dw_ptr, partial_ptr, temperature, dw_stride_0, dw_stride_1,
+                    partial_stride_1, partial_stride_2, partial_stride_3, V, K, splits, v_tiles, k_tiles, M, PINGPONG,
+                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K,
+                    BLOCK_M, STACKED, MAIN, REST, UNROLL, X_TRANSPOSED, T_TRANSPOSED, PIECES, EVEN_K, T, HAS_DW,
+                    dw_desc, dw_rest_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def linear_distillation_backward_staged_matmuls_hopper_producer(
+    ring,
+    V, K, splits, v_tiles, k_tiles, M,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, T_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    t_desc, t_rest_desc, x_desc, x_rest_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * v_tiles * k_tiles, tl.num_programs(0)):
+        batch, v_tile, k_tile = kl.grouped_order(tile, v_tiles, k_tiles, GROUP)
+        split = batch % parts
+        v_start = tl.maximum(tl.minimum(v_tile * BLOCK_V, V - BLOCK_V), 0) if BACKS_UP else v_tile * BLOCK_V
+        k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_LEFT else k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_M):
+            t_at = hopper.part_coordinates(
+                (), v_start, k_tile, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], T_TRANSPOSED
+            )
+            x_at = hopper.part_coordinates(
+                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+            )
+            hopper.tma_load(
+                ring, step,
+                (t_desc, t_rest_desc)[:1 if not SWAP else PARTS] + (x_desc, x_rest_desc)[:1 if SWAP else PARTS],
+                t_at + x_at
+            )
+            step += 1
+
+
+@gluon.jit
+def linear_distillation_backward_staged_matmuls_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, x_tiles, t_tiles,
+    dw_ptr, partial_ptr,
+    temperature,
+    dw_stride_0, dw_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
+    V, K, splits, v_tiles, k_tiles, M,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, UNROLL: tl.constexpr, X_TRANSPOSED: tl.constexpr, T_TRANSPOSED: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr, HAS_DW: tl.constexpr,
+    dw_desc, dw_rest_desc,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    dw_staging = hopper.allocate_staging((dw_desc, dw_rest_desc)[:PARTS]) if dw_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * v_tiles * k_tiles, tl.num_programs(0)):
+        batch, v_tile, k_tile = kl.grouped_order(tile, v_tiles, k_tiles, GROUP)
+        split = batch % parts
+        v_start = tl.maximum(tl.minimum(v_tile * BLOCK_V, V - BLOCK_V), 0) if BACKS_UP else v_tile * BLOCK_V
+        k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_LEFT else k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # dw[v, k] = sum(m: t * x[m, k]) * (1.0 / temperature)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, t_tiles, (HALF * STACKED + stack) * 64, T_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, t_tiles, T_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            v_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        v_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        v_out_mask = v_out < V
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = (k_out < K) | EVEN_K
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + v_out * partial_stride_2 + k_out * partial_stride_3
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            v_out_mask & k_out_mask
+                        )
+                    else:
+                        first_row = (
+                            v_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        dw = total * (1.0 / temperature)
+                        v_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        k_moved = first_column + k_moved
+                        v_moved_mask = v_moved < V
+                        k_moved_mask = (k_moved < K) | EVEN_K
+
+                        # dw[v, k] = sum(m: t * x[m, k]) * (1.0 / temperature)
+                        if dw_desc is not None:
+                            hopper.tma_store(
+                                (dw_desc, dw_rest_desc)[subtile % PARTS], (first_row, first_column), dw.to(T),
+                                dw_staging[subtile % PARTS]
+                            )
+                        elif HAS_DW:
+                            # dw[v, k] = sum(m: t * x[m, k]) * (1.0 / temperature)
+                            dw_ptrs = dw_ptr + v_moved * dw_stride_0 + k_moved * dw_stride_1
+                            dw_mask = v_moved_mask & k_moved_mask
+                            tl.store(
+                                dw_ptrs,
+                                gl.convert_layout(dw.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                dw_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_M)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["v_tiles", "k_tiles", "splits"])
+def linear_distillation_backward_staged_matmuls_hopper_merge(
+    dw_ptr, partial_ptr,
+    temperature: tl.float32,
+    dw_stride_0, dw_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    V, K, v_tiles, k_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr, HAS_DW: tl.constexpr,
+    T: tl.constexpr,
+):
+    """Merges the partial results. Writes dw."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, v_tile, k_tile = kl.grouped_order(pid, v_tiles, k_tiles, 1)
+    v_start = v_tile * BLOCK_V
+    k_start = k_tile * BLOCK_K
+    v = v_start + tl.arange(0, BLOCK_V).to(INT)[:, None]
+    v_mask = v < V
+    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = k < K
+    partial_ptrs = partial_ptr + v * partial_stride_2 + k * partial_stride_3
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, v_mask & k_mask, splits, tl.float32)
+    dw = total * (1.0 / temperature)
+    if HAS_DW:
+        # dw[v, k] = sum(m: t * x[m, k]) * (1.0 / temperature)
+        tl.store(dw_ptr + v * dw_stride_0 + k * dw_stride_1, dw.to(T), v_mask & k_mask)
+
+
 @triton.jit(do_not_specialize=["splits", "m_tiles", "v_tiles", "m_slab_length", "first_v_tile"])
 def linear_distillation_backward_t_2_product(
     dloss_ptr, saved_lse_2_ptr, saved_lse_ptr, x_ptr, w_ptr, teacher_x_ptr, teacher_w_ptr, partial_ptr, t_2_ptr,
@@ -1569,6 +2124,268 @@ def linear_distillation_backward_dw_tiled(
         )
         dw_out = (dw_total * (1.0 / temperature)).to(T)
         kl.store_row(dw_ptrs, dw_out, v_mask, k_tile, EVICT_STORES)
+
+
+@gluon.jit(do_not_specialize=["splits", "v_tiles", "k_tiles", "m_slab_length"])
+def linear_distillation_backward_slabs_m_matmuls_hopper(
+    x_ptr, partial_ptr, dw_total_ptr, t_2_ptr,
+    x_stride_0, x_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dw_total_stride_0, dw_total_stride_1, t_2_stride_0, t_2_stride_1,
+    V, K, splits, v_tiles, k_tiles, m_slab_length,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_V: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, T_2_TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
+    t_2_desc, t_2_rest_desc, x_desc, x_rest_desc,
+):
+    """For each slab of m in turn, with t_2 in scratch from earlier launches, one warp group loads, and two multiply.
+    Writes dw_total."""
+    t_2_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_M, T_2_TRANSPOSED
+    )
+    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_M, X_TRANSPOSED)
+    ring = hopper.make_operand_ring(t_2_tiles + x_tiles, True, False, 1 if PINGPONG else 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                linear_distillation_backward_slabs_m_matmuls_hopper_producer,
+                (
+                    ring, splits, v_tiles, k_tiles, m_slab_length, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K, BLOCK_M, SWAP,
+                    PARTS, MAIN, REST, T_2_TRANSPOSED, X_TRANSPOSED, t_2_desc, t_2_rest_desc, x_desc, x_rest_desc
+                )
+            ),
+            (
+                linear_distillation_backward_slabs_m_matmuls_hopper_consumer,
+                (
+                    0, ring, x_tiles, t_2_tiles, partial_ptr, dw_total_ptr, partial_stride_1, partial_stride_2,
+                    partial_stride_3, dw_total_stride_0, dw_total_stride_1, V, K, splits, v_tiles, k_tiles,
+                    m_slab_length, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K,
+                    BLOCK_M, STACKED, MAIN, REST, UNROLL, X_TRANSPOSED, T_2_TRANSPOSED, PIECES, EVEN_K, HAS_DW_TOTAL
+                )
+            ),
+            (
+                linear_distillation_backward_slabs_m_matmuls_hopper_consumer,
+                (
+                    1, ring, x_tiles, t_2_tiles, partial_ptr, dw_total_ptr, partial_stride_1, partial_stride_2,
+                    partial_stride_3, dw_total_stride_0, dw_total_stride_1, V, K, splits, v_tiles, k_tiles,
+                    m_slab_length, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K,
+                    BLOCK_M, STACKED, MAIN, REST, UNROLL, X_TRANSPOSED, T_2_TRANSPOSED, PIECES, EVEN_K, HAS_DW_TOTAL
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def linear_distillation_backward_slabs_m_matmuls_hopper_producer(
+    ring,
+    splits, v_tiles, k_tiles, m_slab_length,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    T_2_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    t_2_desc, t_2_rest_desc, x_desc, x_rest_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * v_tiles * k_tiles, tl.num_programs(0)):
+        batch, v_tile, k_tile = kl.grouped_order(tile, v_tiles, k_tiles, GROUP)
+        split = batch % parts
+        v_start = v_tile * BLOCK_V
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, m_slab_length, split, splits, BLOCK_M, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_M):
+            t_2_at = hopper.part_coordinates(
+                (), v_start, k_tile, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], T_2_TRANSPOSED
+            )
+            x_at = hopper.part_coordinates(
+                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+            )
+            hopper.tma_load(
+                ring, step,
+                (t_2_desc, t_2_rest_desc)[:1 if not SWAP else PARTS] + (x_desc, x_rest_desc)[:1 if SWAP else PARTS],
+                t_2_at + x_at
+            )
+            step += 1
+
+
+@gluon.jit
+def linear_distillation_backward_slabs_m_matmuls_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, x_tiles, t_2_tiles,
+    partial_ptr, dw_total_ptr,
+    partial_stride_1, partial_stride_2, partial_stride_3, dw_total_stride_0, dw_total_stride_1,
+    V, K, splits, v_tiles, k_tiles, m_slab_length,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, T_2_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    HAS_DW_TOTAL: tl.constexpr,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * v_tiles * k_tiles, tl.num_programs(0)):
+        batch, v_tile, k_tile = kl.grouped_order(tile, v_tiles, k_tiles, GROUP)
+        split = batch % parts
+        v_start = v_tile * BLOCK_V
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, m_slab_length, split, splits, BLOCK_M, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # dw[v, k] = sum(m: t * x[m, k]) * (1.0 / temperature)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, t_2_tiles, (HALF * STACKED + stack) * 64, T_2_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, t_2_tiles, T_2_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            v_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        v_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        v_out_mask = v_out < V
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = (k_out < K) | EVEN_K
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + v_out * partial_stride_2 + k_out * partial_stride_3
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            v_out_mask & k_out_mask
+                        )
+                    else:
+                        first_row = (
+                            v_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        v_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                            )
+                        )
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1,
+                            hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                        )
+                        k_moved = first_column + k_moved
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        v_moved_mask = v_moved < V
+                        k_moved_mask = (k_moved < K) | EVEN_K
+                        if HAS_DW_TOTAL:
+                            dw_total_ptrs = dw_total_ptr + v_moved * dw_total_stride_0 + k_moved * dw_total_stride_1
+                            dw_total_mask = v_moved_mask & k_moved_mask
+                            tl.atomic_add(
+                                dw_total_ptrs,
+                                gl.convert_layout(
+                                    total, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                                ),
+                                dw_total_mask, sem="relaxed"
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_M)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["v_tiles", "k_tiles", "splits"])
+def linear_distillation_backward_slabs_m_matmuls_hopper_merge(
+    partial_ptr, dw_total_ptr,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dw_total_stride_0, dw_total_stride_1,
+    V, K, v_tiles, k_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
+):
+    """Merges the partial results. Writes dw_total."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, v_tile, k_tile = kl.grouped_order(pid, v_tiles, k_tiles, 1)
+    v_start = v_tile * BLOCK_V
+    k_start = k_tile * BLOCK_K
+    v = v_start + tl.arange(0, BLOCK_V).to(INT)[:, None]
+    v_mask = v < V
+    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = k < K
+    partial_ptrs = partial_ptr + v * partial_stride_2 + k * partial_stride_3
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, v_mask & k_mask, splits, tl.float32)
+    if HAS_DW_TOTAL:
+        tl.atomic_add(
+            dw_total_ptr + v * dw_total_stride_0 + k * dw_total_stride_1, total, v_mask & k_mask, sem="relaxed"
+        )
 
 
 @triton.jit(do_not_specialize=["splits", "v_tiles", "m_tiles", "v_slab_length", "first_m_tile"])
@@ -2090,4 +2907,266 @@ def linear_distillation_backward_dx_tiled(
         kl.store_row(dx_ptrs, dx_out, m_mask, k_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(linear_distillation_backward, DESCRIPTION, digest="7b39e8dd8f4c")
+@gluon.jit(do_not_specialize=["splits", "m_tiles", "k_tiles", "v_slab_length"])
+def linear_distillation_backward_slabs_v_matmuls_hopper(
+    w_ptr, partial_ptr, dx_total_ptr, t_3_ptr,
+    w_stride_0, w_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dx_total_stride_0, dx_total_stride_1, t_3_stride_0, t_3_stride_1,
+    M, K, splits, m_tiles, k_tiles, v_slab_length,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_V: tl.constexpr, T_3_TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr, HAS_DX_TOTAL: tl.constexpr,
+    t_3_desc, t_3_rest_desc, w_desc, w_rest_desc,
+):
+    """For each slab of v in turn, with t_3 in scratch from earlier launches, one warp group loads, and two multiply.
+    Writes dx_total."""
+    t_3_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_V, T_3_TRANSPOSED
+    )
+    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_V, W_TRANSPOSED)
+    ring = hopper.make_operand_ring(t_3_tiles + w_tiles, True, False, 1 if PINGPONG else 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                linear_distillation_backward_slabs_v_matmuls_hopper_producer,
+                (
+                    ring, splits, m_tiles, k_tiles, v_slab_length, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K, BLOCK_V, SWAP,
+                    PARTS, MAIN, REST, T_3_TRANSPOSED, W_TRANSPOSED, t_3_desc, t_3_rest_desc, w_desc, w_rest_desc
+                )
+            ),
+            (
+                linear_distillation_backward_slabs_v_matmuls_hopper_consumer,
+                (
+                    0, ring, w_tiles, t_3_tiles, partial_ptr, dx_total_ptr, partial_stride_1, partial_stride_2,
+                    partial_stride_3, dx_total_stride_0, dx_total_stride_1, M, K, splits, m_tiles, k_tiles,
+                    v_slab_length, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K,
+                    BLOCK_V, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED, T_3_TRANSPOSED, PIECES, EVEN_K, HAS_DX_TOTAL
+                )
+            ),
+            (
+                linear_distillation_backward_slabs_v_matmuls_hopper_consumer,
+                (
+                    1, ring, w_tiles, t_3_tiles, partial_ptr, dx_total_ptr, partial_stride_1, partial_stride_2,
+                    partial_stride_3, dx_total_stride_0, dx_total_stride_1, M, K, splits, m_tiles, k_tiles,
+                    v_slab_length, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K,
+                    BLOCK_V, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED, T_3_TRANSPOSED, PIECES, EVEN_K, HAS_DX_TOTAL
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def linear_distillation_backward_slabs_v_matmuls_hopper_producer(
+    ring,
+    splits, m_tiles, k_tiles, v_slab_length,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    T_3_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    t_3_desc, t_3_rest_desc, w_desc, w_rest_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * k_tiles, tl.num_programs(0)):
+        batch, m_tile, k_tile = kl.grouped_order(tile, m_tiles, k_tiles, GROUP)
+        split = batch % parts
+        m_start = m_tile * BLOCK_M
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, v_slab_length, split, splits, BLOCK_V, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_V):
+            t_3_at = hopper.part_coordinates(
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], T_3_TRANSPOSED
+            )
+            w_at = hopper.part_coordinates(
+                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+            )
+            hopper.tma_load(
+                ring, step,
+                (t_3_desc, t_3_rest_desc)[:1 if not SWAP else PARTS] + (w_desc, w_rest_desc)[:1 if SWAP else PARTS],
+                t_3_at + w_at
+            )
+            step += 1
+
+
+@gluon.jit
+def linear_distillation_backward_slabs_v_matmuls_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, w_tiles, t_3_tiles,
+    partial_ptr, dx_total_ptr,
+    partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1,
+    M, K, splits, m_tiles, k_tiles, v_slab_length,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, T_3_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    HAS_DX_TOTAL: tl.constexpr,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * k_tiles, tl.num_programs(0)):
+        batch, m_tile, k_tile = kl.grouped_order(tile, m_tiles, k_tiles, GROUP)
+        split = batch % parts
+        m_start = m_tile * BLOCK_M
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, v_slab_length, split, splits, BLOCK_V, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # dx[m, k] = sum(v: t * w[v, k]) * (1.0 / temperature)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_V, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_V):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, t_3_tiles, (HALF * STACKED + stack) * 64, T_3_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, t_3_tiles, T_3_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            m_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        m_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        m_out_mask = m_out < M
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = (k_out < K) | EVEN_K
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + k_out * partial_stride_3
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            m_out_mask & k_out_mask
+                        )
+                    else:
+                        first_row = (
+                            m_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        m_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                            )
+                        )
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1,
+                            hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                        )
+                        k_moved = first_column + k_moved
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        m_moved_mask = m_moved < M
+                        k_moved_mask = (k_moved < K) | EVEN_K
+                        if HAS_DX_TOTAL:
+                            dx_total_ptrs = dx_total_ptr + m_moved * dx_total_stride_0 + k_moved * dx_total_stride_1
+                            dx_total_mask = m_moved_mask & k_moved_mask
+                            tl.atomic_add(
+                                dx_total_ptrs,
+                                gl.convert_layout(
+                                    total, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                                ),
+                                dx_total_mask, sem="relaxed"
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_V)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["m_tiles", "k_tiles", "splits"])
+def linear_distillation_backward_slabs_v_matmuls_hopper_merge(
+    partial_ptr, dx_total_ptr,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dx_total_stride_0, dx_total_stride_1,
+    M, K, m_tiles, k_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, HAS_DX_TOTAL: tl.constexpr,
+):
+    """Merges the partial results. Writes dx_total."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, k_tile = kl.grouped_order(pid, m_tiles, k_tiles, 1)
+    m_start = m_tile * BLOCK_M
+    k_start = k_tile * BLOCK_K
+    m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = k < K
+    partial_ptrs = partial_ptr + m * partial_stride_2 + k * partial_stride_3
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & k_mask, splits, tl.float32)
+    if HAS_DX_TOTAL:
+        tl.atomic_add(
+            dx_total_ptr + m * dx_total_stride_0 + k * dx_total_stride_1, total, m_mask & k_mask, sem="relaxed"
+        )
+
+
+KERNEL = runtime.Kernel(linear_distillation_backward, DESCRIPTION, digest="af618c3a3cf3")

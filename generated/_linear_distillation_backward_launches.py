@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_distillation_backward",
-    digest="7b39e8dd8f4c",
+    digest="af618c3a3cf3",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -496,13 +496,11 @@ DESCRIPTION = runtime.Description(
                         " else stride1.teacher_w"
                     ),
                 ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
                 ("aligned.t", "True"),
                 ("bytes.t", "bytes_of(T)"),
                 ("stride2.t", "V if M > 1 else 0"),
                 ("stride1.t", "1 if V > 1 else 0"),
+                ("invariance.follows_sizes", "True"),
                 ("launch1.height", "M"),
                 ("launch1.width", "V"),
                 ("launch1.length", "max(K, J)"),
@@ -802,10 +800,11 @@ DESCRIPTION = runtime.Description(
                         " float(cdiv(cdiv(K, max(fit(K, launch1.depth), 32)), launch1.split) *"
                         " cdiv(max(fit(K, launch1.depth), 32), 128) +"
                         " cdiv(cdiv(J, max(fit(J, launch1.depth), 32)), launch1.split) *"
-                        " cdiv(max(fit(J, launch1.depth), 32), 128) if launch1.accumulators > 2 else 0) +"
-                        " fitted.gemm_stalls * (estimate.gemm1.computing + estimate.gemm1.narrow)) /"
-                        " estimate.gemm1.occupancy) * (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
-                        " fitted.gemm_tile_cycles / estimate.gemm1.occupancy + float(launch1.rows * launch1.columns) *"
+                        " cdiv(max(fit(J, launch1.depth), 32), 128) if launch1.accumulators > 2 else 0) + 0.0 *"
+                        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+                        " (estimate.gemm1.computing + estimate.gemm1.narrow)) / estimate.gemm1.occupancy) *"
+                        " (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
+                        " estimate.gemm1.occupancy + float(launch1.rows * launch1.columns) *"
                         " (4.0 * fitted.gemm_store * 2.0 if launch1.split > 1"
                         " else 36.0 / rate.lanes + (0.0 +"
                         " (fitted.gemm_store * float(bytes_of(T)) +"
@@ -1099,9 +1098,9 @@ DESCRIPTION = runtime.Description(
                         "(overlapped(estimate.gemm2.multiplying + estimate.gemm2.computing, estimate.gemm2.loading,"
                         " estimate.gemm2.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float((cdiv(cdiv(V, launch2.depth), launch2.split) * cdiv(launch2.depth, 128)"
-                        " if want_dx else 0) if launch2.accumulators > 1 else 0) + fitted.gemm_stalls *"
-                        " (estimate.gemm2.computing + estimate.gemm2.narrow)) / estimate.gemm2.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm2.registers - 255.0, 0.0)) +"
+                        " if want_dx else 0) if launch2.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles"
+                        " + fitted.gemm_stalls * (estimate.gemm2.computing + estimate.gemm2.narrow)) /"
+                        " estimate.gemm2.occupancy) * (1.0 + 0.01 * max(estimate.gemm2.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch2.resident > 0 and launch2.split == 1"
                         " else fitted.gemm_tile_cycles) / estimate.gemm2.occupancy +"
                         " float(launch2.rows * launch2.columns) *"
@@ -1217,6 +1216,9 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("launch2.group", "8"),
                 ("launch2.halved_tail", "False"),
+                ("launch.tma", "config.loads == 'tma'"),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
                 ("launch.height", "V"),
                 ("launch.width", "K"),
                 ("launch.length", "M"),
@@ -1389,8 +1391,8 @@ DESCRIPTION = runtime.Description(
                         "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float((cdiv(cdiv(M, tile.m), split.m) * cdiv(tile.m, 128) if want_dw else 0)"
-                        " if launch.accumulators > 1 else 0) + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " if launch.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls"
+                        " * (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
                         " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.m == 1"
                         " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.v * tile.k) *"
@@ -1417,7 +1419,6 @@ DESCRIPTION = runtime.Description(
                         " max((tile.v * tile.m * 8 * bytes_of(T) + tile.k // 2 * tile.m * 8 * bytes_of(T)) // 8, 1), 8)"
                     ),
                 ),
-                ("invariance.follows_sizes", "True"),
                 ("estimate.part0", "stride1.x == 1 and folded2.x * bytes.x % 16 == 0"),
                 ("estimate.part1", "stride1.x * bytes.x % 16 == 0"),
                 ("estimate.part2", "stride1.w == 1 and stride2.w * bytes.w % 16 == 0"),
@@ -1442,6 +1443,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_staging", "0.141"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
                 ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
                 ("fitted.gemm_stalls", "0.994"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
                 ("fitted.gemm_store", "0.0384"),
@@ -2212,6 +2214,2114 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
             ),
+        ),
+        runtime.Variant(
+            name="hopper",
+            digest="b6d3354b2a88",
+            applies=(
+                "gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                " and (bytes_of(T) == 2 or not (gpu.tma and (1 if V > 1 else 0) == 1)) and gpu.tma"
+                " and ((1 if V > 1 else 0) if (1 if V > 1 else 0) == 1 else V if M > 1 else 0) == 1"
+                " and (V if (1 if V > 1 else 0) == 1 else M) > 0"
+                " and describable(M if (1 if V > 1 else 0) == 1 else V, (V if M > 1 else 0)"
+                " if (1 if V > 1 else 0) == 1 else 1 if V > 1 else 0, bytes_of(T))"
+                " and (bytes_of(T) == 2 or not (gpu.tma"
+                " and ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1))"
+                " and (1 if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else aligned.x)"
+                " and (((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x)"
+                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1 else (cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1"
+                " and (K if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1 else M) > 0"
+                " and describable(M if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1"
+                " else K, ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x)"
+                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x, bytes.x)"
+            ),
+            preferred=(
+                "V > 64 and M * V <= 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
+                " and not (M * V > 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
+                " or M * V > 134217728 and M >= 512 or M * V > 134217728 and V >= 512)"
+            ),
+            knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                        " and (bytes_of(T) == 2 or not (gpu.tma and (1 if V > 1 else 0) == 1)) and gpu.tma"
+                        " and ((1 if V > 1 else 0) if (1 if V > 1 else 0) == 1 else V if M > 1 else 0) == 1"
+                        " and (V if (1 if V > 1 else 0) == 1 else M) > 0"
+                        " and describable(M if (1 if V > 1 else 0) == 1 else V, (V if M > 1 else 0)"
+                        " if (1 if V > 1 else 0) == 1 else 1 if V > 1 else 0, bytes_of(T))"
+                        " and (bytes_of(T) == 2 or not (gpu.tma and stride1.x == 1)) and aligned.x"
+                        " and (stride1.x if stride1.x == 1 else folded2.x) == 1"
+                        " and (K if stride1.x == 1 else M) > 0"
+                        " and describable(M if stride1.x == 1 else K, folded2.x if stride1.x == 1"
+                        " else stride1.x, bytes.x) else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.x and"
+                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                            " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                            " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                            " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                            " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                            " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                            " or not (aligned.teacher_x and"
+                            " (stride1.teacher_x == 1 and folded2.teacher_x * bytes.teacher_x % 16 == 0"
+                            " or bytes_of(T) > 1 and folded2.teacher_x == 1"
+                            " and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                            " or not (aligned.teacher_w and"
+                            " (stride1.teacher_w == 1 and stride2.teacher_w * bytes.teacher_w % 16 == 0"
+                            " or bytes_of(T) > 1 and stride2.teacher_w == 1"
+                            " and stride1.teacher_w * bytes.teacher_w % 16 == 0)) else 'given'"
+                            " if gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                            " and (bytes_of(T) == 2 or not (gpu.tma and (1 if V > 1 else 0) == 1)) and gpu.tma"
+                            " and ((1 if V > 1 else 0) if (1 if V > 1 else 0) == 1 else V if M > 1 else 0) == 1"
+                            " and (V if (1 if V > 1 else 0) == 1 else M) > 0"
+                            " and describable(M if (1 if V > 1 else 0) == 1 else V, (V if M > 1 else 0)"
+                            " if (1 if V > 1 else 0) == 1 else 1 if V > 1 else 0, bytes_of(T))"
+                            " and (bytes_of(T) == 2 or not (gpu.tma and stride1.x == 1)) and aligned.x"
+                            " and (stride1.x if stride1.x == 1 else folded2.x) == 1"
+                            " and (K if stride1.x == 1 else M) > 0"
+                            " and describable(M if stride1.x == 1 else K, folded2.x if stride1.x == 1"
+                            " else stride1.x, bytes.x) else 'aligned'"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.v",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    "fit(max(launch.height, 8), 128)",
+                    alternatives=(
+                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                        "fit(max(launch.height, 8), 256)",
+                        (
+                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) // 2 +"
+                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
+                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) > 64 else"
+                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.k",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (
+                        "max(next_power_of_2(min(128, 128 if tile.v > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                        " if not (tile.v == 128 or tile.v == 256)"
+                        " else min(128, 128 if tile.v > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(next_power_of_2(min(256, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(256, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(192, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(160, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(160, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(144, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(144, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.v == 128 or tile.v == 256) else 'no'"),
+                runtime.Knob(
+                    "pingpong",
+                    ("no", "yes"),
+                    (
+                        "'yes' if (tile.k if launch.swap else tile.v) == 64"
+                        " or (tile.k if launch.swap else tile.v) == 128"
+                        " and ((tile.v if launch.swap else tile.k) == 128"
+                        " or (tile.v if launch.swap else tile.k) == 192) else 'no'"
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (64, 128, 256),
+                    (
+                        "(2 if (tile.v if launch.swap else tile.k) *"
+                        " ((tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
+                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
+                    ),
+                ),
+                runtime.Knob(
+                    "split.m",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    "1",
+                    alternatives=(
+                        (
+                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
+                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
+                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
+                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob("unroll", (1, 2), "1"),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T) <= hopper.room - 4"
+                        " * launch.stage_bytes else 2 if 128 *"
+                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * bytes_of(T) <="
+                        " hopper.room - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4, 5, 6, 7, 8),
+                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+                ),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and (not (aligned.x and (estimate.part0 or bytes_of(T) > 1 and folded2.x == 1 and estimate.part1))"
+                " or not (aligned.x and (estimate.part0 or folded2.x == 1 and estimate.part1))) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and (not (aligned.w and (estimate.part2 or bytes_of(T) > 1 and stride2.w == 1 and estimate.part3))"
+                " or not (aligned.w and (estimate.part2 or stride2.w == 1 and estimate.part3))) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * J) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1 and folded2.teacher_x == 1"
+                " and stride1.teacher_x * bytes.teacher_x % 16 == 0)) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * J) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1 and stride2.teacher_w == 1"
+                " and stride1.teacher_w * bytes.teacher_w % 16 == 0)) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped(estimate.gemm1.turns * estimate.gemm1.tile / rate.clock, fitted.gemm_memory *"
+                " (0.0 + estimate.part4 + estimate.part5 + 1.0 * float(M * J * bytes_of(T)) + 1.0 *"
+                " float(V * J * bytes_of(T)) + estimate.part6) / rate.memory)) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * launch1.split * launch1.batches * launch1.height * launch1.width * 2) / rate.l2"
+                " if launch1.split > 1 else 0.0) + (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped(estimate.gemm2.turns * estimate.gemm2.tile / rate.clock, fitted.gemm_memory *"
+                " (0.0 + estimate.part6 + 1.0 * float(min(K * V, V * K) * bytes_of(T)) +"
+                " (estimate.part4 if want_dx else 0.0)) / rate.memory) if want_dx else 0.0) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * launch2.split * launch2.batches * launch2.height * launch2.width) / rate.l2"
+                " if launch2.split > 1 and want_dx else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped((fitted.gemm_hopper_start_cycles +"
+                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.m) / float(gpu.sms))) * estimate.gemm.tile)"
+                " / rate.clock, fitted.gemm_hopper_memory *"
+                " (0.0 + 1.0 * float(min(V * M, M * V) * bytes_of(T)) + 1.0 * float(min(K * M, M * K) * bytes_of(T)) +"
+                " (estimate.part5 if want_dw else 0.0)) / rate.memory) if want_dw else 0.0) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.m * launch.batches * launch.height * launch.width) / rate.l2 if split.m > 1"
+                " and want_dw else 0.0)"
+            ),
+            terms=(
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "bytes_of(T)"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                ("aligned.w_aligned", "True"),
+                ("bytes.w_aligned", "bytes_of(T)"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16 if V > 1 else 0"),
+                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                ("aligned.teacher_x_aligned", "True"),
+                ("bytes.teacher_x_aligned", "bytes_of(T)"),
+                ("stride2.teacher_x_aligned", "cdiv(J, 16) * 16 if M > 1 else 0"),
+                ("stride1.teacher_x_aligned", "1 if cdiv(J, 16) * 16 > 1 else 0"),
+                ("aligned.teacher_w_aligned", "True"),
+                ("bytes.teacher_w_aligned", "bytes_of(T)"),
+                ("stride2.teacher_w_aligned", "cdiv(J, 16) * 16 if V > 1 else 0"),
+                ("stride1.teacher_w_aligned", "1 if cdiv(J, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and (not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                        " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0))) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and (not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                        " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0))) else span.x"
+                    ),
+                ),
+                (
+                    "operands.folded2.x",
+                    (
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
+                        " and (not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                        " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0))) else folded2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and (not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                        " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0))) else stride1.x"
+                    ),
+                ),
+                (
+                    "operands.aligned.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w",
+                    (
+                        "V * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w",
+                    (
+                        "(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands == 'aligned'"
+                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else stride1.w"
+                    ),
+                ),
+                (
+                    "operands.aligned.teacher_x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                        " else aligned.teacher_x"
+                    ),
+                ),
+                (
+                    "operands.span.teacher_x",
+                    (
+                        "M * cdiv(J, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                        " else span.teacher_x"
+                    ),
+                ),
+                (
+                    "operands.folded2.teacher_x",
+                    (
+                        "(cdiv(J, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                        " else folded2.teacher_x"
+                    ),
+                ),
+                (
+                    "operands.stride1.teacher_x",
+                    (
+                        "(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                        " else stride1.teacher_x"
+                    ),
+                ),
+                (
+                    "operands.aligned.teacher_w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                        " else aligned.teacher_w"
+                    ),
+                ),
+                (
+                    "operands.span.teacher_w",
+                    (
+                        "V * cdiv(J, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                        " else span.teacher_w"
+                    ),
+                ),
+                (
+                    "operands.stride2.teacher_w",
+                    (
+                        "(cdiv(J, 16) * 16 if V > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                        " else stride2.teacher_w"
+                    ),
+                ),
+                (
+                    "operands.stride1.teacher_w",
+                    (
+                        "(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                        " else stride1.teacher_w"
+                    ),
+                ),
+                ("aligned.t", "True"),
+                ("bytes.t", "bytes_of(T)"),
+                ("stride2.t", "V if M > 1 else 0"),
+                ("stride1.t", "1 if V > 1 else 0"),
+                ("invariance.follows_sizes", "True"),
+                ("launch1.height", "M"),
+                ("launch1.width", "V"),
+                ("launch1.length", "max(K, J)"),
+                ("launch1.batches", "1"),
+                ("launch1.bytes", "bytes_of(T)"),
+                ("launch1.needs_work", "False"),
+                (
+                    "launch1.is_narrow",
+                    (
+                        "not (gpu.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0))"
+                        " and K == launch1.length or not (gpu.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (V if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else V, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " or operands.stride2.w == 1 and V % 16 == 0 and operands.stride1.w % 16 == 0))"
+                        " and K == launch1.length or not (gpu.tma and operands.aligned.teacher_x"
+                        " and (operands.folded2.teacher_x if operands.folded2.teacher_x == 1"
+                        " else operands.stride1.teacher_x) == 1"
+                        " and (M if operands.folded2.teacher_x == 1 else J) > 0"
+                        " and describable(J if operands.folded2.teacher_x == 1 else M, operands.stride1.teacher_x"
+                        " if operands.folded2.teacher_x == 1 else operands.folded2.teacher_x, bytes.teacher_x)"
+                        " or operands.aligned.teacher_x and"
+                        " (operands.stride1.teacher_x == 1 and J % 16 == 0 and operands.folded2.teacher_x % 16 == 0"
+                        " or operands.folded2.teacher_x == 1 and M % 16 == 0"
+                        " and operands.stride1.teacher_x % 16 == 0)) and J == launch1.length"
+                        " or not (gpu.tma and operands.aligned.teacher_w"
+                        " and (operands.stride2.teacher_w if operands.stride2.teacher_w == 1"
+                        " else operands.stride1.teacher_w) == 1"
+                        " and (V if operands.stride2.teacher_w == 1 else J) > 0"
+                        " and describable(J if operands.stride2.teacher_w == 1 else V, operands.stride1.teacher_w"
+                        " if operands.stride2.teacher_w == 1 else operands.stride2.teacher_w, bytes.teacher_w)"
+                        " or operands.aligned.teacher_w and"
+                        " (operands.stride1.teacher_w == 1 and J % 16 == 0 and operands.stride2.teacher_w % 16 == 0"
+                        " or operands.stride2.teacher_w == 1 and V % 16 == 0"
+                        " and operands.stride1.teacher_w % 16 == 0)) and J == launch1.length"
+                    ),
+                ),
+                ("launch1.accumulators", "2 if bytes_of(T) == 2 else 3"),
+                (
+                    "launch1.registers",
+                    "launch1.accumulators * launch1.rows * launch1.columns // (launch1.warps * gpu.warp_size)",
+                ),
+                ("launch1.tiles", "tiles(M, launch1.rows) * tiles(V, launch1.columns)"),
+                ("launch1.steps", "cdiv(launch1.length, launch1.depth)"),
+                ("launch1.first_tile", "0"),
+                ("launch1.column_tiles", "tiles(launch1.width, launch1.columns)"),
+                (
+                    "launch1.stage_bytes",
+                    (
+                        "max((launch1.rows * max(fit(K, launch1.depth), 32) * 8 * bytes_of(T) + launch1.columns *"
+                        " max(fit(K, launch1.depth), 32) * 8 * bytes_of(T)) // 8,"
+                        " (launch1.rows * max(fit(J, launch1.depth), 32) * 8 * bytes_of(T) + launch1.columns *"
+                        " max(fit(J, launch1.depth), 32) * 8 * bytes_of(T)) // 8, 1)"
+                    ),
+                ),
+                ("launch1.result_bytes", "bytes_of(T) * launch1.rows * launch1.columns // launch1.pieces"),
+                (
+                    "launch1.other_bytes",
+                    (
+                        "max((launch1.rows * max(fit(K, launch1.depth), 32) * (64 if bytes_of(T) > 2 else 0) +"
+                        " launch1.columns * max(fit(K, launch1.depth), 32) * (64 if bytes_of(T) > 2 else 0)) // 8,"
+                        " (launch1.rows * max(fit(J, launch1.depth), 32) * (64 if bytes_of(T) > 2 else 0) +"
+                        " launch1.columns * max(fit(J, launch1.depth), 32) * (64 if bytes_of(T) > 2 else 0)) // 8) +"
+                        " 2048 + (launch1.result_bytes if launch1.resident else 0)"
+                    ),
+                ),
+                (
+                    "launch1.shared_bytes",
+                    "max(launch1.stages * launch1.stage_bytes + launch1.other_bytes, launch1.result_bytes)",
+                ),
+                ("estimate.gemm1.tiles", "float(tiles(M, launch1.rows) * tiles(V, launch1.columns))"),
+                ("estimate.gemm1.turns", "ceil(estimate.gemm1.tiles * float(launch1.split) / float(gpu.sms))"),
+                (
+                    "estimate.gemm1.registers",
+                    (
+                        "float(launch1.registers + 56) + float(3 *"
+                        " max(launch1.rows * max(fit(K, launch1.depth), 32) *"
+                        " (0 if launch1.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1) +"
+                        " launch1.columns * max(fit(K, launch1.depth), 32) *"
+                        " (0 if launch1.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (V if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else V, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " or operands.stride2.w == 1 and V % 16 == 0 and operands.stride1.w % 16 == 0) else 1),"
+                        " launch1.rows * max(fit(J, launch1.depth), 32) *"
+                        " (0 if launch1.tma and operands.aligned.teacher_x"
+                        " and (operands.folded2.teacher_x if operands.folded2.teacher_x == 1"
+                        " else operands.stride1.teacher_x) == 1"
+                        " and (M if operands.folded2.teacher_x == 1 else J) > 0"
+                        " and describable(J if operands.folded2.teacher_x == 1 else M, operands.stride1.teacher_x"
+                        " if operands.folded2.teacher_x == 1 else operands.folded2.teacher_x, bytes.teacher_x)"
+                        " or operands.aligned.teacher_x and"
+                        " (operands.stride1.teacher_x == 1 and J % 16 == 0 and operands.folded2.teacher_x % 16 == 0"
+                        " or operands.folded2.teacher_x == 1 and M % 16 == 0 and operands.stride1.teacher_x % 16 == 0)"
+                        " else 1) + launch1.columns * max(fit(J, launch1.depth), 32) *"
+                        " (0 if launch1.tma and operands.aligned.teacher_w"
+                        " and (operands.stride2.teacher_w if operands.stride2.teacher_w == 1"
+                        " else operands.stride1.teacher_w) == 1"
+                        " and (V if operands.stride2.teacher_w == 1 else J) > 0"
+                        " and describable(J if operands.stride2.teacher_w == 1 else V, operands.stride1.teacher_w"
+                        " if operands.stride2.teacher_w == 1 else operands.stride2.teacher_w, bytes.teacher_w)"
+                        " or operands.aligned.teacher_w and"
+                        " (operands.stride1.teacher_w == 1 and J % 16 == 0 and operands.stride2.teacher_w % 16 == 0"
+                        " or operands.stride2.teacher_w == 1 and V % 16 == 0 and operands.stride1.teacher_w % 16 == 0)"
+                        " else 1))) / float(launch1.warps * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.occupancy",
+                    (
+                        "estimate.gemm1.turns / ceil(estimate.gemm1.turns /"
+                        " (float(launch1.resident) if launch1.resident > 0"
+                        " else floor(max(min(float(gpu.shared_bytes) / float(launch1.shared_bytes), rate.registers /"
+                        " (float(launch1.warps * gpu.warp_size) * min(estimate.gemm1.registers, 255.0))), 1.0))))"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.steps",
+                    (
+                        "cdiv(cdiv(K, max(fit(K, launch1.depth), 32)), launch1.split) +"
+                        " cdiv(cdiv(J, max(fit(J, launch1.depth), 32)), launch1.split)"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.multiplying",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, max(fit(K, launch1.depth), 32)), launch1.split)) *"
+                        " (0.0 + float(launch1.columns if launch1.swap else launch1.rows) *"
+                        " ((float(max(launch1.rows if launch1.swap"
+                        " else launch1.columns, 32 + (launch1.rows if launch1.swap else launch1.columns) // 2))"
+                        " if (launch1.columns if launch1.swap else launch1.rows) >= 64 and launch1.warps >= 4"
+                        " else 1.5 * float(launch1.rows if launch1.swap else launch1.columns))"
+                        " if gpu.capability >= 90 else float(launch1.rows if launch1.swap else launch1.columns)) *"
+                        " (float(max(fit(K, launch1.depth), 32) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) /"
+                        " rate.mma)) + float(cdiv(cdiv(J, max(fit(J, launch1.depth), 32)), launch1.split)) *"
+                        " (0.0 + float(launch1.columns if launch1.swap else launch1.rows) *"
+                        " ((float(max(launch1.rows if launch1.swap"
+                        " else launch1.columns, 32 + (launch1.rows if launch1.swap else launch1.columns) // 2))"
+                        " if (launch1.columns if launch1.swap else launch1.rows) >= 64 and launch1.warps >= 4"
+                        " else 1.5 * float(launch1.rows if launch1.swap else launch1.columns))"
+                        " if gpu.capability >= 90 else float(launch1.rows if launch1.swap else launch1.columns)) *"
+                        " (float(max(fit(J, launch1.depth), 32) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) /"
+                        " rate.mma))"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.narrow",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, max(fit(K, launch1.depth), 32)), launch1.split)) *"
+                        " (0.0 + float(launch1.rows * max(fit(K, launch1.depth), 32)) *"
+                        " (0.0 if launch1.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1)) +"
+                        " float(launch1.columns * max(fit(K, launch1.depth), 32)) *"
+                        " (0.0 if launch1.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (V if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else V, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " or operands.stride2.w == 1 and V % 16 == 0 and operands.stride1.w % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1))) +"
+                        " float(cdiv(cdiv(J, max(fit(J, launch1.depth), 32)), launch1.split)) *"
+                        " (0.0 + float(launch1.rows * max(fit(J, launch1.depth), 32)) *"
+                        " (0.0 if launch1.tma and operands.aligned.teacher_x"
+                        " and (operands.folded2.teacher_x if operands.folded2.teacher_x == 1"
+                        " else operands.stride1.teacher_x) == 1"
+                        " and (M if operands.folded2.teacher_x == 1 else J) > 0"
+                        " and describable(J if operands.folded2.teacher_x == 1 else M, operands.stride1.teacher_x"
+                        " if operands.folded2.teacher_x == 1 else operands.folded2.teacher_x, bytes.teacher_x)"
+                        " or operands.aligned.teacher_x and"
+                        " (operands.stride1.teacher_x == 1 and J % 16 == 0 and operands.folded2.teacher_x % 16 == 0"
+                        " or operands.folded2.teacher_x == 1 and M % 16 == 0 and operands.stride1.teacher_x % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(J, 16) if operands.stride1.teacher_x == 1 else 16"
+                        " if operands.folded2.teacher_x == 1 else 1)) +"
+                        " float(launch1.columns * max(fit(J, launch1.depth), 32)) *"
+                        " (0.0 if launch1.tma and operands.aligned.teacher_w"
+                        " and (operands.stride2.teacher_w if operands.stride2.teacher_w == 1"
+                        " else operands.stride1.teacher_w) == 1"
+                        " and (V if operands.stride2.teacher_w == 1 else J) > 0"
+                        " and describable(J if operands.stride2.teacher_w == 1 else V, operands.stride1.teacher_w"
+                        " if operands.stride2.teacher_w == 1 else operands.stride2.teacher_w, bytes.teacher_w)"
+                        " or operands.aligned.teacher_w and"
+                        " (operands.stride1.teacher_w == 1 and J % 16 == 0 and operands.stride2.teacher_w % 16 == 0"
+                        " or operands.stride2.teacher_w == 1 and V % 16 == 0 and operands.stride1.teacher_w % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(J, 16) if operands.stride1.teacher_w == 1 else 16"
+                        " if operands.stride2.teacher_w == 1 else 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.loading",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, max(fit(K, launch1.depth), 32)), launch1.split)) *"
+                        " (fitted.gemm_load * (float((launch1.rows * max(fit(K, launch1.depth), 32) * 8 * bytes_of(T)"
+                        " + launch1.columns * max(fit(K, launch1.depth), 32) * 8 * bytes_of(T)) // 8) +"
+                        " fitted.gemm_zero_fill * float(max(launch1.rows - M, 0) * max(fit(K, launch1.depth), 32) *"
+                        " bytes_of(T) if launch1.tma else 0)) / (rate.l2 / (rate.clock * float(gpu.sms)))) +"
+                        " float(cdiv(cdiv(J, max(fit(J, launch1.depth), 32)), launch1.split)) *"
+                        " (fitted.gemm_load * (float((launch1.rows * max(fit(J, launch1.depth), 32) * 8 * bytes_of(T)"
+                        " + launch1.columns * max(fit(J, launch1.depth), 32) * 8 * bytes_of(T)) // 8) +"
+                        " fitted.gemm_zero_fill * float(max(launch1.rows - M, 0) * max(fit(J, launch1.depth), 32) *"
+                        " bytes_of(T) if launch1.tma else 0)) / (rate.l2 / (rate.clock * float(gpu.sms)))) +"
+                        " estimate.gemm1.narrow"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.computing",
+                    (
+                        "(0.0 + float(cdiv(cdiv(K, max(fit(K, launch1.depth), 32)), launch1.split)) *"
+                        " (0.0 + float(launch1.rows * max(fit(K, launch1.depth), 32)) *"
+                        " (0.0 if launch1.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) else fitted.gemm_address) +"
+                        " float(launch1.columns * max(fit(K, launch1.depth), 32)) *"
+                        " (0.0 if launch1.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (V if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else V, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) else fitted.gemm_address) +"
+                        " (0.0 + float(launch1.rows * max(fit(K, launch1.depth), 32)) *"
+                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " float(launch1.columns * max(fit(K, launch1.depth), 32)) *"
+                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " float(launch1.rows * launch1.columns) *"
+                        " (float((launch1.accumulators - 2) * max(fit(K, launch1.depth), 32)) / 128.0)) +"
+                        " float(cdiv(cdiv(J, max(fit(J, launch1.depth), 32)), launch1.split)) *"
+                        " (0.0 + float(launch1.rows * max(fit(J, launch1.depth), 32)) *"
+                        " (0.0 if launch1.tma and operands.aligned.teacher_x"
+                        " and (operands.folded2.teacher_x if operands.folded2.teacher_x == 1"
+                        " else operands.stride1.teacher_x) == 1"
+                        " and (M if operands.folded2.teacher_x == 1 else J) > 0"
+                        " and describable(J if operands.folded2.teacher_x == 1 else M, operands.stride1.teacher_x"
+                        " if operands.folded2.teacher_x == 1 else operands.folded2.teacher_x, bytes.teacher_x)"
+                        " else fitted.gemm_address) + float(launch1.columns * max(fit(J, launch1.depth), 32)) *"
+                        " (0.0 if launch1.tma and operands.aligned.teacher_w"
+                        " and (operands.stride2.teacher_w if operands.stride2.teacher_w == 1"
+                        " else operands.stride1.teacher_w) == 1"
+                        " and (V if operands.stride2.teacher_w == 1 else J) > 0"
+                        " and describable(J if operands.stride2.teacher_w == 1 else V, operands.stride1.teacher_w"
+                        " if operands.stride2.teacher_w == 1 else operands.stride2.teacher_w, bytes.teacher_w)"
+                        " else fitted.gemm_address) + (0.0 + float(launch1.rows * max(fit(J, launch1.depth), 32)) *"
+                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " float(launch1.columns * max(fit(J, launch1.depth), 32)) *"
+                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " float(launch1.rows * launch1.columns) *"
+                        " (float((launch1.accumulators - 2) * max(fit(J, launch1.depth), 32)) / 128.0)) + 0.0) /"
+                        " rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.fetching",
+                    (
+                        "estimate.gemm1.steps * fitted.gemm_latency_cycles /"
+                        " (estimate.gemm1.occupancy * float(max(launch1.stages - 1, 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.tile",
+                    (
+                        "(overlapped(estimate.gemm1.multiplying + estimate.gemm1.computing, estimate.gemm1.loading,"
+                        " estimate.gemm1.fetching) + (fitted.gemm_sum_wait_cycles *"
+                        " float(cdiv(cdiv(K, max(fit(K, launch1.depth), 32)), launch1.split) *"
+                        " cdiv(max(fit(K, launch1.depth), 32), 128) +"
+                        " cdiv(cdiv(J, max(fit(J, launch1.depth), 32)), launch1.split) *"
+                        " cdiv(max(fit(J, launch1.depth), 32), 128) if launch1.accumulators > 2 else 0) + 0.0 *"
+                        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+                        " (estimate.gemm1.computing + estimate.gemm1.narrow)) / estimate.gemm1.occupancy) *"
+                        " (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
+                        " estimate.gemm1.occupancy + float(launch1.rows * launch1.columns) *"
+                        " (4.0 * fitted.gemm_store * 2.0 if launch1.split > 1"
+                        " else 36.0 / rate.lanes + (0.0 +"
+                        " (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if launch1.tma and V * bytes.t % 16 == 0 and aligned.t and stride1.t == 1 and V > 0"
+                        " and describable(M, stride2.t, bytes.t) or aligned.t"
+                        " and (stride1.t == 1 and V % 16 == 0 and stride2.t % 16 == 0 or stride2.t == 1"
+                        " and M % 16 == 0 and stride1.t % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(V, 16) if stride1.t == 1 else 16 if stride2.t == 1 else 1)) / 2.0)))"
+                    ),
+                ),
+                ("launch1.rows", "max(fit(launch1.height, 128), 16)"),
+                (
+                    "launch1.columns",
+                    (
+                        "max(fit(fit(launch1.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch1.is_narrow and not launch1.needs_work else 16384) // launch1.accumulators //"
+                        " launch1.rows, 256 if launch1.rows > 32 else 64)), 3 * launch1.batches *"
+                        " cdiv(launch1.height, launch1.rows) * launch1.width // (2 * gpu.sms)),"
+                        " min(fit(launch1.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch1.is_narrow and not launch1.needs_work else 16384) // launch1.accumulators //"
+                        " launch1.rows, 256 if launch1.rows > 32 else 64)), 128 if launch1.rows > 64"
+                        " and not launch1.needs_work and not launch1.is_narrow else 64), 16)"
+                    ),
+                ),
+                (
+                    "launch1.depth",
+                    (
+                        "max(fit(launch1.length, min(min((128"
+                        " if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >="
+                        " (16384 if gpu.tma and operands.folded2.x == 1 else 8192) or gpu.shared_bytes <= 160000"
+                        " else 256) // launch1.bytes, 32 if launch1.rows * launch1.columns >= 8192 else 64)"
+                        " if launch1.is_narrow else (128 if launch1.rows * launch1.columns *"
+                        " max(launch1.bytes // 2, 1) >= (16384 if gpu.tma and operands.folded2.x == 1 else 8192)"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch1.bytes, (gpu.shared_bytes - 16384) //"
+                        " (2 * (launch1.rows + launch1.columns) * launch1.bytes))), 16, 32 // bytes_of(T))"
+                    ),
+                ),
+                (
+                    "launch1.split",
+                    (
+                        "max(fit(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64),"
+                        " min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64)), 3 *"
+                        " fit(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) // 3,"
+                        " min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) // 3) *"
+                        " int(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) >= 3)"
+                        " if min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) < 16 else 1)"
+                    ),
+                ),
+                (
+                    "launch1.warps",
+                    (
+                        "8 if 2 * launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >"
+                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+                        " or launch1.accumulators * launch1.rows * launch1.columns > 16384 or launch1.is_narrow"
+                        " and launch1.rows > 64 else 4"
+                    ),
+                ),
+                (
+                    "launch1.tma",
+                    (
+                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        " or not (operands.aligned.x and (operands.stride1.x == 1 and K % 16 == 0"
+                        " and operands.folded2.x % 16 == 0 or operands.folded2.x == 1 and M % 16 == 0"
+                        " and operands.stride1.x % 16 == 0) and operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " or operands.stride2.w == 1 and V % 16 == 0 and operands.stride1.w % 16 == 0)"
+                        " and operands.aligned.teacher_x and"
+                        " (operands.stride1.teacher_x == 1 and J % 16 == 0 and operands.folded2.teacher_x % 16 == 0"
+                        " or operands.folded2.teacher_x == 1 and M % 16 == 0 and operands.stride1.teacher_x % 16 == 0)"
+                        " and operands.aligned.teacher_w and"
+                        " (operands.stride1.teacher_w == 1 and J % 16 == 0 and operands.stride2.teacher_w % 16 == 0"
+                        " or operands.stride2.teacher_w == 1 and V % 16 == 0"
+                        " and operands.stride1.teacher_w % 16 == 0)))"
+                    ),
+                ),
+                (
+                    "launch1.swap",
+                    (
+                        "gpu.capability == 90 and launch1.columns >= 64"
+                        " and (launch1.rows < 64 or bytes_of(T) == 4 and launch1.tma and operands.stride2.w == 1"
+                        " and not (launch1.tma and operands.folded2.x == 1))"
+                    ),
+                ),
+                ("launch1.resident", "0"),
+                (
+                    "launch1.pieces",
+                    (
+                        "fit(launch1.columns // 16, min(launch1.registers // 32, 4))"
+                        " if not (launch1.tma and V * bytes.t % 16 == 0 and aligned.t and stride1.t == 1 and V > 0"
+                        " and describable(M, stride2.t, bytes.t) or aligned.t"
+                        " and (stride1.t == 1 and V % 16 == 0 and stride2.t % 16 == 0 or stride2.t == 1"
+                        " and M % 16 == 0 and stride1.t % 16 == 0)) and launch1.split == 1 else 2"
+                        " if launch1.resident and launch1.columns > 128 else 1"
+                    ),
+                ),
+                (
+                    "launch1.stages",
+                    (
+                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch1.stage_bytes + launch1.other_bytes) <="
+                        " gpu.shared_bytes and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8"
+                        " and launch1.rows > 32 else 1) - launch1.other_bytes - (16384 if launch1.resident else 0)) //"
+                        " launch1.stage_bytes, 8 if launch1.rows > 32"
+                        " and launch1.split * launch1.tiles <= gpu.sms else 3 if launch1.rows <= 32"
+                        " and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3 and launch1.stage_bytes > 16384"
+                        " else 4, launch1.steps + 1), 1)"
+                    ),
+                ),
+                ("launch1.group", "8"),
+                ("launch1.halved_tail", "False"),
+                ("launch2.height", "M"),
+                ("launch2.width", "K"),
+                ("launch2.length", "V"),
+                ("launch2.batches", "1"),
+                ("launch2.bytes", "bytes_of(T)"),
+                ("launch2.needs_work", "False"),
+                (
+                    "launch2.is_narrow",
+                    (
+                        "not (gpu.tma and aligned.t and (stride2.t if stride2.t == 1 else stride1.t) == 1"
+                        " and (M if stride2.t == 1 else V) > 0"
+                        " and describable(V if stride2.t == 1 else M, stride1.t if stride2.t == 1"
+                        " else stride2.t, bytes.t) or aligned.t"
+                        " and (stride1.t == 1 and 0 % (16 // bytes_of(T)) == 0 and V % (16 // bytes_of(T)) == 0"
+                        " and stride2.t % (16 // bytes_of(T)) == 0 or stride2.t == 1 and M % 16 == 0"
+                        " and stride1.t % 16 == 0)) and V == launch2.length"
+                        " or not (gpu.tma and operands.aligned.w"
+                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                        " and (K if operands.stride1.w == 1 else V) > 0"
+                        " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
+                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride2.w == 1 and V % 16 == 0 and operands.stride1.w % 16 == 0"
+                        " or operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0))"
+                        " and V == launch2.length"
+                    ),
+                ),
+                ("launch2.accumulators", "1 if bytes_of(T) == 2 else 2"),
+                (
+                    "launch2.registers",
+                    "launch2.accumulators * launch2.rows * launch2.columns // (launch2.warps * gpu.warp_size)",
+                ),
+                ("launch2.tiles", "tiles(M, launch2.rows) * tiles(K, launch2.columns)"),
+                ("launch2.steps", "cdiv(launch2.length, launch2.depth)"),
+                ("launch2.first_tile", "0"),
+                ("launch2.column_tiles", "tiles(launch2.width, launch2.columns)"),
+                (
+                    "launch2.stage_bytes",
+                    (
+                        "max((launch2.rows * launch2.depth * 8 * bytes_of(T) + launch2.columns * launch2.depth * 8 *"
+                        " bytes_of(T)) // 8, 1)"
+                    ),
+                ),
+                ("launch2.result_bytes", "bytes_of(T) * launch2.rows * launch2.columns // launch2.pieces"),
+                (
+                    "launch2.other_bytes",
+                    (
+                        "(launch2.rows * launch2.depth * (64 if bytes_of(T) > 2 else 0) + launch2.columns *"
+                        " launch2.depth * (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 +"
+                        " (launch2.result_bytes if launch2.resident else 0)"
+                    ),
+                ),
+                (
+                    "launch2.shared_bytes",
+                    "max(launch2.stages * launch2.stage_bytes + launch2.other_bytes, launch2.result_bytes)",
+                ),
+                ("estimate.gemm2.tiles", "float(tiles(M, launch2.rows) * tiles(K, launch2.columns))"),
+                ("estimate.gemm2.turns", "ceil(estimate.gemm2.tiles * float(launch2.split) / float(gpu.sms))"),
+                (
+                    "estimate.gemm2.registers",
+                    (
+                        "float(launch2.registers + 56) + float(3 *"
+                        " ((launch2.rows * launch2.depth *"
+                        " (0 if launch2.tma and aligned.t and (stride2.t if stride2.t == 1 else stride1.t) == 1"
+                        " and (M if stride2.t == 1 else V) > 0"
+                        " and describable(V if stride2.t == 1 else M, stride1.t if stride2.t == 1"
+                        " else stride2.t, bytes.t) or aligned.t"
+                        " and (stride1.t == 1 and 0 % (16 // bytes_of(T)) == 0 and V % (16 // bytes_of(T)) == 0"
+                        " and stride2.t % (16 // bytes_of(T)) == 0 or stride2.t == 1 and M % 16 == 0"
+                        " and stride1.t % 16 == 0) else 1) if want_dx else 0) + launch2.columns * launch2.depth *"
+                        " (0 if launch2.tma and operands.aligned.w"
+                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                        " and (K if operands.stride1.w == 1 else V) > 0"
+                        " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
+                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride2.w == 1 and V % 16 == 0 and operands.stride1.w % 16 == 0"
+                        " or operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0)"
+                        " else 1))) / float(launch2.warps * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.gemm2.occupancy",
+                    (
+                        "estimate.gemm2.turns / ceil(estimate.gemm2.turns /"
+                        " (float(launch2.resident) if launch2.resident > 0"
+                        " else floor(max(min(float(gpu.shared_bytes) / float(launch2.shared_bytes), rate.registers /"
+                        " (float(launch2.warps * gpu.warp_size) * min(estimate.gemm2.registers, 255.0))), 1.0))))"
+                    ),
+                ),
+                ("estimate.gemm2.steps", "cdiv(cdiv(V, launch2.depth), launch2.split) if want_dx else 0"),
+                (
+                    "estimate.gemm2.multiplying",
+                    (
+                        "0.0 + (float(cdiv(cdiv(V, launch2.depth), launch2.split)) *"
+                        " (0.0 + float(launch2.columns if launch2.swap else launch2.rows) *"
+                        " ((float(max(launch2.rows if launch2.swap"
+                        " else launch2.columns, 32 + (launch2.rows if launch2.swap else launch2.columns) // 2))"
+                        " if (launch2.columns if launch2.swap else launch2.rows) >= 64 and launch2.warps >= 4"
+                        " else 1.5 * float(launch2.rows if launch2.swap else launch2.columns))"
+                        " if gpu.capability >= 90 else float(launch2.rows if launch2.swap else launch2.columns)) *"
+                        " (float(launch2.depth * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
+                        " if want_dx else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.gemm2.narrow",
+                    (
+                        "0.0 + (float(cdiv(cdiv(V, launch2.depth), launch2.split)) *"
+                        " (0.0 + (float(launch2.rows * launch2.depth) *"
+                        " (0.0 if launch2.tma and aligned.t and (stride2.t if stride2.t == 1 else stride1.t) == 1"
+                        " and (M if stride2.t == 1 else V) > 0"
+                        " and describable(V if stride2.t == 1 else M, stride1.t if stride2.t == 1"
+                        " else stride2.t, bytes.t) or aligned.t"
+                        " and (stride1.t == 1 and 0 % (16 // bytes_of(T)) == 0 and V % (16 // bytes_of(T)) == 0"
+                        " and stride2.t % (16 // bytes_of(T)) == 0 or stride2.t == 1 and M % 16 == 0"
+                        " and stride1.t % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(V, 16) if stride1.t == 1 else 16 if stride2.t == 1 else 1)) if want_dx else 0.0) +"
+                        " float(launch2.columns * launch2.depth) *"
+                        " (0.0 if launch2.tma and operands.aligned.w"
+                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                        " and (K if operands.stride1.w == 1 else V) > 0"
+                        " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
+                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride2.w == 1 and V % 16 == 0 and operands.stride1.w % 16 == 0"
+                        " or operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(V, 16) if operands.stride2.w == 1 else 16 if operands.stride1.w == 1 else 1)))"
+                        " if want_dx else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.gemm2.loading",
+                    (
+                        "0.0 + (float(cdiv(cdiv(V, launch2.depth), launch2.split)) *"
+                        " (fitted.gemm_load * (float((launch2.rows * launch2.depth * 8 * bytes_of(T) + launch2.columns"
+                        " * launch2.depth * 8 * bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
+                        " float(max(launch2.rows - M, 0) * launch2.depth * bytes_of(T) if launch2.tma else 0)) /"
+                        " (rate.l2 / (rate.clock * float(gpu.sms)))) if want_dx else 0.0) + estimate.gemm2.narrow"
+                    ),
+                ),
+                (
+                    "estimate.gemm2.computing",
+                    (
+                        "(0.0 + (float(cdiv(cdiv(V, launch2.depth), launch2.split)) *"
+                        " (0.0 + (float(launch2.rows * launch2.depth) *"
+                        " (0.0 if launch2.tma and aligned.t and (stride2.t if stride2.t == 1 else stride1.t) == 1"
+                        " and (M if stride2.t == 1 else V) > 0"
+                        " and describable(V if stride2.t == 1 else M, stride1.t if stride2.t == 1"
+                        " else stride2.t, bytes.t) else fitted.gemm_address) if want_dx else 0.0) +"
+                        " float(launch2.columns * launch2.depth) *"
+                        " (0.0 if launch2.tma and operands.aligned.w"
+                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                        " and (K if operands.stride1.w == 1 else V) > 0"
+                        " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
+                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
+                        " (0.0 + float(launch2.rows * launch2.depth) *"
+                        " ((fitted.gemm_split_f32 if (launch2.columns if launch2.swap else launch2.rows) >= 64"
+                        " and launch2.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " float(launch2.columns * launch2.depth) *"
+                        " ((fitted.gemm_split_f32 if (launch2.columns if launch2.swap else launch2.rows) >= 64"
+                        " and launch2.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " float(launch2.rows * launch2.columns) *"
+                        " (float((launch2.accumulators - 1) * launch2.depth) / 128.0)) if want_dx else 0.0) + 0.0) /"
+                        " rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.gemm2.fetching",
+                    (
+                        "estimate.gemm2.steps * fitted.gemm_latency_cycles /"
+                        " (estimate.gemm2.occupancy * float(max(launch2.stages - 1, 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm2.tile",
+                    (
+                        "(overlapped(estimate.gemm2.multiplying + estimate.gemm2.computing, estimate.gemm2.loading,"
+                        " estimate.gemm2.fetching) + (fitted.gemm_sum_wait_cycles *"
+                        " float((cdiv(cdiv(V, launch2.depth), launch2.split) * cdiv(launch2.depth, 128)"
+                        " if want_dx else 0) if launch2.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles"
+                        " + fitted.gemm_stalls * (estimate.gemm2.computing + estimate.gemm2.narrow)) /"
+                        " estimate.gemm2.occupancy) * (1.0 + 0.01 * max(estimate.gemm2.registers - 255.0, 0.0)) +"
+                        " (fitted.gemm_flat_tile_cycles if launch2.resident > 0 and launch2.split == 1"
+                        " else fitted.gemm_tile_cycles) / estimate.gemm2.occupancy +"
+                        " float(launch2.rows * launch2.columns) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if launch2.split > 1"
+                        " else (1.0 if want_dx else 0.0) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if launch2.tma and want_dx and K * bytes.dx % 16 == 0 and aligned.dx"
+                        " and stride1.dx == 1 and K > 0 and describable(M, folded2.dx, bytes.dx) or not want_dx"
+                        " or aligned.dx and (stride1.dx == 1 and K % 16 == 0"
+                        " and (folded2.dx if want_dx else 0) % 16 == 0 or folded2.dx == 1 and M % 16 == 0"
+                        " and (stride1.dx if want_dx else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0"
+                        " if want_dx else 0.0)))"
+                    ),
+                ),
+                ("launch2.rows", "max(fit(launch2.height, 128), 16)"),
+                (
+                    "launch2.columns",
+                    (
+                        "max(fit(fit(launch2.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch2.is_narrow and not launch2.needs_work else 16384) // launch2.accumulators //"
+                        " launch2.rows, 256 if launch2.rows > 32 else 64)), 3 * launch2.batches *"
+                        " cdiv(launch2.height, launch2.rows) * launch2.width // (2 * gpu.sms)),"
+                        " min(fit(launch2.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch2.is_narrow and not launch2.needs_work else 16384) // launch2.accumulators //"
+                        " launch2.rows, 256 if launch2.rows > 32 else 64)), 128 if launch2.rows > 64"
+                        " and not launch2.needs_work and not launch2.is_narrow else 64), 16)"
+                    ),
+                ),
+                (
+                    "launch2.depth",
+                    (
+                        "max(fit(launch2.length, min(min((128"
+                        " if launch2.rows * launch2.columns * max(launch2.bytes // 2, 1) >="
+                        " (16384 if gpu.tma and stride2.t == 1 else 8192) or gpu.shared_bytes <= 160000 else 256) //"
+                        " launch2.bytes, 32 if launch2.rows * launch2.columns >= 8192 else 64)"
+                        " if launch2.is_narrow else (128 if launch2.rows * launch2.columns *"
+                        " max(launch2.bytes // 2, 1) >= (16384 if gpu.tma and stride2.t == 1 else 8192)"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch2.bytes, (gpu.shared_bytes - 16384) //"
+                        " (2 * (launch2.rows + launch2.columns) * launch2.bytes))), 16, 32 // bytes_of(T))"
+                    ),
+                ),
+                (
+                    "launch2.split",
+                    (
+                        "max(fit(min(gpu.sms // max(launch2.tiles, 1), launch2.steps // 4, 64),"
+                        " min(gpu.sms // max(launch2.tiles, 1), launch2.steps // 4, 64)), 3 *"
+                        " fit(min(gpu.sms // max(launch2.tiles, 1), launch2.steps // 4, 64) // 3,"
+                        " min(gpu.sms // max(launch2.tiles, 1), launch2.steps // 4, 64) // 3) *"
+                        " int(min(gpu.sms // max(launch2.tiles, 1), launch2.steps // 4, 64) >= 3)"
+                        " if min(gpu.sms // max(launch2.tiles, 1), launch2.steps // 4, 64) < 16 else 1)"
+                    ),
+                ),
+                (
+                    "launch2.warps",
+                    (
+                        "8 if launch2.rows * launch2.columns * max(launch2.bytes // 2, 1) >"
+                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+                        " or launch2.accumulators * launch2.rows * launch2.columns > 16384 or launch2.is_narrow"
+                        " and launch2.rows > 64 else 4"
+                    ),
+                ),
+                (
+                    "launch2.tma",
+                    (
+                        "gpu.tma and (launch2.rows > 32 and launch2.height >= 64"
+                        " or not (aligned.t and (stride1.t == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and V % (16 // bytes_of(T)) == 0 and stride2.t % (16 // bytes_of(T)) == 0"
+                        " or stride2.t == 1 and M % 16 == 0 and stride1.t % 16 == 0) and operands.aligned.w"
+                        " and (operands.stride2.w == 1 and V % 16 == 0 and operands.stride1.w % 16 == 0"
+                        " or operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0)))"
+                    ),
+                ),
+                (
+                    "launch2.swap",
+                    (
+                        "gpu.capability == 90 and launch2.columns >= 64"
+                        " and (launch2.rows < 64 or bytes_of(T) == 4 and launch2.tma and operands.stride1.w == 1"
+                        " and not (launch2.tma and stride2.t == 1))"
+                    ),
+                ),
+                (
+                    "launch2.resident",
+                    (
+                        "1 if launch2.split * launch2.tiles > gpu.sms and launch2.tma and launch2.warps == 8"
+                        " and not launch2.is_narrow else 0"
+                    ),
+                ),
+                (
+                    "launch2.pieces",
+                    (
+                        "fit(launch2.columns // 16, min(launch2.registers // 32, 4))"
+                        " if not (launch2.tma and want_dx and K * bytes.dx % 16 == 0 and aligned.dx"
+                        " and stride1.dx == 1 and K > 0 and describable(M, folded2.dx, bytes.dx) or not want_dx"
+                        " or aligned.dx and (stride1.dx == 1 and K % 16 == 0"
+                        " and (folded2.dx if want_dx else 0) % 16 == 0 or folded2.dx == 1 and M % 16 == 0"
+                        " and (stride1.dx if want_dx else 0) % 16 == 0)) and launch2.split == 1 else 2"
+                        " if launch2.resident and launch2.columns > 128 else 1"
+                    ),
+                ),
+                (
+                    "launch2.stages",
+                    (
+                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch2.stage_bytes + launch2.other_bytes) <="
+                        " gpu.shared_bytes and launch2.split * launch2.tiles > gpu.sms and launch2.warps < 8"
+                        " and launch2.rows > 32 else 1) - launch2.other_bytes) // launch2.stage_bytes, 8"
+                        " if launch2.rows > 32 and launch2.split * launch2.tiles <= gpu.sms else 3"
+                        " if launch2.rows <= 32 and cdiv(launch2.split * launch2.tiles, gpu.sms) == 3"
+                        " and launch2.stage_bytes > 16384 else 4, launch2.steps + 1), 1)"
+                    ),
+                ),
+                ("launch2.group", "8"),
+                ("launch2.halved_tail", "False"),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "2 if config.grid == 'paired' else 1"),
+                ("launch.height", "V"),
+                ("launch.width", "K"),
+                ("launch.length", "M"),
+                ("launch.batches", "1"),
+                ("launch.bytes", "bytes_of(T)"),
+                ("launch.tiles", "tiles(V, tile.v) * tiles(K, tile.k)"),
+                ("launch.steps", "cdiv(launch.length, tile.m)"),
+                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
+                ("hopper.main", "fit(tile.v if launch.swap else tile.k, tile.v if launch.swap else tile.k)"),
+                ("hopper.rest", "(tile.v if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.is_eager",
+                    (
+                        "(tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.v if launch.swap else tile.k) // 2 + config.unroll *"
+                        " ((tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.v if launch.swap else tile.k) // 2) <= 192"
+                    ),
+                ),
+                (
+                    "hopper.registers",
+                    (
+                        "(tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.v if launch.swap else tile.k) // 2"
+                    ),
+                ),
+                ("launch.stage_bytes", "tile.v * tile.m * bytes_of(T) + tile.k * tile.m * bytes_of(T)"),
+                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
+                (
+                    "launch.result_bytes",
+                    (
+                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
+                        " min(hopper.rest, hopper.main // config.pieces)) * bytes_of(T)"
+                    ),
+                ),
+                ("estimate.gemm.tiles", "float(tiles(V, tile.v) * tiles(K, tile.k))"),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.m) / float(gpu.sms))"),
+                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
+                ("estimate.gemm.steps", "cdiv(cdiv(M, tile.m), split.m) if want_dw else 0"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "estimate.gemm.steps * float((tile.k if launch.swap else tile.v) *"
+                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (0.0 + float(tile.m * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
+                    ),
+                ),
+                ("estimate.gemm.narrow", "0"),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+                        " float(max(tile.v - V, 0)) * float(tile.m) * float(launch.bytes) + fitted.gemm_hopper_load *"
+                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) *"
+                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.v * tile.m) *"
+                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.k * tile.m) *"
+                        " float(launch.bytes) * 0.0))"
+                    ),
+                ),
+                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(config.stages - 1))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
+                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else (1.0 if want_dw else 0.0) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
+                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0))))) / estimate.gemm.turns +"
+                        " max(2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else (1.0 if want_dw else 0.0) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
+                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0))))) - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
+                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else (1.0 if want_dw else 0.0) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
+                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))))"
+                    ),
+                ),
+                ("hopper.promotes", "False"),
+                ("estimate.part0", "stride1.x == 1 and folded2.x * bytes.x % 16 == 0"),
+                ("estimate.part1", "stride1.x * bytes.x % 16 == 0"),
+                ("estimate.part2", "stride1.w == 1 and stride2.w * bytes.w % 16 == 0"),
+                ("estimate.part3", "stride1.w * bytes.w % 16 == 0"),
+                ("estimate.part4", "1.0 * float(M * K * bytes_of(T))"),
+                ("estimate.part5", "1.0 * float(V * K * bytes_of(T))"),
+                ("estimate.part6", "1.0 * float(M * V * bytes_of(T))"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.25"),
+                ("fitted.gemm_launch_cycles", "2640.0"),
+                ("fitted.gemm_memory", "1.17"),
+                ("fitted.gemm_merge_cycles", "1520.0"),
+                ("fitted.gemm_partial_traffic", "1.79"),
+                ("fitted.gemm_hopper_start_cycles", "2730.0"),
+                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_narrow_cycles", "0.0906"),
+                ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_load", "0.337"),
+                ("fitted.gemm_zero_fill", "1.57"),
+                ("fitted.gemm_address", "0.188"),
+                ("fitted.gemm_split_f32", "6.14"),
+                ("fitted.gemm_split_f32_by_warps", "43.9"),
+                ("fitted.gemm_staging", "0.141"),
+                ("fitted.gemm_latency_cycles", "1410.0"),
+                ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
+                ("fitted.gemm_stalls", "0.994"),
+                ("fitted.gemm_tile_cycles", "2410.0"),
+                ("fitted.gemm_store", "0.0384"),
+                ("fitted.gemm_flat_tile_cycles", "1540.0"),
+                ("fitted.gemm_hopper_word_row", "2.54"),
+                ("fitted.gemm_hopper_zero_fill", "0.0499"),
+                ("fitted.gemm_hopper_load", "0.282"),
+                ("fitted.gemm_hopper_gather", "0.00892"),
+                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
+                ("fitted.gemm_hopper_steps", "1.07"),
+                ("fitted.gemm_hopper_load_power", "0.0631"),
+                ("fitted.gemm_hopper_contention", "0.0934"),
+                ("fitted.gemm_hopper_step_cycles", "52.9"),
+                ("fitted.gemm_hopper_wait_cycles", "172.0"),
+                ("fitted.gemm_hopper_gather_cycles", "665.0"),
+                ("fitted.gemm_hopper_tile_cycles", "601.0"),
+                ("fitted.gemm_hopper_partials", "3.46"),
+                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("invariance.batch", "M + V"),
+                ("invariance.is_requested", "False"),
+            ),
+            legal=(
+                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+                (
+                    "(tile.k if launch.swap else tile.v) == 128 or (tile.k if launch.swap else tile.v) == 256"
+                    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.v) == 64"
+                ),
+                "config.stages > config.unroll",
+                "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                "tile.m * launch.bytes >= 128",
+                "hopper.main >= 32 * (config.pieces - 1)",
+                (
+                    "(((tile.k if launch.swap else tile.v) if not launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride1.t == 1 else tile.m) *"
+                    " bytes_of(T) >= 32"
+                ),
+                (
+                    "(((tile.k if launch.swap else tile.v) if launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride1.x == 1"
+                    " else tile.m) * bytes_of(T) >= 32"
+                ),
+                (
+                    "(64 if launch.swap else min(hopper.rest if 1 + min(hopper.rest, 1) > 1"
+                    " else hopper.main, hopper.main // config.pieces)) * bytes_of(T) >= 32"
+                ),
+                (
+                    "gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                    " and (bytes_of(T) == 2 or not (gpu.tma and stride1.t == 1)) and gpu.tma and aligned.t"
+                    " and (stride1.t if stride1.t == 1 else stride2.t) == 1 and (V if stride1.t == 1 else M) > 0"
+                    " and describable(M if stride1.t == 1 else V, stride2.t if stride1.t == 1 else stride1.t, bytes.t)"
+                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.stride1.x == 1)) and operands.aligned.x"
+                    " and (operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x) == 1"
+                    " and (K if operands.stride1.x == 1 else M) > 0"
+                    " and describable(M if operands.stride1.x == 1 else K, operands.folded2.x"
+                    " if operands.stride1.x == 1 else operands.stride1.x, bytes.x)"
+                ),
+            ),
+            sensible=(
+                "tile.v < 2 * max(launch.height, 8 if launch.swap else 128)",
+                (
+                    "(tile.v if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
+                    " or launch.tiles <= 2 * gpu.sms"
+                ),
+                "split.m == 1 or split.m <= launch.steps // 2 and split.m * launch.tiles <= 4 * gpu.sms",
+                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                    " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                    " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                    " and stride1.x * bytes.x % 16 == 0))"
+                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                    " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                    " and stride1.w * bytes.w % 16 == 0))"
+                    " or not (aligned.teacher_x and (stride1.teacher_x == 1"
+                    " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                    " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                    " or not (aligned.teacher_w and (stride1.teacher_w == 1"
+                    " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                    " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                ),
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "x_aligned",
+                    "T",
+                    ("M", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and"
+                        " (not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                        " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor(
+                    "w_aligned",
+                    "T",
+                    ("V", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and"
+                        " (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
+                runtime.Tensor(
+                    "teacher_x_aligned",
+                    "T",
+                    ("M", "cdiv(J, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                    ),
+                    strides=("cdiv(J, 16) * 16", "1"),
+                    otherwise="teacher_x",
+                ),
+                runtime.Tensor(
+                    "teacher_w_aligned",
+                    "T",
+                    ("V", "cdiv(J, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                    ),
+                    strides=("cdiv(J, 16) * 16", "1"),
+                    otherwise="teacher_w",
+                ),
+                runtime.Tensor("t", "T", ("M", "V"), role="scratch"),
+                runtime.Tensor(
+                    "partial1",
+                    "f32",
+                    ("2", "launch1.split", "M", "V"),
+                    role="scratch",
+                    exists="launch1.split > 1",
+                ),
+                runtime.Tensor(
+                    "partial2",
+                    "f32",
+                    ("1", "launch2.split", "M", "K"),
+                    role="scratch",
+                    exists="launch2.split > 1",
+                ),
+                runtime.Tensor("partial", "f32", ("1", "split.m", "V", "K"), role="scratch", exists="split.m > 1"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "linear_distillation_backward_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and (not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                        " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0))) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_product_align_2",
+                    programs=(
+                        "tiles(V, fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w", "w_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "K",
+                        "V",
+                        "dtype(call.int)",
+                        "fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_product_align_3",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))) *"
+                        " tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("teacher_x", "teacher_x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))",
+                        "J",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))",
+                        "fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64)",
+                        (
+                            "0 if stride1.teacher_x == 1 and stride1.teacher_x_aligned == 1"
+                            " and cdiv(J, 16) * 16 > 0 and cdiv(J, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(J, 16) * 16, folded2.teacher_x, stride2.teacher_x_aligned)"
+                            " if gcd(16, cdiv(J, 16) * 16, folded2.teacher_x, stride2.teacher_x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64), cdiv(J, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_product_align_4",
+                    programs=(
+                        "tiles(V, fit(V, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))) *"
+                        " tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("teacher_w", "teacher_w_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))",
+                        "J",
+                        "V",
+                        "dtype(call.int)",
+                        "fit(V, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))",
+                        "fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64)",
+                        (
+                            "0 if stride1.teacher_w == 1 and stride1.teacher_w_aligned == 1"
+                            " and cdiv(J, 16) * 16 > 0 and cdiv(J, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(J, 16) * 16, stride2.teacher_w, stride2.teacher_w_aligned)"
+                            " if gcd(16, cdiv(J, 16) * 16, stride2.teacher_w, stride2.teacher_w_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64), cdiv(J, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_product_early",
+                    programs=(
+                        "min(launch1.split * tiles(M, launch1.rows) * launch1.column_tiles, launch1.resident *"
+                        " gpu.sms) if launch1.resident else launch1.split * tiles(M, launch1.rows) *"
+                        " launch1.column_tiles"
+                    ),
+                    warps="launch1.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "dloss", "saved_lse_2", "saved_lse", "x_aligned", "w_aligned", "teacher_x_aligned",
+                        "teacher_w_aligned", "partial1", "t",
+                    ),
+                    scalars=("temperature",),
+                    values=(
+                        "K",
+                        "J",
+                        "launch1.split",
+                        "tiles(M, launch1.rows)",
+                        "launch1.column_tiles",
+                        "M",
+                        "launch1.first_tile",
+                        "V",
+                        "dtype(call.int)",
+                        "'early' if config.overlap == 'late' and launch1.split > 1 else config.overlap",
+                        "launch1.resident > 0",
+                        "launch1.split > 1",
+                        "launch1.group",
+                        (
+                            "launch1.tma and not (launch1.tma and operands.folded2.x == 1 or launch1.tma"
+                            " and operands.folded2.teacher_x == 1)"
+                        ),
+                        "launch1.rows",
+                        "launch1.columns",
+                        "divides(launch1.columns, V)",
+                        "launch1.swap",
+                        "max(fit(K, launch1.depth), 32)",
+                        "launch1.stages",
+                        "divides(max(fit(K, launch1.depth), 32), K)",
+                        "launch1.tma and operands.folded2.x == 1",
+                        "launch1.tma and operands.stride2.w == 1",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(fit(J, launch1.depth), 32)",
+                        "divides(max(fit(J, launch1.depth), 32), J)",
+                        "launch1.tma and operands.folded2.teacher_x == 1",
+                        "launch1.tma and operands.stride2.teacher_w == 1",
+                        "launch1.pieces",
+                        "dtype(T)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when=(
+                                "launch1.tma and operands.aligned.x"
+                                " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                                " and (M if operands.folded2.x == 1 else K) > 0"
+                                " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                                " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
+                            ),
+                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
+                            strides=(
+                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
+                            ),
+                            block=(
+                                "max(fit(K, launch1.depth), 32) if operands.folded2.x == 1 else launch1.rows",
+                                "launch1.rows if operands.folded2.x == 1 else max(fit(K, launch1.depth), 32)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when=(
+                                "launch1.tma and operands.aligned.w"
+                                " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                                " and (V if operands.stride2.w == 1 else K) > 0"
+                                " and describable(K if operands.stride2.w == 1 else V, operands.stride1.w"
+                                " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
+                            ),
+                            shape=("K if operands.stride2.w == 1 else V", "V if operands.stride2.w == 1 else K"),
+                            strides=(
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+                            ),
+                            block=(
+                                "max(fit(K, launch1.depth), 32) if operands.stride2.w == 1 else launch1.columns",
+                                "launch1.columns if operands.stride2.w == 1 else max(fit(K, launch1.depth), 32)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "teacher_x_aligned",
+                            when=(
+                                "launch1.tma and operands.aligned.teacher_x"
+                                " and (operands.folded2.teacher_x if operands.folded2.teacher_x == 1"
+                                " else operands.stride1.teacher_x) == 1"
+                                " and (M if operands.folded2.teacher_x == 1 else J) > 0"
+                                " and describable(J if operands.folded2.teacher_x == 1"
+                                " else M, operands.stride1.teacher_x if operands.folded2.teacher_x == 1"
+                                " else operands.folded2.teacher_x, bytes.teacher_x)"
+                            ),
+                            shape=(
+                                "J if operands.folded2.teacher_x == 1 else M",
+                                "M if operands.folded2.teacher_x == 1 else J",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.teacher_x if operands.folded2.teacher_x == 1"
+                                    " else operands.folded2.teacher_x"
+                                ),
+                                (
+                                    "operands.folded2.teacher_x if operands.folded2.teacher_x == 1"
+                                    " else operands.stride1.teacher_x"
+                                ),
+                            ),
+                            block=(
+                                "max(fit(J, launch1.depth), 32) if operands.folded2.teacher_x == 1 else launch1.rows",
+                                "launch1.rows if operands.folded2.teacher_x == 1 else max(fit(J, launch1.depth), 32)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "teacher_w_aligned",
+                            when=(
+                                "launch1.tma and operands.aligned.teacher_w"
+                                " and (operands.stride2.teacher_w if operands.stride2.teacher_w == 1"
+                                " else operands.stride1.teacher_w) == 1"
+                                " and (V if operands.stride2.teacher_w == 1 else J) > 0"
+                                " and describable(J if operands.stride2.teacher_w == 1"
+                                " else V, operands.stride1.teacher_w if operands.stride2.teacher_w == 1"
+                                " else operands.stride2.teacher_w, bytes.teacher_w)"
+                            ),
+                            shape=(
+                                "J if operands.stride2.teacher_w == 1 else V",
+                                "V if operands.stride2.teacher_w == 1 else J",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.teacher_w if operands.stride2.teacher_w == 1"
+                                    " else operands.stride2.teacher_w"
+                                ),
+                                (
+                                    "operands.stride2.teacher_w if operands.stride2.teacher_w == 1"
+                                    " else operands.stride1.teacher_w"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "max(fit(J, launch1.depth), 32) if operands.stride2.teacher_w == 1"
+                                    " else launch1.columns"
+                                ),
+                                (
+                                    "launch1.columns if operands.stride2.teacher_w == 1"
+                                    " else max(fit(J, launch1.depth), 32)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t",
+                            when=(
+                                "launch1.tma and V * bytes.t % 16 == 0 and aligned.t and stride1.t == 1 and V > 0"
+                                " and describable(M, stride2.t, bytes.t)"
+                            ),
+                            shape=("M", "V"),
+                            strides=("stride2.t", "stride1.t"),
+                            block=("launch1.rows", "launch1.columns // launch1.pieces"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("num_stages", "launch1.stages"),
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_product_merge",
+                    programs="tiles(M, 4) * tiles(V, fit(launch1.width, 128)) if launch1.split > 1 else 0",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dloss", "saved_lse_2", "saved_lse", "partial1", "t"),
+                    scalars=("temperature",),
+                    values=(
+                        "tiles(M, 4)", "tiles(V, fit(launch1.width, 128))", "M", "V", "launch1.split",
+                        "dtype(call.int)", "config.overlap", "4", "fit(launch1.width, 128)", "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_product",
+                    programs=(
+                        "(min(launch2.split * tiles(M, launch2.rows) * launch2.column_tiles, launch2.resident *"
+                        " gpu.sms) if launch2.resident else launch2.split * tiles(M, launch2.rows) *"
+                        " launch2.column_tiles) if want_dx else 0"
+                    ),
+                    warps="launch2.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w_aligned", "dx", "t", "partial2"),
+                    scalars=("temperature",),
+                    values=(
+                        "K",
+                        "launch2.split",
+                        "tiles(M, launch2.rows)",
+                        "launch2.column_tiles",
+                        "M",
+                        "launch2.first_tile",
+                        "V",
+                        "dtype(call.int)",
+                        "'early' if config.overlap == 'late' and launch2.split > 1 else config.overlap",
+                        "launch2.resident > 0",
+                        "launch2.split > 1",
+                        "launch2.resident > 0 and launch2.split == 1",
+                        "launch2.group",
+                        "launch2.tma and not (launch2.tma and stride2.t == 1)",
+                        "launch2.rows",
+                        "launch2.columns",
+                        (
+                            "gcd(16, V, K, stride2.t, operands.stride2.w)"
+                            " if gcd(16, V, K, stride2.t, operands.stride2.w) < 16 else 1"
+                        ),
+                        "divides(launch2.columns, K)",
+                        "launch2.swap",
+                        "launch2.depth",
+                        "want_dx",
+                        "launch2.stages",
+                        "divides(launch2.depth, V)",
+                        "launch2.tma and stride2.t == 1",
+                        "launch2.tma and operands.stride1.w == 1",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "launch2.pieces",
+                        "dtype(T)",
+                        "want_dx",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "t",
+                            when=(
+                                "launch2.tma and aligned.t and (stride2.t if stride2.t == 1 else stride1.t) == 1"
+                                " and (M if stride2.t == 1 else V) > 0"
+                                " and describable(V if stride2.t == 1 else M, stride1.t if stride2.t == 1"
+                                " else stride2.t, bytes.t)"
+                            ),
+                            shape=("V if stride2.t == 1 else M", "M if stride2.t == 1 else V"),
+                            strides=(
+                                "stride1.t if stride2.t == 1 else stride2.t",
+                                "stride2.t if stride2.t == 1 else stride1.t",
+                            ),
+                            block=(
+                                "launch2.depth if stride2.t == 1 else launch2.rows",
+                                "launch2.rows if stride2.t == 1 else launch2.depth",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when=(
+                                "launch2.tma and operands.aligned.w"
+                                " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                                " and (K if operands.stride1.w == 1 else V) > 0"
+                                " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
+                                " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
+                            ),
+                            shape=("V if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else V"),
+                            strides=(
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "launch2.depth if operands.stride1.w == 1 else launch2.columns",
+                                "launch2.columns if operands.stride1.w == 1 else launch2.depth",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dx",
+                            when=(
+                                "launch2.tma and want_dx and K * bytes.dx % 16 == 0 and aligned.dx"
+                                " and stride1.dx == 1 and K > 0 and describable(M, folded2.dx, bytes.dx)"
+                            ),
+                            shape=("M", "K"),
+                            strides=("folded2.dx", "stride1.dx"),
+                            block=("launch2.rows", "launch2.columns // launch2.pieces"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("num_stages", "launch2.stages"),
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_product_merge_2",
+                    programs="tiles(M, 4) * tiles(K, fit(launch2.width, 128)) if launch2.split > 1 and want_dx else 0",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dx", "partial2"),
+                    scalars=("temperature",),
+                    values=(
+                        "K", "tiles(M, 4)", "tiles(K, fit(launch2.width, 128))", "M", "launch2.split",
+                        "dtype(call.int)", "config.overlap", "4", "fit(launch2.width, 128)", "want_dx", "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_hopper",
+                    programs=(
+                        "(min(split.m * tiles(V, tile.v) * launch.column_tiles, launch.resident * gpu.sms)"
+                        " if launch.resident else split.m * tiles(V, tile.v) * launch.column_tiles) if want_dw else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x_aligned", "dw", "partial", "t"),
+                    scalars=("temperature",),
+                    values=(
+                        "K",
+                        "split.m",
+                        "tiles(V, tile.v)",
+                        "tiles(K, tile.k)",
+                        "V",
+                        "M",
+                        "dtype(T)",
+                        "config.stages",
+                        "launch.swap",
+                        "tile.v",
+                        "hopper.main",
+                        "hopper.rest",
+                        "1 + min(hopper.rest, 1)",
+                        "tile.m",
+                        "gpu.tma and stride1.t == 1",
+                        "tile.k",
+                        "gpu.tma and operands.stride1.x == 1",
+                        "config.pingpong == 'yes'",
+                        "'early' if config.overlap == 'late' and split.m > 1 else config.overlap",
+                        "104 if launch.resident > 1 else 232",
+                        "dtype(call.int)",
+                        "split.m > 1",
+                        "config.group",
+                        "gpu.tma and not (gpu.tma and stride1.t == 1)",
+                        "gpu.tma and not (gpu.tma and stride1.t == 1) and K % 8 == 0",
+                        "min(hopper.main, hopper.main // config.pieces)",
+                        "min(hopper.rest, hopper.main // config.pieces)",
+                        "(tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                        "config.unroll",
+                        "config.pieces",
+                        "divides(tile.k, K)",
+                        "want_dw",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "t",
+                            when="((tile.k if launch.swap else tile.v) if not launch.swap else hopper.main) > 0",
+                            shape=("M if stride1.t == 1 else V", "V if stride1.t == 1 else M"),
+                            strides=(
+                                "stride2.t if stride1.t == 1 else stride1.t",
+                                "stride1.t if stride1.t == 1 else stride2.t",
+                            ),
+                            block=(
+                                (
+                                    "tile.m if stride1.t == 1 else (tile.k if launch.swap else tile.v)"
+                                    " if not launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.v) if not launch.swap else hopper.main)"
+                                    " if stride1.t == 1 else tile.m"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t",
+                            when="(0 if not launch.swap else hopper.rest) > 0",
+                            shape=("M if stride1.t == 1 else V", "V if stride1.t == 1 else M"),
+                            strides=(
+                                "stride2.t if stride1.t == 1 else stride1.t",
+                                "stride1.t if stride1.t == 1 else stride2.t",
+                            ),
+                            block=(
+                                "tile.m if stride1.t == 1 else 0 if not launch.swap else hopper.rest",
+                                "(0 if not launch.swap else hopper.rest) if stride1.t == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="((tile.k if launch.swap else tile.v) if launch.swap else hopper.main) > 0",
+                            shape=("M if operands.stride1.x == 1 else K", "K if operands.stride1.x == 1 else M"),
+                            strides=(
+                                "operands.folded2.x if operands.stride1.x == 1 else operands.stride1.x",
+                                "operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x",
+                            ),
+                            block=(
+                                (
+                                    "tile.m if operands.stride1.x == 1 else (tile.k if launch.swap else tile.v)"
+                                    " if launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.v) if launch.swap else hopper.main)"
+                                    " if operands.stride1.x == 1 else tile.m"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if launch.swap else hopper.rest) > 0",
+                            shape=("M if operands.stride1.x == 1 else K", "K if operands.stride1.x == 1 else M"),
+                            strides=(
+                                "operands.folded2.x if operands.stride1.x == 1 else operands.stride1.x",
+                                "operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x",
+                            ),
+                            block=(
+                                "tile.m if operands.stride1.x == 1 else 0 if launch.swap else hopper.rest",
+                                "(0 if launch.swap else hopper.rest) if operands.stride1.x == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.m == 1 and min(hopper.main, hopper.main // config.pieces) > 0 and want_dw"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(V, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("V", "K"),
+                            strides=("stride2.dw", "stride1.dw"),
+                            block=(
+                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.m == 1 and min(hopper.rest, hopper.main // config.pieces) > 0 and want_dw"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(V, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("V", "K"),
+                            strides=("stride2.dw", "stride1.dw"),
+                            block=(
+                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "80 if launch.resident > 1 else 168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_hopper_merge",
+                    programs="tiles(V, 4) * tiles(K, fit(launch.width, 128)) if split.m > 1 and want_dw else 0",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dw", "partial"),
+                    scalars=("temperature",),
+                    values=(
+                        "K", "tiles(V, 4)", "tiles(K, fit(launch.width, 128))", "V", "split.m", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 128)", "want_dw", "dtype(T)",
+                    ),
+                ),
+            ),
+            is_portable=False,
         ),
         runtime.Variant(
             name="staged_matmuls_product",
@@ -3217,10 +5327,11 @@ DESCRIPTION = runtime.Description(
                         " estimate.gemm.fetching_1) + (fitted.gemm_sum_wait_cycles *"
                         " float(cdiv(cdiv(K, max(fit(K, tile.k_1), 32)), split.k_1) *"
                         " cdiv(max(fit(K, tile.k_1), 32), 128) + cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1) *"
-                        " cdiv(max(fit(J, tile.k_1), 32), 128) if launch.accumulators_1 > 2 else 0) +"
-                        " fitted.gemm_stalls * (estimate.gemm.computing_1 + estimate.gemm.narrow_1)) /"
-                        " estimate.gemm.occupancy_1) * (1.0 + 0.01 * max(estimate.gemm.registers_1 - 255.0, 0.0)) +"
-                        " fitted.gemm_tile_cycles / estimate.gemm.occupancy_1 + float(tile.m_1 * tile.v_1) *"
+                        " cdiv(max(fit(J, tile.k_1), 32), 128) if launch.accumulators_1 > 2 else 0) + 0.0 *"
+                        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+                        " (estimate.gemm.computing_1 + estimate.gemm.narrow_1)) / estimate.gemm.occupancy_1) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers_1 - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
+                        " estimate.gemm.occupancy_1 + float(tile.m_1 * tile.v_1) *"
                         " (4.0 * fitted.gemm_store * 2.0 if split.k_1 > 1"
                         " else 36.0 / rate.lanes + (0.0 +"
                         " (fitted.gemm_store * float(bytes_of(T)) +"
@@ -3265,6 +5376,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_staging", "0.141"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
                 ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
                 ("fitted.gemm_stalls", "0.994"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
                 ("fitted.gemm_store", "0.0384"),
@@ -3340,9 +5452,7 @@ DESCRIPTION = runtime.Description(
                         " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
                     ),
                 ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
+                ("invariance.follows_sizes", "want_dx"),
                 ("launch1.height", "M"),
                 ("launch1.width", "K"),
                 ("launch1.length", "V"),
@@ -3526,9 +5636,9 @@ DESCRIPTION = runtime.Description(
                         "(overlapped(estimate.gemm1.multiplying + estimate.gemm1.computing, estimate.gemm1.loading,"
                         " estimate.gemm1.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float((cdiv(cdiv(V, launch1.depth), launch1.split) * cdiv(launch1.depth, 128)"
-                        " if want_dx else 0) if launch1.accumulators > 1 else 0) + fitted.gemm_stalls *"
-                        " (estimate.gemm1.computing + estimate.gemm1.narrow)) / estimate.gemm1.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
+                        " if want_dx else 0) if launch1.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles"
+                        " + fitted.gemm_stalls * (estimate.gemm1.computing + estimate.gemm1.narrow)) /"
+                        " estimate.gemm1.occupancy) * (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and launch1.split == 1"
                         " else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
                         " float(launch1.rows * launch1.columns) *"
@@ -3644,6 +5754,9 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("launch1.group", "8"),
                 ("launch1.halved_tail", "False"),
+                ("launch.tma", "config.loads == 'tma'"),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
                 ("launch.height", "V"),
                 ("launch.width", "K"),
                 ("launch.length", "M"),
@@ -3816,8 +5929,8 @@ DESCRIPTION = runtime.Description(
                         "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float((cdiv(cdiv(M, tile.m), split.m) * cdiv(tile.m, 128) if want_dw else 0)"
-                        " if launch.accumulators > 1 else 0) + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " if launch.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls"
+                        " * (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
                         " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.m == 1"
                         " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.v * tile.k) *"
@@ -3844,7 +5957,6 @@ DESCRIPTION = runtime.Description(
                         " max((tile.v * tile.m * 8 * bytes_of(T) + tile.k // 2 * tile.m * 8 * bytes_of(T)) // 8, 1), 8)"
                     ),
                 ),
-                ("invariance.follows_sizes", "want_dx"),
                 ("fitted.gemm_flat_tile_cycles", "1540.0"),
                 (
                     "invariance.outgrows_plan",
@@ -4886,8 +6998,2584 @@ DESCRIPTION = runtime.Description(
             ),
         ),
         runtime.Variant(
+            name="staged_matmuls_hopper",
+            digest="edeb5931e786",
+            applies=(
+                "M * V <= 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
+                " and gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                " and (bytes_of(T) == 2 or not (gpu.tma and stride1.t == 1)) and gpu.tma and aligned.t"
+                " and (stride1.t if stride1.t == 1 else stride2.t) == 1 and (V if stride1.t == 1 else M) > 0"
+                " and describable(M if stride1.t == 1 else V, stride2.t if stride1.t == 1 else stride1.t, bytes.t)"
+                " and (bytes_of(T) == 2 or not (gpu.tma"
+                " and ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1))"
+                " and (1 if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else aligned.x)"
+                " and (((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x)"
+                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1 else (cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1"
+                " and (K if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1 else M) > 0"
+                " and describable(M if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1"
+                " else K, ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x)"
+                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x, bytes.x)"
+            ),
+            preferred=(
+                "V > 64 and not (M * V > 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
+                " or M * V > 134217728 and M >= 512 or M * V > 134217728 and V >= 512)"
+            ),
+            knobs=(
+                runtime.Knob(
+                    "operands_1",
+                    ("given", "aligned"),
+                    "'given'",
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.x and"
+                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                            " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                            " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                            " or not (aligned.teacher_x and"
+                            " (stride1.teacher_x == 1 and folded2.teacher_x * bytes.teacher_x % 16 == 0"
+                            " or bytes_of(T) > 1 and folded2.teacher_x == 1"
+                            " and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                            " or not (aligned.teacher_w and"
+                            " (stride1.teacher_w == 1 and stride2.teacher_w * bytes.teacher_w % 16 == 0"
+                            " or bytes_of(T) > 1 and stride2.teacher_w == 1"
+                            " and stride1.teacher_w * bytes.teacher_w % 16 == 0)) else 'given'"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.m_1",
+                    (16, 32, 64, 128, 256),
+                    "max(fit(launch.height_1, 128), 16)",
+                    alternatives=(
+                        "max(fit(launch.height_1, 64), 16)",
+                        (
+                            "max(fit(launch.height_1, min(256 if launch.width_1 <= 128 or launch.needs_work_1"
+                            " else 128, 256)), 16)"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob("grid_1", ("tiles", "persistent", "paired"), "'tiles'", group="_1"),
+                runtime.Knob("group_1", (1, 4, 8, 16), "8", group="_1"),
+                runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
+                runtime.Knob(
+                    "tile.v_1",
+                    (16, 32, 64, 128, 256),
+                    (
+                        "max(fit(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) // launch.accumulators_1"
+                        " // tile.m_1, 256 if tile.m_1 > 32 else 64)), 3 * launch.batches_1 *"
+                        " cdiv(launch.height_1, tile.m_1) * launch.width_1 // (2 * gpu.sms)),"
+                        " min(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) // launch.accumulators_1"
+                        " // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128 if tile.m_1 > 64"
+                        " and not launch.needs_work_1 and not launch.is_narrow_1 else 64), 16)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)),"
+                            " fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.m_1, 256 if tile.m_1 > 32 else 64))),"
+                            " min(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
+                            " if tile.m_1 > 64 and not launch.needs_work_1 and not launch.is_narrow_1 else 64), 16)"
+                        ),
+                        (
+                            "max(fit(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)),"
+                            " fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)) // 2),"
+                            " min(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
+                            " if tile.m_1 > 64 and not launch.needs_work_1 and not launch.is_narrow_1 else 64), 16)"
+                        ),
+                        (
+                            "max(fit(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)),"
+                            " fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)) // 4),"
+                            " min(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
+                            " if tile.m_1 > 64 and not launch.needs_work_1 and not launch.is_narrow_1 else 64), 16)"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "'tma' if gpu.tma and (tile.m_1 > 32 and launch.height_1 >= 64"
+                        " or not (operands.aligned.x_1 and"
+                        " (operands.stride1.x_1 == 1 and K % 16 == 0 and operands.folded2.x_1 % 16 == 0"
+                        " or operands.folded2.x_1 == 1 and M % 16 == 0 and operands.stride1.x_1 % 16 == 0)"
+                        " and operands.aligned.w_1 and (operands.stride1.w_1 == 1 and K % 16 == 0"
+                        " and operands.stride2.w_1 % 16 == 0 or operands.stride2.w_1 == 1 and V % 16 == 0"
+                        " and operands.stride1.w_1 % 16 == 0) and operands.aligned.teacher_x_1"
+                        " and (operands.stride1.teacher_x_1 == 1 and J % 16 == 0"
+                        " and operands.folded2.teacher_x_1 % 16 == 0 or operands.folded2.teacher_x_1 == 1"
+                        " and M % 16 == 0 and operands.stride1.teacher_x_1 % 16 == 0)"
+                        " and operands.aligned.teacher_w_1"
+                        " and (operands.stride1.teacher_w_1 == 1 and J % 16 == 0"
+                        " and operands.stride2.teacher_w_1 % 16 == 0 or operands.stride2.teacher_w_1 == 1"
+                        " and V % 16 == 0 and operands.stride1.teacher_w_1 % 16 == 0))) else 'pointers'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.k_1",
+                    (16, 32, 64, 128, 256, 512),
+                    (
+                        "max(fit(launch.length_1, min(min((128"
+                        " if tile.m_1 * tile.v_1 * max(launch.bytes_1 // 2, 1) >="
+                        " (16384 if gpu.tma and operands.folded2.x_1 == 1 else 8192)"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes_1, 32"
+                        " if tile.m_1 * tile.v_1 >= 8192 else 64) if launch.is_narrow_1"
+                        " else (128 if tile.m_1 * tile.v_1 * max(launch.bytes_1 // 2, 1) >="
+                        " (16384 if gpu.tma and operands.folded2.x_1 == 1 else 8192)"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes_1, (gpu.shared_bytes - 16384) //"
+                        " (2 * (tile.m_1 + tile.v_1) * launch.bytes_1))), 16, 32 // bytes_of(T))"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "warps_1",
+                    (2, 4, 8),
+                    (
+                        "8 if 2 * tile.m_1 * tile.v_1 * max(launch.bytes_1 // 2, 1) >"
+                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+                        " or launch.accumulators_1 * tile.m_1 * tile.v_1 > 16384 or launch.is_narrow_1"
+                        " and tile.m_1 > 64 else 4"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "swap_1",
+                    ("no", "yes"),
+                    (
+                        "'yes' if gpu.capability == 90 and tile.v_1 >= 64"
+                        " and (tile.m_1 < 64 or bytes_of(T) == 4 and launch.tma_1 and operands.stride2.w_1 == 1"
+                        " and not (launch.tma_1 and operands.folded2.x_1 == 1)) else 'no'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "split.k_1",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    (
+                        "max(fit(min(gpu.sms // max(launch.tiles_1, 1), launch.steps_1 // 4, 64),"
+                        " min(gpu.sms // max(launch.tiles_1, 1), launch.steps_1 // 4, 64)), 3 *"
+                        " fit(min(gpu.sms // max(launch.tiles_1, 1), launch.steps_1 // 4, 64) // 3,"
+                        " min(gpu.sms // max(launch.tiles_1, 1), launch.steps_1 // 4, 64) // 3) *"
+                        " int(int(min(gpu.sms // max(launch.tiles_1, 1), launch.steps_1 // 4, 64) >= 3))"
+                        " if min(gpu.sms // max(launch.tiles_1, 1), launch.steps_1 // 4, 64) < 16 else 1)"
+                    ),
+                    alternatives=(
+                        "1",
+                        (
+                            "max(fit(min((2 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_1, 1), launch.steps_1 // 4, 64),"
+                            " min((2 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64)), 3 *"
+                            " fit(min((2 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) // 3,"
+                            " min((2 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) // 3) *"
+                            " int(int(min((2 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_1, 1), launch.steps_1 // 4, 64) >= 3))"
+                            " if min((2 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) < 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((4 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_1, 1), launch.steps_1 // 4, 64),"
+                            " min((4 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64)), 3 *"
+                            " fit(min((4 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) // 3,"
+                            " min((4 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) // 3) *"
+                            " int(int(min((4 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_1, 1), launch.steps_1 // 4, 64) >= 3))"
+                            " if min((4 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) < 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((8 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_1, 1), launch.steps_1 // 4, 64),"
+                            " min((8 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64)), 3 *"
+                            " fit(min((8 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) // 3,"
+                            " min((8 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) // 3) *"
+                            " int(int(min((8 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_1, 1), launch.steps_1 // 4, 64) >= 3))"
+                            " if min((8 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) < 16 else 1)"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "pieces_1",
+                    (1, 2, 4),
+                    (
+                        "fit(tile.v_1 // 16, min(launch.registers_1 // 32, 4))"
+                        " if not (launch.tma_1 and V * bytes.t % 16 == 0 and aligned.t and stride1.t == 1"
+                        " and V > 0 and describable(M, stride2.t, bytes.t) or aligned.t"
+                        " and (stride1.t == 1 and V % 16 == 0 and stride2.t % 16 == 0 or stride2.t == 1"
+                        " and M % 16 == 0 and stride1.t % 16 == 0)) and split.k_1 == 1 else 2 if launch.resident_1"
+                        " and tile.v_1 > 128 else 1"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tail_1",
+                    ("whole", "halved"),
+                    "'whole'",
+                    alternatives=(
+                        (
+                            "'halved' if launch.full_waves_1 > 0 and launch.tail_tiles_1 > 0"
+                            " and launch.row_tiles_1 * launch.tail_tiles_1 <= gpu.sms and split.k_1 == 1"
+                            " and tile.m_1 > 64 and tile.v_1 >= (128 if launch.swap_1 else 64)"
+                            " and config.warps_1 == 8 else 'whole'"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "stages_1",
+                    (1, 2, 3, 4, 5, 6, 7, 8),
+                    (
+                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes_1 + launch.other_bytes_1) <="
+                        " gpu.shared_bytes and split.k_1 * launch.tiles_1 > gpu.sms and config.warps_1 < 8"
+                        " and tile.m_1 > 32 else 1) - launch.other_bytes_1 - (16384 if launch.resident_1 else 0)) //"
+                        " launch.stage_bytes_1, 8 if tile.m_1 > 32 and split.k_1 * launch.tiles_1 <= gpu.sms else 3"
+                        " if tile.m_1 <= 32 and cdiv(split.k_1 * launch.tiles_1, gpu.sms) == 3"
+                        " and launch.stage_bytes_1 > 16384 else 4, launch.steps_1 + 1), 1)"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                        " and (bytes_of(T) == 2 or not (gpu.tma and stride1.t == 1)) and gpu.tma and aligned.t"
+                        " and (stride1.t if stride1.t == 1 else stride2.t) == 1"
+                        " and (V if stride1.t == 1 else M) > 0"
+                        " and describable(M if stride1.t == 1 else V, stride2.t if stride1.t == 1"
+                        " else stride1.t, bytes.t) and (bytes_of(T) == 2 or not (gpu.tma and stride1.x == 1))"
+                        " and aligned.x and (stride1.x if stride1.x == 1 else folded2.x) == 1"
+                        " and (K if stride1.x == 1 else M) > 0"
+                        " and describable(M if stride1.x == 1 else K, folded2.x if stride1.x == 1"
+                        " else stride1.x, bytes.x) else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.w and"
+                            " (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                            " and stride1.w * bytes.w % 16 == 0))"
+                            " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                            " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 'given'"
+                            " if gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                            " and (bytes_of(T) == 2 or not (gpu.tma and stride1.t == 1)) and gpu.tma and aligned.t"
+                            " and (stride1.t if stride1.t == 1 else stride2.t) == 1"
+                            " and (V if stride1.t == 1 else M) > 0"
+                            " and describable(M if stride1.t == 1 else V, stride2.t if stride1.t == 1"
+                            " else stride1.t, bytes.t) and (bytes_of(T) == 2 or not (gpu.tma and stride1.x == 1))"
+                            " and aligned.x and (stride1.x if stride1.x == 1 else folded2.x) == 1"
+                            " and (K if stride1.x == 1 else M) > 0"
+                            " and describable(M if stride1.x == 1 else K, folded2.x if stride1.x == 1"
+                            " else stride1.x, bytes.x) else 'aligned'"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.v",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    "fit(max(launch.height, 8), 128)",
+                    alternatives=(
+                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                        "fit(max(launch.height, 8), 256)",
+                        (
+                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) // 2 +"
+                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
+                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) > 64 else"
+                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.k",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (
+                        "max(next_power_of_2(min(128, 128 if tile.v > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                        " if not (tile.v == 128 or tile.v == 256)"
+                        " else min(128, 128 if tile.v > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(next_power_of_2(min(256, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(256, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(192, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(160, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(160, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(144, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(144, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.v == 128 or tile.v == 256) else 'no'"),
+                runtime.Knob(
+                    "pingpong",
+                    ("no", "yes"),
+                    (
+                        "'yes' if (tile.k if launch.swap else tile.v) == 64"
+                        " or (tile.k if launch.swap else tile.v) == 128"
+                        " and ((tile.v if launch.swap else tile.k) == 128"
+                        " or (tile.v if launch.swap else tile.k) == 192) else 'no'"
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (64, 128, 256),
+                    (
+                        "(2 if (tile.v if launch.swap else tile.k) *"
+                        " ((tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
+                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
+                    ),
+                ),
+                runtime.Knob(
+                    "split.m",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    "1",
+                    alternatives=(
+                        (
+                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
+                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
+                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
+                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob("unroll", (1, 2), "1"),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T) <= hopper.room - 4"
+                        " * launch.stage_bytes else 2 if 128 *"
+                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * bytes_of(T) <="
+                        " hopper.room - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4, 5, 6, 7, 8),
+                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+                ),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands_1 == 'aligned'"
+                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands_1 == 'aligned'"
+                " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * J) *"
+                " float(bytes_of(T)) / rate.memory if config.operands_1 == 'aligned'"
+                " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1 and folded2.teacher_x == 1"
+                " and stride1.teacher_x * bytes.teacher_x % 16 == 0)) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * J) *"
+                " float(bytes_of(T)) / rate.memory if config.operands_1 == 'aligned'"
+                " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1 and stride2.teacher_w == 1"
+                " and stride1.teacher_w * bytes.teacher_w % 16 == 0)) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped(float(cdiv(launch.row_tiles_1 * launch.column_tiles_1 * split.k_1, gpu.sms)) *"
+                " estimate.gemm.tile_1 / rate.clock, fitted.gemm_memory *"
+                " (0.0 + 1.0 * float(M * K * bytes_of(T)) + 1.0 * float(V * K * bytes_of(T)) + 1.0 *"
+                " float(M * J * bytes_of(T)) + 1.0 * float(V * J * bytes_of(T)) + 1.0 * float(M * V * bytes_of(T))) /"
+                " rate.memory)) + ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile_1) /"
+                " rate.clock if config.tail_1 == 'halved' else 0.0) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.k_1 * launch.batches_1 * launch.height_1 * launch.width_1 * 2) / rate.l2"
+                " if split.k_1 > 1 else 0.0) + (0.0 +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped(estimate.gemm1.turns * estimate.gemm1.tile / rate.clock, fitted.gemm_memory *"
+                " (0.0 + 1.0 * float(M * V * bytes_of(T)) + 1.0 * float(min(K * V, V * K) * bytes_of(T)) +"
+                " (1.0 * float(M * K * bytes_of(T)) if want_dx else 0.0)) / rate.memory) if want_dx else 0.0) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * launch1.split * launch1.batches * launch1.height * launch1.width) / rate.l2"
+                " if launch1.split > 1 and want_dx else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped((fitted.gemm_hopper_start_cycles +"
+                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.m) / float(gpu.sms))) * estimate.gemm.tile)"
+                " / rate.clock, fitted.gemm_hopper_memory *"
+                " (0.0 + 1.0 * float(min(V * M, M * V) * bytes_of(T)) + 1.0 * float(min(K * M, M * K) * bytes_of(T)) +"
+                " (1.0 * float(V * K * bytes_of(T)) if want_dw else 0.0)) / rate.memory) if want_dw else 0.0) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.m * launch.batches * launch.height * launch.width) / rate.l2 if split.m > 1"
+                " and want_dw else 0.0))"
+            ),
+            terms=(
+                ("aligned.t", "True"),
+                ("bytes.t", "bytes_of(T)"),
+                ("stride2.t", "cdiv(V, 16) * 16 if M > 1 else 0"),
+                ("stride1.t", "1 if V > 1 else 0"),
+                ("span.t", "M * cdiv(V, 16) * 16"),
+                ("aligned.x_aligned_1", "True"),
+                ("bytes.x_aligned_1", "bytes_of(T)"),
+                ("stride2.x_aligned_1", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned_1", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                ("aligned.w_aligned_1", "True"),
+                ("bytes.w_aligned_1", "bytes_of(T)"),
+                ("stride2.w_aligned_1", "cdiv(K, 16) * 16 if V > 1 else 0"),
+                ("stride1.w_aligned_1", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                ("aligned.teacher_x_aligned_1", "True"),
+                ("bytes.teacher_x_aligned_1", "bytes_of(T)"),
+                ("stride2.teacher_x_aligned_1", "cdiv(J, 16) * 16 if M > 1 else 0"),
+                ("stride1.teacher_x_aligned_1", "1 if cdiv(J, 16) * 16 > 1 else 0"),
+                ("aligned.teacher_w_aligned_1", "True"),
+                ("bytes.teacher_w_aligned_1", "bytes_of(T)"),
+                ("stride2.teacher_w_aligned_1", "cdiv(J, 16) * 16 if V > 1 else 0"),
+                ("stride1.teacher_w_aligned_1", "1 if cdiv(J, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.x_1",
+                    (
+                        "1 if config.operands_1 == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x_1",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands_1 == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
+                    ),
+                ),
+                (
+                    "operands.folded2.x_1",
+                    (
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x_1",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
+                    ),
+                ),
+                (
+                    "operands.aligned.w_1",
+                    (
+                        "1 if config.operands_1 == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w_1",
+                    (
+                        "V * cdiv(K, 16) * 16 if config.operands_1 == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w_1",
+                    (
+                        "(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w_1",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
+                    ),
+                ),
+                (
+                    "operands.aligned.teacher_x_1",
+                    (
+                        "1 if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                        " else aligned.teacher_x"
+                    ),
+                ),
+                (
+                    "operands.span.teacher_x_1",
+                    (
+                        "M * cdiv(J, 16) * 16 if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                        " else span.teacher_x"
+                    ),
+                ),
+                (
+                    "operands.folded2.teacher_x_1",
+                    (
+                        "(cdiv(J, 16) * 16 if M > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                        " else folded2.teacher_x"
+                    ),
+                ),
+                (
+                    "operands.stride1.teacher_x_1",
+                    (
+                        "(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                        " else stride1.teacher_x"
+                    ),
+                ),
+                (
+                    "operands.aligned.teacher_w_1",
+                    (
+                        "1 if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                        " else aligned.teacher_w"
+                    ),
+                ),
+                (
+                    "operands.span.teacher_w_1",
+                    (
+                        "V * cdiv(J, 16) * 16 if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                        " else span.teacher_w"
+                    ),
+                ),
+                (
+                    "operands.stride2.teacher_w_1",
+                    (
+                        "(cdiv(J, 16) * 16 if V > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                        " else stride2.teacher_w"
+                    ),
+                ),
+                (
+                    "operands.stride1.teacher_w_1",
+                    (
+                        "(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                        " else stride1.teacher_w"
+                    ),
+                ),
+                ("launch.tma_1", "config.loads_1 == 'tma'"),
+                ("launch.swap_1", "config.swap_1 == 'yes'"),
+                ("launch.resident_1", "0 if config.grid_1 == 'tiles' else 1 if config.grid_1 == 'persistent' else 2"),
+                ("launch.height_1", "M"),
+                ("launch.width_1", "V"),
+                ("launch.length_1", "max(K, J)"),
+                ("launch.batches_1", "1"),
+                ("launch.bytes_1", "bytes_of(T)"),
+                ("launch.needs_work_1", "False"),
+                (
+                    "launch.is_narrow_1",
+                    (
+                        "not (gpu.tma and operands.aligned.x_1"
+                        " and (operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1) == 1"
+                        " and (M if operands.folded2.x_1 == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x_1 == 1 else M, operands.stride1.x_1"
+                        " if operands.folded2.x_1 == 1 else operands.folded2.x_1, bytes.x) or operands.aligned.x_1"
+                        " and (operands.stride1.x_1 == 1 and K % 16 == 0 and operands.folded2.x_1 % 16 == 0"
+                        " or operands.folded2.x_1 == 1 and M % 16 == 0 and operands.stride1.x_1 % 16 == 0))"
+                        " and K == launch.length_1 or not"
+                        " (gpu.tma and operands.aligned.w_1"
+                        " and (operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1) == 1"
+                        " and (V if operands.stride2.w_1 == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w_1 == 1 else V, operands.stride1.w_1"
+                        " if operands.stride2.w_1 == 1 else operands.stride2.w_1, bytes.w) or operands.aligned.w_1"
+                        " and (operands.stride1.w_1 == 1 and K % 16 == 0 and operands.stride2.w_1 % 16 == 0"
+                        " or operands.stride2.w_1 == 1 and V % 16 == 0 and operands.stride1.w_1 % 16 == 0))"
+                        " and K == launch.length_1 or not"
+                        " (gpu.tma and operands.aligned.teacher_x_1"
+                        " and (operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.stride1.teacher_x_1) == 1"
+                        " and (M if operands.folded2.teacher_x_1 == 1 else J) > 0"
+                        " and describable(J if operands.folded2.teacher_x_1 == 1"
+                        " else M, operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.folded2.teacher_x_1, bytes.teacher_x) or operands.aligned.teacher_x_1"
+                        " and (operands.stride1.teacher_x_1 == 1 and J % 16 == 0"
+                        " and operands.folded2.teacher_x_1 % 16 == 0 or operands.folded2.teacher_x_1 == 1"
+                        " and M % 16 == 0 and operands.stride1.teacher_x_1 % 16 == 0)) and J == launch.length_1"
+                        " or not (gpu.tma and operands.aligned.teacher_w_1"
+                        " and (operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride1.teacher_w_1) == 1"
+                        " and (V if operands.stride2.teacher_w_1 == 1 else J) > 0"
+                        " and describable(J if operands.stride2.teacher_w_1 == 1"
+                        " else V, operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride2.teacher_w_1, bytes.teacher_w) or operands.aligned.teacher_w_1"
+                        " and (operands.stride1.teacher_w_1 == 1 and J % 16 == 0"
+                        " and operands.stride2.teacher_w_1 % 16 == 0 or operands.stride2.teacher_w_1 == 1"
+                        " and V % 16 == 0 and operands.stride1.teacher_w_1 % 16 == 0)) and J == launch.length_1"
+                    ),
+                ),
+                ("launch.accumulators_1", "2 if bytes_of(T) == 2 else 3"),
+                (
+                    "launch.registers_1",
+                    "launch.accumulators_1 * tile.m_1 * tile.v_1 // (config.warps_1 * gpu.warp_size)",
+                ),
+                ("launch.tiles_1", "tiles(M, tile.m_1) * tiles(V, tile.v_1)"),
+                ("launch.steps_1", "cdiv(launch.length_1, tile.k_1)"),
+                ("launch.first_tile_1", "0"),
+                ("launch.column_tiles_1", "launch.full_waves_1 if config.tail_1 == 'halved' else tiles(V, tile.v_1)"),
+                (
+                    "launch.stage_bytes_1",
+                    (
+                        "max((tile.m_1 * max(fit(K, tile.k_1), 32) * 8 * bytes_of(T) + tile.v_1 *"
+                        " max(fit(K, tile.k_1), 32) * 8 * bytes_of(T)) // 8,"
+                        " (tile.m_1 * max(fit(J, tile.k_1), 32) * 8 * bytes_of(T) + tile.v_1 *"
+                        " max(fit(J, tile.k_1), 32) * 8 * bytes_of(T)) // 8, 1)"
+                    ),
+                ),
+                ("launch.result_bytes_1", "bytes_of(T) * tile.m_1 * tile.v_1 // config.pieces_1"),
+                (
+                    "launch.other_bytes_1",
+                    (
+                        "max((tile.m_1 * max(fit(K, tile.k_1), 32) * (64 if bytes_of(T) > 2 else 0) + tile.v_1 *"
+                        " max(fit(K, tile.k_1), 32) * (64 if bytes_of(T) > 2 else 0)) // 8,"
+                        " (tile.m_1 * max(fit(J, tile.k_1), 32) * (64 if bytes_of(T) > 2 else 0) + tile.v_1 *"
+                        " max(fit(J, tile.k_1), 32) * (64 if bytes_of(T) > 2 else 0)) // 8) + 2048 +"
+                        " (launch.result_bytes_1 if launch.resident_1 else 0)"
+                    ),
+                ),
+                (
+                    "launch.shared_bytes_1",
+                    "max(config.stages_1 * launch.stage_bytes_1 + launch.other_bytes_1, launch.result_bytes_1)",
+                ),
+                ("estimate.gemm.tiles_1", "float(tiles(M, tile.m_1) * tiles(V, tile.v_1))"),
+                ("estimate.gemm.turns_1", "ceil(estimate.gemm.tiles_1 * float(split.k_1) / float(gpu.sms))"),
+                (
+                    "estimate.gemm.registers_1",
+                    (
+                        "float(launch.registers_1 + 56) +"
+                        " float(3 * max(tile.m_1 * max(fit(K, tile.k_1), 32) *"
+                        " (0 if launch.tma_1 and operands.aligned.x_1"
+                        " and (operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1) == 1"
+                        " and (M if operands.folded2.x_1 == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x_1 == 1 else M, operands.stride1.x_1"
+                        " if operands.folded2.x_1 == 1 else operands.folded2.x_1, bytes.x) or operands.aligned.x_1"
+                        " and (operands.stride1.x_1 == 1 and K % 16 == 0 and operands.folded2.x_1 % 16 == 0"
+                        " or operands.folded2.x_1 == 1 and M % 16 == 0 and operands.stride1.x_1 % 16 == 0) else 1) +"
+                        " tile.v_1 * max(fit(K, tile.k_1), 32) *"
+                        " (0 if launch.tma_1 and operands.aligned.w_1"
+                        " and (operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1) == 1"
+                        " and (V if operands.stride2.w_1 == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w_1 == 1 else V, operands.stride1.w_1"
+                        " if operands.stride2.w_1 == 1 else operands.stride2.w_1, bytes.w) or operands.aligned.w_1"
+                        " and (operands.stride1.w_1 == 1 and K % 16 == 0 and operands.stride2.w_1 % 16 == 0"
+                        " or operands.stride2.w_1 == 1 and V % 16 == 0 and operands.stride1.w_1 % 16 == 0) else 1),"
+                        " tile.m_1 * max(fit(J, tile.k_1), 32) *"
+                        " (0 if launch.tma_1 and operands.aligned.teacher_x_1"
+                        " and (operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.stride1.teacher_x_1) == 1"
+                        " and (M if operands.folded2.teacher_x_1 == 1 else J) > 0"
+                        " and describable(J if operands.folded2.teacher_x_1 == 1"
+                        " else M, operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.folded2.teacher_x_1, bytes.teacher_x) or operands.aligned.teacher_x_1"
+                        " and (operands.stride1.teacher_x_1 == 1 and J % 16 == 0"
+                        " and operands.folded2.teacher_x_1 % 16 == 0 or operands.folded2.teacher_x_1 == 1"
+                        " and M % 16 == 0 and operands.stride1.teacher_x_1 % 16 == 0) else 1) + tile.v_1 *"
+                        " max(fit(J, tile.k_1), 32) * (0 if launch.tma_1 and operands.aligned.teacher_w_1"
+                        " and (operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride1.teacher_w_1) == 1"
+                        " and (V if operands.stride2.teacher_w_1 == 1 else J) > 0"
+                        " and describable(J if operands.stride2.teacher_w_1 == 1"
+                        " else V, operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride2.teacher_w_1, bytes.teacher_w) or operands.aligned.teacher_w_1"
+                        " and (operands.stride1.teacher_w_1 == 1 and J % 16 == 0"
+                        " and operands.stride2.teacher_w_1 % 16 == 0 or operands.stride2.teacher_w_1 == 1"
+                        " and V % 16 == 0 and operands.stride1.teacher_w_1 % 16 == 0) else 1))) /"
+                        " float(config.warps_1 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.gemm.occupancy_1",
+                    (
+                        "estimate.gemm.turns_1 / ceil(estimate.gemm.turns_1 /"
+                        " (float(launch.resident_1) if launch.resident_1 > 0"
+                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes_1), rate.registers /"
+                        " (float(config.warps_1 * gpu.warp_size) * min(estimate.gemm.registers_1, 255.0))), 1.0))))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.steps_1",
+                    (
+                        "cdiv(cdiv(K, max(fit(K, tile.k_1), 32)), split.k_1) +"
+                        " cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1)"
+                    ),
+                ),
+                (
+                    "estimate.gemm.multiplying_1",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, max(fit(K, tile.k_1), 32)), split.k_1)) *"
+                        " (0.0 + float(tile.v_1 if launch.swap_1 else tile.m_1) *"
+                        " ((float(max(tile.m_1 if launch.swap_1"
+                        " else tile.v_1, 32 + (tile.m_1 if launch.swap_1 else tile.v_1) // 2))"
+                        " if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64 and config.warps_1 >= 4"
+                        " else 1.5 * float(tile.m_1 if launch.swap_1 else tile.v_1)) if gpu.capability >= 90"
+                        " else float(tile.m_1 if launch.swap_1 else tile.v_1)) *"
+                        " (float(max(fit(K, tile.k_1), 32) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
+                        " + float(cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1)) *"
+                        " (0.0 + float(tile.v_1 if launch.swap_1 else tile.m_1) *"
+                        " ((float(max(tile.m_1 if launch.swap_1"
+                        " else tile.v_1, 32 + (tile.m_1 if launch.swap_1 else tile.v_1) // 2))"
+                        " if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64 and config.warps_1 >= 4"
+                        " else 1.5 * float(tile.m_1 if launch.swap_1 else tile.v_1)) if gpu.capability >= 90"
+                        " else float(tile.m_1 if launch.swap_1 else tile.v_1)) *"
+                        " (float(max(fit(J, tile.k_1), 32) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.narrow_1",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, max(fit(K, tile.k_1), 32)), split.k_1)) *"
+                        " (0.0 + float(tile.m_1 * max(fit(K, tile.k_1), 32)) *"
+                        " (0.0 if launch.tma_1 and operands.aligned.x_1"
+                        " and (operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1) == 1"
+                        " and (M if operands.folded2.x_1 == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x_1 == 1 else M, operands.stride1.x_1"
+                        " if operands.folded2.x_1 == 1 else operands.folded2.x_1, bytes.x) or operands.aligned.x_1"
+                        " and (operands.stride1.x_1 == 1 and K % 16 == 0 and operands.folded2.x_1 % 16 == 0"
+                        " or operands.folded2.x_1 == 1 and M % 16 == 0 and operands.stride1.x_1 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if operands.stride1.x_1 == 1 else 16 if operands.folded2.x_1 == 1 else 1))"
+                        " + float(tile.v_1 * max(fit(K, tile.k_1), 32)) *"
+                        " (0.0 if launch.tma_1 and operands.aligned.w_1"
+                        " and (operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1) == 1"
+                        " and (V if operands.stride2.w_1 == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w_1 == 1 else V, operands.stride1.w_1"
+                        " if operands.stride2.w_1 == 1 else operands.stride2.w_1, bytes.w) or operands.aligned.w_1"
+                        " and (operands.stride1.w_1 == 1 and K % 16 == 0 and operands.stride2.w_1 % 16 == 0"
+                        " or operands.stride2.w_1 == 1 and V % 16 == 0 and operands.stride1.w_1 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if operands.stride1.w_1 == 1 else 16 if operands.stride2.w_1 == 1 else 1)))"
+                        " + float(cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1)) *"
+                        " (0.0 + float(tile.m_1 * max(fit(J, tile.k_1), 32)) *"
+                        " (0.0 if launch.tma_1 and operands.aligned.teacher_x_1"
+                        " and (operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.stride1.teacher_x_1) == 1"
+                        " and (M if operands.folded2.teacher_x_1 == 1 else J) > 0"
+                        " and describable(J if operands.folded2.teacher_x_1 == 1"
+                        " else M, operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.folded2.teacher_x_1, bytes.teacher_x) or operands.aligned.teacher_x_1"
+                        " and (operands.stride1.teacher_x_1 == 1 and J % 16 == 0"
+                        " and operands.folded2.teacher_x_1 % 16 == 0 or operands.folded2.teacher_x_1 == 1"
+                        " and M % 16 == 0 and operands.stride1.teacher_x_1 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(J, 16) if operands.stride1.teacher_x_1 == 1 else 16"
+                        " if operands.folded2.teacher_x_1 == 1 else 1)) + float(tile.v_1 * max(fit(J, tile.k_1), 32))"
+                        " * (0.0 if launch.tma_1 and operands.aligned.teacher_w_1"
+                        " and (operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride1.teacher_w_1) == 1"
+                        " and (V if operands.stride2.teacher_w_1 == 1 else J) > 0"
+                        " and describable(J if operands.stride2.teacher_w_1 == 1"
+                        " else V, operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride2.teacher_w_1, bytes.teacher_w) or operands.aligned.teacher_w_1"
+                        " and (operands.stride1.teacher_w_1 == 1 and J % 16 == 0"
+                        " and operands.stride2.teacher_w_1 % 16 == 0 or operands.stride2.teacher_w_1 == 1"
+                        " and V % 16 == 0 and operands.stride1.teacher_w_1 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(J, 16) if operands.stride1.teacher_w_1 == 1 else 16"
+                        " if operands.stride2.teacher_w_1 == 1 else 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.loading_1",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, max(fit(K, tile.k_1), 32)), split.k_1)) *"
+                        " (fitted.gemm_load * (float((tile.m_1 * max(fit(K, tile.k_1), 32) * 8 * bytes_of(T) +"
+                        " tile.v_1 * max(fit(K, tile.k_1), 32) * 8 * bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
+                        " float(max(tile.m_1 - M, 0) * max(fit(K, tile.k_1), 32) * bytes_of(T) if launch.tma_1"
+                        " else 0)) / (rate.l2 / (rate.clock * float(gpu.sms)))) +"
+                        " float(cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1)) *"
+                        " (fitted.gemm_load * (float((tile.m_1 * max(fit(J, tile.k_1), 32) * 8 * bytes_of(T) +"
+                        " tile.v_1 * max(fit(J, tile.k_1), 32) * 8 * bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
+                        " float(max(tile.m_1 - M, 0) * max(fit(J, tile.k_1), 32) * bytes_of(T) if launch.tma_1"
+                        " else 0)) / (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow_1"
+                    ),
+                ),
+                (
+                    "estimate.gemm.computing_1",
+                    (
+                        "(0.0 + float(cdiv(cdiv(K, max(fit(K, tile.k_1), 32)), split.k_1)) *"
+                        " (0.0 + float(tile.m_1 * max(fit(K, tile.k_1), 32)) *"
+                        " (0.0 if launch.tma_1 and operands.aligned.x_1"
+                        " and (operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1) == 1"
+                        " and (M if operands.folded2.x_1 == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x_1 == 1 else M, operands.stride1.x_1"
+                        " if operands.folded2.x_1 == 1 else operands.folded2.x_1, bytes.x) else fitted.gemm_address) +"
+                        " float(tile.v_1 * max(fit(K, tile.k_1), 32)) *"
+                        " (0.0 if launch.tma_1 and operands.aligned.w_1"
+                        " and (operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1) == 1"
+                        " and (V if operands.stride2.w_1 == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w_1 == 1 else V, operands.stride1.w_1"
+                        " if operands.stride2.w_1 == 1 else operands.stride2.w_1, bytes.w) else fitted.gemm_address) +"
+                        " (0.0 + float(tile.m_1 * max(fit(K, tile.k_1), 32)) *"
+                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " float(tile.v_1 * max(fit(K, tile.k_1), 32)) *"
+                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " float(tile.m_1 * tile.v_1) * (float((launch.accumulators_1 - 2) * max(fit(K, tile.k_1), 32))"
+                        " / 128.0)) + float(cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1)) *"
+                        " (0.0 + float(tile.m_1 * max(fit(J, tile.k_1), 32)) *"
+                        " (0.0 if launch.tma_1 and operands.aligned.teacher_x_1"
+                        " and (operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.stride1.teacher_x_1) == 1"
+                        " and (M if operands.folded2.teacher_x_1 == 1 else J) > 0"
+                        " and describable(J if operands.folded2.teacher_x_1 == 1"
+                        " else M, operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.folded2.teacher_x_1, bytes.teacher_x) else fitted.gemm_address) +"
+                        " float(tile.v_1 * max(fit(J, tile.k_1), 32)) *"
+                        " (0.0 if launch.tma_1 and operands.aligned.teacher_w_1"
+                        " and (operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride1.teacher_w_1) == 1"
+                        " and (V if operands.stride2.teacher_w_1 == 1 else J) > 0"
+                        " and describable(J if operands.stride2.teacher_w_1 == 1"
+                        " else V, operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride2.teacher_w_1, bytes.teacher_w) else fitted.gemm_address) +"
+                        " (0.0 + float(tile.m_1 * max(fit(J, tile.k_1), 32)) *"
+                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " float(tile.v_1 * max(fit(J, tile.k_1), 32)) *"
+                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " float(tile.m_1 * tile.v_1) * (float((launch.accumulators_1 - 2) * max(fit(J, tile.k_1), 32))"
+                        " / 128.0)) + 0.0) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.gemm.fetching_1",
+                    (
+                        "estimate.gemm.steps_1 * fitted.gemm_latency_cycles /"
+                        " (estimate.gemm.occupancy_1 * float(max(config.stages_1 - 1, 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile_1",
+                    (
+                        "(overlapped(estimate.gemm.multiplying_1 + estimate.gemm.computing_1, estimate.gemm.loading_1,"
+                        " estimate.gemm.fetching_1) + (fitted.gemm_sum_wait_cycles *"
+                        " float(cdiv(cdiv(K, max(fit(K, tile.k_1), 32)), split.k_1) *"
+                        " cdiv(max(fit(K, tile.k_1), 32), 128) + cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1) *"
+                        " cdiv(max(fit(J, tile.k_1), 32), 128) if launch.accumulators_1 > 2 else 0) + 0.0 *"
+                        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+                        " (estimate.gemm.computing_1 + estimate.gemm.narrow_1)) / estimate.gemm.occupancy_1) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers_1 - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
+                        " estimate.gemm.occupancy_1 + float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 2.0 if split.k_1 > 1"
+                        " else 36.0 / rate.lanes + (0.0 +"
+                        " (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if launch.tma_1 and V * bytes.t % 16 == 0 and aligned.t and stride1.t == 1"
+                        " and V > 0 and describable(M, stride2.t, bytes.t) or aligned.t"
+                        " and (stride1.t == 1 and V % 16 == 0 and stride2.t % 16 == 0 or stride2.t == 1"
+                        " and M % 16 == 0 and stride1.t % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(V, 16) if stride1.t == 1 else 16 if stride2.t == 1 else 1)) / 2.0)))"
+                    ),
+                ),
+                ("launch.row_tiles_1", "max(tiles(M, tile.m_1), 1)"),
+                (
+                    "launch.full_waves_1",
+                    "launch.row_tiles_1 * tiles(V, tile.v_1) // gpu.sms * gpu.sms // launch.row_tiles_1",
+                ),
+                ("launch.tail_tiles_1", "tiles(V - launch.full_waves_1 * tile.v_1, tile.v_1 // 2)"),
+                (
+                    "launch.tail_stages_1",
+                    (
+                        "min(config.stages_1 * launch.stage_bytes_1 //"
+                        " max((tile.m_1 * max(fit(K, tile.k_1), 32) * 8 * bytes_of(T) + tile.v_1 // 2 *"
+                        " max(fit(K, tile.k_1), 32) * 8 * bytes_of(T)) // 8,"
+                        " (tile.m_1 * max(fit(J, tile.k_1), 32) * 8 * bytes_of(T) + tile.v_1 // 2 *"
+                        " max(fit(J, tile.k_1), 32) * 8 * bytes_of(T)) // 8, 1), 8)"
+                    ),
+                ),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.25"),
+                ("fitted.gemm_launch_cycles", "2640.0"),
+                ("fitted.gemm_memory", "1.17"),
+                ("fitted.gemm_tail_share", "0.707"),
+                ("fitted.gemm_merge_cycles", "1520.0"),
+                ("fitted.gemm_partial_traffic", "1.79"),
+                ("fitted.gemm_narrow_cycles", "0.0906"),
+                ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_load", "0.337"),
+                ("fitted.gemm_zero_fill", "1.57"),
+                ("fitted.gemm_address", "0.188"),
+                ("fitted.gemm_split_f32", "6.14"),
+                ("fitted.gemm_split_f32_by_warps", "43.9"),
+                ("fitted.gemm_staging", "0.141"),
+                ("fitted.gemm_latency_cycles", "1410.0"),
+                ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
+                ("fitted.gemm_stalls", "0.994"),
+                ("fitted.gemm_tile_cycles", "2410.0"),
+                ("fitted.gemm_store", "0.0384"),
+                ("aligned.w_aligned", "True"),
+                ("bytes.w_aligned", "bytes_of(T)"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16 if V > 1 else 0"),
+                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "bytes_of(T)"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w",
+                    (
+                        "V * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w",
+                    (
+                        "(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
+                    ),
+                ),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
+                    ),
+                ),
+                (
+                    "operands.folded2.x",
+                    (
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
+                    ),
+                ),
+                ("invariance.follows_sizes", "want_dx"),
+                ("launch1.height", "M"),
+                ("launch1.width", "K"),
+                ("launch1.length", "V"),
+                ("launch1.batches", "1"),
+                ("launch1.bytes", "bytes_of(T)"),
+                ("launch1.needs_work", "False"),
+                (
+                    "launch1.is_narrow",
+                    (
+                        "not (gpu.tma and aligned.t and (stride2.t if stride2.t == 1 else stride1.t) == 1"
+                        " and (M if stride2.t == 1 else V) > 0"
+                        " and describable(V if stride2.t == 1 else M, stride1.t if stride2.t == 1"
+                        " else stride2.t, bytes.t) or aligned.t"
+                        " and (stride1.t == 1 and 0 % (16 // bytes_of(T)) == 0 and V % (16 // bytes_of(T)) == 0"
+                        " and stride2.t % (16 // bytes_of(T)) == 0 or stride2.t == 1 and M % 16 == 0"
+                        " and stride1.t % 16 == 0)) and V == launch1.length"
+                        " or not (gpu.tma and operands.aligned.w"
+                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                        " and (K if operands.stride1.w == 1 else V) > 0"
+                        " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
+                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride2.w == 1 and V % 16 == 0 and operands.stride1.w % 16 == 0"
+                        " or operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0))"
+                        " and V == launch1.length"
+                    ),
+                ),
+                ("launch1.accumulators", "1 if bytes_of(T) == 2 else 2"),
+                (
+                    "launch1.registers",
+                    "launch1.accumulators * launch1.rows * launch1.columns // (launch1.warps * gpu.warp_size)",
+                ),
+                ("launch1.tiles", "tiles(M, launch1.rows) * tiles(K, launch1.columns)"),
+                ("launch1.steps", "cdiv(launch1.length, launch1.depth)"),
+                ("launch1.first_tile", "0"),
+                ("launch1.column_tiles", "tiles(launch1.width, launch1.columns)"),
+                (
+                    "launch1.stage_bytes",
+                    (
+                        "max((launch1.rows * launch1.depth * 8 * bytes_of(T) + launch1.columns * launch1.depth * 8 *"
+                        " bytes_of(T)) // 8, 1)"
+                    ),
+                ),
+                ("launch1.result_bytes", "bytes_of(T) * launch1.rows * launch1.columns // launch1.pieces"),
+                (
+                    "launch1.other_bytes",
+                    (
+                        "(launch1.rows * launch1.depth * (64 if bytes_of(T) > 2 else 0) + launch1.columns *"
+                        " launch1.depth * (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 +"
+                        " (launch1.result_bytes if launch1.resident else 0)"
+                    ),
+                ),
+                (
+                    "launch1.shared_bytes",
+                    "max(launch1.stages * launch1.stage_bytes + launch1.other_bytes, launch1.result_bytes)",
+                ),
+                ("estimate.gemm1.tiles", "float(tiles(M, launch1.rows) * tiles(K, launch1.columns))"),
+                ("estimate.gemm1.turns", "ceil(estimate.gemm1.tiles * float(launch1.split) / float(gpu.sms))"),
+                (
+                    "estimate.gemm1.registers",
+                    (
+                        "float(launch1.registers + 56) + float(3 *"
+                        " ((launch1.rows * launch1.depth *"
+                        " (0 if launch1.tma and aligned.t and (stride2.t if stride2.t == 1 else stride1.t) == 1"
+                        " and (M if stride2.t == 1 else V) > 0"
+                        " and describable(V if stride2.t == 1 else M, stride1.t if stride2.t == 1"
+                        " else stride2.t, bytes.t) or aligned.t"
+                        " and (stride1.t == 1 and 0 % (16 // bytes_of(T)) == 0 and V % (16 // bytes_of(T)) == 0"
+                        " and stride2.t % (16 // bytes_of(T)) == 0 or stride2.t == 1 and M % 16 == 0"
+                        " and stride1.t % 16 == 0) else 1) if want_dx else 0) + launch1.columns * launch1.depth *"
+                        " (0 if launch1.tma and operands.aligned.w"
+                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                        " and (K if operands.stride1.w == 1 else V) > 0"
+                        " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
+                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride2.w == 1 and V % 16 == 0 and operands.stride1.w % 16 == 0"
+                        " or operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0)"
+                        " else 1))) / float(launch1.warps * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.occupancy",
+                    (
+                        "estimate.gemm1.turns / ceil(estimate.gemm1.turns /"
+                        " (float(launch1.resident) if launch1.resident > 0"
+                        " else floor(max(min(float(gpu.shared_bytes) / float(launch1.shared_bytes), rate.registers /"
+                        " (float(launch1.warps * gpu.warp_size) * min(estimate.gemm1.registers, 255.0))), 1.0))))"
+                    ),
+                ),
+                ("estimate.gemm1.steps", "cdiv(cdiv(V, launch1.depth), launch1.split) if want_dx else 0"),
+                (
+                    "estimate.gemm1.multiplying",
+                    (
+                        "0.0 + (float(cdiv(cdiv(V, launch1.depth), launch1.split)) *"
+                        " (0.0 + float(launch1.columns if launch1.swap else launch1.rows) *"
+                        " ((float(max(launch1.rows if launch1.swap"
+                        " else launch1.columns, 32 + (launch1.rows if launch1.swap else launch1.columns) // 2))"
+                        " if (launch1.columns if launch1.swap else launch1.rows) >= 64 and launch1.warps >= 4"
+                        " else 1.5 * float(launch1.rows if launch1.swap else launch1.columns))"
+                        " if gpu.capability >= 90 else float(launch1.rows if launch1.swap else launch1.columns)) *"
+                        " (float(launch1.depth * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
+                        " if want_dx else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.narrow",
+                    (
+                        "0.0 + (float(cdiv(cdiv(V, launch1.depth), launch1.split)) *"
+                        " (0.0 + (float(launch1.rows * launch1.depth) *"
+                        " (0.0 if launch1.tma and aligned.t and (stride2.t if stride2.t == 1 else stride1.t) == 1"
+                        " and (M if stride2.t == 1 else V) > 0"
+                        " and describable(V if stride2.t == 1 else M, stride1.t if stride2.t == 1"
+                        " else stride2.t, bytes.t) or aligned.t"
+                        " and (stride1.t == 1 and 0 % (16 // bytes_of(T)) == 0 and V % (16 // bytes_of(T)) == 0"
+                        " and stride2.t % (16 // bytes_of(T)) == 0 or stride2.t == 1 and M % 16 == 0"
+                        " and stride1.t % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(V, 16) if stride1.t == 1 else 16 if stride2.t == 1 else 1)) if want_dx else 0.0) +"
+                        " float(launch1.columns * launch1.depth) *"
+                        " (0.0 if launch1.tma and operands.aligned.w"
+                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                        " and (K if operands.stride1.w == 1 else V) > 0"
+                        " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
+                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride2.w == 1 and V % 16 == 0 and operands.stride1.w % 16 == 0"
+                        " or operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(V, 16) if operands.stride2.w == 1 else 16 if operands.stride1.w == 1 else 1)))"
+                        " if want_dx else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.loading",
+                    (
+                        "0.0 + (float(cdiv(cdiv(V, launch1.depth), launch1.split)) *"
+                        " (fitted.gemm_load * (float((launch1.rows * launch1.depth * 8 * bytes_of(T) + launch1.columns"
+                        " * launch1.depth * 8 * bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
+                        " float(max(launch1.rows - M, 0) * launch1.depth * bytes_of(T) if launch1.tma else 0)) /"
+                        " (rate.l2 / (rate.clock * float(gpu.sms)))) if want_dx else 0.0) + estimate.gemm1.narrow"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.computing",
+                    (
+                        "(0.0 + (float(cdiv(cdiv(V, launch1.depth), launch1.split)) *"
+                        " (0.0 + (float(launch1.rows * launch1.depth) *"
+                        " (0.0 if launch1.tma and aligned.t and (stride2.t if stride2.t == 1 else stride1.t) == 1"
+                        " and (M if stride2.t == 1 else V) > 0"
+                        " and describable(V if stride2.t == 1 else M, stride1.t if stride2.t == 1"
+                        " else stride2.t, bytes.t) else fitted.gemm_address) if want_dx else 0.0) +"
+                        " float(launch1.columns * launch1.depth) *"
+                        " (0.0 if launch1.tma and operands.aligned.w"
+                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                        " and (K if operands.stride1.w == 1 else V) > 0"
+                        " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
+                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
+                        " (0.0 + float(launch1.rows * launch1.depth) *"
+                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " float(launch1.columns * launch1.depth) *"
+                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " float(launch1.rows * launch1.columns) *"
+                        " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if want_dx else 0.0) + 0.0) /"
+                        " rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.fetching",
+                    (
+                        "estimate.gemm1.steps * fitted.gemm_latency_cycles /"
+                        " (estimate.gemm1.occupancy * float(max(launch1.stages - 1, 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.tile",
+                    (
+                        "(overlapped(estimate.gemm1.multiplying + estimate.gemm1.computing, estimate.gemm1.loading,"
+                        " estimate.gemm1.fetching) + (fitted.gemm_sum_wait_cycles *"
+                        " float((cdiv(cdiv(V, launch1.depth), launch1.split) * cdiv(launch1.depth, 128)"
+                        " if want_dx else 0) if launch1.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles"
+                        " + fitted.gemm_stalls * (estimate.gemm1.computing + estimate.gemm1.narrow)) /"
+                        " estimate.gemm1.occupancy) * (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
+                        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and launch1.split == 1"
+                        " else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
+                        " float(launch1.rows * launch1.columns) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if launch1.split > 1"
+                        " else (1.0 if want_dx else 0.0) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if launch1.tma and want_dx and K * bytes.dx % 16 == 0 and aligned.dx"
+                        " and stride1.dx == 1 and K > 0 and describable(M, folded2.dx, bytes.dx) or not want_dx"
+                        " or aligned.dx and (stride1.dx == 1 and K % 16 == 0"
+                        " and (folded2.dx if want_dx else 0) % 16 == 0 or folded2.dx == 1 and M % 16 == 0"
+                        " and (stride1.dx if want_dx else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0"
+                        " if want_dx else 0.0)))"
+                    ),
+                ),
+                ("launch1.rows", "max(fit(launch1.height, 128), 16)"),
+                (
+                    "launch1.columns",
+                    (
+                        "max(fit(fit(launch1.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch1.is_narrow and not launch1.needs_work else 16384) // launch1.accumulators //"
+                        " launch1.rows, 256 if launch1.rows > 32 else 64)), 3 * launch1.batches *"
+                        " cdiv(launch1.height, launch1.rows) * launch1.width // (2 * gpu.sms)),"
+                        " min(fit(launch1.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch1.is_narrow and not launch1.needs_work else 16384) // launch1.accumulators //"
+                        " launch1.rows, 256 if launch1.rows > 32 else 64)), 128 if launch1.rows > 64"
+                        " and not launch1.needs_work and not launch1.is_narrow else 64), 16)"
+                    ),
+                ),
+                (
+                    "launch1.depth",
+                    (
+                        "max(fit(launch1.length, min(min((128"
+                        " if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >="
+                        " (16384 if gpu.tma and stride2.t == 1 else 8192) or gpu.shared_bytes <= 160000 else 256) //"
+                        " launch1.bytes, 32 if launch1.rows * launch1.columns >= 8192 else 64)"
+                        " if launch1.is_narrow else (128 if launch1.rows * launch1.columns *"
+                        " max(launch1.bytes // 2, 1) >= (16384 if gpu.tma and stride2.t == 1 else 8192)"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch1.bytes, (gpu.shared_bytes - 16384) //"
+                        " (2 * (launch1.rows + launch1.columns) * launch1.bytes))), 16, 32 // bytes_of(T))"
+                    ),
+                ),
+                (
+                    "launch1.split",
+                    (
+                        "max(fit(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64),"
+                        " min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64)), 3 *"
+                        " fit(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) // 3,"
+                        " min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) // 3) *"
+                        " int(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) >= 3)"
+                        " if min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) < 16 else 1)"
+                    ),
+                ),
+                (
+                    "launch1.warps",
+                    (
+                        "8 if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >"
+                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+                        " or launch1.accumulators * launch1.rows * launch1.columns > 16384 or launch1.is_narrow"
+                        " and launch1.rows > 64 else 4"
+                    ),
+                ),
+                (
+                    "launch1.tma",
+                    (
+                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        " or not (aligned.t and (stride1.t == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and V % (16 // bytes_of(T)) == 0 and stride2.t % (16 // bytes_of(T)) == 0"
+                        " or stride2.t == 1 and M % 16 == 0 and stride1.t % 16 == 0) and operands.aligned.w"
+                        " and (operands.stride2.w == 1 and V % 16 == 0 and operands.stride1.w % 16 == 0"
+                        " or operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0)))"
+                    ),
+                ),
+                (
+                    "launch1.swap",
+                    (
+                        "gpu.capability == 90 and launch1.columns >= 64"
+                        " and (launch1.rows < 64 or bytes_of(T) == 4 and launch1.tma and operands.stride1.w == 1"
+                        " and not (launch1.tma and stride2.t == 1))"
+                    ),
+                ),
+                (
+                    "launch1.resident",
+                    (
+                        "1 if launch1.split * launch1.tiles > gpu.sms and launch1.tma and launch1.warps == 8"
+                        " and not launch1.is_narrow else 0"
+                    ),
+                ),
+                (
+                    "launch1.pieces",
+                    (
+                        "fit(launch1.columns // 16, min(launch1.registers // 32, 4))"
+                        " if not (launch1.tma and want_dx and K * bytes.dx % 16 == 0 and aligned.dx"
+                        " and stride1.dx == 1 and K > 0 and describable(M, folded2.dx, bytes.dx) or not want_dx"
+                        " or aligned.dx and (stride1.dx == 1 and K % 16 == 0"
+                        " and (folded2.dx if want_dx else 0) % 16 == 0 or folded2.dx == 1 and M % 16 == 0"
+                        " and (stride1.dx if want_dx else 0) % 16 == 0)) and launch1.split == 1 else 2"
+                        " if launch1.resident and launch1.columns > 128 else 1"
+                    ),
+                ),
+                (
+                    "launch1.stages",
+                    (
+                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch1.stage_bytes + launch1.other_bytes) <="
+                        " gpu.shared_bytes and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8"
+                        " and launch1.rows > 32 else 1) - launch1.other_bytes) // launch1.stage_bytes, 8"
+                        " if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms else 3"
+                        " if launch1.rows <= 32 and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3"
+                        " and launch1.stage_bytes > 16384 else 4, launch1.steps + 1), 1)"
+                    ),
+                ),
+                ("launch1.group", "8"),
+                ("launch1.halved_tail", "False"),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "2 if config.grid == 'paired' else 1"),
+                ("launch.height", "V"),
+                ("launch.width", "K"),
+                ("launch.length", "M"),
+                ("launch.batches", "1"),
+                ("launch.bytes", "bytes_of(T)"),
+                ("launch.tiles", "tiles(V, tile.v) * tiles(K, tile.k)"),
+                ("launch.steps", "cdiv(launch.length, tile.m)"),
+                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
+                ("hopper.main", "fit(tile.v if launch.swap else tile.k, tile.v if launch.swap else tile.k)"),
+                ("hopper.rest", "(tile.v if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.is_eager",
+                    (
+                        "(tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.v if launch.swap else tile.k) // 2 + config.unroll *"
+                        " ((tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.v if launch.swap else tile.k) // 2) <= 192"
+                    ),
+                ),
+                (
+                    "hopper.registers",
+                    (
+                        "(tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.v if launch.swap else tile.k) // 2"
+                    ),
+                ),
+                ("launch.stage_bytes", "tile.v * tile.m * bytes_of(T) + tile.k * tile.m * bytes_of(T)"),
+                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
+                (
+                    "launch.result_bytes",
+                    (
+                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
+                        " min(hopper.rest, hopper.main // config.pieces)) * bytes_of(T)"
+                    ),
+                ),
+                ("estimate.gemm.tiles", "float(tiles(V, tile.v) * tiles(K, tile.k))"),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.m) / float(gpu.sms))"),
+                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
+                ("estimate.gemm.steps", "cdiv(cdiv(M, tile.m), split.m) if want_dw else 0"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "estimate.gemm.steps * float((tile.k if launch.swap else tile.v) *"
+                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (0.0 + float(tile.m * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
+                    ),
+                ),
+                ("estimate.gemm.narrow", "0"),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+                        " float(max(tile.v - V, 0)) * float(tile.m) * float(launch.bytes) + fitted.gemm_hopper_load *"
+                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) *"
+                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.v * tile.m) *"
+                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.k * tile.m) *"
+                        " float(launch.bytes) * 0.0))"
+                    ),
+                ),
+                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(config.stages - 1))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
+                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else (1.0 if want_dw else 0.0) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
+                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0))))) / estimate.gemm.turns +"
+                        " max(2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else (1.0 if want_dw else 0.0) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
+                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0))))) - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
+                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else (1.0 if want_dw else 0.0) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
+                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))))"
+                    ),
+                ),
+                ("hopper.promotes", "False"),
+                ("fitted.gemm_hopper_start_cycles", "2730.0"),
+                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_flat_tile_cycles", "1540.0"),
+                ("fitted.gemm_hopper_word_row", "2.54"),
+                ("fitted.gemm_hopper_zero_fill", "0.0499"),
+                ("fitted.gemm_hopper_load", "0.282"),
+                ("fitted.gemm_hopper_gather", "0.00892"),
+                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
+                ("fitted.gemm_hopper_steps", "1.07"),
+                ("fitted.gemm_hopper_load_power", "0.0631"),
+                ("fitted.gemm_hopper_contention", "0.0934"),
+                ("fitted.gemm_hopper_step_cycles", "52.9"),
+                ("fitted.gemm_hopper_wait_cycles", "172.0"),
+                ("fitted.gemm_hopper_gather_cycles", "665.0"),
+                ("fitted.gemm_hopper_tile_cycles", "601.0"),
+                ("fitted.gemm_hopper_partials", "3.46"),
+                ("fitted.gemm_hopper_epilogue", "0.324"),
+                (
+                    "invariance.outgrows_plan",
+                    "M * V > 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)",
+                ),
+                ("invariance.batch", "M + V"),
+                ("invariance.is_requested", "False"),
+            ),
+            legal=(
+                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+                (
+                    "(tile.k if launch.swap else tile.v) == 128 or (tile.k if launch.swap else tile.v) == 256"
+                    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.v) == 64"
+                ),
+                "config.stages > config.unroll",
+                "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                "tile.m * launch.bytes >= 128",
+                "hopper.main >= 32 * (config.pieces - 1)",
+                (
+                    "(((tile.k if launch.swap else tile.v) if not launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride1.t == 1 else tile.m) *"
+                    " bytes_of(T) >= 32"
+                ),
+                (
+                    "(((tile.k if launch.swap else tile.v) if launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride1.x == 1"
+                    " else tile.m) * bytes_of(T) >= 32"
+                ),
+                (
+                    "(64 if launch.swap else min(hopper.rest if 1 + min(hopper.rest, 1) > 1"
+                    " else hopper.main, hopper.main // config.pieces)) * bytes_of(T) >= 32"
+                ),
+                (
+                    "gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                    " and (bytes_of(T) == 2 or not (gpu.tma and stride1.t == 1)) and gpu.tma and aligned.t"
+                    " and (stride1.t if stride1.t == 1 else stride2.t) == 1 and (V if stride1.t == 1 else M) > 0"
+                    " and describable(M if stride1.t == 1 else V, stride2.t if stride1.t == 1 else stride1.t, bytes.t)"
+                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.stride1.x == 1)) and operands.aligned.x"
+                    " and (operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x) == 1"
+                    " and (K if operands.stride1.x == 1 else M) > 0"
+                    " and describable(M if operands.stride1.x == 1 else K, operands.folded2.x"
+                    " if operands.stride1.x == 1 else operands.stride1.x, bytes.x)"
+                ),
+                "launch.shared_bytes_1 <= gpu.shared_bytes",
+                "launch.registers_1 <= 512",
+                "tile.k_1 >= max(16, 32 // bytes_of(T))",
+                "gpu.tma or not launch.tma_1",
+                "tile.v_1 >= 16 * config.pieces_1",
+                "config.tail_1 != 'halved' or split.k_1 == 1 and tile.v_1 >= 64",
+                "gpu.pdl or config.overlap_1 == 'none'",
+            ),
+            sensible=(
+                "tile.v < 2 * max(launch.height, 8 if launch.swap else 128)",
+                (
+                    "(tile.v if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
+                    " or launch.tiles <= 2 * gpu.sms"
+                ),
+                "split.m == 1 or split.m <= launch.steps // 2 and split.m * launch.tiles <= 4 * gpu.sms",
+                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                    " and stride1.w * bytes.w % 16 == 0))"
+                    " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                    " and stride1.x * bytes.x % 16 == 0))"
+                ),
+                "tile.m_1 <= max(next_power_of_2(launch.height_1), 16)",
+                "tile.m_1 >= min(next_power_of_2(launch.height_1) // 2, 64)",
+                "tile.v_1 <= max(next_power_of_2(launch.width_1), 16)",
+                "tile.v_1 >= min(next_power_of_2(launch.width_1), 64) or launch.tiles_1 <= 8 * gpu.sms",
+                "tile.k_1 <= max(next_power_of_2(launch.length_1), 16, 32 // bytes_of(T))",
+                "tile.k_1 * launch.bytes_1 >= min(64, launch.length_1)",
+                "split.k_1 == 1 or split.k_1 <= launch.steps_1 // 2 and split.k_1 * launch.tiles_1 <= 8 * gpu.sms",
+                "config.warps_1 == 4 or launch.registers_1 >= 4",
+                "2 * launch.registers_1 <= 128 * launch.accumulators_1",
+                "not launch.resident_1 or launch.resident_1 * gpu.sms < split.k_1 * launch.tiles_1",
+                "config.pieces_1 == 1 or split.k_1 == 1 and tile.m_1 * tile.v_1 >= 8192 * config.pieces_1",
+                "launch.resident_1 * launch.shared_bytes_1 <= gpu.shared_bytes",
+                "config.stages_1 >= min(launch.steps_1, 2)",
+                (
+                    "config.tail_1 != 'halved' or launch.full_waves_1 > 0 and launch.tail_tiles_1 > 0"
+                    " and launch.row_tiles_1 * launch.tail_tiles_1 <= gpu.sms and split.k_1 == 1 and tile.m_1 > 64"
+                    " and tile.v_1 >= (128 if launch.swap_1 else 64)"
+                ),
+                "config.group_1 == 8 or tiles(M, tile.m_1) > max(config.group_1 // 2, 4)",
+                (
+                    "config.operands_1 == 'given' or not"
+                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                    " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                    " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                    " or not (aligned.teacher_x and (stride1.teacher_x == 1"
+                    " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                    " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                    " or not (aligned.teacher_w and (stride1.teacher_w == 1"
+                    " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                    " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                ),
+            ),
+            scratch=(
+                runtime.Tensor("t", "T", ("M", "V"), role="scratch", strides=("cdiv(V, 16) * 16", "1")),
+                runtime.Tensor(
+                    "x_aligned_1",
+                    "T",
+                    ("M", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands_1 == 'aligned' and not"
+                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor(
+                    "w_aligned_1",
+                    "T",
+                    ("V", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands_1 == 'aligned' and not"
+                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
+                runtime.Tensor(
+                    "teacher_x_aligned_1",
+                    "T",
+                    ("M", "cdiv(J, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands_1 == 'aligned' and not"
+                        " (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                    ),
+                    strides=("cdiv(J, 16) * 16", "1"),
+                    otherwise="teacher_x",
+                ),
+                runtime.Tensor(
+                    "teacher_w_aligned_1",
+                    "T",
+                    ("V", "cdiv(J, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands_1 == 'aligned' and not"
+                        " (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                    ),
+                    strides=("cdiv(J, 16) * 16", "1"),
+                    otherwise="teacher_w",
+                ),
+                runtime.Tensor(
+                    "partial_1",
+                    "f32",
+                    ("2", "split.k_1", "M", "V"),
+                    role="scratch",
+                    exists="split.k_1 > 1",
+                ),
+                runtime.Tensor(
+                    "w_aligned",
+                    "T",
+                    ("V", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                        " and stride1.w * bytes.w % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
+                runtime.Tensor(
+                    "x_aligned",
+                    "T",
+                    ("M", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                        " and stride1.x * bytes.x % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor(
+                    "partial1",
+                    "f32",
+                    ("1", "launch1.split", "M", "K"),
+                    role="scratch",
+                    exists="launch1.split > 1",
+                ),
+                runtime.Tensor("partial", "f32", ("1", "split.m", "V", "K"), role="scratch", exists="split.m > 1"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "linear_distillation_backward_t_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands_1 == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("x", "x_aligned_1"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "0 if stride1.x == 1 and stride1.x_aligned_1 == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned_1)"
+                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned_1) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap_1",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_t_product_align_2",
+                    programs=(
+                        "tiles(V, fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
+                        " if config.operands_1 == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("w", "w_aligned_1"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "K",
+                        "V",
+                        "dtype(call.int)",
+                        "fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "0 if stride1.w == 1 and stride1.w_aligned_1 == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned_1)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned_1) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap_1",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_t_product_align_3",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))) *"
+                        " tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))"
+                        " if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("teacher_x", "teacher_x_aligned_1"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))",
+                        "J",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))",
+                        "fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64)",
+                        (
+                            "0 if stride1.teacher_x == 1 and stride1.teacher_x_aligned_1 == 1"
+                            " and cdiv(J, 16) * 16 > 0 and cdiv(J, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(J, 16) * 16, folded2.teacher_x, stride2.teacher_x_aligned_1)"
+                            " if gcd(16, cdiv(J, 16) * 16, folded2.teacher_x, stride2.teacher_x_aligned_1) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64), cdiv(J, 16) * 16)",
+                        "config.overlap_1",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_t_product_align_4",
+                    programs=(
+                        "tiles(V, fit(V, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))) *"
+                        " tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))"
+                        " if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("teacher_w", "teacher_w_aligned_1"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))",
+                        "J",
+                        "V",
+                        "dtype(call.int)",
+                        "fit(V, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))",
+                        "fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64)",
+                        (
+                            "0 if stride1.teacher_w == 1 and stride1.teacher_w_aligned_1 == 1"
+                            " and cdiv(J, 16) * 16 > 0 and cdiv(J, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(J, 16) * 16, stride2.teacher_w, stride2.teacher_w_aligned_1)"
+                            " if gcd(16, cdiv(J, 16) * 16, stride2.teacher_w, stride2.teacher_w_aligned_1) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64), cdiv(J, 16) * 16)",
+                        "config.overlap_1",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_t_product",
+                    programs=(
+                        "min(split.k_1 * tiles(M, tile.m_1) * launch.column_tiles_1, launch.resident_1 * gpu.sms)"
+                        " if launch.resident_1 else split.k_1 * tiles(M, tile.m_1) * launch.column_tiles_1"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "dloss", "saved_lse_2", "saved_lse", "x_aligned_1", "w_aligned_1", "teacher_x_aligned_1",
+                        "teacher_w_aligned_1", "partial_1", "t",
+                    ),
+                    scalars=("temperature",),
+                    values=(
+                        "V",
+                        "K",
+                        "J",
+                        "split.k_1",
+                        "tiles(M, tile.m_1)",
+                        "launch.column_tiles_1",
+                        "M",
+                        "launch.first_tile_1",
+                        "dtype(call.int)",
+                        "'early' if config.overlap_1 == 'late' and split.k_1 > 1 else config.overlap_1",
+                        "launch.resident_1 > 0",
+                        "split.k_1 > 1",
+                        "config.group_1",
+                        (
+                            "launch.tma_1 and not (launch.tma_1 and operands.folded2.x_1 == 1 or launch.tma_1"
+                            " and operands.folded2.teacher_x_1 == 1)"
+                        ),
+                        "tile.m_1",
+                        "tile.v_1",
+                        "divides(tile.v_1, V)",
+                        "launch.swap_1",
+                        "max(fit(K, tile.k_1), 32)",
+                        "config.stages_1",
+                        "divides(max(fit(K, tile.k_1), 32), K)",
+                        "launch.tma_1 and operands.folded2.x_1 == 1",
+                        "launch.tma_1 and operands.stride2.w_1 == 1",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(fit(J, tile.k_1), 32)",
+                        "divides(max(fit(J, tile.k_1), 32), J)",
+                        "launch.tma_1 and operands.folded2.teacher_x_1 == 1",
+                        "launch.tma_1 and operands.stride2.teacher_w_1 == 1",
+                        "config.pieces_1",
+                        "dtype(T)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "x_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.aligned.x_1"
+                                " and (operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1) =="
+                                " 1 and (M if operands.folded2.x_1 == 1 else K) > 0"
+                                " and describable(K if operands.folded2.x_1 == 1 else M, operands.stride1.x_1"
+                                " if operands.folded2.x_1 == 1 else operands.folded2.x_1, bytes.x)"
+                            ),
+                            shape=("K if operands.folded2.x_1 == 1 else M", "M if operands.folded2.x_1 == 1 else K"),
+                            strides=(
+                                "operands.stride1.x_1 if operands.folded2.x_1 == 1 else operands.folded2.x_1",
+                                "operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1",
+                            ),
+                            block=(
+                                "max(fit(K, tile.k_1), 32) if operands.folded2.x_1 == 1 else tile.m_1",
+                                "tile.m_1 if operands.folded2.x_1 == 1 else max(fit(K, tile.k_1), 32)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.aligned.w_1"
+                                " and (operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1) =="
+                                " 1 and (V if operands.stride2.w_1 == 1 else K) > 0"
+                                " and describable(K if operands.stride2.w_1 == 1 else V, operands.stride1.w_1"
+                                " if operands.stride2.w_1 == 1 else operands.stride2.w_1, bytes.w)"
+                            ),
+                            shape=("K if operands.stride2.w_1 == 1 else V", "V if operands.stride2.w_1 == 1 else K"),
+                            strides=(
+                                "operands.stride1.w_1 if operands.stride2.w_1 == 1 else operands.stride2.w_1",
+                                "operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1",
+                            ),
+                            block=(
+                                "max(fit(K, tile.k_1), 32) if operands.stride2.w_1 == 1 else tile.v_1",
+                                "tile.v_1 if operands.stride2.w_1 == 1 else max(fit(K, tile.k_1), 32)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "teacher_x_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.aligned.teacher_x_1"
+                                " and (operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                                " else operands.stride1.teacher_x_1) == 1"
+                                " and (M if operands.folded2.teacher_x_1 == 1 else J) > 0"
+                                " and describable(J if operands.folded2.teacher_x_1 == 1"
+                                " else M, operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                                " else operands.folded2.teacher_x_1, bytes.teacher_x)"
+                            ),
+                            shape=(
+                                "J if operands.folded2.teacher_x_1 == 1 else M",
+                                "M if operands.folded2.teacher_x_1 == 1 else J",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                                    " else operands.folded2.teacher_x_1"
+                                ),
+                                (
+                                    "operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                                    " else operands.stride1.teacher_x_1"
+                                ),
+                            ),
+                            block=(
+                                "max(fit(J, tile.k_1), 32) if operands.folded2.teacher_x_1 == 1 else tile.m_1",
+                                "tile.m_1 if operands.folded2.teacher_x_1 == 1 else max(fit(J, tile.k_1), 32)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "teacher_w_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.aligned.teacher_w_1"
+                                " and (operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                                " else operands.stride1.teacher_w_1) == 1"
+                                " and (V if operands.stride2.teacher_w_1 == 1 else J) > 0"
+                                " and describable(J if operands.stride2.teacher_w_1 == 1"
+                                " else V, operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                                " else operands.stride2.teacher_w_1, bytes.teacher_w)"
+                            ),
+                            shape=(
+                                "J if operands.stride2.teacher_w_1 == 1 else V",
+                                "V if operands.stride2.teacher_w_1 == 1 else J",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                                    " else operands.stride2.teacher_w_1"
+                                ),
+                                (
+                                    "operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                                    " else operands.stride1.teacher_w_1"
+                                ),
+                            ),
+                            block=(
+                                "max(fit(J, tile.k_1), 32) if operands.stride2.teacher_w_1 == 1 else tile.v_1",
+                                "tile.v_1 if operands.stride2.teacher_w_1 == 1 else max(fit(J, tile.k_1), 32)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t",
+                            when=(
+                                "launch.tma_1 and V * bytes.t % 16 == 0 and aligned.t and stride1.t == 1 and V > 0"
+                                " and describable(M, stride2.t, bytes.t)"
+                            ),
+                            shape=("M", "V"),
+                            strides=("stride2.t", "stride1.t"),
+                            block=("tile.m_1", "tile.v_1 // config.pieces_1"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("num_stages", "config.stages_1"),
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_t_product",
+                    programs="launch.row_tiles_1 * launch.tail_tiles_1 if config.tail_1 == 'halved' else 0",
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "dloss", "saved_lse_2", "saved_lse", "x_aligned_1", "w_aligned_1", "teacher_x_aligned_1",
+                        "teacher_w_aligned_1", "partial_1", "t",
+                    ),
+                    scalars=("temperature",),
+                    values=(
+                        "V",
+                        "K",
+                        "J",
+                        "split.k_1",
+                        "tiles(M, tile.m_1)",
+                        "launch.tail_tiles_1",
+                        "M",
+                        "2 * launch.full_waves_1",
+                        "dtype(call.int)",
+                        "'early' if config.overlap_1 == 'late' and split.k_1 > 1 else config.overlap_1",
+                        "False",
+                        "split.k_1 > 1",
+                        "config.group_1",
+                        (
+                            "launch.tma_1 and not (launch.tma_1 and operands.folded2.x_1 == 1 or launch.tma_1"
+                            " and operands.folded2.teacher_x_1 == 1)"
+                        ),
+                        "tile.m_1",
+                        "tile.v_1 // 2",
+                        "divides(tile.v_1 // 2, V)",
+                        "launch.swap_1",
+                        "max(fit(K, tile.k_1), 32)",
+                        "launch.tail_stages_1",
+                        "divides(max(fit(K, tile.k_1), 32), K)",
+                        "launch.tma_1 and operands.folded2.x_1 == 1",
+                        "launch.tma_1 and operands.stride2.w_1 == 1",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(fit(J, tile.k_1), 32)",
+                        "divides(max(fit(J, tile.k_1), 32), J)",
+                        "launch.tma_1 and operands.folded2.teacher_x_1 == 1",
+                        "launch.tma_1 and operands.stride2.teacher_w_1 == 1",
+                        "1",
+                        "dtype(T)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "x_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.aligned.x_1"
+                                " and (operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1) =="
+                                " 1 and (M if operands.folded2.x_1 == 1 else K) > 0"
+                                " and describable(K if operands.folded2.x_1 == 1 else M, operands.stride1.x_1"
+                                " if operands.folded2.x_1 == 1 else operands.folded2.x_1, bytes.x)"
+                            ),
+                            shape=("K if operands.folded2.x_1 == 1 else M", "M if operands.folded2.x_1 == 1 else K"),
+                            strides=(
+                                "operands.stride1.x_1 if operands.folded2.x_1 == 1 else operands.folded2.x_1",
+                                "operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1",
+                            ),
+                            block=(
+                                "max(fit(K, tile.k_1), 32) if operands.folded2.x_1 == 1 else tile.m_1",
+                                "tile.m_1 if operands.folded2.x_1 == 1 else max(fit(K, tile.k_1), 32)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.aligned.w_1"
+                                " and (operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1) =="
+                                " 1 and (V if operands.stride2.w_1 == 1 else K) > 0"
+                                " and describable(K if operands.stride2.w_1 == 1 else V, operands.stride1.w_1"
+                                " if operands.stride2.w_1 == 1 else operands.stride2.w_1, bytes.w)"
+                            ),
+                            shape=("K if operands.stride2.w_1 == 1 else V", "V if operands.stride2.w_1 == 1 else K"),
+                            strides=(
+                                "operands.stride1.w_1 if operands.stride2.w_1 == 1 else operands.stride2.w_1",
+                                "operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1",
+                            ),
+                            block=(
+                                "max(fit(K, tile.k_1), 32) if operands.stride2.w_1 == 1 else tile.v_1 // 2",
+                                "tile.v_1 // 2 if operands.stride2.w_1 == 1 else max(fit(K, tile.k_1), 32)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "teacher_x_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.aligned.teacher_x_1"
+                                " and (operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                                " else operands.stride1.teacher_x_1) == 1"
+                                " and (M if operands.folded2.teacher_x_1 == 1 else J) > 0"
+                                " and describable(J if operands.folded2.teacher_x_1 == 1"
+                                " else M, operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                                " else operands.folded2.teacher_x_1, bytes.teacher_x)"
+                            ),
+                            shape=(
+                                "J if operands.folded2.teacher_x_1 == 1 else M",
+                                "M if operands.folded2.teacher_x_1 == 1 else J",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                                    " else operands.folded2.teacher_x_1"
+                                ),
+                                (
+                                    "operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                                    " else operands.stride1.teacher_x_1"
+                                ),
+                            ),
+                            block=(
+                                "max(fit(J, tile.k_1), 32) if operands.folded2.teacher_x_1 == 1 else tile.m_1",
+                                "tile.m_1 if operands.folded2.teacher_x_1 == 1 else max(fit(J, tile.k_1), 32)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "teacher_w_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.aligned.teacher_w_1"
+                                " and (operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                                " else operands.stride1.teacher_w_1) == 1"
+                                " and (V if operands.stride2.teacher_w_1 == 1 else J) > 0"
+                                " and describable(J if operands.stride2.teacher_w_1 == 1"
+                                " else V, operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                                " else operands.stride2.teacher_w_1, bytes.teacher_w)"
+                            ),
+                            shape=(
+                                "J if operands.stride2.teacher_w_1 == 1 else V",
+                                "V if operands.stride2.teacher_w_1 == 1 else J",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                                    " else operands.stride2.teacher_w_1"
+                                ),
+                                (
+                                    "operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                                    " else operands.stride1.teacher_w_1"
+                                ),
+                            ),
+                            block=(
+                                "max(fit(J, tile.k_1), 32) if operands.stride2.teacher_w_1 == 1 else tile.v_1 // 2",
+                                "tile.v_1 // 2 if operands.stride2.teacher_w_1 == 1 else max(fit(J, tile.k_1), 32)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t",
+                            when=(
+                                "launch.tma_1 and V * bytes.t % 16 == 0 and aligned.t and stride1.t == 1 and V > 0"
+                                " and describable(M, stride2.t, bytes.t)"
+                            ),
+                            shape=("M", "V"),
+                            strides=("stride2.t", "stride1.t"),
+                            block=("tile.m_1", "tile.v_1 // 2"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("num_stages", "launch.tail_stages_1"),
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_t_product_merge",
+                    programs="tiles(M, 4) * tiles(V, fit(launch.width_1, 128)) if split.k_1 > 1 else 0",
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("dloss", "saved_lse_2", "saved_lse", "partial_1", "t"),
+                    scalars=("temperature",),
+                    values=(
+                        "V", "tiles(M, 4)", "tiles(V, fit(launch.width_1, 128))", "M", "split.k_1", "dtype(call.int)",
+                        "config.overlap_1", "4", "fit(launch.width_1, 128)", "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_product_align_2",
+                    programs=(
+                        "tiles(V, fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w", "w_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "K",
+                        "V",
+                        "dtype(call.int)",
+                        "fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_staged_matmuls_product",
+                    programs=(
+                        "(min(launch1.split * tiles(M, launch1.rows) * launch1.column_tiles, launch1.resident *"
+                        " gpu.sms) if launch1.resident else launch1.split * tiles(M, launch1.rows) *"
+                        " launch1.column_tiles) if want_dx else 0"
+                    ),
+                    warps="launch1.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w_aligned", "dx", "t", "partial1"),
+                    scalars=("temperature",),
+                    values=(
+                        "K",
+                        "V",
+                        "launch1.split",
+                        "tiles(M, launch1.rows)",
+                        "launch1.column_tiles",
+                        "M",
+                        "launch1.first_tile",
+                        "dtype(call.int)",
+                        "'early' if config.overlap == 'late' and launch1.split > 1 else config.overlap",
+                        "launch1.resident > 0",
+                        "launch1.split > 1",
+                        "launch1.resident > 0 and launch1.split == 1",
+                        "launch1.group",
+                        "launch1.tma and not (launch1.tma and stride2.t == 1)",
+                        "launch1.rows",
+                        "launch1.columns",
+                        (
+                            "gcd(16, V, K, stride2.t, operands.stride2.w)"
+                            " if gcd(16, V, K, stride2.t, operands.stride2.w) < 16 else 1"
+                        ),
+                        "divides(launch1.columns, K)",
+                        "launch1.swap",
+                        "launch1.depth",
+                        "want_dx",
+                        "launch1.stages",
+                        "divides(launch1.depth, V)",
+                        "launch1.tma and stride2.t == 1",
+                        "launch1.tma and operands.stride1.w == 1",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "launch1.pieces",
+                        "dtype(T)",
+                        "want_dx",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "t",
+                            when=(
+                                "launch1.tma and aligned.t and (stride2.t if stride2.t == 1 else stride1.t) == 1"
+                                " and (M if stride2.t == 1 else V) > 0"
+                                " and describable(V if stride2.t == 1 else M, stride1.t if stride2.t == 1"
+                                " else stride2.t, bytes.t)"
+                            ),
+                            shape=("V if stride2.t == 1 else M", "M if stride2.t == 1 else V"),
+                            strides=(
+                                "stride1.t if stride2.t == 1 else stride2.t",
+                                "stride2.t if stride2.t == 1 else stride1.t",
+                            ),
+                            block=(
+                                "launch1.depth if stride2.t == 1 else launch1.rows",
+                                "launch1.rows if stride2.t == 1 else launch1.depth",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when=(
+                                "launch1.tma and operands.aligned.w"
+                                " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                                " and (K if operands.stride1.w == 1 else V) > 0"
+                                " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
+                                " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
+                            ),
+                            shape=("V if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else V"),
+                            strides=(
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "launch1.depth if operands.stride1.w == 1 else launch1.columns",
+                                "launch1.columns if operands.stride1.w == 1 else launch1.depth",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dx",
+                            when=(
+                                "launch1.tma and want_dx and K * bytes.dx % 16 == 0 and aligned.dx"
+                                " and stride1.dx == 1 and K > 0 and describable(M, folded2.dx, bytes.dx)"
+                            ),
+                            shape=("M", "K"),
+                            strides=("folded2.dx", "stride1.dx"),
+                            block=("launch1.rows", "launch1.columns // launch1.pieces"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("num_stages", "launch1.stages"),
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_staged_matmuls_product_merge",
+                    programs="tiles(M, 4) * tiles(K, fit(launch1.width, 128)) if launch1.split > 1 and want_dx else 0",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dx", "partial1"),
+                    scalars=("temperature",),
+                    values=(
+                        "K", "tiles(M, 4)", "tiles(K, fit(launch1.width, 128))", "M", "launch1.split",
+                        "dtype(call.int)", "config.overlap", "4", "fit(launch1.width, 128)", "want_dx", "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_staged_matmuls_hopper",
+                    programs=(
+                        "(min(split.m * tiles(V, tile.v) * launch.column_tiles, launch.resident * gpu.sms)"
+                        " if launch.resident else split.m * tiles(V, tile.v) * launch.column_tiles) if want_dw else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x_aligned", "dw", "partial", "t"),
+                    scalars=("temperature",),
+                    values=(
+                        "V",
+                        "K",
+                        "split.m",
+                        "tiles(V, tile.v)",
+                        "tiles(K, tile.k)",
+                        "M",
+                        "dtype(T)",
+                        "config.stages",
+                        "launch.swap",
+                        "tile.v",
+                        "hopper.main",
+                        "hopper.rest",
+                        "1 + min(hopper.rest, 1)",
+                        "tile.m",
+                        "gpu.tma and stride1.t == 1",
+                        "tile.k",
+                        "gpu.tma and operands.stride1.x == 1",
+                        "config.pingpong == 'yes'",
+                        "'early' if config.overlap == 'late' and split.m > 1 else config.overlap",
+                        "104 if launch.resident > 1 else 232",
+                        "dtype(call.int)",
+                        "split.m > 1",
+                        "config.group",
+                        "gpu.tma and not (gpu.tma and stride1.t == 1)",
+                        "gpu.tma and not (gpu.tma and stride1.t == 1) and K % 8 == 0",
+                        "min(hopper.main, hopper.main // config.pieces)",
+                        "min(hopper.rest, hopper.main // config.pieces)",
+                        "(tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                        "config.unroll",
+                        "config.pieces",
+                        "divides(tile.k, K)",
+                        "want_dw",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "t",
+                            when="((tile.k if launch.swap else tile.v) if not launch.swap else hopper.main) > 0",
+                            shape=("M if stride1.t == 1 else V", "V if stride1.t == 1 else M"),
+                            strides=(
+                                "stride2.t if stride1.t == 1 else stride1.t",
+                                "stride1.t if stride1.t == 1 else stride2.t",
+                            ),
+                            block=(
+                                (
+                                    "tile.m if stride1.t == 1 else (tile.k if launch.swap else tile.v)"
+                                    " if not launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.v) if not launch.swap else hopper.main)"
+                                    " if stride1.t == 1 else tile.m"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t",
+                            when="(0 if not launch.swap else hopper.rest) > 0",
+                            shape=("M if stride1.t == 1 else V", "V if stride1.t == 1 else M"),
+                            strides=(
+                                "stride2.t if stride1.t == 1 else stride1.t",
+                                "stride1.t if stride1.t == 1 else stride2.t",
+                            ),
+                            block=(
+                                "tile.m if stride1.t == 1 else 0 if not launch.swap else hopper.rest",
+                                "(0 if not launch.swap else hopper.rest) if stride1.t == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="((tile.k if launch.swap else tile.v) if launch.swap else hopper.main) > 0",
+                            shape=("M if operands.stride1.x == 1 else K", "K if operands.stride1.x == 1 else M"),
+                            strides=(
+                                "operands.folded2.x if operands.stride1.x == 1 else operands.stride1.x",
+                                "operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x",
+                            ),
+                            block=(
+                                (
+                                    "tile.m if operands.stride1.x == 1 else (tile.k if launch.swap else tile.v)"
+                                    " if launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.v) if launch.swap else hopper.main)"
+                                    " if operands.stride1.x == 1 else tile.m"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if launch.swap else hopper.rest) > 0",
+                            shape=("M if operands.stride1.x == 1 else K", "K if operands.stride1.x == 1 else M"),
+                            strides=(
+                                "operands.folded2.x if operands.stride1.x == 1 else operands.stride1.x",
+                                "operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x",
+                            ),
+                            block=(
+                                "tile.m if operands.stride1.x == 1 else 0 if launch.swap else hopper.rest",
+                                "(0 if launch.swap else hopper.rest) if operands.stride1.x == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.m == 1 and min(hopper.main, hopper.main // config.pieces) > 0 and want_dw"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(V, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("V", "K"),
+                            strides=("stride2.dw", "stride1.dw"),
+                            block=(
+                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.m == 1 and min(hopper.rest, hopper.main // config.pieces) > 0 and want_dw"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(V, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("V", "K"),
+                            strides=("stride2.dw", "stride1.dw"),
+                            block=(
+                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "80 if launch.resident > 1 else 168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_staged_matmuls_hopper_merge",
+                    programs="tiles(V, 4) * tiles(K, fit(launch.width, 128)) if split.m > 1 and want_dw else 0",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dw", "partial"),
+                    scalars=("temperature",),
+                    values=(
+                        "V", "K", "tiles(V, 4)", "tiles(K, fit(launch.width, 128))", "split.m", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 128)", "want_dw", "dtype(T)",
+                    ),
+                ),
+            ),
+            is_portable=False,
+        ),
+        runtime.Variant(
             name="slabs_m_matmuls_product",
-            digest="6dc659c1cdde",
+            digest="811e3fbe47f1",
             applies="m_slab_length * V <= 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)",
             preferred=(
                 "M * V > 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
@@ -4898,41 +9586,30 @@ DESCRIPTION = runtime.Description(
                     "variant_3",
                     ("flat", "tiled"),
                     (
-                        "'flat' if (not want_dw or stride2.dw_total == stride1.dw_total * K or V == 1)"
-                        " and (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
+                        "'flat' if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
                         " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
-                        " if not ((not want_dw or stride2.dw_total == stride1.dw_total * K or V == 1)"
-                        " and (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                        " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat'"
-                        " if (not want_dw or stride2.dw_total == stride1.dw_total * K or V == 1)"
-                        " and (not want_dw or stride2.dw == stride1.dw * K or V == 1) else 'tiled'"
+                        " if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
+                        " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
+                        " or stride2.dw == stride1.dw * K or V == 1 else 'tiled'"
                     ),
                     alternatives=(
                         (
-                            "'flat' if (not want_dw or stride2.dw_total == stride1.dw_total * K or V == 1)"
-                            " and (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
+                            "'flat' if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
                             " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'flat'"
-                            " if (not want_dw or stride2.dw_total == stride1.dw_total * K or V == 1)"
-                            " and (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
+                            " if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
                             " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
-                            " if not ((not want_dw or stride2.dw_total == stride1.dw_total * K or V == 1)"
-                            " and (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat'"
-                            " if (not want_dw or stride2.dw_total == stride1.dw_total * K or V == 1)"
-                            " and (not want_dw or stride2.dw == stride1.dw * K or V == 1) else 'tiled'"
+                            " if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
+                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
+                            " or stride2.dw == stride1.dw * K or V == 1 else 'tiled'"
                         ),
                         (
-                            "'tiled' if not ((not want_dw or stride2.dw_total == stride1.dw_total * K or V == 1)"
-                            " and (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
+                            "'tiled' if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
                             " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat'"
-                            " if (not want_dw or stride2.dw_total == stride1.dw_total * K or V == 1)"
-                            " and (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
+                            " if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
                             " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
-                            " if not ((not want_dw or stride2.dw_total == stride1.dw_total * K or V == 1)"
-                            " and (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat'"
-                            " if (not want_dw or stride2.dw_total == stride1.dw_total * K or V == 1)"
-                            " and (not want_dw or stride2.dw == stride1.dw * K or V == 1) else 'tiled'"
+                            " if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
+                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
+                            " or stride2.dw == stride1.dw * K or V == 1 else 'tiled'"
                         ),
                     ),
                     group="_3",
@@ -4957,8 +9634,16 @@ DESCRIPTION = runtime.Description(
                         (
                             "1 if config.variant_3 == 'flat'"
                             " else fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)), 64)"
-                            " if stride1.dw_total > 1 or 4 * K < 3 *"
+                            " if stride1.dw_total > 1 or 5 * K < 4 *"
                             " fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)))) *"
+                            " cdiv(K, fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, V * K // (2 * gpu.sms))))"
+                        ),
+                        (
+                            "1 if config.variant_3 == 'flat'"
+                            " else fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)), 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)))) *"
                             " cdiv(K, fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, V * K // (2 * gpu.sms))))"
                         ),
@@ -5467,13 +10152,13 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part0_flat_3 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache_3 == 'bypass' else 1.0) / max(estimate.part0_flat_3, 1.0),"
                 " 0.0) if want_dw else 0.0) + (0.0 + (float(V * K * bytes_of(T)) if want_dw else 0.0))) / rate.memory,"
-                " estimate.part13_flat_3, estimate.part17_flat_3,"
-                " (estimate.part18_flat_3 * (estimate.part19_flat_3 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part16_flat_3 *"
-                " max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) + estimate.part12_flat_3) +"
-                " max(estimate.part18_flat_3 * estimate.part19_flat_3 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part20_flat_3) + fitted.nest_not_overlapped *"
-                " (estimate.part13_flat_3 + estimate.part17_flat_3 + estimate.part20_flat_3) if want_dw else 0.0)"
+                " estimate.part12_flat_3, estimate.part16_flat_3,"
+                " (estimate.part17_flat_3 * (estimate.part18_flat_3 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part15_flat_3 *"
+                " max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) + estimate.part11_flat_3) +"
+                " max(estimate.part17_flat_3 * estimate.part18_flat_3 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part19_flat_3) + fitted.nest_not_overlapped *"
+                " (estimate.part12_flat_3 + estimate.part16_flat_3 + estimate.part19_flat_3) if want_dw else 0.0)"
                 " if config.variant_3 == 'flat' else 0.0 +"
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
@@ -5559,47 +10244,46 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part3_flat_3", "tiles(V * K + (estimate.part2_flat_3 - 1), tile.v_k_3)"),
                 ("estimate.part4_flat_3", "float(max(V * K, 1)) / float(cdiv(max(V * K, 1), tile.v_k_3))"),
-                ("estimate.part5_flat_3", "gcd(16, V * K) < 16"),
+                (
+                    "estimate.part5_flat_3",
+                    (
+                        "min(max(1 if estimate.part2_flat_3 > 1 else 0 if (not want_dw or stride1.dw_total == 1)"
+                        " and (not want_dw or stride1.dw == 1) and V * K > 0 and V * K % 2 == 1"
+                        " else gcd(16, V * K), 1) if gcd(16, V * K) < 16 else gcd(16, V * K), 16)"
+                    ),
+                ),
                 (
                     "estimate.part6_flat_3",
                     (
-                        "min(max(1 if estimate.part2_flat_3 > 1 else 0 if (not want_dw or stride1.dw_total == 1)"
-                        " and (not want_dw or stride1.dw == 1) and V * K > 0 and V * K % 2 == 1 else gcd(16, V * K)"
-                        " if estimate.part5_flat_3 else 1, 1) if estimate.part5_flat_3 else gcd(16, V * K), 16)"
+                        "max(min(min(estimate.part5_flat_3, 4) if stride1.dw_total == 1 else 1, tile.v_k_3),"
+                        " min(estimate.part2_flat_3, 4))"
                     ),
                 ),
                 (
                     "estimate.part7_flat_3",
                     (
-                        "max(min(min(estimate.part6_flat_3, 4) if stride1.dw_total == 1 else 1, tile.v_k_3),"
-                        " min(estimate.part2_flat_3, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part8_flat_3",
-                    (
-                        "max(min(estimate.part7_flat_3 if want_dw"
+                        "max(min(estimate.part6_flat_3 if want_dw"
                         " else 0, tile.v_k_3 // (config.warps_3 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part9_flat_3",
-                    "cdiv(tile.v_k_3, min(config.warps_3 * gpu.warp_size, cdiv(tile.v_k_3, estimate.part8_flat_3)))",
+                    "estimate.part8_flat_3",
+                    "cdiv(tile.v_k_3, min(config.warps_3 * gpu.warp_size, cdiv(tile.v_k_3, estimate.part7_flat_3)))",
                 ),
                 (
-                    "estimate.part10_flat_3",
+                    "estimate.part9_flat_3",
                     (
-                        "16.0 + (0.0 + ((1.0 if estimate.part7_flat_3 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9_flat_3) if want_dw else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part9_flat_3)) + 1.0"
+                        "16.0 + (0.0 + ((1.0 if estimate.part6_flat_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part8_flat_3) if want_dw else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part8_flat_3)) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part11_flat_3",
-                    "min(min(estimate.part10_flat_3, 255.0), rate.registers / float(config.warps_3 * gpu.warp_size))",
+                    "estimate.part10_flat_3",
+                    "min(min(estimate.part9_flat_3, 255.0), rate.registers / float(config.warps_3 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part12_flat_3",
+                    "estimate.part11_flat_3",
                     (
                         "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part4_flat_3 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4_flat_3 if stride1.dw_total == 1"
@@ -5607,59 +10291,59 @@ DESCRIPTION = runtime.Description(
                         " (1.0 * estimate.part4_flat_3 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4_flat_3 if stride1.dw == 1 else 1.0)"
                         " * float(bytes_of(T)))) if want_dw else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part10_flat_3 - estimate.part11_flat_3) * float(config.warps_3 * gpu.warp_size) *"
+                        " ((estimate.part9_flat_3 - estimate.part10_flat_3) * float(config.warps_3 * gpu.warp_size) *"
                         " 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
+                    "estimate.part12_flat_3",
+                    "float(cdiv(estimate.part3_flat_3, gpu.sms)) * estimate.part11_flat_3 / rate.clock",
+                ),
+                (
                     "estimate.part13_flat_3",
-                    "float(cdiv(estimate.part3_flat_3, gpu.sms)) * estimate.part12_flat_3 / rate.clock",
+                    "fitted.nest_peeled * float(estimate.part8_flat_3) if estimate.part2_flat_3 > 1 else 0.0",
                 ),
                 (
                     "estimate.part14_flat_3",
-                    "fitted.nest_peeled * float(estimate.part9_flat_3) if estimate.part2_flat_3 > 1 else 0.0",
+                    (
+                        "max(min(min(estimate.part5_flat_3, 16 // bytes_of(T)) if stride1.dw == 1 else 1, tile.v_k_3),"
+                        " min(estimate.part2_flat_3, 16 // bytes_of(T)))"
+                    ),
                 ),
                 (
                     "estimate.part15_flat_3",
                     (
-                        "max(min(min(estimate.part6_flat_3, 16 // bytes_of(T)) if stride1.dw == 1 else 1, tile.v_k_3),"
-                        " min(estimate.part2_flat_3, 16 // bytes_of(T)))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part8_flat_3 * (1 + (1 if want_dw else 0)) +"
+                        " (8 if want_dw else 0)) + (0.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part8_flat_3, estimate.part6_flat_3)) +"
+                        " estimate.part13_flat_3) / 1.0 if want_dw else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part8_flat_3, estimate.part14_flat_3)) +"
+                        " estimate.part13_flat_3 + (0.0 if"
+                        " min(estimate.part14_flat_3, cdiv(tile.v_k_3, config.warps_3 * gpu.warp_size)) =="
+                        " estimate.part7_flat_3 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part8_flat_3))) / 1.0 if want_dw else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part16_flat_3",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part9_flat_3 * (1 + (1 if want_dw else 0)) +"
-                        " (8 if want_dw else 0)) + (0.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part9_flat_3, estimate.part7_flat_3)) +"
-                        " estimate.part14_flat_3) / 1.0 if want_dw else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part9_flat_3, estimate.part15_flat_3)) +"
-                        " estimate.part14_flat_3 + (0.0 if"
-                        " min(estimate.part15_flat_3, cdiv(tile.v_k_3, config.warps_3 * gpu.warp_size)) =="
-                        " estimate.part8_flat_3 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part9_flat_3))) / 1.0 if want_dw else 0.0)) + 0.0 + 0.0))"
+                        "float(cdiv(estimate.part3_flat_3, gpu.sms) * config.warps_3 * gpu.warp_size) *"
+                        " estimate.part15_flat_3 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part17_flat_3",
                     (
-                        "float(cdiv(estimate.part3_flat_3, gpu.sms) * config.warps_3 * gpu.warp_size) *"
-                        " estimate.part16_flat_3 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part18_flat_3",
-                    (
                         "max(float(cdiv(estimate.part3_flat_3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part11_flat_3, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part10_flat_3, rate.threads) /"
                         " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + (1.0 * estimate.part4_flat_3 * 4.0 if want_dw else 0.0)), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part19_flat_3", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part20_flat_3", "float(estimate.part3_flat_3) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part18_flat_3", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part19_flat_3", "float(estimate.part3_flat_3) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -6309,10 +10993,11 @@ DESCRIPTION = runtime.Description(
                         " estimate.gemm.fetching_1) + (fitted.gemm_sum_wait_cycles *"
                         " float(cdiv(cdiv(K, max(fit(K, tile.k_1), 32)), split.k_1) *"
                         " cdiv(max(fit(K, tile.k_1), 32), 128) + cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1) *"
-                        " cdiv(max(fit(J, tile.k_1), 32), 128) if launch.accumulators_1 > 2 else 0) +"
-                        " fitted.gemm_stalls * (estimate.gemm.computing_1 + estimate.gemm.narrow_1)) /"
-                        " estimate.gemm.occupancy_1) * (1.0 + 0.01 * max(estimate.gemm.registers_1 - 255.0, 0.0)) +"
-                        " fitted.gemm_tile_cycles / estimate.gemm.occupancy_1 + float(tile.m_1 * tile.v_1) *"
+                        " cdiv(max(fit(J, tile.k_1), 32), 128) if launch.accumulators_1 > 2 else 0) + 0.0 *"
+                        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+                        " (estimate.gemm.computing_1 + estimate.gemm.narrow_1)) / estimate.gemm.occupancy_1) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers_1 - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
+                        " estimate.gemm.occupancy_1 + float(tile.m_1 * tile.v_1) *"
                         " (4.0 * fitted.gemm_store * 2.0 if split.k_1 > 1"
                         " else 36.0 / rate.lanes + (0.0 +"
                         " (fitted.gemm_store * float(bytes_of(T)) +"
@@ -6357,6 +11042,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_staging", "0.141"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
                 ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
                 ("fitted.gemm_stalls", "0.994"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
                 ("fitted.gemm_store", "0.0384"),
@@ -6436,9 +11122,7 @@ DESCRIPTION = runtime.Description(
                         " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
                     ),
                 ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
+                ("invariance.follows_sizes", "want_dx"),
                 ("launch1.height", "m_slab_length"),
                 ("launch1.width", "K"),
                 ("launch1.length", "V"),
@@ -6628,9 +11312,9 @@ DESCRIPTION = runtime.Description(
                         "(overlapped(estimate.gemm1.multiplying + estimate.gemm1.computing, estimate.gemm1.loading,"
                         " estimate.gemm1.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float((cdiv(cdiv(V, launch1.depth), launch1.split) * cdiv(launch1.depth, 128)"
-                        " if want_dx else 0) if launch1.accumulators > 1 else 0) + fitted.gemm_stalls *"
-                        " (estimate.gemm1.computing + estimate.gemm1.narrow)) / estimate.gemm1.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
+                        " if want_dx else 0) if launch1.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles"
+                        " + fitted.gemm_stalls * (estimate.gemm1.computing + estimate.gemm1.narrow)) /"
+                        " estimate.gemm1.occupancy) * (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and launch1.split == 1"
                         " else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
                         " float(launch1.rows * launch1.columns) *"
@@ -6751,6 +11435,9 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("launch1.group", "8"),
                 ("launch1.halved_tail", "False"),
+                ("launch.tma", "config.loads == 'tma'"),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
                 ("launch.height", "V"),
                 ("launch.width", "K"),
                 ("launch.length", "m_slab_length"),
@@ -6933,8 +11620,8 @@ DESCRIPTION = runtime.Description(
                         "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float((cdiv(cdiv(m_slab_length, tile.m), split.m) * cdiv(tile.m, 128) if want_dw else 0)"
-                        " if launch.accumulators > 1 else 0) + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " if launch.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls"
+                        " * (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
                         " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.m == 1"
                         " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.v * tile.k) *"
@@ -6959,7 +11646,6 @@ DESCRIPTION = runtime.Description(
                         " max((tile.v * tile.m * 8 * bytes_of(T) + tile.k // 2 * tile.m * 8 * bytes_of(T)) // 8, 1), 8)"
                     ),
                 ),
-                ("invariance.follows_sizes", "want_dx"),
                 ("fitted.gemm_flat_tile_cycles", "1540.0"),
                 ("invariance.outgrows_plan", "True"),
                 (
@@ -6999,10 +11685,7 @@ DESCRIPTION = runtime.Description(
                 "tile.v_1 >= 16 * config.pieces_1",
                 "config.tail_1 != 'halved' or split.k_1 == 1 and tile.v_1 >= 64",
                 "gpu.pdl or config.overlap_1 == 'none'",
-                (
-                    "config.variant_3 != 'flat' or (not want_dw or stride2.dw_total == stride1.dw_total * K or V == 1)"
-                    " and (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                ),
+                "config.variant_3 != 'flat' or not want_dw or stride2.dw == stride1.dw * K or V == 1",
                 "config.variant_3 != 'flat' or max(launch.elements_flat_3, 1) <= 65536",
                 "config.variant_3 != 'flat' or config.warps_3 * gpu.warp_size <= 1024",
                 "config.variant_3 != 'flat' or gpu.pdl or config.overlap_3 == 'none'",
@@ -8092,7 +12775,7 @@ DESCRIPTION = runtime.Description(
                             " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0)"
                             " and (not want_dw or stride1.dw == 1 and aligned.dw > 0) else 1) > 1 else 0"
                             " if (not want_dw or stride1.dw_total == 1) and (not want_dw or stride1.dw == 1)"
-                            " and V * K > 0 and V * K % 2 == 1 else gcd(16, V * K) if gcd(16, V * K) < 16 else 1"
+                            " and V * K > 0 and V * K % 2 == 1 else gcd(16, V * K)"
                         ),
                         "divides(tile.v_k_3, V * K)",
                         (
@@ -8214,8 +12897,3225 @@ DESCRIPTION = runtime.Description(
             ),
         ),
         runtime.Variant(
+            name="slabs_m_matmuls_hopper",
+            digest="3a9285344314",
+            applies=(
+                "m_slab_length * V <= 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
+                " and gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                " and (bytes_of(T) == 2 or not (gpu.tma and stride1.t_2 == 1)) and gpu.tma and aligned.t_2"
+                " and (stride1.t_2 if stride1.t_2 == 1 else stride2.t_2) == 1"
+                " and (V if stride1.t_2 == 1 else m_slab_length) > 0"
+                " and describable(m_slab_length if stride1.t_2 == 1 else V, stride2.t_2 if stride1.t_2 == 1"
+                " else stride1.t_2, bytes.t_2) and (bytes_of(T) == 2"
+                " or not (gpu.tma and ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1))"
+                " and ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) >= 0"
+                " and (1 if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else aligned.x)"
+                " and (((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x)"
+                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1 else (cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1"
+                " and (K if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1 else m_slab_length) > 0"
+                " and m_slab_start * ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) * bytes.x % 16 == 0"
+                " and describable(m_slab_length if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1"
+                " else K, ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x)"
+                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x, bytes.x)"
+            ),
+            preferred=(
+                "(M * V > 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
+                " or M * V > 134217728 and M >= 512) and V > 64"
+            ),
+            knobs=(
+                runtime.Knob(
+                    "variant_3",
+                    ("flat", "tiled"),
+                    (
+                        "'flat' if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
+                        " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                        " if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
+                        " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
+                        " or stride2.dw == stride1.dw * K or V == 1 else 'tiled'"
+                    ),
+                    alternatives=(
+                        (
+                            "'flat' if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
+                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'flat'"
+                            " if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
+                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                            " if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
+                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
+                            " or stride2.dw == stride1.dw * K or V == 1 else 'tiled'"
+                        ),
+                        (
+                            "'tiled' if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
+                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat'"
+                            " if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
+                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                            " if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
+                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
+                            " or stride2.dw == stride1.dw * K or V == 1 else 'tiled'"
+                        ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "tile.v_k_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(V * K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)))) if config.variant_3 == 'flat' else 1",
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "cache_3",
+                    ("default", "stream", "bypass"),
+                    "'stream' if 0.0 + float(V * K * bytes_of(T)) <= rate.l2_bytes else 'default'",
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "tile.k_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_3 == 'flat' else fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms))))",
+                    alternatives=(
+                        (
+                            "1 if config.variant_3 == 'flat'"
+                            " else fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)), 64)"
+                            " if stride1.dw_total > 1 or 5 * K < 4 *"
+                            " fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)))) *"
+                            " cdiv(K, fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, V * K // (2 * gpu.sms))))"
+                        ),
+                        (
+                            "1 if config.variant_3 == 'flat'"
+                            " else fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)), 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)))) *"
+                            " cdiv(K, fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, V * K // (2 * gpu.sms))))"
+                        ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "tile.v_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_3 == 'flat' else"
+                        " fit(V, min(gpu.tile, max(512, V * K // (2 * gpu.sms))) // tile.k_3)"
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "warps_3",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(16, max(launch.elements_flat_3 // 512, min(launch.elements_flat_3 // 128, 4)))"
+                        " if config.variant_3 == 'flat' else"
+                        " fit(16, max(launch.elements_tiled_3 // 512, min(launch.elements_tiled_3 // 128, 4)))"
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "overlap_3",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "(('late' if cdiv(V * K, tile.v_k_3) * tile.v_k_3 > 16384 * gpu.sms"
+                        " and cdiv(V * K, tile.v_k_3) * tile.v_k_3 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else 'none') if config.variant_3 == 'flat'"
+                        " else ('late' if cdiv(V, tile.v_3) * cdiv(K, tile.k_3) * tile.v_3 * tile.k_3 > 16384 *"
+                        " gpu.sms and cdiv(V, tile.v_3) * cdiv(K, tile.k_3) * tile.v_3 * tile.k_3 <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "operands_1",
+                    ("given", "aligned"),
+                    "'given'",
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.x and"
+                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                            " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                            " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                            " or not (aligned.teacher_x and"
+                            " (stride1.teacher_x == 1 and folded2.teacher_x * bytes.teacher_x % 16 == 0"
+                            " or bytes_of(T) > 1 and folded2.teacher_x == 1"
+                            " and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                            " or not (aligned.teacher_w and"
+                            " (stride1.teacher_w == 1 and stride2.teacher_w * bytes.teacher_w % 16 == 0"
+                            " or bytes_of(T) > 1 and stride2.teacher_w == 1"
+                            " and stride1.teacher_w * bytes.teacher_w % 16 == 0)) else 'given'"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.m_1",
+                    (16, 32, 64, 128, 256),
+                    "max(fit(launch.height_1, 128), 16)",
+                    alternatives=(
+                        "max(fit(launch.height_1, 64), 16)",
+                        (
+                            "max(fit(launch.height_1, min(256 if launch.width_1 <= 128 or launch.needs_work_1"
+                            " else 128, 256)), 16)"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob("grid_1", ("tiles", "persistent", "paired"), "'tiles'", group="_1"),
+                runtime.Knob("group_1", (1, 4, 8, 16), "8", group="_1"),
+                runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
+                runtime.Knob(
+                    "tile.v_1",
+                    (16, 32, 64, 128, 256),
+                    (
+                        "max(fit(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) // launch.accumulators_1"
+                        " // tile.m_1, 256 if tile.m_1 > 32 else 64)), 3 * launch.batches_1 *"
+                        " cdiv(launch.height_1, tile.m_1) * launch.width_1 // (2 * gpu.sms)),"
+                        " min(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) // launch.accumulators_1"
+                        " // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128 if tile.m_1 > 64"
+                        " and not launch.needs_work_1 and not launch.is_narrow_1 else 64), 16)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)),"
+                            " fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.m_1, 256 if tile.m_1 > 32 else 64))),"
+                            " min(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
+                            " if tile.m_1 > 64 and not launch.needs_work_1 and not launch.is_narrow_1 else 64), 16)"
+                        ),
+                        (
+                            "max(fit(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)),"
+                            " fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)) // 2),"
+                            " min(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
+                            " if tile.m_1 > 64 and not launch.needs_work_1 and not launch.is_narrow_1 else 64), 16)"
+                        ),
+                        (
+                            "max(fit(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)),"
+                            " fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)) // 4),"
+                            " min(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
+                            " if tile.m_1 > 64 and not launch.needs_work_1 and not launch.is_narrow_1 else 64), 16)"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "'tma' if gpu.tma and (tile.m_1 > 32 and launch.height_1 >= 64"
+                        " or not (operands.aligned.x_1 and"
+                        " (operands.stride1.x_1 == 1 and K % 16 == 0 and operands.folded2.x_1 % 16 == 0"
+                        " or operands.folded2.x_1 == 1 and m_slab_length % 16 == 0"
+                        " and operands.stride1.x_1 % 16 == 0 and m_slab_start % 16 == 0) and operands.aligned.w_1"
+                        " and (operands.stride1.w_1 == 1 and K % 16 == 0 and operands.stride2.w_1 % 16 == 0"
+                        " or operands.stride2.w_1 == 1 and V % 16 == 0 and operands.stride1.w_1 % 16 == 0)"
+                        " and operands.aligned.teacher_x_1"
+                        " and (operands.stride1.teacher_x_1 == 1 and J % 16 == 0"
+                        " and operands.folded2.teacher_x_1 % 16 == 0 or operands.folded2.teacher_x_1 == 1"
+                        " and m_slab_length % 16 == 0 and operands.stride1.teacher_x_1 % 16 == 0"
+                        " and m_slab_start % 16 == 0) and operands.aligned.teacher_w_1"
+                        " and (operands.stride1.teacher_w_1 == 1 and J % 16 == 0"
+                        " and operands.stride2.teacher_w_1 % 16 == 0 or operands.stride2.teacher_w_1 == 1"
+                        " and V % 16 == 0 and operands.stride1.teacher_w_1 % 16 == 0))) else 'pointers'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.k_1",
+                    (16, 32, 64, 128, 256, 512),
+                    (
+                        "max(fit(launch.length_1, min(min((128"
+                        " if tile.m_1 * tile.v_1 * max(launch.bytes_1 // 2, 1) >="
+                        " (16384 if gpu.tma and operands.folded2.x_1 == 1 else 8192)"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes_1, 32"
+                        " if tile.m_1 * tile.v_1 >= 8192 else 64) if launch.is_narrow_1"
+                        " else (128 if tile.m_1 * tile.v_1 * max(launch.bytes_1 // 2, 1) >="
+                        " (16384 if gpu.tma and operands.folded2.x_1 == 1 else 8192)"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes_1, (gpu.shared_bytes - 16384) //"
+                        " (2 * (tile.m_1 + tile.v_1) * launch.bytes_1))), 16, 32 // bytes_of(T))"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "warps_1",
+                    (2, 4, 8),
+                    (
+                        "8 if 2 * tile.m_1 * tile.v_1 * max(launch.bytes_1 // 2, 1) >"
+                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+                        " or launch.accumulators_1 * tile.m_1 * tile.v_1 > 16384 or launch.is_narrow_1"
+                        " and tile.m_1 > 64 else 4"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "swap_1",
+                    ("no", "yes"),
+                    (
+                        "'yes' if gpu.capability == 90 and tile.v_1 >= 64"
+                        " and (tile.m_1 < 64 or bytes_of(T) == 4 and launch.tma_1 and operands.stride2.w_1 == 1"
+                        " and not (launch.tma_1 and operands.folded2.x_1 == 1)) else 'no'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "split.k_1",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    (
+                        "max(fit(min(gpu.sms // max(launch.tiles_1, 1), launch.steps_1 // 4, 64),"
+                        " min(gpu.sms // max(launch.tiles_1, 1), launch.steps_1 // 4, 64)), 3 *"
+                        " fit(min(gpu.sms // max(launch.tiles_1, 1), launch.steps_1 // 4, 64) // 3,"
+                        " min(gpu.sms // max(launch.tiles_1, 1), launch.steps_1 // 4, 64) // 3) *"
+                        " int(int(min(gpu.sms // max(launch.tiles_1, 1), launch.steps_1 // 4, 64) >= 3))"
+                        " if min(gpu.sms // max(launch.tiles_1, 1), launch.steps_1 // 4, 64) < 16 else 1)"
+                    ),
+                    alternatives=(
+                        "1",
+                        (
+                            "max(fit(min((2 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_1, 1), launch.steps_1 // 4, 64),"
+                            " min((2 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64)), 3 *"
+                            " fit(min((2 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) // 3,"
+                            " min((2 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) // 3) *"
+                            " int(int(min((2 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_1, 1), launch.steps_1 // 4, 64) >= 3))"
+                            " if min((2 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) < 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((4 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_1, 1), launch.steps_1 // 4, 64),"
+                            " min((4 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64)), 3 *"
+                            " fit(min((4 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) // 3,"
+                            " min((4 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) // 3) *"
+                            " int(int(min((4 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_1, 1), launch.steps_1 // 4, 64) >= 3))"
+                            " if min((4 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) < 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((8 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_1, 1), launch.steps_1 // 4, 64),"
+                            " min((8 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64)), 3 *"
+                            " fit(min((8 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) // 3,"
+                            " min((8 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) // 3) *"
+                            " int(int(min((8 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_1, 1), launch.steps_1 // 4, 64) >= 3))"
+                            " if min((8 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) < 16 else 1)"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "pieces_1",
+                    (1, 2, 4),
+                    (
+                        "fit(tile.v_1 // 16, min(launch.registers_1 // 32, 4))"
+                        " if not (launch.tma_1 and V * bytes.t_2 % 16 == 0 and aligned.t_2 and stride1.t_2 == 1"
+                        " and V > 0 and describable(m_slab_length, stride2.t_2, bytes.t_2) or aligned.t_2"
+                        " and (stride1.t_2 == 1 and V % 16 == 0 and stride2.t_2 % 16 == 0 or stride2.t_2 == 1"
+                        " and m_slab_length % 16 == 0 and stride1.t_2 % 16 == 0)) and split.k_1 == 1 else 2"
+                        " if launch.resident_1 and tile.v_1 > 128 else 1"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tail_1",
+                    ("whole", "halved"),
+                    "'whole'",
+                    alternatives=(
+                        (
+                            "'halved' if launch.full_waves_1 > 0 and launch.tail_tiles_1 > 0"
+                            " and launch.row_tiles_1 * launch.tail_tiles_1 <= gpu.sms and split.k_1 == 1"
+                            " and tile.m_1 > 64 and tile.v_1 >= (128 if launch.swap_1 else 64)"
+                            " and config.warps_1 == 8 else 'whole'"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "stages_1",
+                    (1, 2, 3, 4, 5, 6, 7, 8),
+                    (
+                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes_1 + launch.other_bytes_1) <="
+                        " gpu.shared_bytes and split.k_1 * launch.tiles_1 > gpu.sms and config.warps_1 < 8"
+                        " and tile.m_1 > 32 else 1) - launch.other_bytes_1 - (16384 if launch.resident_1 else 0)) //"
+                        " launch.stage_bytes_1, 8 if tile.m_1 > 32 and split.k_1 * launch.tiles_1 <= gpu.sms else 3"
+                        " if tile.m_1 <= 32 and cdiv(split.k_1 * launch.tiles_1, gpu.sms) == 3"
+                        " and launch.stage_bytes_1 > 16384 else 4, launch.steps_1 + 1), 1)"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                        " and (bytes_of(T) == 2 or not (gpu.tma and stride1.t_2 == 1)) and gpu.tma and aligned.t_2"
+                        " and (stride1.t_2 if stride1.t_2 == 1 else stride2.t_2) == 1"
+                        " and (V if stride1.t_2 == 1 else m_slab_length) > 0"
+                        " and describable(m_slab_length if stride1.t_2 == 1 else V, stride2.t_2"
+                        " if stride1.t_2 == 1 else stride1.t_2, bytes.t_2)"
+                        " and (bytes_of(T) == 2 or not (gpu.tma and stride1.x == 1)) and folded2.x >= 0"
+                        " and aligned.x and (stride1.x if stride1.x == 1 else folded2.x) == 1"
+                        " and (K if stride1.x == 1 else m_slab_length) > 0"
+                        " and m_slab_start * folded2.x * bytes.x % 16 == 0"
+                        " and describable(m_slab_length if stride1.x == 1 else K, folded2.x if stride1.x == 1"
+                        " else stride1.x, bytes.x) else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.w and"
+                            " (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                            " and stride1.w * bytes.w % 16 == 0))"
+                            " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                            " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 'given'"
+                            " if gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                            " and (bytes_of(T) == 2 or not (gpu.tma and stride1.t_2 == 1)) and gpu.tma"
+                            " and aligned.t_2 and (stride1.t_2 if stride1.t_2 == 1 else stride2.t_2) == 1"
+                            " and (V if stride1.t_2 == 1 else m_slab_length) > 0"
+                            " and describable(m_slab_length if stride1.t_2 == 1 else V, stride2.t_2"
+                            " if stride1.t_2 == 1 else stride1.t_2, bytes.t_2)"
+                            " and (bytes_of(T) == 2 or not (gpu.tma and stride1.x == 1)) and folded2.x >= 0"
+                            " and aligned.x and (stride1.x if stride1.x == 1 else folded2.x) == 1"
+                            " and (K if stride1.x == 1 else m_slab_length) > 0"
+                            " and m_slab_start * folded2.x * bytes.x % 16 == 0"
+                            " and describable(m_slab_length if stride1.x == 1 else K, folded2.x if stride1.x == 1"
+                            " else stride1.x, bytes.x) else 'aligned'"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.v",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    "fit(max(launch.height, 8), 128)",
+                    alternatives=(
+                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                        "fit(max(launch.height, 8), 256)",
+                        (
+                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) // 2 +"
+                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
+                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) > 64 else"
+                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.k",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (
+                        "max(next_power_of_2(min(128, 128 if tile.v > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                        " if not (tile.v == 128 or tile.v == 256)"
+                        " else min(128, 128 if tile.v > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(next_power_of_2(min(256, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(256, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(192, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(160, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(160, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(144, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(144, 128 if tile.v > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.v == 128 or tile.v == 256) else 'no'"),
+                runtime.Knob(
+                    "pingpong",
+                    ("no", "yes"),
+                    (
+                        "'yes' if (tile.k if launch.swap else tile.v) == 64"
+                        " or (tile.k if launch.swap else tile.v) == 128"
+                        " and ((tile.v if launch.swap else tile.k) == 128"
+                        " or (tile.v if launch.swap else tile.k) == 192) else 'no'"
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (64, 128, 256),
+                    (
+                        "(2 if (tile.v if launch.swap else tile.k) *"
+                        " ((tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
+                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
+                    ),
+                ),
+                runtime.Knob(
+                    "split.m",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    "1",
+                    alternatives=(
+                        (
+                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
+                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
+                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
+                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob("unroll", (1, 2), "1"),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4 <= hopper.room - 4 *"
+                        " launch.stage_bytes else 2 if 128 *"
+                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * 4 <= hopper.room"
+                        " - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4, 5, 6, 7, 8),
+                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+                ),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 +"
+                " (estimate.part0_flat_3 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_3 == 'bypass' else 1.0) / max(estimate.part0_flat_3, 1.0),"
+                " 0.0) if want_dw else 0.0) + (0.0 + (float(V * K * bytes_of(T)) if want_dw else 0.0))) / rate.memory,"
+                " estimate.part12_flat_3, estimate.part16_flat_3,"
+                " (estimate.part17_flat_3 * (estimate.part18_flat_3 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part15_flat_3 *"
+                " max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) + estimate.part11_flat_3) +"
+                " max(estimate.part17_flat_3 * estimate.part18_flat_3 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part19_flat_3) + fitted.nest_not_overlapped *"
+                " (estimate.part12_flat_3 + estimate.part16_flat_3 + estimate.part19_flat_3) if want_dw else 0.0)"
+                " if config.variant_3 == 'flat' else 0.0 +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 +"
+                " (estimate.part0_tiled_3 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_3 == 'bypass' else 1.0) / max(estimate.part0_tiled_3, 1.0),"
+                " 0.0) if want_dw else 0.0) + (0.0 + (float(V * K * bytes_of(T)) if want_dw else 0.0))) / rate.memory,"
+                " estimate.part17_tiled_3, estimate.part23_tiled_3,"
+                " (estimate.part24_tiled_3 * (estimate.part25_tiled_3 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part22_tiled_3 *"
+                " max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) + estimate.part16_tiled_3) +"
+                " max(estimate.part24_tiled_3 * estimate.part25_tiled_3 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part26_tiled_3) + fitted.nest_not_overlapped *"
+                " (estimate.part17_tiled_3 + estimate.part23_tiled_3 + estimate.part26_tiled_3) if want_dw else 0.0))"
+                " + float(slab.count) * (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " float(M * K) * float(bytes_of(T)) / rate.memory if config.operands_1 == 'aligned'"
+                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands_1 == 'aligned'"
+                " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * J) *"
+                " float(bytes_of(T)) / rate.memory if config.operands_1 == 'aligned'"
+                " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1 and folded2.teacher_x == 1"
+                " and stride1.teacher_x * bytes.teacher_x % 16 == 0)) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * J) *"
+                " float(bytes_of(T)) / rate.memory if config.operands_1 == 'aligned'"
+                " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1 and stride2.teacher_w == 1"
+                " and stride1.teacher_w * bytes.teacher_w % 16 == 0)) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped(float(cdiv(launch.row_tiles_1 * launch.column_tiles_1 * split.k_1, gpu.sms)) *"
+                " estimate.gemm.tile_1 / rate.clock, fitted.gemm_memory *"
+                " (0.0 + 1.0 * float(min(m_slab_length * K, M * K) * bytes_of(T)) + 1.0 * float(V * K * bytes_of(T)) +"
+                " 1.0 * float(min(m_slab_length * J, M * J) * bytes_of(T)) + 1.0 * float(V * J * bytes_of(T)) + 1.0 *"
+                " float(m_slab_length * V * bytes_of(T))) / rate.memory)) +"
+                " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile_1) / rate.clock"
+                " if config.tail_1 == 'halved' else 0.0) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.k_1 * launch.batches_1 * launch.height_1 * launch.width_1 * 2) / rate.l2"
+                " if split.k_1 > 1 else 0.0) + (0.0 +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped(estimate.gemm1.turns * estimate.gemm1.tile / rate.clock, fitted.gemm_memory *"
+                " (0.0 + 1.0 * float(m_slab_length * V * bytes_of(T)) + 1.0 * float(min(K * V, V * K) * bytes_of(T)) +"
+                " (1.0 * float(min(m_slab_length * K, M * K) * bytes_of(T)) if want_dx else 0.0)) / rate.memory)"
+                " if want_dx else 0.0) + (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * launch1.split * launch1.batches * launch1.height * launch1.width) / rate.l2"
+                " if launch1.split > 1 and want_dx else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped((fitted.gemm_hopper_start_cycles +"
+                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.m) / float(gpu.sms))) * estimate.gemm.tile)"
+                " / rate.clock, fitted.gemm_hopper_memory *"
+                " (0.0 + 1.0 * float(min(V * m_slab_length, m_slab_length * V) * bytes_of(T)) + 1.0 *"
+                " float(min(K * m_slab_length, M * K) * bytes_of(T)) + (1.0 * float(V * K * 4) if want_dw else 0.0)) /"
+                " rate.memory) if want_dw else 0.0) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.m * launch.batches * launch.height * launch.width) / rate.l2 if split.m > 1"
+                " and want_dw else 0.0)))"
+            ),
+            slabs="slab.count",
+            terms=(
+                ("launch.elements_flat_3", "tile.v_k_3"),
+                ("estimate.part0_flat_3", "float(V * K * 4)"),
+                ("estimate.part1_flat_3", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part2_flat_3",
+                    (
+                        "estimate.part1_flat_3 if want_dw and gcd(16, V * K) < estimate.part1_flat_3"
+                        " and tile.v_k_3 >= 512 and V * K > 0"
+                        " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0)"
+                        " and (not want_dw or stride1.dw == 1 and aligned.dw > 0) else 1"
+                    ),
+                ),
+                ("estimate.part3_flat_3", "tiles(V * K + (estimate.part2_flat_3 - 1), tile.v_k_3)"),
+                ("estimate.part4_flat_3", "float(max(V * K, 1)) / float(cdiv(max(V * K, 1), tile.v_k_3))"),
+                (
+                    "estimate.part5_flat_3",
+                    (
+                        "min(max(1 if estimate.part2_flat_3 > 1 else 0 if (not want_dw or stride1.dw_total == 1)"
+                        " and (not want_dw or stride1.dw == 1) and V * K > 0 and V * K % 2 == 1"
+                        " else gcd(16, V * K), 1) if gcd(16, V * K) < 16 else gcd(16, V * K), 16)"
+                    ),
+                ),
+                (
+                    "estimate.part6_flat_3",
+                    (
+                        "max(min(min(estimate.part5_flat_3, 4) if stride1.dw_total == 1 else 1, tile.v_k_3),"
+                        " min(estimate.part2_flat_3, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part7_flat_3",
+                    (
+                        "max(min(estimate.part6_flat_3 if want_dw"
+                        " else 0, tile.v_k_3 // (config.warps_3 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part8_flat_3",
+                    "cdiv(tile.v_k_3, min(config.warps_3 * gpu.warp_size, cdiv(tile.v_k_3, estimate.part7_flat_3)))",
+                ),
+                (
+                    "estimate.part9_flat_3",
+                    (
+                        "16.0 + (0.0 + ((1.0 if estimate.part6_flat_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part8_flat_3) if want_dw else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part8_flat_3)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part10_flat_3",
+                    "min(min(estimate.part9_flat_3, 255.0), rate.registers / float(config.warps_3 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part11_flat_3",
+                    (
+                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part4_flat_3 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4_flat_3 if stride1.dw_total == 1"
+                        " else 1.0) * 4.0)) if want_dw else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part4_flat_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4_flat_3 if stride1.dw == 1 else 1.0)"
+                        " * float(bytes_of(T)))) if want_dw else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part9_flat_3 - estimate.part10_flat_3) * float(config.warps_3 * gpu.warp_size) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part12_flat_3",
+                    "float(cdiv(estimate.part3_flat_3, gpu.sms)) * estimate.part11_flat_3 / rate.clock",
+                ),
+                (
+                    "estimate.part13_flat_3",
+                    "fitted.nest_peeled * float(estimate.part8_flat_3) if estimate.part2_flat_3 > 1 else 0.0",
+                ),
+                (
+                    "estimate.part14_flat_3",
+                    (
+                        "max(min(min(estimate.part5_flat_3, 16 // bytes_of(T)) if stride1.dw == 1 else 1, tile.v_k_3),"
+                        " min(estimate.part2_flat_3, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part15_flat_3",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part8_flat_3 * (1 + (1 if want_dw else 0)) +"
+                        " (8 if want_dw else 0)) + (0.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part8_flat_3, estimate.part6_flat_3)) +"
+                        " estimate.part13_flat_3) / 1.0 if want_dw else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part8_flat_3, estimate.part14_flat_3)) +"
+                        " estimate.part13_flat_3 + (0.0 if"
+                        " min(estimate.part14_flat_3, cdiv(tile.v_k_3, config.warps_3 * gpu.warp_size)) =="
+                        " estimate.part7_flat_3 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part8_flat_3))) / 1.0 if want_dw else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part16_flat_3",
+                    (
+                        "float(cdiv(estimate.part3_flat_3, gpu.sms) * config.warps_3 * gpu.warp_size) *"
+                        " estimate.part15_flat_3 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part17_flat_3",
+                    (
+                        "max(float(cdiv(estimate.part3_flat_3, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part10_flat_3, rate.threads) /"
+                        " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + (1.0 * estimate.part4_flat_3 * 4.0 if want_dw else 0.0)), 1.0)), 32.0),"
+                        " 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part18_flat_3", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part19_flat_3", "float(estimate.part3_flat_3) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_peeled", "6.42"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("launch.elements_tiled_3", "tile.v_3 * tile.k_3"),
+                ("estimate.part0_tiled_3", "float(V * K * 4)"),
+                ("estimate.part1_tiled_3", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part2_tiled_3",
+                    (
+                        "estimate.part1_tiled_3 if want_dw"
+                        " and gcd(16, K, stride2.dw_total if want_dw else 0) < estimate.part1_tiled_3"
+                        " and tile.k_3 >= 512 and K > 0 and"
+                        " (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
+                        " and (stride2.dw_total if want_dw else 0) >= 0)"
+                        " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
+                        " and (stride2.dw if want_dw else 0) >= 0"
+                        " and (stride2.dw if want_dw else 0) % estimate.part1_tiled_3 =="
+                        " (stride2.dw_total if want_dw else 0) % estimate.part1_tiled_3) else 1"
+                    ),
+                ),
+                ("estimate.part3_tiled_3", "tiles(V, tile.v_3) * tiles(K + (estimate.part2_tiled_3 - 1), tile.k_3)"),
+                ("estimate.part4_tiled_3", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_3))"),
+                ("estimate.part5_tiled_3", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v_3))"),
+                ("estimate.part6_tiled_3", "1.0 * estimate.part4_tiled_3 * estimate.part5_tiled_3 * 4.0"),
+                ("estimate.part7_tiled_3", "gcd(16, stride1.dw_total if want_dw else 0, V)"),
+                (
+                    "estimate.part8_tiled_3",
+                    "gcd(16, K, stride2.dw_total if want_dw else 0, stride2.dw if want_dw else 0)",
+                ),
+                (
+                    "estimate.part9_tiled_3",
+                    (
+                        "max(1 if estimate.part2_tiled_3 > 1 else 0 if (not want_dw or stride1.dw_total == 1)"
+                        " and (not want_dw or stride1.dw == 1) and K > 0 and K % 2 == 1 else estimate.part8_tiled_3"
+                        " if estimate.part8_tiled_3 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part10_tiled_3", "gcd(16, stride2.dw_total if want_dw else 0, K)"),
+                (
+                    "estimate.part11_tiled_3",
+                    (
+                        "max(min(min(estimate.part9_tiled_3 if estimate.part7_tiled_3 < 16"
+                        " else estimate.part7_tiled_3, 16, 4) if stride2.dw_total == 1 else 1, tile.v_3),"
+                        " min(min(estimate.part9_tiled_3 if estimate.part10_tiled_3 < 16"
+                        " else estimate.part10_tiled_3, 16, 4) if stride1.dw_total == 1 else 1, tile.k_3),"
+                        " min(estimate.part2_tiled_3, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part12_tiled_3",
+                    (
+                        "max(min(estimate.part11_tiled_3 if want_dw"
+                        " else 0, tile.v_3 * tile.k_3 // (config.warps_3 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part13_tiled_3",
+                    (
+                        "cdiv(tile.k_3, min(config.warps_3 * gpu.warp_size, cdiv(tile.k_3, estimate.part12_tiled_3)))"
+                        " * cdiv(tile.v_3, min(tile.v_3, cdiv(config.warps_3 * gpu.warp_size *"
+                        " estimate.part12_tiled_3, tile.k_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part14_tiled_3",
+                    (
+                        "16.0 + (0.0 + ((1.0 if estimate.part11_tiled_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13_tiled_3) if want_dw else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part13_tiled_3)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part15_tiled_3",
+                    "min(min(estimate.part14_tiled_3, 255.0), rate.registers / float(config.warps_3 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part16_tiled_3",
+                    (
+                        "(0.0 + 1.0 * (0.0 + (estimate.part6_tiled_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5_tiled_3"
+                        " if stride2.dw_total == 1 else 1.0), estimate.part4_tiled_3 *"
+                        " (estimate.part5_tiled_3 if estimate.part4_tiled_3 >= float(stride2.dw_total) else 1.0)"
+                        " if stride1.dw_total == 1 else 1.0) * 4.0)) if want_dw else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part4_tiled_3 * estimate.part5_tiled_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5_tiled_3 if stride2.dw == 1"
+                        " else 1.0), estimate.part4_tiled_3 *"
+                        " (estimate.part5_tiled_3 if estimate.part4_tiled_3 >= float(stride2.dw) else 1.0)"
+                        " if stride1.dw == 1 else 1.0) * float(bytes_of(T)))) if want_dw else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part14_tiled_3 - estimate.part15_tiled_3) *"
+                        " float(config.warps_3 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part17_tiled_3",
+                    "float(cdiv(estimate.part3_tiled_3, gpu.sms)) * estimate.part16_tiled_3 / rate.clock",
+                ),
+                (
+                    "estimate.part18_tiled_3",
+                    "fitted.nest_peeled * float(estimate.part13_tiled_3) if estimate.part2_tiled_3 > 1 else 0.0",
+                ),
+                ("estimate.part19_tiled_3", "gcd(16, stride1.dw if want_dw else 0, V)"),
+                ("estimate.part20_tiled_3", "gcd(16, stride2.dw if want_dw else 0, K)"),
+                (
+                    "estimate.part21_tiled_3",
+                    (
+                        "max(min(min(estimate.part9_tiled_3 if estimate.part19_tiled_3 < 16"
+                        " else estimate.part19_tiled_3, 16, 16 // bytes_of(T)) if stride2.dw == 1 else 1, tile.v_3),"
+                        " min(min(estimate.part9_tiled_3 if estimate.part20_tiled_3 < 16"
+                        " else estimate.part20_tiled_3, 16, 16 // bytes_of(T)) if stride1.dw == 1 else 1, tile.k_3),"
+                        " min(estimate.part2_tiled_3, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part22_tiled_3",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float((8 if want_dw else 0) + estimate.part13_tiled_3 *"
+                        " ((1 if want_dw else 0) + 1)) + (0.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part13_tiled_3, estimate.part11_tiled_3)) +"
+                        " estimate.part18_tiled_3) / 1.0 if want_dw else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part13_tiled_3, estimate.part21_tiled_3)) +"
+                        " estimate.part18_tiled_3 + (0.0 if"
+                        " min(estimate.part21_tiled_3, cdiv(tile.k_3 * tile.v_3, config.warps_3 * gpu.warp_size)) =="
+                        " estimate.part12_tiled_3 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part13_tiled_3))) / 1.0 if want_dw else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part23_tiled_3",
+                    (
+                        "float(cdiv(estimate.part3_tiled_3, gpu.sms) * config.warps_3 * gpu.warp_size) *"
+                        " estimate.part22_tiled_3 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part24_tiled_3",
+                    (
+                        "max(float(cdiv(estimate.part3_tiled_3, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part15_tiled_3, rate.threads) /"
+                        " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + (estimate.part6_tiled_3 if want_dw else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part25_tiled_3", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part26_tiled_3", "float(estimate.part3_tiled_3) * fitted.nest_dispatch / rate.clock"),
+                ("aligned.t_2", "True"),
+                ("bytes.t_2", "bytes_of(T)"),
+                ("stride2.t_2", "cdiv(V, 16) * 16 if m_slab_length > 1 else 0"),
+                ("stride1.t_2", "1 if V > 1 else 0"),
+                ("span.t_2", "m_slab_length * cdiv(V, 16) * 16"),
+                ("aligned.x_aligned_1", "True"),
+                ("bytes.x_aligned_1", "bytes_of(T)"),
+                ("stride2.x_aligned_1", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned_1", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                ("aligned.w_aligned_1", "True"),
+                ("bytes.w_aligned_1", "bytes_of(T)"),
+                ("stride2.w_aligned_1", "cdiv(K, 16) * 16 if V > 1 else 0"),
+                ("stride1.w_aligned_1", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                ("aligned.teacher_x_aligned_1", "True"),
+                ("bytes.teacher_x_aligned_1", "bytes_of(T)"),
+                ("stride2.teacher_x_aligned_1", "cdiv(J, 16) * 16 if M > 1 else 0"),
+                ("stride1.teacher_x_aligned_1", "1 if cdiv(J, 16) * 16 > 1 else 0"),
+                ("aligned.teacher_w_aligned_1", "True"),
+                ("bytes.teacher_w_aligned_1", "bytes_of(T)"),
+                ("stride2.teacher_w_aligned_1", "cdiv(J, 16) * 16 if V > 1 else 0"),
+                ("stride1.teacher_w_aligned_1", "1 if cdiv(J, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.x_1",
+                    (
+                        "1 if config.operands_1 == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x_1",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands_1 == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
+                    ),
+                ),
+                (
+                    "operands.folded2.x_1",
+                    (
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x_1",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
+                    ),
+                ),
+                (
+                    "operands.aligned.w_1",
+                    (
+                        "1 if config.operands_1 == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w_1",
+                    (
+                        "V * cdiv(K, 16) * 16 if config.operands_1 == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w_1",
+                    (
+                        "(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w_1",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
+                    ),
+                ),
+                (
+                    "operands.aligned.teacher_x_1",
+                    (
+                        "1 if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                        " else aligned.teacher_x"
+                    ),
+                ),
+                (
+                    "operands.span.teacher_x_1",
+                    (
+                        "M * cdiv(J, 16) * 16 if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                        " else span.teacher_x"
+                    ),
+                ),
+                (
+                    "operands.folded2.teacher_x_1",
+                    (
+                        "(cdiv(J, 16) * 16 if M > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                        " else folded2.teacher_x"
+                    ),
+                ),
+                (
+                    "operands.stride1.teacher_x_1",
+                    (
+                        "(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                        " else stride1.teacher_x"
+                    ),
+                ),
+                (
+                    "operands.aligned.teacher_w_1",
+                    (
+                        "1 if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                        " else aligned.teacher_w"
+                    ),
+                ),
+                (
+                    "operands.span.teacher_w_1",
+                    (
+                        "V * cdiv(J, 16) * 16 if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                        " else span.teacher_w"
+                    ),
+                ),
+                (
+                    "operands.stride2.teacher_w_1",
+                    (
+                        "(cdiv(J, 16) * 16 if V > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                        " else stride2.teacher_w"
+                    ),
+                ),
+                (
+                    "operands.stride1.teacher_w_1",
+                    (
+                        "(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                        " else stride1.teacher_w"
+                    ),
+                ),
+                ("launch.tma_1", "config.loads_1 == 'tma'"),
+                ("launch.swap_1", "config.swap_1 == 'yes'"),
+                ("launch.resident_1", "0 if config.grid_1 == 'tiles' else 1 if config.grid_1 == 'persistent' else 2"),
+                ("launch.height_1", "m_slab_length"),
+                ("launch.width_1", "V"),
+                ("launch.length_1", "max(K, J)"),
+                ("launch.batches_1", "1"),
+                ("launch.bytes_1", "bytes_of(T)"),
+                ("launch.needs_work_1", "False"),
+                (
+                    "launch.is_narrow_1",
+                    (
+                        "not (gpu.tma and operands.folded2.x_1 >= 0 and operands.aligned.x_1"
+                        " and (operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1) == 1"
+                        " and (m_slab_length if operands.folded2.x_1 == 1 else K) > 0"
+                        " and m_slab_start * operands.folded2.x_1 * bytes.x % 16 == 0"
+                        " and describable(K if operands.folded2.x_1 == 1 else m_slab_length, operands.stride1.x_1"
+                        " if operands.folded2.x_1 == 1 else operands.folded2.x_1, bytes.x) or operands.aligned.x_1"
+                        " and (operands.stride1.x_1 == 1 and K % 16 == 0 and operands.folded2.x_1 % 16 == 0"
+                        " or operands.folded2.x_1 == 1 and m_slab_length % 16 == 0"
+                        " and operands.stride1.x_1 % 16 == 0 and m_slab_start % 16 == 0)) and K == launch.length_1"
+                        " or not (gpu.tma and operands.aligned.w_1"
+                        " and (operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1) == 1"
+                        " and (V if operands.stride2.w_1 == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w_1 == 1 else V, operands.stride1.w_1"
+                        " if operands.stride2.w_1 == 1 else operands.stride2.w_1, bytes.w) or operands.aligned.w_1"
+                        " and (operands.stride1.w_1 == 1 and K % 16 == 0 and operands.stride2.w_1 % 16 == 0"
+                        " or operands.stride2.w_1 == 1 and V % 16 == 0 and operands.stride1.w_1 % 16 == 0))"
+                        " and K == launch.length_1 or not"
+                        " (gpu.tma and operands.folded2.teacher_x_1 >= 0 and operands.aligned.teacher_x_1"
+                        " and (operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.stride1.teacher_x_1) == 1"
+                        " and (m_slab_length if operands.folded2.teacher_x_1 == 1 else J) > 0"
+                        " and m_slab_start * operands.folded2.teacher_x_1 * bytes.teacher_x % 16 == 0"
+                        " and describable(J if operands.folded2.teacher_x_1 == 1"
+                        " else m_slab_length, operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.folded2.teacher_x_1, bytes.teacher_x) or operands.aligned.teacher_x_1"
+                        " and (operands.stride1.teacher_x_1 == 1 and J % 16 == 0"
+                        " and operands.folded2.teacher_x_1 % 16 == 0 or operands.folded2.teacher_x_1 == 1"
+                        " and m_slab_length % 16 == 0 and operands.stride1.teacher_x_1 % 16 == 0"
+                        " and m_slab_start % 16 == 0)) and J == launch.length_1"
+                        " or not (gpu.tma and operands.aligned.teacher_w_1"
+                        " and (operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride1.teacher_w_1) == 1"
+                        " and (V if operands.stride2.teacher_w_1 == 1 else J) > 0"
+                        " and describable(J if operands.stride2.teacher_w_1 == 1"
+                        " else V, operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride2.teacher_w_1, bytes.teacher_w) or operands.aligned.teacher_w_1"
+                        " and (operands.stride1.teacher_w_1 == 1 and J % 16 == 0"
+                        " and operands.stride2.teacher_w_1 % 16 == 0 or operands.stride2.teacher_w_1 == 1"
+                        " and V % 16 == 0 and operands.stride1.teacher_w_1 % 16 == 0)) and J == launch.length_1"
+                    ),
+                ),
+                ("launch.accumulators_1", "2 if bytes_of(T) == 2 else 3"),
+                (
+                    "launch.registers_1",
+                    "launch.accumulators_1 * tile.m_1 * tile.v_1 // (config.warps_1 * gpu.warp_size)",
+                ),
+                ("launch.tiles_1", "tiles(m_slab_length, tile.m_1) * tiles(V, tile.v_1)"),
+                ("launch.steps_1", "cdiv(launch.length_1, tile.k_1)"),
+                ("launch.first_tile_1", "0"),
+                ("launch.column_tiles_1", "launch.full_waves_1 if config.tail_1 == 'halved' else tiles(V, tile.v_1)"),
+                (
+                    "launch.stage_bytes_1",
+                    (
+                        "max((tile.m_1 * max(fit(K, tile.k_1), 32) * 8 * bytes_of(T) + tile.v_1 *"
+                        " max(fit(K, tile.k_1), 32) * 8 * bytes_of(T)) // 8,"
+                        " (tile.m_1 * max(fit(J, tile.k_1), 32) * 8 * bytes_of(T) + tile.v_1 *"
+                        " max(fit(J, tile.k_1), 32) * 8 * bytes_of(T)) // 8, 1)"
+                    ),
+                ),
+                ("launch.result_bytes_1", "bytes_of(T) * tile.m_1 * tile.v_1 // config.pieces_1"),
+                (
+                    "launch.other_bytes_1",
+                    (
+                        "max((tile.m_1 * max(fit(K, tile.k_1), 32) * (64 if bytes_of(T) > 2 else 0) + tile.v_1 *"
+                        " max(fit(K, tile.k_1), 32) * (64 if bytes_of(T) > 2 else 0)) // 8,"
+                        " (tile.m_1 * max(fit(J, tile.k_1), 32) * (64 if bytes_of(T) > 2 else 0) + tile.v_1 *"
+                        " max(fit(J, tile.k_1), 32) * (64 if bytes_of(T) > 2 else 0)) // 8) + 2048 +"
+                        " (launch.result_bytes_1 if launch.resident_1 else 0)"
+                    ),
+                ),
+                (
+                    "launch.shared_bytes_1",
+                    "max(config.stages_1 * launch.stage_bytes_1 + launch.other_bytes_1, launch.result_bytes_1)",
+                ),
+                ("estimate.gemm.tiles_1", "float(tiles(m_slab_length, tile.m_1) * tiles(V, tile.v_1))"),
+                ("estimate.gemm.turns_1", "ceil(estimate.gemm.tiles_1 * float(split.k_1) / float(gpu.sms))"),
+                (
+                    "estimate.gemm.registers_1",
+                    (
+                        "float(launch.registers_1 + 56) +"
+                        " float(3 * max(tile.m_1 * max(fit(K, tile.k_1), 32) *"
+                        " (0 if launch.tma_1 and operands.folded2.x_1 >= 0 and operands.aligned.x_1"
+                        " and (operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1) == 1"
+                        " and (m_slab_length if operands.folded2.x_1 == 1 else K) > 0"
+                        " and m_slab_start * operands.folded2.x_1 * bytes.x % 16 == 0"
+                        " and describable(K if operands.folded2.x_1 == 1 else m_slab_length, operands.stride1.x_1"
+                        " if operands.folded2.x_1 == 1 else operands.folded2.x_1, bytes.x) or operands.aligned.x_1"
+                        " and (operands.stride1.x_1 == 1 and K % 16 == 0 and operands.folded2.x_1 % 16 == 0"
+                        " or operands.folded2.x_1 == 1 and m_slab_length % 16 == 0"
+                        " and operands.stride1.x_1 % 16 == 0 and m_slab_start % 16 == 0) else 1) + tile.v_1 *"
+                        " max(fit(K, tile.k_1), 32) * (0 if launch.tma_1 and operands.aligned.w_1"
+                        " and (operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1) == 1"
+                        " and (V if operands.stride2.w_1 == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w_1 == 1 else V, operands.stride1.w_1"
+                        " if operands.stride2.w_1 == 1 else operands.stride2.w_1, bytes.w) or operands.aligned.w_1"
+                        " and (operands.stride1.w_1 == 1 and K % 16 == 0 and operands.stride2.w_1 % 16 == 0"
+                        " or operands.stride2.w_1 == 1 and V % 16 == 0 and operands.stride1.w_1 % 16 == 0) else 1),"
+                        " tile.m_1 * max(fit(J, tile.k_1), 32) *"
+                        " (0 if launch.tma_1 and operands.folded2.teacher_x_1 >= 0"
+                        " and operands.aligned.teacher_x_1"
+                        " and (operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.stride1.teacher_x_1) == 1"
+                        " and (m_slab_length if operands.folded2.teacher_x_1 == 1 else J) > 0"
+                        " and m_slab_start * operands.folded2.teacher_x_1 * bytes.teacher_x % 16 == 0"
+                        " and describable(J if operands.folded2.teacher_x_1 == 1"
+                        " else m_slab_length, operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.folded2.teacher_x_1, bytes.teacher_x) or operands.aligned.teacher_x_1"
+                        " and (operands.stride1.teacher_x_1 == 1 and J % 16 == 0"
+                        " and operands.folded2.teacher_x_1 % 16 == 0 or operands.folded2.teacher_x_1 == 1"
+                        " and m_slab_length % 16 == 0 and operands.stride1.teacher_x_1 % 16 == 0"
+                        " and m_slab_start % 16 == 0) else 1) + tile.v_1 * max(fit(J, tile.k_1), 32) *"
+                        " (0 if launch.tma_1 and operands.aligned.teacher_w_1"
+                        " and (operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride1.teacher_w_1) == 1"
+                        " and (V if operands.stride2.teacher_w_1 == 1 else J) > 0"
+                        " and describable(J if operands.stride2.teacher_w_1 == 1"
+                        " else V, operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride2.teacher_w_1, bytes.teacher_w) or operands.aligned.teacher_w_1"
+                        " and (operands.stride1.teacher_w_1 == 1 and J % 16 == 0"
+                        " and operands.stride2.teacher_w_1 % 16 == 0 or operands.stride2.teacher_w_1 == 1"
+                        " and V % 16 == 0 and operands.stride1.teacher_w_1 % 16 == 0) else 1))) /"
+                        " float(config.warps_1 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.gemm.occupancy_1",
+                    (
+                        "estimate.gemm.turns_1 / ceil(estimate.gemm.turns_1 /"
+                        " (float(launch.resident_1) if launch.resident_1 > 0"
+                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes_1), rate.registers /"
+                        " (float(config.warps_1 * gpu.warp_size) * min(estimate.gemm.registers_1, 255.0))), 1.0))))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.steps_1",
+                    (
+                        "cdiv(cdiv(K, max(fit(K, tile.k_1), 32)), split.k_1) +"
+                        " cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1)"
+                    ),
+                ),
+                (
+                    "estimate.gemm.multiplying_1",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, max(fit(K, tile.k_1), 32)), split.k_1)) *"
+                        " (0.0 + float(tile.v_1 if launch.swap_1 else tile.m_1) *"
+                        " ((float(max(tile.m_1 if launch.swap_1"
+                        " else tile.v_1, 32 + (tile.m_1 if launch.swap_1 else tile.v_1) // 2))"
+                        " if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64 and config.warps_1 >= 4"
+                        " else 1.5 * float(tile.m_1 if launch.swap_1 else tile.v_1)) if gpu.capability >= 90"
+                        " else float(tile.m_1 if launch.swap_1 else tile.v_1)) *"
+                        " (float(max(fit(K, tile.k_1), 32) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
+                        " + float(cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1)) *"
+                        " (0.0 + float(tile.v_1 if launch.swap_1 else tile.m_1) *"
+                        " ((float(max(tile.m_1 if launch.swap_1"
+                        " else tile.v_1, 32 + (tile.m_1 if launch.swap_1 else tile.v_1) // 2))"
+                        " if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64 and config.warps_1 >= 4"
+                        " else 1.5 * float(tile.m_1 if launch.swap_1 else tile.v_1)) if gpu.capability >= 90"
+                        " else float(tile.m_1 if launch.swap_1 else tile.v_1)) *"
+                        " (float(max(fit(J, tile.k_1), 32) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.narrow_1",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, max(fit(K, tile.k_1), 32)), split.k_1)) *"
+                        " (0.0 + float(tile.m_1 * max(fit(K, tile.k_1), 32)) *"
+                        " (0.0 if launch.tma_1 and operands.folded2.x_1 >= 0 and operands.aligned.x_1"
+                        " and (operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1) == 1"
+                        " and (m_slab_length if operands.folded2.x_1 == 1 else K) > 0"
+                        " and m_slab_start * operands.folded2.x_1 * bytes.x % 16 == 0"
+                        " and describable(K if operands.folded2.x_1 == 1 else m_slab_length, operands.stride1.x_1"
+                        " if operands.folded2.x_1 == 1 else operands.folded2.x_1, bytes.x) or operands.aligned.x_1"
+                        " and (operands.stride1.x_1 == 1 and K % 16 == 0 and operands.folded2.x_1 % 16 == 0"
+                        " or operands.folded2.x_1 == 1 and m_slab_length % 16 == 0"
+                        " and operands.stride1.x_1 % 16 == 0 and m_slab_start % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if operands.stride1.x_1 == 1 else 16 if operands.folded2.x_1 == 1 else 1))"
+                        " + float(tile.v_1 * max(fit(K, tile.k_1), 32)) *"
+                        " (0.0 if launch.tma_1 and operands.aligned.w_1"
+                        " and (operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1) == 1"
+                        " and (V if operands.stride2.w_1 == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w_1 == 1 else V, operands.stride1.w_1"
+                        " if operands.stride2.w_1 == 1 else operands.stride2.w_1, bytes.w) or operands.aligned.w_1"
+                        " and (operands.stride1.w_1 == 1 and K % 16 == 0 and operands.stride2.w_1 % 16 == 0"
+                        " or operands.stride2.w_1 == 1 and V % 16 == 0 and operands.stride1.w_1 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if operands.stride1.w_1 == 1 else 16 if operands.stride2.w_1 == 1 else 1)))"
+                        " + float(cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1)) *"
+                        " (0.0 + float(tile.m_1 * max(fit(J, tile.k_1), 32)) *"
+                        " (0.0 if launch.tma_1 and operands.folded2.teacher_x_1 >= 0"
+                        " and operands.aligned.teacher_x_1"
+                        " and (operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.stride1.teacher_x_1) == 1"
+                        " and (m_slab_length if operands.folded2.teacher_x_1 == 1 else J) > 0"
+                        " and m_slab_start * operands.folded2.teacher_x_1 * bytes.teacher_x % 16 == 0"
+                        " and describable(J if operands.folded2.teacher_x_1 == 1"
+                        " else m_slab_length, operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.folded2.teacher_x_1, bytes.teacher_x) or operands.aligned.teacher_x_1"
+                        " and (operands.stride1.teacher_x_1 == 1 and J % 16 == 0"
+                        " and operands.folded2.teacher_x_1 % 16 == 0 or operands.folded2.teacher_x_1 == 1"
+                        " and m_slab_length % 16 == 0 and operands.stride1.teacher_x_1 % 16 == 0"
+                        " and m_slab_start % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(J, 16) if operands.stride1.teacher_x_1 == 1 else 16"
+                        " if operands.folded2.teacher_x_1 == 1 else 1)) + float(tile.v_1 * max(fit(J, tile.k_1), 32))"
+                        " * (0.0 if launch.tma_1 and operands.aligned.teacher_w_1"
+                        " and (operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride1.teacher_w_1) == 1"
+                        " and (V if operands.stride2.teacher_w_1 == 1 else J) > 0"
+                        " and describable(J if operands.stride2.teacher_w_1 == 1"
+                        " else V, operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride2.teacher_w_1, bytes.teacher_w) or operands.aligned.teacher_w_1"
+                        " and (operands.stride1.teacher_w_1 == 1 and J % 16 == 0"
+                        " and operands.stride2.teacher_w_1 % 16 == 0 or operands.stride2.teacher_w_1 == 1"
+                        " and V % 16 == 0 and operands.stride1.teacher_w_1 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(J, 16) if operands.stride1.teacher_w_1 == 1 else 16"
+                        " if operands.stride2.teacher_w_1 == 1 else 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.loading_1",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, max(fit(K, tile.k_1), 32)), split.k_1)) *"
+                        " (fitted.gemm_load * (float((tile.m_1 * max(fit(K, tile.k_1), 32) * 8 * bytes_of(T) +"
+                        " tile.v_1 * max(fit(K, tile.k_1), 32) * 8 * bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
+                        " float(max(tile.m_1 - m_slab_length, 0) * max(fit(K, tile.k_1), 32) * bytes_of(T)"
+                        " if launch.tma_1 else 0)) / (rate.l2 / (rate.clock * float(gpu.sms)))) +"
+                        " float(cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1)) *"
+                        " (fitted.gemm_load * (float((tile.m_1 * max(fit(J, tile.k_1), 32) * 8 * bytes_of(T) +"
+                        " tile.v_1 * max(fit(J, tile.k_1), 32) * 8 * bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
+                        " float(max(tile.m_1 - m_slab_length, 0) * max(fit(J, tile.k_1), 32) * bytes_of(T)"
+                        " if launch.tma_1 else 0)) / (rate.l2 / (rate.clock * float(gpu.sms)))) +"
+                        " estimate.gemm.narrow_1"
+                    ),
+                ),
+                (
+                    "estimate.gemm.computing_1",
+                    (
+                        "(0.0 + float(cdiv(cdiv(K, max(fit(K, tile.k_1), 32)), split.k_1)) *"
+                        " (0.0 + float(tile.m_1 * max(fit(K, tile.k_1), 32)) *"
+                        " (0.0 if launch.tma_1 and operands.folded2.x_1 >= 0 and operands.aligned.x_1"
+                        " and (operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1) == 1"
+                        " and (m_slab_length if operands.folded2.x_1 == 1 else K) > 0"
+                        " and m_slab_start * operands.folded2.x_1 * bytes.x % 16 == 0"
+                        " and describable(K if operands.folded2.x_1 == 1 else m_slab_length, operands.stride1.x_1"
+                        " if operands.folded2.x_1 == 1 else operands.folded2.x_1, bytes.x) else fitted.gemm_address) +"
+                        " float(tile.v_1 * max(fit(K, tile.k_1), 32)) *"
+                        " (0.0 if launch.tma_1 and operands.aligned.w_1"
+                        " and (operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1) == 1"
+                        " and (V if operands.stride2.w_1 == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w_1 == 1 else V, operands.stride1.w_1"
+                        " if operands.stride2.w_1 == 1 else operands.stride2.w_1, bytes.w) else fitted.gemm_address) +"
+                        " (0.0 + float(tile.m_1 * max(fit(K, tile.k_1), 32)) *"
+                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " float(tile.v_1 * max(fit(K, tile.k_1), 32)) *"
+                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " float(tile.m_1 * tile.v_1) * (float((launch.accumulators_1 - 2) * max(fit(K, tile.k_1), 32))"
+                        " / 128.0)) + float(cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1)) *"
+                        " (0.0 + float(tile.m_1 * max(fit(J, tile.k_1), 32)) *"
+                        " (0.0 if launch.tma_1 and operands.folded2.teacher_x_1 >= 0"
+                        " and operands.aligned.teacher_x_1"
+                        " and (operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.stride1.teacher_x_1) == 1"
+                        " and (m_slab_length if operands.folded2.teacher_x_1 == 1 else J) > 0"
+                        " and m_slab_start * operands.folded2.teacher_x_1 * bytes.teacher_x % 16 == 0"
+                        " and describable(J if operands.folded2.teacher_x_1 == 1"
+                        " else m_slab_length, operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.folded2.teacher_x_1, bytes.teacher_x) else fitted.gemm_address) +"
+                        " float(tile.v_1 * max(fit(J, tile.k_1), 32)) *"
+                        " (0.0 if launch.tma_1 and operands.aligned.teacher_w_1"
+                        " and (operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride1.teacher_w_1) == 1"
+                        " and (V if operands.stride2.teacher_w_1 == 1 else J) > 0"
+                        " and describable(J if operands.stride2.teacher_w_1 == 1"
+                        " else V, operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride2.teacher_w_1, bytes.teacher_w) else fitted.gemm_address) +"
+                        " (0.0 + float(tile.m_1 * max(fit(J, tile.k_1), 32)) *"
+                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " float(tile.v_1 * max(fit(J, tile.k_1), 32)) *"
+                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " float(tile.m_1 * tile.v_1) * (float((launch.accumulators_1 - 2) * max(fit(J, tile.k_1), 32))"
+                        " / 128.0)) + 0.0) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.gemm.fetching_1",
+                    (
+                        "estimate.gemm.steps_1 * fitted.gemm_latency_cycles /"
+                        " (estimate.gemm.occupancy_1 * float(max(config.stages_1 - 1, 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile_1",
+                    (
+                        "(overlapped(estimate.gemm.multiplying_1 + estimate.gemm.computing_1, estimate.gemm.loading_1,"
+                        " estimate.gemm.fetching_1) + (fitted.gemm_sum_wait_cycles *"
+                        " float(cdiv(cdiv(K, max(fit(K, tile.k_1), 32)), split.k_1) *"
+                        " cdiv(max(fit(K, tile.k_1), 32), 128) + cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1) *"
+                        " cdiv(max(fit(J, tile.k_1), 32), 128) if launch.accumulators_1 > 2 else 0) + 0.0 *"
+                        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+                        " (estimate.gemm.computing_1 + estimate.gemm.narrow_1)) / estimate.gemm.occupancy_1) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers_1 - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
+                        " estimate.gemm.occupancy_1 + float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 2.0 if split.k_1 > 1"
+                        " else 36.0 / rate.lanes + (0.0 +"
+                        " (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if launch.tma_1 and V * bytes.t_2 % 16 == 0 and aligned.t_2 and stride1.t_2 == 1"
+                        " and V > 0 and describable(m_slab_length, stride2.t_2, bytes.t_2) or aligned.t_2"
+                        " and (stride1.t_2 == 1 and V % 16 == 0 and stride2.t_2 % 16 == 0 or stride2.t_2 == 1"
+                        " and m_slab_length % 16 == 0 and stride1.t_2 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(V, 16) if stride1.t_2 == 1 else 16 if stride2.t_2 == 1 else 1)) / 2.0)))"
+                    ),
+                ),
+                ("launch.row_tiles_1", "max(tiles(m_slab_length, tile.m_1), 1)"),
+                (
+                    "launch.full_waves_1",
+                    "launch.row_tiles_1 * tiles(V, tile.v_1) // gpu.sms * gpu.sms // launch.row_tiles_1",
+                ),
+                ("launch.tail_tiles_1", "tiles(V - launch.full_waves_1 * tile.v_1, tile.v_1 // 2)"),
+                (
+                    "launch.tail_stages_1",
+                    (
+                        "min(config.stages_1 * launch.stage_bytes_1 //"
+                        " max((tile.m_1 * max(fit(K, tile.k_1), 32) * 8 * bytes_of(T) + tile.v_1 // 2 *"
+                        " max(fit(K, tile.k_1), 32) * 8 * bytes_of(T)) // 8,"
+                        " (tile.m_1 * max(fit(J, tile.k_1), 32) * 8 * bytes_of(T) + tile.v_1 // 2 *"
+                        " max(fit(J, tile.k_1), 32) * 8 * bytes_of(T)) // 8, 1), 8)"
+                    ),
+                ),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.25"),
+                ("fitted.gemm_launch_cycles", "2640.0"),
+                ("fitted.gemm_memory", "1.17"),
+                ("fitted.gemm_tail_share", "0.707"),
+                ("fitted.gemm_merge_cycles", "1520.0"),
+                ("fitted.gemm_partial_traffic", "1.79"),
+                ("fitted.gemm_narrow_cycles", "0.0906"),
+                ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_load", "0.337"),
+                ("fitted.gemm_zero_fill", "1.57"),
+                ("fitted.gemm_address", "0.188"),
+                ("fitted.gemm_split_f32", "6.14"),
+                ("fitted.gemm_split_f32_by_warps", "43.9"),
+                ("fitted.gemm_staging", "0.141"),
+                ("fitted.gemm_latency_cycles", "1410.0"),
+                ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
+                ("fitted.gemm_stalls", "0.994"),
+                ("fitted.gemm_tile_cycles", "2410.0"),
+                ("fitted.gemm_store", "0.0384"),
+                ("aligned.dw_total", "True"),
+                ("bytes.dw_total", "4"),
+                ("stride2.dw_total", "K if V > 1 else 0"),
+                ("stride1.dw_total", "1 if K > 1 else 0"),
+                ("aligned.w_aligned", "True"),
+                ("bytes.w_aligned", "bytes_of(T)"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16 if V > 1 else 0"),
+                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "bytes_of(T)"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w",
+                    (
+                        "V * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w",
+                    (
+                        "(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
+                    ),
+                ),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
+                    ),
+                ),
+                (
+                    "operands.folded2.x",
+                    (
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
+                    ),
+                ),
+                ("invariance.follows_sizes", "want_dx"),
+                ("launch1.height", "m_slab_length"),
+                ("launch1.width", "K"),
+                ("launch1.length", "V"),
+                ("launch1.batches", "1"),
+                ("launch1.bytes", "bytes_of(T)"),
+                ("launch1.needs_work", "False"),
+                (
+                    "launch1.is_narrow",
+                    (
+                        "not (gpu.tma and aligned.t_2 and (stride2.t_2 if stride2.t_2 == 1 else stride1.t_2) == 1"
+                        " and (m_slab_length if stride2.t_2 == 1 else V) > 0"
+                        " and describable(V if stride2.t_2 == 1 else m_slab_length, stride1.t_2"
+                        " if stride2.t_2 == 1 else stride2.t_2, bytes.t_2) or aligned.t_2"
+                        " and (stride1.t_2 == 1 and 0 % (16 // bytes_of(T)) == 0 and V % (16 // bytes_of(T)) == 0"
+                        " and stride2.t_2 % (16 // bytes_of(T)) == 0 or stride2.t_2 == 1"
+                        " and m_slab_length % 16 == 0 and stride1.t_2 % 16 == 0)) and V == launch1.length"
+                        " or not (gpu.tma and operands.aligned.w"
+                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                        " and (K if operands.stride1.w == 1 else V) > 0"
+                        " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
+                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride2.w == 1 and V % 16 == 0 and operands.stride1.w % 16 == 0"
+                        " or operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0))"
+                        " and V == launch1.length"
+                    ),
+                ),
+                ("launch1.accumulators", "1 if bytes_of(T) == 2 else 2"),
+                (
+                    "launch1.registers",
+                    "launch1.accumulators * launch1.rows * launch1.columns // (launch1.warps * gpu.warp_size)",
+                ),
+                ("launch1.tiles", "tiles(m_slab_length, launch1.rows) * tiles(K, launch1.columns)"),
+                ("launch1.steps", "cdiv(launch1.length, launch1.depth)"),
+                ("launch1.first_tile", "0"),
+                ("launch1.column_tiles", "tiles(launch1.width, launch1.columns)"),
+                (
+                    "launch1.stage_bytes",
+                    (
+                        "max((launch1.rows * launch1.depth * 8 * bytes_of(T) + launch1.columns * launch1.depth * 8 *"
+                        " bytes_of(T)) // 8, 1)"
+                    ),
+                ),
+                ("launch1.result_bytes", "bytes_of(T) * launch1.rows * launch1.columns // launch1.pieces"),
+                (
+                    "launch1.other_bytes",
+                    (
+                        "(launch1.rows * launch1.depth * (64 if bytes_of(T) > 2 else 0) + launch1.columns *"
+                        " launch1.depth * (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 +"
+                        " (launch1.result_bytes if launch1.resident else 0)"
+                    ),
+                ),
+                (
+                    "launch1.shared_bytes",
+                    "max(launch1.stages * launch1.stage_bytes + launch1.other_bytes, launch1.result_bytes)",
+                ),
+                ("estimate.gemm1.tiles", "float(tiles(m_slab_length, launch1.rows) * tiles(K, launch1.columns))"),
+                ("estimate.gemm1.turns", "ceil(estimate.gemm1.tiles * float(launch1.split) / float(gpu.sms))"),
+                (
+                    "estimate.gemm1.registers",
+                    (
+                        "float(launch1.registers + 56) + float(3 *"
+                        " ((launch1.rows * launch1.depth *"
+                        " (0 if launch1.tma and aligned.t_2"
+                        " and (stride2.t_2 if stride2.t_2 == 1 else stride1.t_2) == 1"
+                        " and (m_slab_length if stride2.t_2 == 1 else V) > 0"
+                        " and describable(V if stride2.t_2 == 1 else m_slab_length, stride1.t_2"
+                        " if stride2.t_2 == 1 else stride2.t_2, bytes.t_2) or aligned.t_2"
+                        " and (stride1.t_2 == 1 and 0 % (16 // bytes_of(T)) == 0 and V % (16 // bytes_of(T)) == 0"
+                        " and stride2.t_2 % (16 // bytes_of(T)) == 0 or stride2.t_2 == 1"
+                        " and m_slab_length % 16 == 0 and stride1.t_2 % 16 == 0) else 1) if want_dx else 0) +"
+                        " launch1.columns * launch1.depth *"
+                        " (0 if launch1.tma and operands.aligned.w"
+                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                        " and (K if operands.stride1.w == 1 else V) > 0"
+                        " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
+                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride2.w == 1 and V % 16 == 0 and operands.stride1.w % 16 == 0"
+                        " or operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0)"
+                        " else 1))) / float(launch1.warps * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.occupancy",
+                    (
+                        "estimate.gemm1.turns / ceil(estimate.gemm1.turns /"
+                        " (float(launch1.resident) if launch1.resident > 0"
+                        " else floor(max(min(float(gpu.shared_bytes) / float(launch1.shared_bytes), rate.registers /"
+                        " (float(launch1.warps * gpu.warp_size) * min(estimate.gemm1.registers, 255.0))), 1.0))))"
+                    ),
+                ),
+                ("estimate.gemm1.steps", "cdiv(cdiv(V, launch1.depth), launch1.split) if want_dx else 0"),
+                (
+                    "estimate.gemm1.multiplying",
+                    (
+                        "0.0 + (float(cdiv(cdiv(V, launch1.depth), launch1.split)) *"
+                        " (0.0 + float(launch1.columns if launch1.swap else launch1.rows) *"
+                        " ((float(max(launch1.rows if launch1.swap"
+                        " else launch1.columns, 32 + (launch1.rows if launch1.swap else launch1.columns) // 2))"
+                        " if (launch1.columns if launch1.swap else launch1.rows) >= 64 and launch1.warps >= 4"
+                        " else 1.5 * float(launch1.rows if launch1.swap else launch1.columns))"
+                        " if gpu.capability >= 90 else float(launch1.rows if launch1.swap else launch1.columns)) *"
+                        " (float(launch1.depth * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
+                        " if want_dx else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.narrow",
+                    (
+                        "0.0 + (float(cdiv(cdiv(V, launch1.depth), launch1.split)) *"
+                        " (0.0 + (float(launch1.rows * launch1.depth) *"
+                        " (0.0 if launch1.tma and aligned.t_2"
+                        " and (stride2.t_2 if stride2.t_2 == 1 else stride1.t_2) == 1"
+                        " and (m_slab_length if stride2.t_2 == 1 else V) > 0"
+                        " and describable(V if stride2.t_2 == 1 else m_slab_length, stride1.t_2"
+                        " if stride2.t_2 == 1 else stride2.t_2, bytes.t_2) or aligned.t_2"
+                        " and (stride1.t_2 == 1 and 0 % (16 // bytes_of(T)) == 0 and V % (16 // bytes_of(T)) == 0"
+                        " and stride2.t_2 % (16 // bytes_of(T)) == 0 or stride2.t_2 == 1"
+                        " and m_slab_length % 16 == 0 and stride1.t_2 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(V, 16) if stride1.t_2 == 1 else 16 if stride2.t_2 == 1 else 1)) if want_dx"
+                        " else 0.0) + float(launch1.columns * launch1.depth) *"
+                        " (0.0 if launch1.tma and operands.aligned.w"
+                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                        " and (K if operands.stride1.w == 1 else V) > 0"
+                        " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
+                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride2.w == 1 and V % 16 == 0 and operands.stride1.w % 16 == 0"
+                        " or operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(V, 16) if operands.stride2.w == 1 else 16 if operands.stride1.w == 1 else 1)))"
+                        " if want_dx else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.loading",
+                    (
+                        "0.0 + (float(cdiv(cdiv(V, launch1.depth), launch1.split)) *"
+                        " (fitted.gemm_load * (float((launch1.rows * launch1.depth * 8 * bytes_of(T) + launch1.columns"
+                        " * launch1.depth * 8 * bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
+                        " float(max(launch1.rows - m_slab_length, 0) * launch1.depth * bytes_of(T) if launch1.tma"
+                        " else 0)) / (rate.l2 / (rate.clock * float(gpu.sms)))) if want_dx else 0.0) +"
+                        " estimate.gemm1.narrow"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.computing",
+                    (
+                        "(0.0 + (float(cdiv(cdiv(V, launch1.depth), launch1.split)) *"
+                        " (0.0 + (float(launch1.rows * launch1.depth) *"
+                        " (0.0 if launch1.tma and aligned.t_2"
+                        " and (stride2.t_2 if stride2.t_2 == 1 else stride1.t_2) == 1"
+                        " and (m_slab_length if stride2.t_2 == 1 else V) > 0"
+                        " and describable(V if stride2.t_2 == 1 else m_slab_length, stride1.t_2"
+                        " if stride2.t_2 == 1 else stride2.t_2, bytes.t_2) else fitted.gemm_address) if want_dx"
+                        " else 0.0) + float(launch1.columns * launch1.depth) *"
+                        " (0.0 if launch1.tma and operands.aligned.w"
+                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                        " and (K if operands.stride1.w == 1 else V) > 0"
+                        " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
+                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
+                        " (0.0 + float(launch1.rows * launch1.depth) *"
+                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " float(launch1.columns * launch1.depth) *"
+                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " float(launch1.rows * launch1.columns) *"
+                        " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if want_dx else 0.0) + 0.0) /"
+                        " rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.fetching",
+                    (
+                        "estimate.gemm1.steps * fitted.gemm_latency_cycles /"
+                        " (estimate.gemm1.occupancy * float(max(launch1.stages - 1, 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.tile",
+                    (
+                        "(overlapped(estimate.gemm1.multiplying + estimate.gemm1.computing, estimate.gemm1.loading,"
+                        " estimate.gemm1.fetching) + (fitted.gemm_sum_wait_cycles *"
+                        " float((cdiv(cdiv(V, launch1.depth), launch1.split) * cdiv(launch1.depth, 128)"
+                        " if want_dx else 0) if launch1.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles"
+                        " + fitted.gemm_stalls * (estimate.gemm1.computing + estimate.gemm1.narrow)) /"
+                        " estimate.gemm1.occupancy) * (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
+                        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and launch1.split == 1"
+                        " else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
+                        " float(launch1.rows * launch1.columns) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if launch1.split > 1"
+                        " else (1.0 if want_dx else 0.0) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if launch1.tma and want_dx and folded2.dx >= 0 and K * bytes.dx % 16 == 0"
+                        " and aligned.dx and stride1.dx == 1 and K > 0"
+                        " and m_slab_start * folded2.dx * bytes.dx % 16 == 0"
+                        " and describable(m_slab_length, folded2.dx, bytes.dx) or not want_dx or aligned.dx"
+                        " and (stride1.dx == 1 and K % 16 == 0 and (folded2.dx if want_dx else 0) % 16 == 0"
+                        " or folded2.dx == 1 and m_slab_length % 16 == 0"
+                        " and (stride1.dx if want_dx else 0) % 16 == 0 and m_slab_start % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0"
+                        " if want_dx else 0.0)))"
+                    ),
+                ),
+                ("launch1.rows", "max(fit(launch1.height, 128), 16)"),
+                (
+                    "launch1.columns",
+                    (
+                        "max(fit(fit(launch1.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch1.is_narrow and not launch1.needs_work else 16384) // launch1.accumulators //"
+                        " launch1.rows, 256 if launch1.rows > 32 else 64)), 3 * launch1.batches *"
+                        " cdiv(launch1.height, launch1.rows) * launch1.width // (2 * gpu.sms)),"
+                        " min(fit(launch1.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch1.is_narrow and not launch1.needs_work else 16384) // launch1.accumulators //"
+                        " launch1.rows, 256 if launch1.rows > 32 else 64)), 128 if launch1.rows > 64"
+                        " and not launch1.needs_work and not launch1.is_narrow else 64), 16)"
+                    ),
+                ),
+                (
+                    "launch1.depth",
+                    (
+                        "max(fit(launch1.length, min(min((128"
+                        " if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >="
+                        " (16384 if gpu.tma and stride2.t_2 == 1 else 8192) or gpu.shared_bytes <= 160000 else 256) //"
+                        " launch1.bytes, 32 if launch1.rows * launch1.columns >= 8192 else 64)"
+                        " if launch1.is_narrow else (128 if launch1.rows * launch1.columns *"
+                        " max(launch1.bytes // 2, 1) >= (16384 if gpu.tma and stride2.t_2 == 1 else 8192)"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch1.bytes, (gpu.shared_bytes - 16384) //"
+                        " (2 * (launch1.rows + launch1.columns) * launch1.bytes))), 16, 32 // bytes_of(T))"
+                    ),
+                ),
+                (
+                    "launch1.split",
+                    (
+                        "max(fit(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64),"
+                        " min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64)), 3 *"
+                        " fit(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) // 3,"
+                        " min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) // 3) *"
+                        " int(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) >= 3)"
+                        " if min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) < 16 else 1)"
+                    ),
+                ),
+                (
+                    "launch1.warps",
+                    (
+                        "8 if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >"
+                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+                        " or launch1.accumulators * launch1.rows * launch1.columns > 16384 or launch1.is_narrow"
+                        " and launch1.rows > 64 else 4"
+                    ),
+                ),
+                (
+                    "launch1.tma",
+                    (
+                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        " or not (aligned.t_2 and (stride1.t_2 == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and V % (16 // bytes_of(T)) == 0 and stride2.t_2 % (16 // bytes_of(T)) == 0"
+                        " or stride2.t_2 == 1 and m_slab_length % 16 == 0 and stride1.t_2 % 16 == 0)"
+                        " and operands.aligned.w and (operands.stride2.w == 1 and V % 16 == 0"
+                        " and operands.stride1.w % 16 == 0 or operands.stride1.w == 1"
+                        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+                        " and operands.stride2.w % (16 // bytes_of(T)) == 0)))"
+                    ),
+                ),
+                (
+                    "launch1.swap",
+                    (
+                        "gpu.capability == 90 and launch1.columns >= 64"
+                        " and (launch1.rows < 64 or bytes_of(T) == 4 and launch1.tma and operands.stride1.w == 1"
+                        " and not (launch1.tma and stride2.t_2 == 1))"
+                    ),
+                ),
+                (
+                    "launch1.resident",
+                    (
+                        "1 if launch1.split * launch1.tiles > gpu.sms and launch1.tma and launch1.warps == 8"
+                        " and not launch1.is_narrow else 0"
+                    ),
+                ),
+                (
+                    "launch1.pieces",
+                    (
+                        "fit(launch1.columns // 16, min(launch1.registers // 32, 4))"
+                        " if not (launch1.tma and want_dx and folded2.dx >= 0 and K * bytes.dx % 16 == 0"
+                        " and aligned.dx and stride1.dx == 1 and K > 0"
+                        " and m_slab_start * folded2.dx * bytes.dx % 16 == 0"
+                        " and describable(m_slab_length, folded2.dx, bytes.dx) or not want_dx or aligned.dx"
+                        " and (stride1.dx == 1 and K % 16 == 0 and (folded2.dx if want_dx else 0) % 16 == 0"
+                        " or folded2.dx == 1 and m_slab_length % 16 == 0"
+                        " and (stride1.dx if want_dx else 0) % 16 == 0 and m_slab_start % 16 == 0))"
+                        " and launch1.split == 1 else 2 if launch1.resident and launch1.columns > 128 else 1"
+                    ),
+                ),
+                (
+                    "launch1.stages",
+                    (
+                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch1.stage_bytes + launch1.other_bytes) <="
+                        " gpu.shared_bytes and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8"
+                        " and launch1.rows > 32 else 1) - launch1.other_bytes) // launch1.stage_bytes, 8"
+                        " if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms else 3"
+                        " if launch1.rows <= 32 and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3"
+                        " and launch1.stage_bytes > 16384 else 4, launch1.steps + 1), 1)"
+                    ),
+                ),
+                ("launch1.group", "8"),
+                ("launch1.halved_tail", "False"),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "2 if config.grid == 'paired' else 1"),
+                ("launch.height", "V"),
+                ("launch.width", "K"),
+                ("launch.length", "m_slab_length"),
+                ("launch.batches", "1"),
+                ("launch.bytes", "bytes_of(T)"),
+                ("launch.tiles", "tiles(V, tile.v) * tiles(K, tile.k)"),
+                ("launch.steps", "cdiv(launch.length, tile.m)"),
+                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
+                ("hopper.main", "fit(tile.v if launch.swap else tile.k, tile.v if launch.swap else tile.k)"),
+                ("hopper.rest", "(tile.v if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.is_eager",
+                    (
+                        "(tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.v if launch.swap else tile.k) // 2 + config.unroll *"
+                        " ((tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.v if launch.swap else tile.k) // 2) <= 192"
+                    ),
+                ),
+                (
+                    "hopper.registers",
+                    (
+                        "(tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.v if launch.swap else tile.k) // 2"
+                    ),
+                ),
+                ("launch.stage_bytes", "tile.v * tile.m * bytes_of(T) + tile.k * tile.m * bytes_of(T)"),
+                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
+                (
+                    "launch.result_bytes",
+                    (
+                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
+                        " min(hopper.rest, hopper.main // config.pieces)) * 4"
+                    ),
+                ),
+                ("estimate.gemm.tiles", "float(tiles(V, tile.v) * tiles(K, tile.k))"),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.m) / float(gpu.sms))"),
+                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
+                ("estimate.gemm.steps", "cdiv(cdiv(m_slab_length, tile.m), split.m) if want_dw else 0"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "estimate.gemm.steps * float((tile.k if launch.swap else tile.v) *"
+                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (0.0 + float(tile.m * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
+                    ),
+                ),
+                ("estimate.gemm.narrow", "0"),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+                        " float(max(tile.v - V, 0)) * float(tile.m) * float(launch.bytes) + fitted.gemm_hopper_load *"
+                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) *"
+                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.v * tile.m) *"
+                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.k * tile.m) *"
+                        " float(launch.bytes) * 0.0))"
+                    ),
+                ),
+                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(config.stages - 1))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
+                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if not want_dw or aligned.dw_total"
+                        " and (stride1.dw_total == 1 and K % 16 == 0"
+                        " and (stride2.dw_total if want_dw else 0) % 16 == 0 or stride2.dw_total == 1"
+                        " and V % 16 == 0 and (stride1.dw_total if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw_total == 1 else 16 if stride2.dw_total == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0))))) / estimate.gemm.turns +"
+                        " max(2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if not want_dw or aligned.dw_total"
+                        " and (stride1.dw_total == 1 and K % 16 == 0"
+                        " and (stride2.dw_total if want_dw else 0) % 16 == 0 or stride2.dw_total == 1"
+                        " and V % 16 == 0 and (stride1.dw_total if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw_total == 1 else 16 if stride2.dw_total == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0))))) - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
+                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if not want_dw or aligned.dw_total"
+                        " and (stride1.dw_total == 1 and K % 16 == 0"
+                        " and (stride2.dw_total if want_dw else 0) % 16 == 0 or stride2.dw_total == 1"
+                        " and V % 16 == 0 and (stride1.dw_total if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw_total == 1 else 16 if stride2.dw_total == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))))"
+                    ),
+                ),
+                ("hopper.promotes", "False"),
+                ("fitted.gemm_hopper_start_cycles", "2730.0"),
+                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_flat_tile_cycles", "1540.0"),
+                ("fitted.gemm_hopper_word_row", "2.54"),
+                ("fitted.gemm_hopper_zero_fill", "0.0499"),
+                ("fitted.gemm_hopper_load", "0.282"),
+                ("fitted.gemm_hopper_gather", "0.00892"),
+                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
+                ("fitted.gemm_hopper_steps", "1.07"),
+                ("fitted.gemm_hopper_load_power", "0.0631"),
+                ("fitted.gemm_hopper_contention", "0.0934"),
+                ("fitted.gemm_hopper_step_cycles", "52.9"),
+                ("fitted.gemm_hopper_wait_cycles", "172.0"),
+                ("fitted.gemm_hopper_gather_cycles", "665.0"),
+                ("fitted.gemm_hopper_tile_cycles", "601.0"),
+                ("fitted.gemm_hopper_partials", "3.46"),
+                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("invariance.outgrows_plan", "True"),
+                (
+                    "slab.step",
+                    (
+                        "max(min(max(134217728 // max(cdiv(M * V, max(M, 1)), 1), 256), 16 *"
+                        " max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144) //"
+                        " max(cdiv(M * V, max(M, 1)), 1), M // 2) // 256 * 256"
+                        " if min(max(134217728 // max(cdiv(M * V, max(M, 1)), 1), 256), 16 *"
+                        " max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144) //"
+                        " max(cdiv(M * V, max(M, 1)), 1), M // 2) >= 256"
+                        " else min(max(134217728 // max(cdiv(M * V, max(M, 1)), 1), 256), 16 *"
+                        " max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144) //"
+                        " max(cdiv(M * V, max(M, 1)), 1), M // 2) // 16 * 16, max(cdiv(M, 4096), 1) * 16)"
+                    ),
+                ),
+                ("slab.count", "max(cdiv(M, slab.step), 1)"),
+                ("slab.number", "0"),
+                ("m_slab_start", "slab.number * slab.step"),
+                ("m_slab_length", "min(slab.step, M - m_slab_start)"),
+                ("invariance.batch", "M + V"),
+                ("invariance.is_requested", "False"),
+                ("invariance.has_atomics", "True"),
+            ),
+            legal=(
+                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+                (
+                    "(tile.k if launch.swap else tile.v) == 128 or (tile.k if launch.swap else tile.v) == 256"
+                    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.v) == 64"
+                ),
+                "config.stages > config.unroll",
+                "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                "tile.m * launch.bytes >= 128",
+                "hopper.main >= 32 * (config.pieces - 1)",
+                (
+                    "(((tile.k if launch.swap else tile.v) if not launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride1.t_2 == 1 else tile.m) *"
+                    " bytes_of(T) >= 32"
+                ),
+                (
+                    "(((tile.k if launch.swap else tile.v) if launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride1.x == 1"
+                    " else tile.m) * bytes_of(T) >= 32"
+                ),
+                (
+                    "gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                    " and (bytes_of(T) == 2 or not (gpu.tma and stride1.t_2 == 1)) and gpu.tma and aligned.t_2"
+                    " and (stride1.t_2 if stride1.t_2 == 1 else stride2.t_2) == 1"
+                    " and (V if stride1.t_2 == 1 else m_slab_length) > 0"
+                    " and describable(m_slab_length if stride1.t_2 == 1 else V, stride2.t_2 if stride1.t_2 == 1"
+                    " else stride1.t_2, bytes.t_2) and (bytes_of(T) == 2 or not (gpu.tma and operands.stride1.x == 1))"
+                    " and operands.folded2.x >= 0 and operands.aligned.x"
+                    " and (operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x) == 1"
+                    " and (K if operands.stride1.x == 1 else m_slab_length) > 0"
+                    " and m_slab_start * operands.folded2.x * bytes.x % 16 == 0"
+                    " and describable(m_slab_length if operands.stride1.x == 1 else K, operands.folded2.x"
+                    " if operands.stride1.x == 1 else operands.stride1.x, bytes.x)"
+                ),
+                "launch.shared_bytes_1 <= gpu.shared_bytes",
+                "launch.registers_1 <= 512",
+                "tile.k_1 >= max(16, 32 // bytes_of(T))",
+                "gpu.tma or not launch.tma_1",
+                "tile.v_1 >= 16 * config.pieces_1",
+                "config.tail_1 != 'halved' or split.k_1 == 1 and tile.v_1 >= 64",
+                "gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_3 != 'flat' or not want_dw or stride2.dw == stride1.dw * K or V == 1",
+                "config.variant_3 != 'flat' or max(launch.elements_flat_3, 1) <= 65536",
+                "config.variant_3 != 'flat' or config.warps_3 * gpu.warp_size <= 1024",
+                "config.variant_3 != 'flat' or gpu.pdl or config.overlap_3 == 'none'",
+                "config.variant_3 != 'tiled' or max(launch.elements_tiled_3, 1) <= 65536",
+                "config.variant_3 != 'tiled' or config.warps_3 * gpu.warp_size <= 1024",
+                "config.variant_3 != 'tiled' or gpu.pdl or config.overlap_3 == 'none'",
+            ),
+            sensible=(
+                "tile.v < 2 * max(launch.height, 8 if launch.swap else 128)",
+                (
+                    "(tile.v if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
+                    " or launch.tiles <= 2 * gpu.sms"
+                ),
+                "split.m == 1 or split.m <= launch.steps // 2 and split.m * launch.tiles <= 4 * gpu.sms",
+                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                    " and stride1.w * bytes.w % 16 == 0))"
+                    " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                    " and stride1.x * bytes.x % 16 == 0))"
+                ),
+                "tile.m_1 <= max(next_power_of_2(launch.height_1), 16)",
+                "tile.m_1 >= min(next_power_of_2(launch.height_1) // 2, 64)",
+                "tile.v_1 <= max(next_power_of_2(launch.width_1), 16)",
+                "tile.v_1 >= min(next_power_of_2(launch.width_1), 64) or launch.tiles_1 <= 8 * gpu.sms",
+                "tile.k_1 <= max(next_power_of_2(launch.length_1), 16, 32 // bytes_of(T))",
+                "tile.k_1 * launch.bytes_1 >= min(64, launch.length_1)",
+                "split.k_1 == 1 or split.k_1 <= launch.steps_1 // 2 and split.k_1 * launch.tiles_1 <= 8 * gpu.sms",
+                "config.warps_1 == 4 or launch.registers_1 >= 4",
+                "2 * launch.registers_1 <= 128 * launch.accumulators_1",
+                "not launch.resident_1 or launch.resident_1 * gpu.sms < split.k_1 * launch.tiles_1",
+                "config.pieces_1 == 1 or split.k_1 == 1 and tile.m_1 * tile.v_1 >= 8192 * config.pieces_1",
+                "launch.resident_1 * launch.shared_bytes_1 <= gpu.shared_bytes",
+                "config.stages_1 >= min(launch.steps_1, 2)",
+                (
+                    "config.tail_1 != 'halved' or launch.full_waves_1 > 0 and launch.tail_tiles_1 > 0"
+                    " and launch.row_tiles_1 * launch.tail_tiles_1 <= gpu.sms and split.k_1 == 1 and tile.m_1 > 64"
+                    " and tile.v_1 >= (128 if launch.swap_1 else 64)"
+                ),
+                "config.group_1 == 8 or tiles(m_slab_length, tile.m_1) > max(config.group_1 // 2, 4)",
+                (
+                    "config.operands_1 == 'given' or not"
+                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                    " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                    " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                    " or not (aligned.teacher_x and (stride1.teacher_x == 1"
+                    " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                    " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                    " or not (aligned.teacher_w and (stride1.teacher_w == 1"
+                    " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                    " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                ),
+                "config.variant_3 != 'flat' or tile.v_k_3 <= next_power_of_2(V * K)",
+                "config.variant_3 != 'flat' or min(64, next_power_of_2(V * K)) <= launch.elements_flat_3",
+                (
+                    "config.variant_3 != 'flat' or config.warps_3 == 1"
+                    " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_flat_3"
+                ),
+                "config.variant_3 != 'flat' or launch.elements_flat_3 <= 128 * config.warps_3 * gpu.warp_size",
+                "config.variant_3 != 'flat' or tile.k_3 == 1",
+                "config.variant_3 != 'flat' or tile.v_3 == 1",
+                "config.variant_3 != 'tiled' or tile.k_3 <= next_power_of_2(K)",
+                "config.variant_3 != 'tiled' or tile.v_3 <= next_power_of_2(V)",
+                (
+                    "config.variant_3 != 'tiled' or min(64, next_power_of_2(K) * next_power_of_2(V)) <="
+                    " launch.elements_tiled_3"
+                ),
+                (
+                    "config.variant_3 != 'tiled' or config.warps_3 == 1"
+                    " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_tiled_3"
+                ),
+                "config.variant_3 != 'tiled' or launch.elements_tiled_3 <= 128 * config.warps_3 * gpu.warp_size",
+                "config.variant_3 != 'tiled' or tile.v_k_3 == 1",
+            ),
+            scratch=(
+                runtime.Tensor("t_2", "T", ("m_slab_length", "V"), role="scratch", strides=("cdiv(V, 16) * 16", "1")),
+                runtime.Tensor(
+                    "x_aligned_1",
+                    "T",
+                    ("M", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands_1 == 'aligned' and not"
+                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor(
+                    "w_aligned_1",
+                    "T",
+                    ("V", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands_1 == 'aligned' and not"
+                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
+                runtime.Tensor(
+                    "teacher_x_aligned_1",
+                    "T",
+                    ("M", "cdiv(J, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands_1 == 'aligned' and not"
+                        " (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                    ),
+                    strides=("cdiv(J, 16) * 16", "1"),
+                    otherwise="teacher_x",
+                ),
+                runtime.Tensor(
+                    "teacher_w_aligned_1",
+                    "T",
+                    ("V", "cdiv(J, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands_1 == 'aligned' and not"
+                        " (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                    ),
+                    strides=("cdiv(J, 16) * 16", "1"),
+                    otherwise="teacher_w",
+                ),
+                runtime.Tensor(
+                    "partial_1",
+                    "f32",
+                    ("2", "split.k_1", "m_slab_length", "V"),
+                    role="scratch",
+                    exists="split.k_1 > 1",
+                ),
+                runtime.Tensor("dw_total", "f32", ("V", "K"), role="scratch", exists="want_dw", cleared="True"),
+                runtime.Tensor(
+                    "w_aligned",
+                    "T",
+                    ("V", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                        " and stride1.w * bytes.w % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
+                runtime.Tensor(
+                    "x_aligned",
+                    "T",
+                    ("M", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                        " and stride1.x * bytes.x % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor(
+                    "partial1",
+                    "f32",
+                    ("1", "launch1.split", "m_slab_length", "K"),
+                    role="scratch",
+                    exists="launch1.split > 1",
+                ),
+                runtime.Tensor("partial", "f32", ("1", "split.m", "V", "K"), role="scratch", exists="split.m > 1"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "linear_distillation_backward_t_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands_1 == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("x", "x_aligned_1"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "0 if stride1.x == 1 and stride1.x_aligned_1 == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned_1)"
+                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned_1) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap_1",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_t_product_align_2",
+                    programs=(
+                        "tiles(V, fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
+                        " if config.operands_1 == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("w", "w_aligned_1"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "K",
+                        "V",
+                        "dtype(call.int)",
+                        "fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "0 if stride1.w == 1 and stride1.w_aligned_1 == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned_1)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned_1) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap_1",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_t_product_align_3",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))) *"
+                        " tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))"
+                        " if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("teacher_x", "teacher_x_aligned_1"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))",
+                        "J",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))",
+                        "fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64)",
+                        (
+                            "0 if stride1.teacher_x == 1 and stride1.teacher_x_aligned_1 == 1"
+                            " and cdiv(J, 16) * 16 > 0 and cdiv(J, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(J, 16) * 16, folded2.teacher_x, stride2.teacher_x_aligned_1)"
+                            " if gcd(16, cdiv(J, 16) * 16, folded2.teacher_x, stride2.teacher_x_aligned_1) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64), cdiv(J, 16) * 16)",
+                        "config.overlap_1",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_t_product_align_4",
+                    programs=(
+                        "tiles(V, fit(V, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))) *"
+                        " tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))"
+                        " if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("teacher_w", "teacher_w_aligned_1"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))",
+                        "J",
+                        "V",
+                        "dtype(call.int)",
+                        "fit(V, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))",
+                        "fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64)",
+                        (
+                            "0 if stride1.teacher_w == 1 and stride1.teacher_w_aligned_1 == 1"
+                            " and cdiv(J, 16) * 16 > 0 and cdiv(J, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(J, 16) * 16, stride2.teacher_w, stride2.teacher_w_aligned_1)"
+                            " if gcd(16, cdiv(J, 16) * 16, stride2.teacher_w, stride2.teacher_w_aligned_1) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64), cdiv(J, 16) * 16)",
+                        "config.overlap_1",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_t_2_product",
+                    programs=(
+                        "min(split.k_1 * tiles(m_slab_length, tile.m_1) * launch.column_tiles_1, launch.resident_1 *"
+                        " gpu.sms) if launch.resident_1 else split.k_1 * tiles(m_slab_length, tile.m_1) *"
+                        " launch.column_tiles_1"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "dloss", "saved_lse_2", "saved_lse", "x_aligned_1", "w_aligned_1", "teacher_x_aligned_1",
+                        "teacher_w_aligned_1", "partial_1", "t_2",
+                    ),
+                    scalars=("temperature",),
+                    values=(
+                        "V",
+                        "K",
+                        "m_slab_start",
+                        "J",
+                        "split.k_1",
+                        "tiles(m_slab_length, tile.m_1)",
+                        "launch.column_tiles_1",
+                        "m_slab_length",
+                        "launch.first_tile_1",
+                        "dtype(call.int)",
+                        "'early' if config.overlap_1 == 'late' and split.k_1 > 1 else config.overlap_1",
+                        "launch.resident_1 > 0",
+                        "split.k_1 > 1",
+                        "config.group_1",
+                        (
+                            "launch.tma_1 and not (launch.tma_1 and operands.folded2.x_1 == 1 or launch.tma_1"
+                            " and operands.folded2.teacher_x_1 == 1)"
+                        ),
+                        "tile.m_1",
+                        "tile.v_1",
+                        "divides(tile.v_1, V)",
+                        "launch.swap_1",
+                        "max(fit(K, tile.k_1), 32)",
+                        "config.stages_1",
+                        "divides(max(fit(K, tile.k_1), 32), K)",
+                        "launch.tma_1 and operands.folded2.x_1 == 1",
+                        "launch.tma_1 and operands.stride2.w_1 == 1",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(fit(J, tile.k_1), 32)",
+                        "divides(max(fit(J, tile.k_1), 32), J)",
+                        "launch.tma_1 and operands.folded2.teacher_x_1 == 1",
+                        "launch.tma_1 and operands.stride2.teacher_w_1 == 1",
+                        "config.pieces_1",
+                        "dtype(T)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "x_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.folded2.x_1 >= 0 and operands.aligned.x_1"
+                                " and (operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1) =="
+                                " 1 and (m_slab_length if operands.folded2.x_1 == 1 else K) > 0"
+                                " and m_slab_start * operands.folded2.x_1 * bytes.x % 16 == 0"
+                                " and describable(K if operands.folded2.x_1 == 1"
+                                " else m_slab_length, operands.stride1.x_1 if operands.folded2.x_1 == 1"
+                                " else operands.folded2.x_1, bytes.x)"
+                            ),
+                            shape=(
+                                "K if operands.folded2.x_1 == 1 else m_slab_length",
+                                "m_slab_length if operands.folded2.x_1 == 1 else K",
+                            ),
+                            strides=(
+                                "operands.stride1.x_1 if operands.folded2.x_1 == 1 else operands.folded2.x_1",
+                                "operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1",
+                            ),
+                            block=(
+                                "max(fit(K, tile.k_1), 32) if operands.folded2.x_1 == 1 else tile.m_1",
+                                "tile.m_1 if operands.folded2.x_1 == 1 else max(fit(K, tile.k_1), 32)",
+                            ),
+                            offset="m_slab_start * operands.folded2.x_1",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.aligned.w_1"
+                                " and (operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1) =="
+                                " 1 and (V if operands.stride2.w_1 == 1 else K) > 0"
+                                " and describable(K if operands.stride2.w_1 == 1 else V, operands.stride1.w_1"
+                                " if operands.stride2.w_1 == 1 else operands.stride2.w_1, bytes.w)"
+                            ),
+                            shape=("K if operands.stride2.w_1 == 1 else V", "V if operands.stride2.w_1 == 1 else K"),
+                            strides=(
+                                "operands.stride1.w_1 if operands.stride2.w_1 == 1 else operands.stride2.w_1",
+                                "operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1",
+                            ),
+                            block=(
+                                "max(fit(K, tile.k_1), 32) if operands.stride2.w_1 == 1 else tile.v_1",
+                                "tile.v_1 if operands.stride2.w_1 == 1 else max(fit(K, tile.k_1), 32)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "teacher_x_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.folded2.teacher_x_1 >= 0"
+                                " and operands.aligned.teacher_x_1"
+                                " and (operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                                " else operands.stride1.teacher_x_1) == 1"
+                                " and (m_slab_length if operands.folded2.teacher_x_1 == 1 else J) > 0"
+                                " and m_slab_start * operands.folded2.teacher_x_1 * bytes.teacher_x % 16 == 0"
+                                " and describable(J if operands.folded2.teacher_x_1 == 1"
+                                " else m_slab_length, operands.stride1.teacher_x_1"
+                                " if operands.folded2.teacher_x_1 == 1"
+                                " else operands.folded2.teacher_x_1, bytes.teacher_x)"
+                            ),
+                            shape=(
+                                "J if operands.folded2.teacher_x_1 == 1 else m_slab_length",
+                                "m_slab_length if operands.folded2.teacher_x_1 == 1 else J",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                                    " else operands.folded2.teacher_x_1"
+                                ),
+                                (
+                                    "operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                                    " else operands.stride1.teacher_x_1"
+                                ),
+                            ),
+                            block=(
+                                "max(fit(J, tile.k_1), 32) if operands.folded2.teacher_x_1 == 1 else tile.m_1",
+                                "tile.m_1 if operands.folded2.teacher_x_1 == 1 else max(fit(J, tile.k_1), 32)",
+                            ),
+                            offset="m_slab_start * operands.folded2.teacher_x_1",
+                        ),
+                        runtime.Descriptor(
+                            "teacher_w_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.aligned.teacher_w_1"
+                                " and (operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                                " else operands.stride1.teacher_w_1) == 1"
+                                " and (V if operands.stride2.teacher_w_1 == 1 else J) > 0"
+                                " and describable(J if operands.stride2.teacher_w_1 == 1"
+                                " else V, operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                                " else operands.stride2.teacher_w_1, bytes.teacher_w)"
+                            ),
+                            shape=(
+                                "J if operands.stride2.teacher_w_1 == 1 else V",
+                                "V if operands.stride2.teacher_w_1 == 1 else J",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                                    " else operands.stride2.teacher_w_1"
+                                ),
+                                (
+                                    "operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                                    " else operands.stride1.teacher_w_1"
+                                ),
+                            ),
+                            block=(
+                                "max(fit(J, tile.k_1), 32) if operands.stride2.teacher_w_1 == 1 else tile.v_1",
+                                "tile.v_1 if operands.stride2.teacher_w_1 == 1 else max(fit(J, tile.k_1), 32)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t_2",
+                            when=(
+                                "launch.tma_1 and V * bytes.t_2 % 16 == 0 and aligned.t_2 and stride1.t_2 == 1"
+                                " and V > 0 and describable(m_slab_length, stride2.t_2, bytes.t_2)"
+                            ),
+                            shape=("m_slab_length", "V"),
+                            strides=("stride2.t_2", "stride1.t_2"),
+                            block=("tile.m_1", "tile.v_1 // config.pieces_1"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("num_stages", "config.stages_1"),
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_t_2_product",
+                    programs="launch.row_tiles_1 * launch.tail_tiles_1 if config.tail_1 == 'halved' else 0",
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "dloss", "saved_lse_2", "saved_lse", "x_aligned_1", "w_aligned_1", "teacher_x_aligned_1",
+                        "teacher_w_aligned_1", "partial_1", "t_2",
+                    ),
+                    scalars=("temperature",),
+                    values=(
+                        "V",
+                        "K",
+                        "m_slab_start",
+                        "J",
+                        "split.k_1",
+                        "tiles(m_slab_length, tile.m_1)",
+                        "launch.tail_tiles_1",
+                        "m_slab_length",
+                        "2 * launch.full_waves_1",
+                        "dtype(call.int)",
+                        "'early' if config.overlap_1 == 'late' and split.k_1 > 1 else config.overlap_1",
+                        "False",
+                        "split.k_1 > 1",
+                        "config.group_1",
+                        (
+                            "launch.tma_1 and not (launch.tma_1 and operands.folded2.x_1 == 1 or launch.tma_1"
+                            " and operands.folded2.teacher_x_1 == 1)"
+                        ),
+                        "tile.m_1",
+                        "tile.v_1 // 2",
+                        "divides(tile.v_1 // 2, V)",
+                        "launch.swap_1",
+                        "max(fit(K, tile.k_1), 32)",
+                        "launch.tail_stages_1",
+                        "divides(max(fit(K, tile.k_1), 32), K)",
+                        "launch.tma_1 and operands.folded2.x_1 == 1",
+                        "launch.tma_1 and operands.stride2.w_1 == 1",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(fit(J, tile.k_1), 32)",
+                        "divides(max(fit(J, tile.k_1), 32), J)",
+                        "launch.tma_1 and operands.folded2.teacher_x_1 == 1",
+                        "launch.tma_1 and operands.stride2.teacher_w_1 == 1",
+                        "1",
+                        "dtype(T)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "x_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.folded2.x_1 >= 0 and operands.aligned.x_1"
+                                " and (operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1) =="
+                                " 1 and (m_slab_length if operands.folded2.x_1 == 1 else K) > 0"
+                                " and m_slab_start * operands.folded2.x_1 * bytes.x % 16 == 0"
+                                " and describable(K if operands.folded2.x_1 == 1"
+                                " else m_slab_length, operands.stride1.x_1 if operands.folded2.x_1 == 1"
+                                " else operands.folded2.x_1, bytes.x)"
+                            ),
+                            shape=(
+                                "K if operands.folded2.x_1 == 1 else m_slab_length",
+                                "m_slab_length if operands.folded2.x_1 == 1 else K",
+                            ),
+                            strides=(
+                                "operands.stride1.x_1 if operands.folded2.x_1 == 1 else operands.folded2.x_1",
+                                "operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1",
+                            ),
+                            block=(
+                                "max(fit(K, tile.k_1), 32) if operands.folded2.x_1 == 1 else tile.m_1",
+                                "tile.m_1 if operands.folded2.x_1 == 1 else max(fit(K, tile.k_1), 32)",
+                            ),
+                            offset="m_slab_start * operands.folded2.x_1",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.aligned.w_1"
+                                " and (operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1) =="
+                                " 1 and (V if operands.stride2.w_1 == 1 else K) > 0"
+                                " and describable(K if operands.stride2.w_1 == 1 else V, operands.stride1.w_1"
+                                " if operands.stride2.w_1 == 1 else operands.stride2.w_1, bytes.w)"
+                            ),
+                            shape=("K if operands.stride2.w_1 == 1 else V", "V if operands.stride2.w_1 == 1 else K"),
+                            strides=(
+                                "operands.stride1.w_1 if operands.stride2.w_1 == 1 else operands.stride2.w_1",
+                                "operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1",
+                            ),
+                            block=(
+                                "max(fit(K, tile.k_1), 32) if operands.stride2.w_1 == 1 else tile.v_1 // 2",
+                                "tile.v_1 // 2 if operands.stride2.w_1 == 1 else max(fit(K, tile.k_1), 32)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "teacher_x_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.folded2.teacher_x_1 >= 0"
+                                " and operands.aligned.teacher_x_1"
+                                " and (operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                                " else operands.stride1.teacher_x_1) == 1"
+                                " and (m_slab_length if operands.folded2.teacher_x_1 == 1 else J) > 0"
+                                " and m_slab_start * operands.folded2.teacher_x_1 * bytes.teacher_x % 16 == 0"
+                                " and describable(J if operands.folded2.teacher_x_1 == 1"
+                                " else m_slab_length, operands.stride1.teacher_x_1"
+                                " if operands.folded2.teacher_x_1 == 1"
+                                " else operands.folded2.teacher_x_1, bytes.teacher_x)"
+                            ),
+                            shape=(
+                                "J if operands.folded2.teacher_x_1 == 1 else m_slab_length",
+                                "m_slab_length if operands.folded2.teacher_x_1 == 1 else J",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                                    " else operands.folded2.teacher_x_1"
+                                ),
+                                (
+                                    "operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                                    " else operands.stride1.teacher_x_1"
+                                ),
+                            ),
+                            block=(
+                                "max(fit(J, tile.k_1), 32) if operands.folded2.teacher_x_1 == 1 else tile.m_1",
+                                "tile.m_1 if operands.folded2.teacher_x_1 == 1 else max(fit(J, tile.k_1), 32)",
+                            ),
+                            offset="m_slab_start * operands.folded2.teacher_x_1",
+                        ),
+                        runtime.Descriptor(
+                            "teacher_w_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.aligned.teacher_w_1"
+                                " and (operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                                " else operands.stride1.teacher_w_1) == 1"
+                                " and (V if operands.stride2.teacher_w_1 == 1 else J) > 0"
+                                " and describable(J if operands.stride2.teacher_w_1 == 1"
+                                " else V, operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                                " else operands.stride2.teacher_w_1, bytes.teacher_w)"
+                            ),
+                            shape=(
+                                "J if operands.stride2.teacher_w_1 == 1 else V",
+                                "V if operands.stride2.teacher_w_1 == 1 else J",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                                    " else operands.stride2.teacher_w_1"
+                                ),
+                                (
+                                    "operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                                    " else operands.stride1.teacher_w_1"
+                                ),
+                            ),
+                            block=(
+                                "max(fit(J, tile.k_1), 32) if operands.stride2.teacher_w_1 == 1 else tile.v_1 // 2",
+                                "tile.v_1 // 2 if operands.stride2.teacher_w_1 == 1 else max(fit(J, tile.k_1), 32)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t_2",
+                            when=(
+                                "launch.tma_1 and V * bytes.t_2 % 16 == 0 and aligned.t_2 and stride1.t_2 == 1"
+                                " and V > 0 and describable(m_slab_length, stride2.t_2, bytes.t_2)"
+                            ),
+                            shape=("m_slab_length", "V"),
+                            strides=("stride2.t_2", "stride1.t_2"),
+                            block=("tile.m_1", "tile.v_1 // 2"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("num_stages", "launch.tail_stages_1"),
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_t_2_product_merge",
+                    programs="tiles(m_slab_length, 4) * tiles(V, fit(launch.width_1, 128)) if split.k_1 > 1 else 0",
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("dloss", "saved_lse_2", "saved_lse", "partial_1", "t_2"),
+                    scalars=("temperature",),
+                    values=(
+                        "V", "m_slab_start", "tiles(m_slab_length, 4)", "tiles(V, fit(launch.width_1, 128))",
+                        "m_slab_length", "split.k_1", "dtype(call.int)", "config.overlap_1", "4",
+                        "fit(launch.width_1, 128)", "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_product_align_2",
+                    programs=(
+                        "tiles(V, fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w", "w_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "K",
+                        "V",
+                        "dtype(call.int)",
+                        "fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_slabs_m_matmuls_product",
+                    programs=(
+                        "(min(launch1.split * tiles(m_slab_length, launch1.rows) * launch1.column_tiles,"
+                        " launch1.resident * gpu.sms) if launch1.resident"
+                        " else launch1.split * tiles(m_slab_length, launch1.rows) * launch1.column_tiles)"
+                        " if want_dx else 0"
+                    ),
+                    warps="launch1.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w_aligned", "dx", "t_2", "partial1"),
+                    scalars=("temperature",),
+                    values=(
+                        "K",
+                        "V",
+                        "m_slab_start",
+                        "launch1.split",
+                        "tiles(m_slab_length, launch1.rows)",
+                        "launch1.column_tiles",
+                        "m_slab_length",
+                        "launch1.first_tile",
+                        "dtype(call.int)",
+                        "'early' if config.overlap == 'late' and launch1.split > 1 else config.overlap",
+                        "launch1.resident > 0",
+                        "launch1.split > 1",
+                        "launch1.resident > 0 and launch1.split == 1",
+                        "launch1.group",
+                        "launch1.tma and not (launch1.tma and stride2.t_2 == 1)",
+                        "launch1.rows",
+                        "launch1.columns",
+                        (
+                            "gcd(16, V, K, stride2.t_2, operands.stride2.w)"
+                            " if gcd(16, V, K, stride2.t_2, operands.stride2.w) < 16 else 1"
+                        ),
+                        "divides(launch1.columns, K)",
+                        "launch1.swap",
+                        "launch1.depth",
+                        "want_dx",
+                        "launch1.stages",
+                        "divides(launch1.depth, V)",
+                        "launch1.tma and stride2.t_2 == 1",
+                        "launch1.tma and operands.stride1.w == 1",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "launch1.pieces",
+                        "dtype(T)",
+                        "want_dx",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "t_2",
+                            when=(
+                                "launch1.tma and aligned.t_2 and (stride2.t_2 if stride2.t_2 == 1 else stride1.t_2) =="
+                                " 1 and (m_slab_length if stride2.t_2 == 1 else V) > 0"
+                                " and describable(V if stride2.t_2 == 1 else m_slab_length, stride1.t_2"
+                                " if stride2.t_2 == 1 else stride2.t_2, bytes.t_2)"
+                            ),
+                            shape=(
+                                "V if stride2.t_2 == 1 else m_slab_length", "m_slab_length if stride2.t_2 == 1 else V",
+                            ),
+                            strides=(
+                                "stride1.t_2 if stride2.t_2 == 1 else stride2.t_2",
+                                "stride2.t_2 if stride2.t_2 == 1 else stride1.t_2",
+                            ),
+                            block=(
+                                "launch1.depth if stride2.t_2 == 1 else launch1.rows",
+                                "launch1.rows if stride2.t_2 == 1 else launch1.depth",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when=(
+                                "launch1.tma and operands.aligned.w"
+                                " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                                " and (K if operands.stride1.w == 1 else V) > 0"
+                                " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
+                                " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
+                            ),
+                            shape=("V if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else V"),
+                            strides=(
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "launch1.depth if operands.stride1.w == 1 else launch1.columns",
+                                "launch1.columns if operands.stride1.w == 1 else launch1.depth",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dx",
+                            when=(
+                                "launch1.tma and want_dx and folded2.dx >= 0 and K * bytes.dx % 16 == 0"
+                                " and aligned.dx and stride1.dx == 1 and K > 0"
+                                " and m_slab_start * folded2.dx * bytes.dx % 16 == 0"
+                                " and describable(m_slab_length, folded2.dx, bytes.dx)"
+                            ),
+                            shape=("m_slab_length", "K"),
+                            strides=("folded2.dx", "stride1.dx"),
+                            block=("launch1.rows", "launch1.columns // launch1.pieces"),
+                            offset="m_slab_start * folded2.dx",
+                        ),
+                    ),
+                    options=(
+                        ("num_stages", "launch1.stages"),
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_slabs_m_matmuls_product_merge",
+                    programs=(
+                        "tiles(m_slab_length, 4) * tiles(K, fit(launch1.width, 128)) if launch1.split > 1"
+                        " and want_dx else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dx", "partial1"),
+                    scalars=("temperature",),
+                    values=(
+                        "K", "m_slab_start", "tiles(m_slab_length, 4)", "tiles(K, fit(launch1.width, 128))",
+                        "m_slab_length", "launch1.split", "dtype(call.int)", "config.overlap", "4",
+                        "fit(launch1.width, 128)", "want_dx", "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_slabs_m_matmuls_hopper",
+                    programs=(
+                        "(min(split.m * tiles(V, tile.v) * launch.column_tiles, launch.resident * gpu.sms)"
+                        " if launch.resident else split.m * tiles(V, tile.v) * launch.column_tiles) if want_dw else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x_aligned", "partial", "dw_total", "t_2"),
+                    scalars=(),
+                    values=(
+                        "V",
+                        "K",
+                        "split.m",
+                        "tiles(V, tile.v)",
+                        "tiles(K, tile.k)",
+                        "m_slab_length",
+                        "dtype(T)",
+                        "config.stages",
+                        "launch.swap",
+                        "tile.v",
+                        "hopper.main",
+                        "hopper.rest",
+                        "1 + min(hopper.rest, 1)",
+                        "tile.m",
+                        "gpu.tma and stride1.t_2 == 1",
+                        "tile.k",
+                        "gpu.tma and operands.stride1.x == 1",
+                        "config.pingpong == 'yes'",
+                        "'early' if config.overlap == 'late' and split.m > 1 else config.overlap",
+                        "104 if launch.resident > 1 else 232",
+                        "dtype(call.int)",
+                        "split.m > 1",
+                        "config.group",
+                        "min(hopper.main, hopper.main // config.pieces)",
+                        "min(hopper.rest, hopper.main // config.pieces)",
+                        "(tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                        "config.unroll",
+                        "config.pieces",
+                        "divides(tile.k, K)",
+                        "want_dw",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "t_2",
+                            when="((tile.k if launch.swap else tile.v) if not launch.swap else hopper.main) > 0",
+                            shape=(
+                                "m_slab_length if stride1.t_2 == 1 else V", "V if stride1.t_2 == 1 else m_slab_length",
+                            ),
+                            strides=(
+                                "stride2.t_2 if stride1.t_2 == 1 else stride1.t_2",
+                                "stride1.t_2 if stride1.t_2 == 1 else stride2.t_2",
+                            ),
+                            block=(
+                                (
+                                    "tile.m if stride1.t_2 == 1 else (tile.k if launch.swap else tile.v)"
+                                    " if not launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.v) if not launch.swap else hopper.main)"
+                                    " if stride1.t_2 == 1 else tile.m"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t_2",
+                            when="(0 if not launch.swap else hopper.rest) > 0",
+                            shape=(
+                                "m_slab_length if stride1.t_2 == 1 else V", "V if stride1.t_2 == 1 else m_slab_length",
+                            ),
+                            strides=(
+                                "stride2.t_2 if stride1.t_2 == 1 else stride1.t_2",
+                                "stride1.t_2 if stride1.t_2 == 1 else stride2.t_2",
+                            ),
+                            block=(
+                                "tile.m if stride1.t_2 == 1 else 0 if not launch.swap else hopper.rest",
+                                "(0 if not launch.swap else hopper.rest) if stride1.t_2 == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="((tile.k if launch.swap else tile.v) if launch.swap else hopper.main) > 0",
+                            shape=(
+                                "m_slab_length if operands.stride1.x == 1 else K",
+                                "K if operands.stride1.x == 1 else m_slab_length",
+                            ),
+                            strides=(
+                                "operands.folded2.x if operands.stride1.x == 1 else operands.stride1.x",
+                                "operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x",
+                            ),
+                            block=(
+                                (
+                                    "tile.m if operands.stride1.x == 1 else (tile.k if launch.swap else tile.v)"
+                                    " if launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.v) if launch.swap else hopper.main)"
+                                    " if operands.stride1.x == 1 else tile.m"
+                                ),
+                            ),
+                            offset="m_slab_start * operands.folded2.x",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if launch.swap else hopper.rest) > 0",
+                            shape=(
+                                "m_slab_length if operands.stride1.x == 1 else K",
+                                "K if operands.stride1.x == 1 else m_slab_length",
+                            ),
+                            strides=(
+                                "operands.folded2.x if operands.stride1.x == 1 else operands.stride1.x",
+                                "operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x",
+                            ),
+                            block=(
+                                "tile.m if operands.stride1.x == 1 else 0 if launch.swap else hopper.rest",
+                                "(0 if launch.swap else hopper.rest) if operands.stride1.x == 1 else tile.m",
+                            ),
+                            offset="m_slab_start * operands.folded2.x",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "80 if launch.resident > 1 else 168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_slabs_m_matmuls_hopper_merge",
+                    programs="tiles(V, 4) * tiles(K, fit(launch.width, 128)) if split.m > 1 and want_dw else 0",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("partial", "dw_total"),
+                    scalars=(),
+                    values=(
+                        "V", "K", "tiles(V, 4)", "tiles(K, fit(launch.width, 128))", "split.m", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 128)", "want_dw",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_dw_flat",
+                    programs=(
+                        "tiles(V * K + ((16 // min(4, bytes_of(T)) if want_dw"
+                        " and gcd(16, V * K) < 16 // min(4, bytes_of(T)) and tile.v_k_3 >= 512 and V * K > 0"
+                        " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0)"
+                        " and (not want_dw or stride1.dw == 1 and aligned.dw > 0) else 1) - 1), tile.v_k_3)"
+                        " if config.variant_3 == 'flat' and slab.number == slab.count - 1 and want_dw else 0"
+                    ),
+                    warps="config.warps_3",
+                    pdl="config.overlap_3 != 'none' and config.overlap_3 != 'within'",
+                    tensors=("dw", "dw_total"),
+                    scalars=("temperature",),
+                    values=(
+                        "K",
+                        "V",
+                        "dtype(call.int)",
+                        "tile.v_k_3",
+                        "config.overlap_3",
+                        "want_dw",
+                        (
+                            "1 if (16 // min(4, bytes_of(T)) if want_dw"
+                            " and gcd(16, V * K) < 16 // min(4, bytes_of(T)) and tile.v_k_3 >= 512 and V * K > 0"
+                            " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0)"
+                            " and (not want_dw or stride1.dw == 1 and aligned.dw > 0) else 1) > 1 else 0"
+                            " if (not want_dw or stride1.dw_total == 1) and (not want_dw or stride1.dw == 1)"
+                            " and V * K > 0 and V * K % 2 == 1 else gcd(16, V * K)"
+                        ),
+                        "divides(tile.v_k_3, V * K)",
+                        (
+                            "16 // min(4, bytes_of(T)) if want_dw and gcd(16, V * K) < 16 // min(4, bytes_of(T))"
+                            " and tile.v_k_3 >= 512 and V * K > 0"
+                            " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0)"
+                            " and (not want_dw or stride1.dw == 1 and aligned.dw > 0) else 1"
+                        ),
+                        "want_dw",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_3 == 'bypass' else ''",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_dw_tiled",
+                    programs=(
+                        "tiles(V, tile.v_3) * tiles(K + ((16 // min(4, bytes_of(T)) if want_dw"
+                        " and gcd(16, K, stride2.dw_total if want_dw else 0) < 16 // min(4, bytes_of(T))"
+                        " and tile.k_3 >= 512 and K > 0 and"
+                        " (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
+                        " and (stride2.dw_total if want_dw else 0) >= 0)"
+                        " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
+                        " and (stride2.dw if want_dw else 0) >= 0"
+                        " and (stride2.dw if want_dw else 0) % (16 // min(4, bytes_of(T))) =="
+                        " (stride2.dw_total if want_dw else 0) % (16 // min(4, bytes_of(T)))) else 1) - 1), tile.k_3)"
+                        " if config.variant_3 == 'tiled' and slab.number == slab.count - 1 and want_dw else 0"
+                    ),
+                    warps="config.warps_3",
+                    pdl="config.overlap_3 != 'none' and config.overlap_3 != 'within'",
+                    tensors=("dw", "dw_total"),
+                    scalars=("temperature",),
+                    values=(
+                        (
+                            "tiles(K + ((16 // min(4, bytes_of(T)) if want_dw"
+                            " and gcd(16, K, stride2.dw_total if want_dw else 0) < 16 // min(4, bytes_of(T))"
+                            " and tile.k_3 >= 512 and K > 0"
+                            " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
+                            " and (stride2.dw_total if want_dw else 0) >= 0)"
+                            " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
+                            " and (stride2.dw if want_dw else 0) >= 0"
+                            " and (stride2.dw if want_dw else 0) % (16 // min(4, bytes_of(T))) =="
+                            " (stride2.dw_total if want_dw else 0) % (16 // min(4, bytes_of(T)))) else 1) - 1),"
+                            " tile.k_3)"
+                        ),
+                        "K",
+                        "V",
+                        "dtype(call.int)",
+                        "tile.v_3",
+                        "config.overlap_3",
+                        "want_dw",
+                        (
+                            "(16 // min(4, bytes_of(T)) if want_dw"
+                            " and gcd(16, K, stride2.dw_total if want_dw else 0) < 16 // min(4, bytes_of(T))"
+                            " and tile.k_3 >= 512 and K > 0"
+                            " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
+                            " and (stride2.dw_total if want_dw else 0) >= 0)"
+                            " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
+                            " and (stride2.dw if want_dw else 0) >= 0"
+                            " and (stride2.dw if want_dw else 0) % (16 // min(4, bytes_of(T))) =="
+                            " (stride2.dw_total if want_dw else 0) % (16 // min(4, bytes_of(T)))) else 1)"
+                            " if (16 // min(4, bytes_of(T)) if want_dw"
+                            " and gcd(16, K, stride2.dw_total if want_dw else 0) < 16 // min(4, bytes_of(T))"
+                            " and tile.k_3 >= 512 and K > 0"
+                            " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
+                            " and (stride2.dw_total if want_dw else 0) >= 0)"
+                            " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
+                            " and (stride2.dw if want_dw else 0) >= 0"
+                            " and (stride2.dw if want_dw else 0) % (16 // min(4, bytes_of(T))) =="
+                            " (stride2.dw_total if want_dw else 0) % (16 // min(4, bytes_of(T)))) else 1) > 1"
+                            " else 1 if (16 // min(4, bytes_of(T)) if want_dw"
+                            " and gcd(16, K, stride2.dw_total if want_dw else 0) < 16 // min(4, bytes_of(T))"
+                            " and tile.k_3 >= 512 and K > 0"
+                            " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
+                            " and (stride2.dw_total if want_dw else 0) >= 0)"
+                            " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
+                            " and (stride2.dw if want_dw else 0) >= 0"
+                            " and (stride2.dw if want_dw else 0) % (16 // min(4, bytes_of(T))) =="
+                            " (stride2.dw_total if want_dw else 0) % (16 // min(4, bytes_of(T)))) else 1) > 1"
+                            " else 0 if (not want_dw or stride1.dw_total == 1)"
+                            " and (not want_dw or stride1.dw == 1) and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.dw_total if want_dw else 0, stride2.dw if want_dw else 0)"
+                            " if gcd(16, K, stride2.dw_total if want_dw else 0, stride2.dw if want_dw else 0) < 16"
+                            " else 1"
+                        ),
+                        "tile.k_3",
+                        (
+                            "1 if (16 // min(4, bytes_of(T)) if want_dw"
+                            " and gcd(16, K, stride2.dw_total if want_dw else 0) < 16 // min(4, bytes_of(T))"
+                            " and tile.k_3 >= 512 and K > 0"
+                            " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
+                            " and (stride2.dw_total if want_dw else 0) >= 0)"
+                            " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
+                            " and (stride2.dw if want_dw else 0) >= 0"
+                            " and (stride2.dw if want_dw else 0) % (16 // min(4, bytes_of(T))) =="
+                            " (stride2.dw_total if want_dw else 0) % (16 // min(4, bytes_of(T)))) else 1) > 1"
+                            " else 0 if (not want_dw or stride1.dw_total == 1)"
+                            " and (not want_dw or stride1.dw == 1) and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.dw_total if want_dw else 0, stride2.dw if want_dw else 0)"
+                            " if gcd(16, K, stride2.dw_total if want_dw else 0, stride2.dw if want_dw else 0) < 16"
+                            " else 1"
+                        ),
+                        "divides(tile.k_3, K)",
+                        (
+                            "16 // min(4, bytes_of(T)) if want_dw"
+                            " and gcd(16, K, stride2.dw_total if want_dw else 0) < 16 // min(4, bytes_of(T))"
+                            " and tile.k_3 >= 512 and K > 0"
+                            " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
+                            " and (stride2.dw_total if want_dw else 0) >= 0)"
+                            " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
+                            " and (stride2.dw if want_dw else 0) >= 0"
+                            " and (stride2.dw if want_dw else 0) % (16 // min(4, bytes_of(T))) =="
+                            " (stride2.dw_total if want_dw else 0) % (16 // min(4, bytes_of(T)))) else 1"
+                        ),
+                        "want_dw",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_3 == 'bypass' else ''",
+                    ),
+                ),
+            ),
+            is_portable=False,
+        ),
+        runtime.Variant(
             name="slabs_v_matmuls_product",
-            digest="12f6af5f53bd",
+            digest="b8b39af5f9ba",
             applies="v_slab_length * M <= 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)",
             preferred=(
                 "M * V > 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
@@ -8226,41 +16126,30 @@ DESCRIPTION = runtime.Description(
                     "variant_2",
                     ("flat", "tiled"),
                     (
-                        "'flat' if (not want_dx or stride2.dx_total == stride1.dx_total * K or M == 1)"
-                        " and (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
+                        "'flat' if (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
                         " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
-                        " if not ((not want_dx or stride2.dx_total == stride1.dx_total * K or M == 1)"
-                        " and (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
-                        " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat'"
-                        " if (not want_dx or stride2.dx_total == stride1.dx_total * K or M == 1)"
-                        " and (not want_dx or folded2.dx == stride1.dx * K or M == 1) else 'tiled'"
+                        " if not ((not want_dx or folded2.dx == stride1.dx * K or M == 1)"
+                        " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dx"
+                        " or folded2.dx == stride1.dx * K or M == 1 else 'tiled'"
                     ),
                     alternatives=(
                         (
-                            "'flat' if (not want_dx or stride2.dx_total == stride1.dx_total * K or M == 1)"
-                            " and (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
+                            "'flat' if (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
                             " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'flat'"
-                            " if (not want_dx or stride2.dx_total == stride1.dx_total * K or M == 1)"
-                            " and (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
+                            " if (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
                             " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
-                            " if not ((not want_dx or stride2.dx_total == stride1.dx_total * K or M == 1)"
-                            " and (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat'"
-                            " if (not want_dx or stride2.dx_total == stride1.dx_total * K or M == 1)"
-                            " and (not want_dx or folded2.dx == stride1.dx * K or M == 1) else 'tiled'"
+                            " if not ((not want_dx or folded2.dx == stride1.dx * K or M == 1)"
+                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dx"
+                            " or folded2.dx == stride1.dx * K or M == 1 else 'tiled'"
                         ),
                         (
-                            "'tiled' if not ((not want_dx or stride2.dx_total == stride1.dx_total * K or M == 1)"
-                            " and (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
+                            "'tiled' if not ((not want_dx or folded2.dx == stride1.dx * K or M == 1)"
                             " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat'"
-                            " if (not want_dx or stride2.dx_total == stride1.dx_total * K or M == 1)"
-                            " and (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
+                            " if (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
                             " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
-                            " if not ((not want_dx or stride2.dx_total == stride1.dx_total * K or M == 1)"
-                            " and (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat'"
-                            " if (not want_dx or stride2.dx_total == stride1.dx_total * K or M == 1)"
-                            " and (not want_dx or folded2.dx == stride1.dx * K or M == 1) else 'tiled'"
+                            " if not ((not want_dx or folded2.dx == stride1.dx * K or M == 1)"
+                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dx"
+                            " or folded2.dx == stride1.dx * K or M == 1 else 'tiled'"
                         ),
                     ),
                     group="_2",
@@ -8285,8 +16174,16 @@ DESCRIPTION = runtime.Description(
                         (
                             "1 if config.variant_2 == 'flat'"
                             " else fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)), 64)"
-                            " if stride1.dx_total > 1 or 4 * K < 3 *"
+                            " if stride1.dx_total > 1 or 5 * K < 4 *"
                             " fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) *"
+                            " cdiv(K, fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * K // (2 * gpu.sms))))"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'flat'"
+                            " else fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)), 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) *"
                             " cdiv(K, fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, M * K // (2 * gpu.sms))))"
                         ),
@@ -8795,13 +16692,13 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part0_flat_2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) / max(estimate.part0_flat_2, 1.0),"
                 " 0.0) if want_dx else 0.0) + (0.0 + (float(M * K * bytes_of(T)) if want_dx else 0.0))) / rate.memory,"
-                " estimate.part13_flat_2, estimate.part17_flat_2,"
-                " (estimate.part18_flat_2 * (estimate.part19_flat_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part16_flat_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part12_flat_2) +"
-                " max(estimate.part18_flat_2 * estimate.part19_flat_2 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part20_flat_2) + fitted.nest_not_overlapped *"
-                " (estimate.part13_flat_2 + estimate.part17_flat_2 + estimate.part20_flat_2) if want_dx else 0.0)"
+                " estimate.part12_flat_2, estimate.part16_flat_2,"
+                " (estimate.part17_flat_2 * (estimate.part18_flat_2 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part15_flat_2 *"
+                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part11_flat_2) +"
+                " max(estimate.part17_flat_2 * estimate.part18_flat_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part19_flat_2) + fitted.nest_not_overlapped *"
+                " (estimate.part12_flat_2 + estimate.part16_flat_2 + estimate.part19_flat_2) if want_dx else 0.0)"
                 " if config.variant_2 == 'flat' else 0.0 +"
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
@@ -8887,47 +16784,46 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part3_flat_2", "tiles(M * K + (estimate.part2_flat_2 - 1), tile.m_k_2)"),
                 ("estimate.part4_flat_2", "float(max(M * K, 1)) / float(cdiv(max(M * K, 1), tile.m_k_2))"),
-                ("estimate.part5_flat_2", "gcd(16, M * K) < 16"),
+                (
+                    "estimate.part5_flat_2",
+                    (
+                        "min(max(1 if estimate.part2_flat_2 > 1 else 0 if (not want_dx or stride1.dx_total == 1)"
+                        " and (not want_dx or stride1.dx == 1) and M * K > 0 and M * K % 2 == 1"
+                        " else gcd(16, M * K), 1) if gcd(16, M * K) < 16 else gcd(16, M * K), 16)"
+                    ),
+                ),
                 (
                     "estimate.part6_flat_2",
                     (
-                        "min(max(1 if estimate.part2_flat_2 > 1 else 0 if (not want_dx or stride1.dx_total == 1)"
-                        " and (not want_dx or stride1.dx == 1) and M * K > 0 and M * K % 2 == 1 else gcd(16, M * K)"
-                        " if estimate.part5_flat_2 else 1, 1) if estimate.part5_flat_2 else gcd(16, M * K), 16)"
+                        "max(min(min(estimate.part5_flat_2, 4) if stride1.dx_total == 1 else 1, tile.m_k_2),"
+                        " min(estimate.part2_flat_2, 4))"
                     ),
                 ),
                 (
                     "estimate.part7_flat_2",
                     (
-                        "max(min(min(estimate.part6_flat_2, 4) if stride1.dx_total == 1 else 1, tile.m_k_2),"
-                        " min(estimate.part2_flat_2, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part8_flat_2",
-                    (
-                        "max(min(estimate.part7_flat_2 if want_dx"
+                        "max(min(estimate.part6_flat_2 if want_dx"
                         " else 0, tile.m_k_2 // (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part9_flat_2",
-                    "cdiv(tile.m_k_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.m_k_2, estimate.part8_flat_2)))",
+                    "estimate.part8_flat_2",
+                    "cdiv(tile.m_k_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.m_k_2, estimate.part7_flat_2)))",
                 ),
                 (
-                    "estimate.part10_flat_2",
+                    "estimate.part9_flat_2",
                     (
-                        "16.0 + (0.0 + ((1.0 if estimate.part7_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9_flat_2) if want_dx else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part9_flat_2)) + 1.0"
+                        "16.0 + (0.0 + ((1.0 if estimate.part6_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part8_flat_2) if want_dx else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part8_flat_2)) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part11_flat_2",
-                    "min(min(estimate.part10_flat_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                    "estimate.part10_flat_2",
+                    "min(min(estimate.part9_flat_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part12_flat_2",
+                    "estimate.part11_flat_2",
                     (
                         "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part4_flat_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4_flat_2 if stride1.dx_total == 1"
@@ -8935,59 +16831,59 @@ DESCRIPTION = runtime.Description(
                         " (1.0 * estimate.part4_flat_2 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4_flat_2 if stride1.dx == 1 else 1.0)"
                         " * float(bytes_of(T)))) if want_dx else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part10_flat_2 - estimate.part11_flat_2) * float(config.warps_2 * gpu.warp_size) *"
+                        " ((estimate.part9_flat_2 - estimate.part10_flat_2) * float(config.warps_2 * gpu.warp_size) *"
                         " 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
+                    "estimate.part12_flat_2",
+                    "float(cdiv(estimate.part3_flat_2, gpu.sms)) * estimate.part11_flat_2 / rate.clock",
+                ),
+                (
                     "estimate.part13_flat_2",
-                    "float(cdiv(estimate.part3_flat_2, gpu.sms)) * estimate.part12_flat_2 / rate.clock",
+                    "fitted.nest_peeled * float(estimate.part8_flat_2) if estimate.part2_flat_2 > 1 else 0.0",
                 ),
                 (
                     "estimate.part14_flat_2",
-                    "fitted.nest_peeled * float(estimate.part9_flat_2) if estimate.part2_flat_2 > 1 else 0.0",
+                    (
+                        "max(min(min(estimate.part5_flat_2, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.m_k_2),"
+                        " min(estimate.part2_flat_2, 16 // bytes_of(T)))"
+                    ),
                 ),
                 (
                     "estimate.part15_flat_2",
                     (
-                        "max(min(min(estimate.part6_flat_2, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.m_k_2),"
-                        " min(estimate.part2_flat_2, 16 // bytes_of(T)))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part8_flat_2 * (1 + (1 if want_dx else 0)) +"
+                        " (8 if want_dx else 0)) + (0.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part8_flat_2, estimate.part6_flat_2)) +"
+                        " estimate.part13_flat_2) / 1.0 if want_dx else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part8_flat_2, estimate.part14_flat_2)) +"
+                        " estimate.part13_flat_2 + (0.0 if"
+                        " min(estimate.part14_flat_2, cdiv(tile.m_k_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part7_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part8_flat_2))) / 1.0 if want_dx else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part16_flat_2",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part9_flat_2 * (1 + (1 if want_dx else 0)) +"
-                        " (8 if want_dx else 0)) + (0.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part9_flat_2, estimate.part7_flat_2)) +"
-                        " estimate.part14_flat_2) / 1.0 if want_dx else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part9_flat_2, estimate.part15_flat_2)) +"
-                        " estimate.part14_flat_2 + (0.0 if"
-                        " min(estimate.part15_flat_2, cdiv(tile.m_k_2, config.warps_2 * gpu.warp_size)) =="
-                        " estimate.part8_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part9_flat_2))) / 1.0 if want_dx else 0.0)) + 0.0 + 0.0))"
+                        "float(cdiv(estimate.part3_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part15_flat_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part17_flat_2",
                     (
-                        "float(cdiv(estimate.part3_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part16_flat_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part18_flat_2",
-                    (
                         "max(float(cdiv(estimate.part3_flat_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part11_flat_2, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part10_flat_2, rate.threads) /"
                         " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + (1.0 * estimate.part4_flat_2 * 4.0 if want_dx else 0.0)), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part19_flat_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part20_flat_2", "float(estimate.part3_flat_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part18_flat_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part19_flat_2", "float(estimate.part3_flat_2) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -9634,10 +17530,11 @@ DESCRIPTION = runtime.Description(
                         " estimate.gemm.fetching_1) + (fitted.gemm_sum_wait_cycles *"
                         " float(cdiv(cdiv(K, max(fit(K, tile.k_1), 32)), split.k_1) *"
                         " cdiv(max(fit(K, tile.k_1), 32), 128) + cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1) *"
-                        " cdiv(max(fit(J, tile.k_1), 32), 128) if launch.accumulators_1 > 2 else 0) +"
-                        " fitted.gemm_stalls * (estimate.gemm.computing_1 + estimate.gemm.narrow_1)) /"
-                        " estimate.gemm.occupancy_1) * (1.0 + 0.01 * max(estimate.gemm.registers_1 - 255.0, 0.0)) +"
-                        " fitted.gemm_tile_cycles / estimate.gemm.occupancy_1 + float(tile.v_1 * tile.m_1) *"
+                        " cdiv(max(fit(J, tile.k_1), 32), 128) if launch.accumulators_1 > 2 else 0) + 0.0 *"
+                        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+                        " (estimate.gemm.computing_1 + estimate.gemm.narrow_1)) / estimate.gemm.occupancy_1) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers_1 - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
+                        " estimate.gemm.occupancy_1 + float(tile.v_1 * tile.m_1) *"
                         " (4.0 * fitted.gemm_store * 2.0 if split.k_1 > 1"
                         " else 36.0 / rate.lanes + (0.0 +"
                         " (fitted.gemm_store * float(bytes_of(T)) +"
@@ -9682,6 +17579,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_staging", "0.141"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
                 ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
                 ("fitted.gemm_stalls", "0.994"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
                 ("fitted.gemm_store", "0.0384"),
@@ -9761,9 +17659,7 @@ DESCRIPTION = runtime.Description(
                         " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
                     ),
                 ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
+                ("invariance.follows_sizes", "want_dw"),
                 ("launch1.height", "v_slab_length"),
                 ("launch1.width", "K"),
                 ("launch1.length", "M"),
@@ -9953,9 +17849,9 @@ DESCRIPTION = runtime.Description(
                         "(overlapped(estimate.gemm1.multiplying + estimate.gemm1.computing, estimate.gemm1.loading,"
                         " estimate.gemm1.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float((cdiv(cdiv(M, launch1.depth), launch1.split) * cdiv(launch1.depth, 128)"
-                        " if want_dw else 0) if launch1.accumulators > 1 else 0) + fitted.gemm_stalls *"
-                        " (estimate.gemm1.computing + estimate.gemm1.narrow)) / estimate.gemm1.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
+                        " if want_dw else 0) if launch1.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles"
+                        " + fitted.gemm_stalls * (estimate.gemm1.computing + estimate.gemm1.narrow)) /"
+                        " estimate.gemm1.occupancy) * (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and launch1.split == 1"
                         " else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
                         " float(launch1.rows * launch1.columns) *"
@@ -10074,6 +17970,9 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("launch1.group", "8"),
                 ("launch1.halved_tail", "False"),
+                ("launch.tma", "config.loads == 'tma'"),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
                 ("launch.height", "M"),
                 ("launch.width", "K"),
                 ("launch.length", "v_slab_length"),
@@ -10256,8 +18155,8 @@ DESCRIPTION = runtime.Description(
                         "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float((cdiv(cdiv(v_slab_length, tile.v), split.v) * cdiv(tile.v, 128) if want_dx else 0)"
-                        " if launch.accumulators > 1 else 0) + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " if launch.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls"
+                        " * (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
                         " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.v == 1"
                         " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.m * tile.k) *"
@@ -10282,7 +18181,6 @@ DESCRIPTION = runtime.Description(
                         " max((tile.m * tile.v * 8 * bytes_of(T) + tile.k // 2 * tile.v * 8 * bytes_of(T)) // 8, 1), 8)"
                     ),
                 ),
-                ("invariance.follows_sizes", "want_dw"),
                 ("fitted.gemm_flat_tile_cycles", "1540.0"),
                 ("invariance.outgrows_plan", "True"),
                 (
@@ -10322,10 +18220,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m_1 >= 16 * config.pieces_1",
                 "config.tail_1 != 'halved' or split.k_1 == 1 and tile.m_1 >= 64",
                 "gpu.pdl or config.overlap_1 == 'none'",
-                (
-                    "config.variant_2 != 'flat' or (not want_dx or stride2.dx_total == stride1.dx_total * K or M == 1)"
-                    " and (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
-                ),
+                "config.variant_2 != 'flat' or not want_dx or folded2.dx == stride1.dx * K or M == 1",
                 "config.variant_2 != 'flat' or max(launch.elements_flat_2, 1) <= 65536",
                 "config.variant_2 != 'flat' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'flat' or gpu.pdl or config.overlap_2 == 'none'",
@@ -11411,7 +19306,7 @@ DESCRIPTION = runtime.Description(
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0) else 1) > 1 else 0"
                             " if (not want_dx or stride1.dx_total == 1) and (not want_dx or stride1.dx == 1)"
-                            " and M * K > 0 and M * K % 2 == 1 else gcd(16, M * K) if gcd(16, M * K) < 16 else 1"
+                            " and M * K > 0 and M * K % 2 == 1 else gcd(16, M * K)"
                         ),
                         "divides(tile.m_k_2, M * K)",
                         (
@@ -11531,6 +19426,3210 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
             ),
+        ),
+        runtime.Variant(
+            name="slabs_v_matmuls_hopper",
+            digest="c3caa37feee9",
+            applies=(
+                "v_slab_length * M <= 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
+                " and gpu.capability == 90 and want_dx and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                " and (bytes_of(T) == 2 or not (gpu.tma and stride1.t_3 == 1)) and gpu.tma and aligned.t_3"
+                " and (stride1.t_3 if stride1.t_3 == 1 else stride2.t_3) == 1"
+                " and (M if stride1.t_3 == 1 else v_slab_length) > 0"
+                " and describable(v_slab_length if stride1.t_3 == 1 else M, stride2.t_3 if stride1.t_3 == 1"
+                " else stride1.t_3, bytes.t_3) and (bytes_of(T) == 2"
+                " or not (gpu.tma and ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1))"
+                " and (1 if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else aligned.w)"
+                " and (((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w)"
+                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1 else (cdiv(K, 16) * 16 if V > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1"
+                " and (K if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1 else v_slab_length) > 0"
+                " and v_slab_start * ((cdiv(K, 16) * 16 if V > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride2.w) * bytes.w % 16 == 0"
+                " and describable(v_slab_length if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1"
+                " else K, ((cdiv(K, 16) * 16 if V > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride2.w)"
+                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w, bytes.w)"
+            ),
+            preferred=(
+                "(M * V > 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
+                " or M * V > 134217728 and V >= 512) and M > 64"
+            ),
+            knobs=(
+                runtime.Knob(
+                    "variant_2",
+                    ("flat", "tiled"),
+                    (
+                        "'flat' if (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
+                        " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                        " if not ((not want_dx or folded2.dx == stride1.dx * K or M == 1)"
+                        " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dx"
+                        " or folded2.dx == stride1.dx * K or M == 1 else 'tiled'"
+                    ),
+                    alternatives=(
+                        (
+                            "'flat' if (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
+                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'flat'"
+                            " if (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
+                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                            " if not ((not want_dx or folded2.dx == stride1.dx * K or M == 1)"
+                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dx"
+                            " or folded2.dx == stride1.dx * K or M == 1 else 'tiled'"
+                        ),
+                        (
+                            "'tiled' if not ((not want_dx or folded2.dx == stride1.dx * K or M == 1)"
+                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat'"
+                            " if (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
+                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                            " if not ((not want_dx or folded2.dx == stride1.dx * K or M == 1)"
+                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dx"
+                            " or folded2.dx == stride1.dx * K or M == 1 else 'tiled'"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.m_k_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(M * K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) if config.variant_2 == 'flat' else 1",
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "cache_2",
+                    ("default", "stream", "bypass"),
+                    "'stream' if 0.0 + float(M * K * bytes_of(T)) <= rate.l2_bytes else 'default'",
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.k_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_2 == 'flat' else fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms))))",
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'flat'"
+                            " else fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)), 64)"
+                            " if stride1.dx_total > 1 or 5 * K < 4 *"
+                            " fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) *"
+                            " cdiv(K, fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * K // (2 * gpu.sms))))"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'flat'"
+                            " else fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)), 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) *"
+                            " cdiv(K, fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * K // (2 * gpu.sms))))"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.m_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'flat' else"
+                        " fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // tile.k_2)"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "warps_2",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(16, max(launch.elements_flat_2 // 512, min(launch.elements_flat_2 // 128, 4)))"
+                        " if config.variant_2 == 'flat' else"
+                        " fit(16, max(launch.elements_tiled_2 // 512, min(launch.elements_tiled_2 // 128, 4)))"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "overlap_2",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "(('late' if cdiv(M * K, tile.m_k_2) * tile.m_k_2 > 16384 * gpu.sms"
+                        " and cdiv(M * K, tile.m_k_2) * tile.m_k_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else 'none') if config.variant_2 == 'flat'"
+                        " else ('late' if cdiv(M, tile.m_2) * cdiv(K, tile.k_2) * tile.m_2 * tile.k_2 > 16384 *"
+                        " gpu.sms and cdiv(M, tile.m_2) * cdiv(K, tile.k_2) * tile.m_2 * tile.k_2 <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "operands_1",
+                    ("given", "aligned"),
+                    "'given'",
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.w and"
+                            " (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                            " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                            " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                            " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                            " or not (aligned.teacher_w and"
+                            " (stride1.teacher_w == 1 and stride2.teacher_w * bytes.teacher_w % 16 == 0"
+                            " or bytes_of(T) > 1 and stride2.teacher_w == 1"
+                            " and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                            " or not (aligned.teacher_x and"
+                            " (stride1.teacher_x == 1 and folded2.teacher_x * bytes.teacher_x % 16 == 0"
+                            " or bytes_of(T) > 1 and folded2.teacher_x == 1"
+                            " and stride1.teacher_x * bytes.teacher_x % 16 == 0)) else 'given'"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.v_1",
+                    (16, 32, 64, 128, 256),
+                    "max(fit(launch.height_1, 128), 16)",
+                    alternatives=(
+                        "max(fit(launch.height_1, 64), 16)",
+                        (
+                            "max(fit(launch.height_1, min(256 if launch.width_1 <= 128 or launch.needs_work_1"
+                            " else 128, 256)), 16)"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob("grid_1", ("tiles", "persistent", "paired"), "'tiles'", group="_1"),
+                runtime.Knob("group_1", (1, 4, 8, 16), "8", group="_1"),
+                runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
+                runtime.Knob(
+                    "tile.m_1",
+                    (16, 32, 64, 128, 256),
+                    (
+                        "max(fit(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) // launch.accumulators_1"
+                        " // tile.v_1, 256 if tile.v_1 > 32 else 64)), 3 * launch.batches_1 *"
+                        " cdiv(launch.height_1, tile.v_1) * launch.width_1 // (2 * gpu.sms)),"
+                        " min(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) // launch.accumulators_1"
+                        " // tile.v_1, 256 if tile.v_1 > 32 else 64)), 128 if tile.v_1 > 64"
+                        " and not launch.needs_work_1 and not launch.is_narrow_1 else 64), 16)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.v_1, 256 if tile.v_1 > 32 else 64)),"
+                            " fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.v_1, 256 if tile.v_1 > 32 else 64))),"
+                            " min(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.v_1, 256 if tile.v_1 > 32 else 64)), 128"
+                            " if tile.v_1 > 64 and not launch.needs_work_1 and not launch.is_narrow_1 else 64), 16)"
+                        ),
+                        (
+                            "max(fit(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.v_1, 256 if tile.v_1 > 32 else 64)),"
+                            " fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.v_1, 256 if tile.v_1 > 32 else 64)) // 2),"
+                            " min(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.v_1, 256 if tile.v_1 > 32 else 64)), 128"
+                            " if tile.v_1 > 64 and not launch.needs_work_1 and not launch.is_narrow_1 else 64), 16)"
+                        ),
+                        (
+                            "max(fit(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.v_1, 256 if tile.v_1 > 32 else 64)),"
+                            " fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.v_1, 256 if tile.v_1 > 32 else 64)) // 4),"
+                            " min(fit(launch.width_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_1 and not launch.needs_work_1 else 16384) //"
+                            " launch.accumulators_1 // tile.v_1, 256 if tile.v_1 > 32 else 64)), 128"
+                            " if tile.v_1 > 64 and not launch.needs_work_1 and not launch.is_narrow_1 else 64), 16)"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "'tma' if gpu.tma and (tile.v_1 > 32 and launch.height_1 >= 64"
+                        " or not (operands.aligned.w_1 and"
+                        " (operands.stride1.w_1 == 1 and K % 16 == 0 and operands.stride2.w_1 % 16 == 0"
+                        " or operands.stride2.w_1 == 1 and v_slab_length % 16 == 0"
+                        " and operands.stride1.w_1 % 16 == 0 and v_slab_start % 16 == 0) and operands.aligned.x_1"
+                        " and (operands.stride1.x_1 == 1 and K % 16 == 0 and operands.folded2.x_1 % 16 == 0"
+                        " or operands.folded2.x_1 == 1 and M % 16 == 0 and operands.stride1.x_1 % 16 == 0)"
+                        " and operands.aligned.teacher_w_1"
+                        " and (operands.stride1.teacher_w_1 == 1 and J % 16 == 0"
+                        " and operands.stride2.teacher_w_1 % 16 == 0 or operands.stride2.teacher_w_1 == 1"
+                        " and v_slab_length % 16 == 0 and operands.stride1.teacher_w_1 % 16 == 0"
+                        " and v_slab_start % 16 == 0) and operands.aligned.teacher_x_1"
+                        " and (operands.stride1.teacher_x_1 == 1 and J % 16 == 0"
+                        " and operands.folded2.teacher_x_1 % 16 == 0 or operands.folded2.teacher_x_1 == 1"
+                        " and M % 16 == 0 and operands.stride1.teacher_x_1 % 16 == 0))) else 'pointers'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.k_1",
+                    (16, 32, 64, 128, 256, 512),
+                    (
+                        "max(fit(launch.length_1, min(min((128"
+                        " if tile.v_1 * tile.m_1 * max(launch.bytes_1 // 2, 1) >="
+                        " (16384 if gpu.tma and operands.stride2.w_1 == 1 else 8192)"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes_1, 32"
+                        " if tile.v_1 * tile.m_1 >= 8192 else 64) if launch.is_narrow_1"
+                        " else (128 if tile.v_1 * tile.m_1 * max(launch.bytes_1 // 2, 1) >="
+                        " (16384 if gpu.tma and operands.stride2.w_1 == 1 else 8192)"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes_1, (gpu.shared_bytes - 16384) //"
+                        " (2 * (tile.v_1 + tile.m_1) * launch.bytes_1))), 16, 32 // bytes_of(T))"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "warps_1",
+                    (2, 4, 8),
+                    (
+                        "8 if 2 * tile.v_1 * tile.m_1 * max(launch.bytes_1 // 2, 1) >"
+                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+                        " or launch.accumulators_1 * tile.v_1 * tile.m_1 > 16384 or launch.is_narrow_1"
+                        " and tile.v_1 > 64 else 4"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "swap_1",
+                    ("no", "yes"),
+                    (
+                        "'yes' if gpu.capability == 90 and tile.m_1 >= 64"
+                        " and (tile.v_1 < 64 or bytes_of(T) == 4 and launch.tma_1 and operands.folded2.x_1 == 1"
+                        " and not (launch.tma_1 and operands.stride2.w_1 == 1)) else 'no'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "split.k_1",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    (
+                        "max(fit(min(gpu.sms // max(launch.tiles_1, 1), launch.steps_1 // 4, 64),"
+                        " min(gpu.sms // max(launch.tiles_1, 1), launch.steps_1 // 4, 64)), 3 *"
+                        " fit(min(gpu.sms // max(launch.tiles_1, 1), launch.steps_1 // 4, 64) // 3,"
+                        " min(gpu.sms // max(launch.tiles_1, 1), launch.steps_1 // 4, 64) // 3) *"
+                        " int(int(min(gpu.sms // max(launch.tiles_1, 1), launch.steps_1 // 4, 64) >= 3))"
+                        " if min(gpu.sms // max(launch.tiles_1, 1), launch.steps_1 // 4, 64) < 16 else 1)"
+                    ),
+                    alternatives=(
+                        "1",
+                        (
+                            "max(fit(min((2 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_1, 1), launch.steps_1 // 4, 64),"
+                            " min((2 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64)), 3 *"
+                            " fit(min((2 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) // 3,"
+                            " min((2 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) // 3) *"
+                            " int(int(min((2 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_1, 1), launch.steps_1 // 4, 64) >= 3))"
+                            " if min((2 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) < 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((4 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_1, 1), launch.steps_1 // 4, 64),"
+                            " min((4 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64)), 3 *"
+                            " fit(min((4 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) // 3,"
+                            " min((4 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) // 3) *"
+                            " int(int(min((4 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_1, 1), launch.steps_1 // 4, 64) >= 3))"
+                            " if min((4 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) < 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((8 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_1, 1), launch.steps_1 // 4, 64),"
+                            " min((8 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64)), 3 *"
+                            " fit(min((8 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) // 3,"
+                            " min((8 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) // 3) *"
+                            " int(int(min((8 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_1, 1), launch.steps_1 // 4, 64) >= 3))"
+                            " if min((8 if launch.stage_bytes_1 <= 16384 else 1) * gpu.sms // max(launch.tiles_1, 1),"
+                            " launch.steps_1 // 4, 64) < 16 else 1)"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "pieces_1",
+                    (1, 2, 4),
+                    (
+                        "fit(tile.m_1 // 16, min(launch.registers_1 // 32, 4))"
+                        " if not (launch.tma_1 and M * bytes.t_3 % 16 == 0 and aligned.t_3 and stride1.t_3 == 1"
+                        " and M > 0 and describable(v_slab_length, stride2.t_3, bytes.t_3) or aligned.t_3"
+                        " and (stride1.t_3 == 1 and M % 16 == 0 and stride2.t_3 % 16 == 0 or stride2.t_3 == 1"
+                        " and v_slab_length % 16 == 0 and stride1.t_3 % 16 == 0)) and split.k_1 == 1 else 2"
+                        " if launch.resident_1 and tile.m_1 > 128 else 1"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tail_1",
+                    ("whole", "halved"),
+                    "'whole'",
+                    alternatives=(
+                        (
+                            "'halved' if launch.full_waves_1 > 0 and launch.tail_tiles_1 > 0"
+                            " and launch.row_tiles_1 * launch.tail_tiles_1 <= gpu.sms and split.k_1 == 1"
+                            " and tile.v_1 > 64 and tile.m_1 >= (128 if launch.swap_1 else 64)"
+                            " and config.warps_1 == 8 else 'whole'"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "stages_1",
+                    (1, 2, 3, 4, 5, 6, 7, 8),
+                    (
+                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes_1 + launch.other_bytes_1) <="
+                        " gpu.shared_bytes and split.k_1 * launch.tiles_1 > gpu.sms and config.warps_1 < 8"
+                        " and tile.v_1 > 32 else 1) - launch.other_bytes_1 - (16384 if launch.resident_1 else 0)) //"
+                        " launch.stage_bytes_1, 8 if tile.v_1 > 32 and split.k_1 * launch.tiles_1 <= gpu.sms else 3"
+                        " if tile.v_1 <= 32 and cdiv(split.k_1 * launch.tiles_1, gpu.sms) == 3"
+                        " and launch.stage_bytes_1 > 16384 else 4, launch.steps_1 + 1), 1)"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and want_dx and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                        " and (bytes_of(T) == 2 or not (gpu.tma and stride1.t_3 == 1)) and gpu.tma and aligned.t_3"
+                        " and (stride1.t_3 if stride1.t_3 == 1 else stride2.t_3) == 1"
+                        " and (M if stride1.t_3 == 1 else v_slab_length) > 0"
+                        " and describable(v_slab_length if stride1.t_3 == 1 else M, stride2.t_3"
+                        " if stride1.t_3 == 1 else stride1.t_3, bytes.t_3)"
+                        " and (bytes_of(T) == 2 or not (gpu.tma and stride1.w == 1)) and aligned.w"
+                        " and (stride1.w if stride1.w == 1 else stride2.w) == 1"
+                        " and (K if stride1.w == 1 else v_slab_length) > 0"
+                        " and v_slab_start * stride2.w * bytes.w % 16 == 0"
+                        " and describable(v_slab_length if stride1.w == 1 else K, stride2.w if stride1.w == 1"
+                        " else stride1.w, bytes.w) else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.x and"
+                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                            " and stride1.x * bytes.x % 16 == 0))"
+                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                            " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 'given'"
+                            " if gpu.capability == 90 and want_dx and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                            " and (bytes_of(T) == 2 or not (gpu.tma and stride1.t_3 == 1)) and gpu.tma"
+                            " and aligned.t_3 and (stride1.t_3 if stride1.t_3 == 1 else stride2.t_3) == 1"
+                            " and (M if stride1.t_3 == 1 else v_slab_length) > 0"
+                            " and describable(v_slab_length if stride1.t_3 == 1 else M, stride2.t_3"
+                            " if stride1.t_3 == 1 else stride1.t_3, bytes.t_3)"
+                            " and (bytes_of(T) == 2 or not (gpu.tma and stride1.w == 1)) and aligned.w"
+                            " and (stride1.w if stride1.w == 1 else stride2.w) == 1"
+                            " and (K if stride1.w == 1 else v_slab_length) > 0"
+                            " and v_slab_start * stride2.w * bytes.w % 16 == 0"
+                            " and describable(v_slab_length if stride1.w == 1 else K, stride2.w if stride1.w == 1"
+                            " else stride1.w, bytes.w) else 'aligned'"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    "fit(max(launch.height, 8), 128)",
+                    alternatives=(
+                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                        "fit(max(launch.height, 8), 256)",
+                        (
+                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) // 2 +"
+                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
+                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) > 64 else"
+                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.k",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (
+                        "max(next_power_of_2(min(128, 128 if tile.m > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                        " if not (tile.m == 128 or tile.m == 256)"
+                        " else min(128, 128 if tile.m > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(next_power_of_2(min(256, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(256, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(192, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(160, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(160, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(144, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(144, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.m == 128 or tile.m == 256) else 'no'"),
+                runtime.Knob(
+                    "pingpong",
+                    ("no", "yes"),
+                    (
+                        "'yes' if (tile.k if launch.swap else tile.m) == 64"
+                        " or (tile.k if launch.swap else tile.m) == 128"
+                        " and ((tile.m if launch.swap else tile.k) == 128"
+                        " or (tile.m if launch.swap else tile.k) == 192) else 'no'"
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.v",
+                    (64, 128, 256),
+                    (
+                        "(2 if (tile.m if launch.swap else tile.k) *"
+                        " ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
+                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
+                    ),
+                ),
+                runtime.Knob(
+                    "split.v",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    "1",
+                    alternatives=(
+                        (
+                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
+                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
+                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
+                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob("unroll", (1, 2), "1"),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4 <= hopper.room - 4 *"
+                        " launch.stage_bytes else 2 if 128 *"
+                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * 4 <= hopper.room"
+                        " - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4, 5, 6, 7, 8),
+                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+                ),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 +"
+                " (estimate.part0_flat_2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) / max(estimate.part0_flat_2, 1.0),"
+                " 0.0) if want_dx else 0.0) + (0.0 + (float(M * K * bytes_of(T)) if want_dx else 0.0))) / rate.memory,"
+                " estimate.part12_flat_2, estimate.part16_flat_2,"
+                " (estimate.part17_flat_2 * (estimate.part18_flat_2 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part15_flat_2 *"
+                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part11_flat_2) +"
+                " max(estimate.part17_flat_2 * estimate.part18_flat_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part19_flat_2) + fitted.nest_not_overlapped *"
+                " (estimate.part12_flat_2 + estimate.part16_flat_2 + estimate.part19_flat_2) if want_dx else 0.0)"
+                " if config.variant_2 == 'flat' else 0.0 +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 +"
+                " (estimate.part0_tiled_2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) / max(estimate.part0_tiled_2, 1.0),"
+                " 0.0) if want_dx else 0.0) + (0.0 + (float(M * K * bytes_of(T)) if want_dx else 0.0))) / rate.memory,"
+                " estimate.part17_tiled_2, estimate.part23_tiled_2,"
+                " (estimate.part24_tiled_2 * (estimate.part25_tiled_2 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part22_tiled_2 *"
+                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part16_tiled_2) +"
+                " max(estimate.part24_tiled_2 * estimate.part25_tiled_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part26_tiled_2) + fitted.nest_not_overlapped *"
+                " (estimate.part17_tiled_2 + estimate.part23_tiled_2 + estimate.part26_tiled_2) if want_dx else 0.0))"
+                " + float(slab.count) * (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " float(V * K) * float(bytes_of(T)) / rate.memory if config.operands_1 == 'aligned'"
+                " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands_1 == 'aligned'"
+                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * J) *"
+                " float(bytes_of(T)) / rate.memory if config.operands_1 == 'aligned'"
+                " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1 and stride2.teacher_w == 1"
+                " and stride1.teacher_w * bytes.teacher_w % 16 == 0)) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * J) *"
+                " float(bytes_of(T)) / rate.memory if config.operands_1 == 'aligned'"
+                " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1 and folded2.teacher_x == 1"
+                " and stride1.teacher_x * bytes.teacher_x % 16 == 0)) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped(float(cdiv(launch.row_tiles_1 * launch.column_tiles_1 * split.k_1, gpu.sms)) *"
+                " estimate.gemm.tile_1 / rate.clock, fitted.gemm_memory *"
+                " (0.0 + 1.0 * float(M * K * bytes_of(T)) + 1.0 * float(min(v_slab_length * K, V * K) * bytes_of(T)) +"
+                " 1.0 * float(M * J * bytes_of(T)) + 1.0 * float(min(v_slab_length * J, V * J) * bytes_of(T)) + 1.0 *"
+                " float(v_slab_length * M * bytes_of(T))) / rate.memory)) +"
+                " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile_1) / rate.clock"
+                " if config.tail_1 == 'halved' else 0.0) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.k_1 * launch.batches_1 * launch.height_1 * launch.width_1 * 2) / rate.l2"
+                " if split.k_1 > 1 else 0.0) + (0.0 +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped(estimate.gemm1.turns * estimate.gemm1.tile / rate.clock, fitted.gemm_memory *"
+                " (0.0 + 1.0 * float(v_slab_length * M * bytes_of(T)) + 1.0 * float(min(K * M, M * K) * bytes_of(T)) +"
+                " (1.0 * float(min(v_slab_length * K, V * K) * bytes_of(T)) if want_dw else 0.0)) / rate.memory)"
+                " if want_dw else 0.0) + (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * launch1.split * launch1.batches * launch1.height * launch1.width) / rate.l2"
+                " if launch1.split > 1 and want_dw else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped((fitted.gemm_hopper_start_cycles +"
+                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.v) / float(gpu.sms))) * estimate.gemm.tile)"
+                " / rate.clock, fitted.gemm_hopper_memory *"
+                " (0.0 + 1.0 * float(min(M * v_slab_length, v_slab_length * M) * bytes_of(T)) + 1.0 *"
+                " float(min(K * v_slab_length, V * K) * bytes_of(T)) + (1.0 * float(M * K * 4) if want_dx else 0.0)) /"
+                " rate.memory) if want_dx else 0.0) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.v * launch.batches * launch.height * launch.width) / rate.l2 if split.v > 1"
+                " and want_dx else 0.0)))"
+            ),
+            slabs="slab.count",
+            terms=(
+                ("launch.elements_flat_2", "tile.m_k_2"),
+                ("estimate.part0_flat_2", "float(M * K * 4)"),
+                ("estimate.part1_flat_2", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part2_flat_2",
+                    (
+                        "estimate.part1_flat_2 if want_dx and gcd(16, M * K) < estimate.part1_flat_2"
+                        " and tile.m_k_2 >= 512 and M * K > 0"
+                        " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0)"
+                        " and (not want_dx or stride1.dx == 1 and aligned.dx > 0) else 1"
+                    ),
+                ),
+                ("estimate.part3_flat_2", "tiles(M * K + (estimate.part2_flat_2 - 1), tile.m_k_2)"),
+                ("estimate.part4_flat_2", "float(max(M * K, 1)) / float(cdiv(max(M * K, 1), tile.m_k_2))"),
+                (
+                    "estimate.part5_flat_2",
+                    (
+                        "min(max(1 if estimate.part2_flat_2 > 1 else 0 if (not want_dx or stride1.dx_total == 1)"
+                        " and (not want_dx or stride1.dx == 1) and M * K > 0 and M * K % 2 == 1"
+                        " else gcd(16, M * K), 1) if gcd(16, M * K) < 16 else gcd(16, M * K), 16)"
+                    ),
+                ),
+                (
+                    "estimate.part6_flat_2",
+                    (
+                        "max(min(min(estimate.part5_flat_2, 4) if stride1.dx_total == 1 else 1, tile.m_k_2),"
+                        " min(estimate.part2_flat_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part7_flat_2",
+                    (
+                        "max(min(estimate.part6_flat_2 if want_dx"
+                        " else 0, tile.m_k_2 // (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part8_flat_2",
+                    "cdiv(tile.m_k_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.m_k_2, estimate.part7_flat_2)))",
+                ),
+                (
+                    "estimate.part9_flat_2",
+                    (
+                        "16.0 + (0.0 + ((1.0 if estimate.part6_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part8_flat_2) if want_dx else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part8_flat_2)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part10_flat_2",
+                    "min(min(estimate.part9_flat_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part11_flat_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part4_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4_flat_2 if stride1.dx_total == 1"
+                        " else 1.0) * 4.0)) if want_dx else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part4_flat_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4_flat_2 if stride1.dx == 1 else 1.0)"
+                        " * float(bytes_of(T)))) if want_dx else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part9_flat_2 - estimate.part10_flat_2) * float(config.warps_2 * gpu.warp_size) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part12_flat_2",
+                    "float(cdiv(estimate.part3_flat_2, gpu.sms)) * estimate.part11_flat_2 / rate.clock",
+                ),
+                (
+                    "estimate.part13_flat_2",
+                    "fitted.nest_peeled * float(estimate.part8_flat_2) if estimate.part2_flat_2 > 1 else 0.0",
+                ),
+                (
+                    "estimate.part14_flat_2",
+                    (
+                        "max(min(min(estimate.part5_flat_2, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.m_k_2),"
+                        " min(estimate.part2_flat_2, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part15_flat_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part8_flat_2 * (1 + (1 if want_dx else 0)) +"
+                        " (8 if want_dx else 0)) + (0.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part8_flat_2, estimate.part6_flat_2)) +"
+                        " estimate.part13_flat_2) / 1.0 if want_dx else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part8_flat_2, estimate.part14_flat_2)) +"
+                        " estimate.part13_flat_2 + (0.0 if"
+                        " min(estimate.part14_flat_2, cdiv(tile.m_k_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part7_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part8_flat_2))) / 1.0 if want_dx else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part16_flat_2",
+                    (
+                        "float(cdiv(estimate.part3_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part15_flat_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part17_flat_2",
+                    (
+                        "max(float(cdiv(estimate.part3_flat_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part10_flat_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + (1.0 * estimate.part4_flat_2 * 4.0 if want_dx else 0.0)), 1.0)), 32.0),"
+                        " 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part18_flat_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part19_flat_2", "float(estimate.part3_flat_2) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_peeled", "6.42"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("launch.elements_tiled_2", "tile.m_2 * tile.k_2"),
+                ("estimate.part0_tiled_2", "float(M * K * 4)"),
+                ("estimate.part1_tiled_2", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part2_tiled_2",
+                    (
+                        "estimate.part1_tiled_2 if want_dx"
+                        " and gcd(16, K, stride2.dx_total if want_dx else 0) < estimate.part1_tiled_2"
+                        " and tile.k_2 >= 512 and K > 0 and"
+                        " (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
+                        " and (stride2.dx_total if want_dx else 0) >= 0)"
+                        " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
+                        " and (folded2.dx if want_dx else 0) >= 0"
+                        " and (folded2.dx if want_dx else 0) % estimate.part1_tiled_2 =="
+                        " (stride2.dx_total if want_dx else 0) % estimate.part1_tiled_2) else 1"
+                    ),
+                ),
+                ("estimate.part3_tiled_2", "tiles(M, tile.m_2) * tiles(K + (estimate.part2_tiled_2 - 1), tile.k_2)"),
+                ("estimate.part4_tiled_2", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_2))"),
+                ("estimate.part5_tiled_2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_2))"),
+                ("estimate.part6_tiled_2", "1.0 * estimate.part4_tiled_2 * estimate.part5_tiled_2 * 4.0"),
+                ("estimate.part7_tiled_2", "gcd(16, stride1.dx_total if want_dx else 0, M)"),
+                (
+                    "estimate.part8_tiled_2",
+                    "gcd(16, K, stride2.dx_total if want_dx else 0, folded2.dx if want_dx else 0)",
+                ),
+                (
+                    "estimate.part9_tiled_2",
+                    (
+                        "max(1 if estimate.part2_tiled_2 > 1 else 0 if (not want_dx or stride1.dx_total == 1)"
+                        " and (not want_dx or stride1.dx == 1) and K > 0 and K % 2 == 1 else estimate.part8_tiled_2"
+                        " if estimate.part8_tiled_2 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part10_tiled_2", "gcd(16, stride2.dx_total if want_dx else 0, K)"),
+                (
+                    "estimate.part11_tiled_2",
+                    (
+                        "max(min(min(estimate.part9_tiled_2 if estimate.part7_tiled_2 < 16"
+                        " else estimate.part7_tiled_2, 16, 4) if stride2.dx_total == 1 else 1, tile.m_2),"
+                        " min(min(estimate.part9_tiled_2 if estimate.part10_tiled_2 < 16"
+                        " else estimate.part10_tiled_2, 16, 4) if stride1.dx_total == 1 else 1, tile.k_2),"
+                        " min(estimate.part2_tiled_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part12_tiled_2",
+                    (
+                        "max(min(estimate.part11_tiled_2 if want_dx"
+                        " else 0, tile.m_2 * tile.k_2 // (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part13_tiled_2",
+                    (
+                        "cdiv(tile.k_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.k_2, estimate.part12_tiled_2)))"
+                        " * cdiv(tile.m_2, min(tile.m_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part12_tiled_2, tile.k_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part14_tiled_2",
+                    (
+                        "16.0 + (0.0 + ((1.0 if estimate.part11_tiled_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13_tiled_2) if want_dx else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part13_tiled_2)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part15_tiled_2",
+                    "min(min(estimate.part14_tiled_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part16_tiled_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + (estimate.part6_tiled_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5_tiled_2"
+                        " if stride2.dx_total == 1 else 1.0), estimate.part4_tiled_2 *"
+                        " (estimate.part5_tiled_2 if estimate.part4_tiled_2 >= float(stride2.dx_total) else 1.0)"
+                        " if stride1.dx_total == 1 else 1.0) * 4.0)) if want_dx else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part4_tiled_2 * estimate.part5_tiled_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5_tiled_2 if folded2.dx == 1"
+                        " else 1.0), estimate.part4_tiled_2 *"
+                        " (estimate.part5_tiled_2 if estimate.part4_tiled_2 >= float(folded2.dx) else 1.0)"
+                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T)))) if want_dx else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part14_tiled_2 - estimate.part15_tiled_2) *"
+                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part17_tiled_2",
+                    "float(cdiv(estimate.part3_tiled_2, gpu.sms)) * estimate.part16_tiled_2 / rate.clock",
+                ),
+                (
+                    "estimate.part18_tiled_2",
+                    "fitted.nest_peeled * float(estimate.part13_tiled_2) if estimate.part2_tiled_2 > 1 else 0.0",
+                ),
+                ("estimate.part19_tiled_2", "gcd(16, stride1.dx if want_dx else 0, M)"),
+                ("estimate.part20_tiled_2", "gcd(16, folded2.dx if want_dx else 0, K)"),
+                (
+                    "estimate.part21_tiled_2",
+                    (
+                        "max(min(min(estimate.part9_tiled_2 if estimate.part19_tiled_2 < 16"
+                        " else estimate.part19_tiled_2, 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m_2),"
+                        " min(min(estimate.part9_tiled_2 if estimate.part20_tiled_2 < 16"
+                        " else estimate.part20_tiled_2, 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.k_2),"
+                        " min(estimate.part2_tiled_2, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part22_tiled_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float((8 if want_dx else 0) + estimate.part13_tiled_2 *"
+                        " ((1 if want_dx else 0) + 1)) + (0.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part13_tiled_2, estimate.part11_tiled_2)) +"
+                        " estimate.part18_tiled_2) / 1.0 if want_dx else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part13_tiled_2, estimate.part21_tiled_2)) +"
+                        " estimate.part18_tiled_2 + (0.0 if"
+                        " min(estimate.part21_tiled_2, cdiv(tile.k_2 * tile.m_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part12_tiled_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part13_tiled_2))) / 1.0 if want_dx else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part23_tiled_2",
+                    (
+                        "float(cdiv(estimate.part3_tiled_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part22_tiled_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part24_tiled_2",
+                    (
+                        "max(float(cdiv(estimate.part3_tiled_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part15_tiled_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + (estimate.part6_tiled_2 if want_dx else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part25_tiled_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part26_tiled_2", "float(estimate.part3_tiled_2) * fitted.nest_dispatch / rate.clock"),
+                ("aligned.t_3", "True"),
+                ("bytes.t_3", "bytes_of(T)"),
+                ("stride2.t_3", "cdiv(M, 16) * 16 if v_slab_length > 1 else 0"),
+                ("stride1.t_3", "1 if M > 1 else 0"),
+                ("span.t_3", "v_slab_length * cdiv(M, 16) * 16"),
+                ("aligned.w_aligned_1", "True"),
+                ("bytes.w_aligned_1", "bytes_of(T)"),
+                ("stride2.w_aligned_1", "cdiv(K, 16) * 16 if V > 1 else 0"),
+                ("stride1.w_aligned_1", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                ("aligned.x_aligned_1", "True"),
+                ("bytes.x_aligned_1", "bytes_of(T)"),
+                ("stride2.x_aligned_1", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned_1", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                ("aligned.teacher_w_aligned_1", "True"),
+                ("bytes.teacher_w_aligned_1", "bytes_of(T)"),
+                ("stride2.teacher_w_aligned_1", "cdiv(J, 16) * 16 if V > 1 else 0"),
+                ("stride1.teacher_w_aligned_1", "1 if cdiv(J, 16) * 16 > 1 else 0"),
+                ("aligned.teacher_x_aligned_1", "True"),
+                ("bytes.teacher_x_aligned_1", "bytes_of(T)"),
+                ("stride2.teacher_x_aligned_1", "cdiv(J, 16) * 16 if M > 1 else 0"),
+                ("stride1.teacher_x_aligned_1", "1 if cdiv(J, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.w_1",
+                    (
+                        "1 if config.operands_1 == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w_1",
+                    (
+                        "V * cdiv(K, 16) * 16 if config.operands_1 == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w_1",
+                    (
+                        "(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w_1",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
+                    ),
+                ),
+                (
+                    "operands.aligned.x_1",
+                    (
+                        "1 if config.operands_1 == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x_1",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands_1 == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
+                    ),
+                ),
+                (
+                    "operands.folded2.x_1",
+                    (
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x_1",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
+                    ),
+                ),
+                (
+                    "operands.aligned.teacher_w_1",
+                    (
+                        "1 if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                        " else aligned.teacher_w"
+                    ),
+                ),
+                (
+                    "operands.span.teacher_w_1",
+                    (
+                        "V * cdiv(J, 16) * 16 if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                        " else span.teacher_w"
+                    ),
+                ),
+                (
+                    "operands.stride2.teacher_w_1",
+                    (
+                        "(cdiv(J, 16) * 16 if V > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                        " else stride2.teacher_w"
+                    ),
+                ),
+                (
+                    "operands.stride1.teacher_w_1",
+                    (
+                        "(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                        " else stride1.teacher_w"
+                    ),
+                ),
+                (
+                    "operands.aligned.teacher_x_1",
+                    (
+                        "1 if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                        " else aligned.teacher_x"
+                    ),
+                ),
+                (
+                    "operands.span.teacher_x_1",
+                    (
+                        "M * cdiv(J, 16) * 16 if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                        " else span.teacher_x"
+                    ),
+                ),
+                (
+                    "operands.folded2.teacher_x_1",
+                    (
+                        "(cdiv(J, 16) * 16 if M > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                        " else folded2.teacher_x"
+                    ),
+                ),
+                (
+                    "operands.stride1.teacher_x_1",
+                    (
+                        "(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                        " else stride1.teacher_x"
+                    ),
+                ),
+                ("launch.tma_1", "config.loads_1 == 'tma'"),
+                ("launch.swap_1", "config.swap_1 == 'yes'"),
+                ("launch.resident_1", "0 if config.grid_1 == 'tiles' else 1 if config.grid_1 == 'persistent' else 2"),
+                ("launch.height_1", "v_slab_length"),
+                ("launch.width_1", "M"),
+                ("launch.length_1", "max(K, J)"),
+                ("launch.batches_1", "1"),
+                ("launch.bytes_1", "bytes_of(T)"),
+                ("launch.needs_work_1", "False"),
+                (
+                    "launch.is_narrow_1",
+                    (
+                        "not (gpu.tma and operands.aligned.w_1"
+                        " and (operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1) == 1"
+                        " and (v_slab_length if operands.stride2.w_1 == 1 else K) > 0"
+                        " and v_slab_start * operands.stride2.w_1 * bytes.w % 16 == 0"
+                        " and describable(K if operands.stride2.w_1 == 1 else v_slab_length, operands.stride1.w_1"
+                        " if operands.stride2.w_1 == 1 else operands.stride2.w_1, bytes.w) or operands.aligned.w_1"
+                        " and (operands.stride1.w_1 == 1 and K % 16 == 0 and operands.stride2.w_1 % 16 == 0"
+                        " or operands.stride2.w_1 == 1 and v_slab_length % 16 == 0"
+                        " and operands.stride1.w_1 % 16 == 0 and v_slab_start % 16 == 0)) and K == launch.length_1"
+                        " or not (gpu.tma and operands.aligned.x_1"
+                        " and (operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1) == 1"
+                        " and (M if operands.folded2.x_1 == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x_1 == 1 else M, operands.stride1.x_1"
+                        " if operands.folded2.x_1 == 1 else operands.folded2.x_1, bytes.x) or operands.aligned.x_1"
+                        " and (operands.stride1.x_1 == 1 and K % 16 == 0 and operands.folded2.x_1 % 16 == 0"
+                        " or operands.folded2.x_1 == 1 and M % 16 == 0 and operands.stride1.x_1 % 16 == 0))"
+                        " and K == launch.length_1 or not"
+                        " (gpu.tma and operands.aligned.teacher_w_1"
+                        " and (operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride1.teacher_w_1) == 1"
+                        " and (v_slab_length if operands.stride2.teacher_w_1 == 1 else J) > 0"
+                        " and v_slab_start * operands.stride2.teacher_w_1 * bytes.teacher_w % 16 == 0"
+                        " and describable(J if operands.stride2.teacher_w_1 == 1"
+                        " else v_slab_length, operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride2.teacher_w_1, bytes.teacher_w) or operands.aligned.teacher_w_1"
+                        " and (operands.stride1.teacher_w_1 == 1 and J % 16 == 0"
+                        " and operands.stride2.teacher_w_1 % 16 == 0 or operands.stride2.teacher_w_1 == 1"
+                        " and v_slab_length % 16 == 0 and operands.stride1.teacher_w_1 % 16 == 0"
+                        " and v_slab_start % 16 == 0)) and J == launch.length_1"
+                        " or not (gpu.tma and operands.aligned.teacher_x_1"
+                        " and (operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.stride1.teacher_x_1) == 1"
+                        " and (M if operands.folded2.teacher_x_1 == 1 else J) > 0"
+                        " and describable(J if operands.folded2.teacher_x_1 == 1"
+                        " else M, operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.folded2.teacher_x_1, bytes.teacher_x) or operands.aligned.teacher_x_1"
+                        " and (operands.stride1.teacher_x_1 == 1 and J % 16 == 0"
+                        " and operands.folded2.teacher_x_1 % 16 == 0 or operands.folded2.teacher_x_1 == 1"
+                        " and M % 16 == 0 and operands.stride1.teacher_x_1 % 16 == 0)) and J == launch.length_1"
+                    ),
+                ),
+                ("launch.accumulators_1", "2 if bytes_of(T) == 2 else 3"),
+                (
+                    "launch.registers_1",
+                    "launch.accumulators_1 * tile.v_1 * tile.m_1 // (config.warps_1 * gpu.warp_size)",
+                ),
+                ("launch.tiles_1", "tiles(v_slab_length, tile.v_1) * tiles(M, tile.m_1)"),
+                ("launch.steps_1", "cdiv(launch.length_1, tile.k_1)"),
+                ("launch.first_tile_1", "0"),
+                ("launch.column_tiles_1", "launch.full_waves_1 if config.tail_1 == 'halved' else tiles(M, tile.m_1)"),
+                (
+                    "launch.stage_bytes_1",
+                    (
+                        "max((tile.v_1 * max(fit(K, tile.k_1), 32) * 8 * bytes_of(T) + tile.m_1 *"
+                        " max(fit(K, tile.k_1), 32) * 8 * bytes_of(T)) // 8,"
+                        " (tile.v_1 * max(fit(J, tile.k_1), 32) * 8 * bytes_of(T) + tile.m_1 *"
+                        " max(fit(J, tile.k_1), 32) * 8 * bytes_of(T)) // 8, 1)"
+                    ),
+                ),
+                ("launch.result_bytes_1", "bytes_of(T) * tile.v_1 * tile.m_1 // config.pieces_1"),
+                (
+                    "launch.other_bytes_1",
+                    (
+                        "max((tile.v_1 * max(fit(K, tile.k_1), 32) * (64 if bytes_of(T) > 2 else 0) + tile.m_1 *"
+                        " max(fit(K, tile.k_1), 32) * (64 if bytes_of(T) > 2 else 0)) // 8,"
+                        " (tile.v_1 * max(fit(J, tile.k_1), 32) * (64 if bytes_of(T) > 2 else 0) + tile.m_1 *"
+                        " max(fit(J, tile.k_1), 32) * (64 if bytes_of(T) > 2 else 0)) // 8) + 2048 +"
+                        " (launch.result_bytes_1 if launch.resident_1 else 0)"
+                    ),
+                ),
+                (
+                    "launch.shared_bytes_1",
+                    "max(config.stages_1 * launch.stage_bytes_1 + launch.other_bytes_1, launch.result_bytes_1)",
+                ),
+                ("estimate.gemm.tiles_1", "float(tiles(v_slab_length, tile.v_1) * tiles(M, tile.m_1))"),
+                ("estimate.gemm.turns_1", "ceil(estimate.gemm.tiles_1 * float(split.k_1) / float(gpu.sms))"),
+                (
+                    "estimate.gemm.registers_1",
+                    (
+                        "float(launch.registers_1 + 56) +"
+                        " float(3 * max(tile.v_1 * max(fit(K, tile.k_1), 32) *"
+                        " (0 if launch.tma_1 and operands.aligned.w_1"
+                        " and (operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1) == 1"
+                        " and (v_slab_length if operands.stride2.w_1 == 1 else K) > 0"
+                        " and v_slab_start * operands.stride2.w_1 * bytes.w % 16 == 0"
+                        " and describable(K if operands.stride2.w_1 == 1 else v_slab_length, operands.stride1.w_1"
+                        " if operands.stride2.w_1 == 1 else operands.stride2.w_1, bytes.w) or operands.aligned.w_1"
+                        " and (operands.stride1.w_1 == 1 and K % 16 == 0 and operands.stride2.w_1 % 16 == 0"
+                        " or operands.stride2.w_1 == 1 and v_slab_length % 16 == 0"
+                        " and operands.stride1.w_1 % 16 == 0 and v_slab_start % 16 == 0) else 1) + tile.m_1 *"
+                        " max(fit(K, tile.k_1), 32) * (0 if launch.tma_1 and operands.aligned.x_1"
+                        " and (operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1) == 1"
+                        " and (M if operands.folded2.x_1 == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x_1 == 1 else M, operands.stride1.x_1"
+                        " if operands.folded2.x_1 == 1 else operands.folded2.x_1, bytes.x) or operands.aligned.x_1"
+                        " and (operands.stride1.x_1 == 1 and K % 16 == 0 and operands.folded2.x_1 % 16 == 0"
+                        " or operands.folded2.x_1 == 1 and M % 16 == 0 and operands.stride1.x_1 % 16 == 0) else 1),"
+                        " tile.v_1 * max(fit(J, tile.k_1), 32) *"
+                        " (0 if launch.tma_1 and operands.aligned.teacher_w_1"
+                        " and (operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride1.teacher_w_1) == 1"
+                        " and (v_slab_length if operands.stride2.teacher_w_1 == 1 else J) > 0"
+                        " and v_slab_start * operands.stride2.teacher_w_1 * bytes.teacher_w % 16 == 0"
+                        " and describable(J if operands.stride2.teacher_w_1 == 1"
+                        " else v_slab_length, operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride2.teacher_w_1, bytes.teacher_w) or operands.aligned.teacher_w_1"
+                        " and (operands.stride1.teacher_w_1 == 1 and J % 16 == 0"
+                        " and operands.stride2.teacher_w_1 % 16 == 0 or operands.stride2.teacher_w_1 == 1"
+                        " and v_slab_length % 16 == 0 and operands.stride1.teacher_w_1 % 16 == 0"
+                        " and v_slab_start % 16 == 0) else 1) + tile.m_1 * max(fit(J, tile.k_1), 32) *"
+                        " (0 if launch.tma_1 and operands.aligned.teacher_x_1"
+                        " and (operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.stride1.teacher_x_1) == 1"
+                        " and (M if operands.folded2.teacher_x_1 == 1 else J) > 0"
+                        " and describable(J if operands.folded2.teacher_x_1 == 1"
+                        " else M, operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.folded2.teacher_x_1, bytes.teacher_x) or operands.aligned.teacher_x_1"
+                        " and (operands.stride1.teacher_x_1 == 1 and J % 16 == 0"
+                        " and operands.folded2.teacher_x_1 % 16 == 0 or operands.folded2.teacher_x_1 == 1"
+                        " and M % 16 == 0 and operands.stride1.teacher_x_1 % 16 == 0) else 1))) /"
+                        " float(config.warps_1 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.gemm.occupancy_1",
+                    (
+                        "estimate.gemm.turns_1 / ceil(estimate.gemm.turns_1 /"
+                        " (float(launch.resident_1) if launch.resident_1 > 0"
+                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes_1), rate.registers /"
+                        " (float(config.warps_1 * gpu.warp_size) * min(estimate.gemm.registers_1, 255.0))), 1.0))))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.steps_1",
+                    (
+                        "cdiv(cdiv(K, max(fit(K, tile.k_1), 32)), split.k_1) +"
+                        " cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1)"
+                    ),
+                ),
+                (
+                    "estimate.gemm.multiplying_1",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, max(fit(K, tile.k_1), 32)), split.k_1)) *"
+                        " (0.0 + float(tile.m_1 if launch.swap_1 else tile.v_1) *"
+                        " ((float(max(tile.v_1 if launch.swap_1"
+                        " else tile.m_1, 32 + (tile.v_1 if launch.swap_1 else tile.m_1) // 2))"
+                        " if (tile.m_1 if launch.swap_1 else tile.v_1) >= 64 and config.warps_1 >= 4"
+                        " else 1.5 * float(tile.v_1 if launch.swap_1 else tile.m_1)) if gpu.capability >= 90"
+                        " else float(tile.v_1 if launch.swap_1 else tile.m_1)) *"
+                        " (float(max(fit(K, tile.k_1), 32) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
+                        " + float(cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1)) *"
+                        " (0.0 + float(tile.m_1 if launch.swap_1 else tile.v_1) *"
+                        " ((float(max(tile.v_1 if launch.swap_1"
+                        " else tile.m_1, 32 + (tile.v_1 if launch.swap_1 else tile.m_1) // 2))"
+                        " if (tile.m_1 if launch.swap_1 else tile.v_1) >= 64 and config.warps_1 >= 4"
+                        " else 1.5 * float(tile.v_1 if launch.swap_1 else tile.m_1)) if gpu.capability >= 90"
+                        " else float(tile.v_1 if launch.swap_1 else tile.m_1)) *"
+                        " (float(max(fit(J, tile.k_1), 32) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.narrow_1",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, max(fit(K, tile.k_1), 32)), split.k_1)) *"
+                        " (0.0 + float(tile.v_1 * max(fit(K, tile.k_1), 32)) *"
+                        " (0.0 if launch.tma_1 and operands.aligned.w_1"
+                        " and (operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1) == 1"
+                        " and (v_slab_length if operands.stride2.w_1 == 1 else K) > 0"
+                        " and v_slab_start * operands.stride2.w_1 * bytes.w % 16 == 0"
+                        " and describable(K if operands.stride2.w_1 == 1 else v_slab_length, operands.stride1.w_1"
+                        " if operands.stride2.w_1 == 1 else operands.stride2.w_1, bytes.w) or operands.aligned.w_1"
+                        " and (operands.stride1.w_1 == 1 and K % 16 == 0 and operands.stride2.w_1 % 16 == 0"
+                        " or operands.stride2.w_1 == 1 and v_slab_length % 16 == 0"
+                        " and operands.stride1.w_1 % 16 == 0 and v_slab_start % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if operands.stride1.w_1 == 1 else 16 if operands.stride2.w_1 == 1 else 1))"
+                        " + float(tile.m_1 * max(fit(K, tile.k_1), 32)) *"
+                        " (0.0 if launch.tma_1 and operands.aligned.x_1"
+                        " and (operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1) == 1"
+                        " and (M if operands.folded2.x_1 == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x_1 == 1 else M, operands.stride1.x_1"
+                        " if operands.folded2.x_1 == 1 else operands.folded2.x_1, bytes.x) or operands.aligned.x_1"
+                        " and (operands.stride1.x_1 == 1 and K % 16 == 0 and operands.folded2.x_1 % 16 == 0"
+                        " or operands.folded2.x_1 == 1 and M % 16 == 0 and operands.stride1.x_1 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if operands.stride1.x_1 == 1 else 16 if operands.folded2.x_1 == 1 else 1)))"
+                        " + float(cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1)) *"
+                        " (0.0 + float(tile.v_1 * max(fit(J, tile.k_1), 32)) *"
+                        " (0.0 if launch.tma_1 and operands.aligned.teacher_w_1"
+                        " and (operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride1.teacher_w_1) == 1"
+                        " and (v_slab_length if operands.stride2.teacher_w_1 == 1 else J) > 0"
+                        " and v_slab_start * operands.stride2.teacher_w_1 * bytes.teacher_w % 16 == 0"
+                        " and describable(J if operands.stride2.teacher_w_1 == 1"
+                        " else v_slab_length, operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride2.teacher_w_1, bytes.teacher_w) or operands.aligned.teacher_w_1"
+                        " and (operands.stride1.teacher_w_1 == 1 and J % 16 == 0"
+                        " and operands.stride2.teacher_w_1 % 16 == 0 or operands.stride2.teacher_w_1 == 1"
+                        " and v_slab_length % 16 == 0 and operands.stride1.teacher_w_1 % 16 == 0"
+                        " and v_slab_start % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(J, 16) if operands.stride1.teacher_w_1 == 1 else 16"
+                        " if operands.stride2.teacher_w_1 == 1 else 1)) + float(tile.m_1 * max(fit(J, tile.k_1), 32))"
+                        " * (0.0 if launch.tma_1 and operands.aligned.teacher_x_1"
+                        " and (operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.stride1.teacher_x_1) == 1"
+                        " and (M if operands.folded2.teacher_x_1 == 1 else J) > 0"
+                        " and describable(J if operands.folded2.teacher_x_1 == 1"
+                        " else M, operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.folded2.teacher_x_1, bytes.teacher_x) or operands.aligned.teacher_x_1"
+                        " and (operands.stride1.teacher_x_1 == 1 and J % 16 == 0"
+                        " and operands.folded2.teacher_x_1 % 16 == 0 or operands.folded2.teacher_x_1 == 1"
+                        " and M % 16 == 0 and operands.stride1.teacher_x_1 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(J, 16) if operands.stride1.teacher_x_1 == 1 else 16"
+                        " if operands.folded2.teacher_x_1 == 1 else 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.loading_1",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, max(fit(K, tile.k_1), 32)), split.k_1)) *"
+                        " (fitted.gemm_load * (float((tile.v_1 * max(fit(K, tile.k_1), 32) * 8 * bytes_of(T) +"
+                        " tile.m_1 * max(fit(K, tile.k_1), 32) * 8 * bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
+                        " float(max(tile.v_1 - v_slab_length, 0) * max(fit(K, tile.k_1), 32) * bytes_of(T)"
+                        " if launch.tma_1 else 0)) / (rate.l2 / (rate.clock * float(gpu.sms)))) +"
+                        " float(cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1)) *"
+                        " (fitted.gemm_load * (float((tile.v_1 * max(fit(J, tile.k_1), 32) * 8 * bytes_of(T) +"
+                        " tile.m_1 * max(fit(J, tile.k_1), 32) * 8 * bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
+                        " float(max(tile.v_1 - v_slab_length, 0) * max(fit(J, tile.k_1), 32) * bytes_of(T)"
+                        " if launch.tma_1 else 0)) / (rate.l2 / (rate.clock * float(gpu.sms)))) +"
+                        " estimate.gemm.narrow_1"
+                    ),
+                ),
+                (
+                    "estimate.gemm.computing_1",
+                    (
+                        "(0.0 + float(cdiv(cdiv(K, max(fit(K, tile.k_1), 32)), split.k_1)) *"
+                        " (0.0 + float(tile.v_1 * max(fit(K, tile.k_1), 32)) *"
+                        " (0.0 if launch.tma_1 and operands.aligned.w_1"
+                        " and (operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1) == 1"
+                        " and (v_slab_length if operands.stride2.w_1 == 1 else K) > 0"
+                        " and v_slab_start * operands.stride2.w_1 * bytes.w % 16 == 0"
+                        " and describable(K if operands.stride2.w_1 == 1 else v_slab_length, operands.stride1.w_1"
+                        " if operands.stride2.w_1 == 1 else operands.stride2.w_1, bytes.w) else fitted.gemm_address) +"
+                        " float(tile.m_1 * max(fit(K, tile.k_1), 32)) *"
+                        " (0.0 if launch.tma_1 and operands.aligned.x_1"
+                        " and (operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1) == 1"
+                        " and (M if operands.folded2.x_1 == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x_1 == 1 else M, operands.stride1.x_1"
+                        " if operands.folded2.x_1 == 1 else operands.folded2.x_1, bytes.x) else fitted.gemm_address) +"
+                        " (0.0 + float(tile.v_1 * max(fit(K, tile.k_1), 32)) *"
+                        " ((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_1 else tile.v_1) >= 64"
+                        " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " float(tile.m_1 * max(fit(K, tile.k_1), 32)) *"
+                        " ((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_1 else tile.v_1) >= 64"
+                        " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " float(tile.v_1 * tile.m_1) * (float((launch.accumulators_1 - 2) * max(fit(K, tile.k_1), 32))"
+                        " / 128.0)) + float(cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1)) *"
+                        " (0.0 + float(tile.v_1 * max(fit(J, tile.k_1), 32)) *"
+                        " (0.0 if launch.tma_1 and operands.aligned.teacher_w_1"
+                        " and (operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride1.teacher_w_1) == 1"
+                        " and (v_slab_length if operands.stride2.teacher_w_1 == 1 else J) > 0"
+                        " and v_slab_start * operands.stride2.teacher_w_1 * bytes.teacher_w % 16 == 0"
+                        " and describable(J if operands.stride2.teacher_w_1 == 1"
+                        " else v_slab_length, operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                        " else operands.stride2.teacher_w_1, bytes.teacher_w) else fitted.gemm_address) +"
+                        " float(tile.m_1 * max(fit(J, tile.k_1), 32)) *"
+                        " (0.0 if launch.tma_1 and operands.aligned.teacher_x_1"
+                        " and (operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.stride1.teacher_x_1) == 1"
+                        " and (M if operands.folded2.teacher_x_1 == 1 else J) > 0"
+                        " and describable(J if operands.folded2.teacher_x_1 == 1"
+                        " else M, operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                        " else operands.folded2.teacher_x_1, bytes.teacher_x) else fitted.gemm_address) +"
+                        " (0.0 + float(tile.v_1 * max(fit(J, tile.k_1), 32)) *"
+                        " ((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_1 else tile.v_1) >= 64"
+                        " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " float(tile.m_1 * max(fit(J, tile.k_1), 32)) *"
+                        " ((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_1 else tile.v_1) >= 64"
+                        " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " float(tile.v_1 * tile.m_1) * (float((launch.accumulators_1 - 2) * max(fit(J, tile.k_1), 32))"
+                        " / 128.0)) + 0.0) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.gemm.fetching_1",
+                    (
+                        "estimate.gemm.steps_1 * fitted.gemm_latency_cycles /"
+                        " (estimate.gemm.occupancy_1 * float(max(config.stages_1 - 1, 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile_1",
+                    (
+                        "(overlapped(estimate.gemm.multiplying_1 + estimate.gemm.computing_1, estimate.gemm.loading_1,"
+                        " estimate.gemm.fetching_1) + (fitted.gemm_sum_wait_cycles *"
+                        " float(cdiv(cdiv(K, max(fit(K, tile.k_1), 32)), split.k_1) *"
+                        " cdiv(max(fit(K, tile.k_1), 32), 128) + cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1) *"
+                        " cdiv(max(fit(J, tile.k_1), 32), 128) if launch.accumulators_1 > 2 else 0) + 0.0 *"
+                        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+                        " (estimate.gemm.computing_1 + estimate.gemm.narrow_1)) / estimate.gemm.occupancy_1) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers_1 - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
+                        " estimate.gemm.occupancy_1 + float(tile.v_1 * tile.m_1) *"
+                        " (4.0 * fitted.gemm_store * 2.0 if split.k_1 > 1"
+                        " else 36.0 / rate.lanes + (0.0 +"
+                        " (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if launch.tma_1 and M * bytes.t_3 % 16 == 0 and aligned.t_3 and stride1.t_3 == 1"
+                        " and M > 0 and describable(v_slab_length, stride2.t_3, bytes.t_3) or aligned.t_3"
+                        " and (stride1.t_3 == 1 and M % 16 == 0 and stride2.t_3 % 16 == 0 or stride2.t_3 == 1"
+                        " and v_slab_length % 16 == 0 and stride1.t_3 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(M, 16) if stride1.t_3 == 1 else 16 if stride2.t_3 == 1 else 1)) / 2.0)))"
+                    ),
+                ),
+                ("launch.row_tiles_1", "max(tiles(v_slab_length, tile.v_1), 1)"),
+                (
+                    "launch.full_waves_1",
+                    "launch.row_tiles_1 * tiles(M, tile.m_1) // gpu.sms * gpu.sms // launch.row_tiles_1",
+                ),
+                ("launch.tail_tiles_1", "tiles(M - launch.full_waves_1 * tile.m_1, tile.m_1 // 2)"),
+                (
+                    "launch.tail_stages_1",
+                    (
+                        "min(config.stages_1 * launch.stage_bytes_1 //"
+                        " max((tile.v_1 * max(fit(K, tile.k_1), 32) * 8 * bytes_of(T) + tile.m_1 // 2 *"
+                        " max(fit(K, tile.k_1), 32) * 8 * bytes_of(T)) // 8,"
+                        " (tile.v_1 * max(fit(J, tile.k_1), 32) * 8 * bytes_of(T) + tile.m_1 // 2 *"
+                        " max(fit(J, tile.k_1), 32) * 8 * bytes_of(T)) // 8, 1), 8)"
+                    ),
+                ),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.25"),
+                ("fitted.gemm_launch_cycles", "2640.0"),
+                ("fitted.gemm_memory", "1.17"),
+                ("fitted.gemm_tail_share", "0.707"),
+                ("fitted.gemm_merge_cycles", "1520.0"),
+                ("fitted.gemm_partial_traffic", "1.79"),
+                ("fitted.gemm_narrow_cycles", "0.0906"),
+                ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_load", "0.337"),
+                ("fitted.gemm_zero_fill", "1.57"),
+                ("fitted.gemm_address", "0.188"),
+                ("fitted.gemm_split_f32", "6.14"),
+                ("fitted.gemm_split_f32_by_warps", "43.9"),
+                ("fitted.gemm_staging", "0.141"),
+                ("fitted.gemm_latency_cycles", "1410.0"),
+                ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
+                ("fitted.gemm_stalls", "0.994"),
+                ("fitted.gemm_tile_cycles", "2410.0"),
+                ("fitted.gemm_store", "0.0384"),
+                ("aligned.dx_total", "True"),
+                ("bytes.dx_total", "4"),
+                ("stride2.dx_total", "K if M > 1 else 0"),
+                ("stride1.dx_total", "1 if K > 1 else 0"),
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "bytes_of(T)"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                ("aligned.w_aligned", "True"),
+                ("bytes.w_aligned", "bytes_of(T)"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16 if V > 1 else 0"),
+                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
+                    ),
+                ),
+                (
+                    "operands.folded2.x",
+                    (
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
+                    ),
+                ),
+                (
+                    "operands.aligned.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w",
+                    (
+                        "V * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w",
+                    (
+                        "(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
+                    ),
+                ),
+                ("invariance.follows_sizes", "want_dw"),
+                ("launch1.height", "v_slab_length"),
+                ("launch1.width", "K"),
+                ("launch1.length", "M"),
+                ("launch1.batches", "1"),
+                ("launch1.bytes", "bytes_of(T)"),
+                ("launch1.needs_work", "False"),
+                (
+                    "launch1.is_narrow",
+                    (
+                        "not (gpu.tma and aligned.t_3 and (stride2.t_3 if stride2.t_3 == 1 else stride1.t_3) == 1"
+                        " and (v_slab_length if stride2.t_3 == 1 else M) > 0"
+                        " and describable(M if stride2.t_3 == 1 else v_slab_length, stride1.t_3"
+                        " if stride2.t_3 == 1 else stride2.t_3, bytes.t_3) or aligned.t_3"
+                        " and (stride1.t_3 == 1 and 0 % (16 // bytes_of(T)) == 0 and M % (16 // bytes_of(T)) == 0"
+                        " and stride2.t_3 % (16 // bytes_of(T)) == 0 or stride2.t_3 == 1"
+                        " and v_slab_length % 16 == 0 and stride1.t_3 % 16 == 0)) and M == launch1.length"
+                        " or not (gpu.tma and operands.aligned.x"
+                        " and (operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x) == 1"
+                        " and (K if operands.stride1.x == 1 else M) > 0"
+                        " and describable(M if operands.stride1.x == 1 else K, operands.folded2.x"
+                        " if operands.stride1.x == 1 else operands.stride1.x, bytes.x) or operands.aligned.x"
+                        " and (operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0"
+                        " or operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0))"
+                        " and M == launch1.length"
+                    ),
+                ),
+                ("launch1.accumulators", "1 if bytes_of(T) == 2 else 2"),
+                (
+                    "launch1.registers",
+                    "launch1.accumulators * launch1.rows * launch1.columns // (launch1.warps * gpu.warp_size)",
+                ),
+                ("launch1.tiles", "tiles(v_slab_length, launch1.rows) * tiles(K, launch1.columns)"),
+                ("launch1.steps", "cdiv(launch1.length, launch1.depth)"),
+                ("launch1.first_tile", "0"),
+                ("launch1.column_tiles", "tiles(launch1.width, launch1.columns)"),
+                (
+                    "launch1.stage_bytes",
+                    (
+                        "max((launch1.rows * launch1.depth * 8 * bytes_of(T) + launch1.columns * launch1.depth * 8 *"
+                        " bytes_of(T)) // 8, 1)"
+                    ),
+                ),
+                ("launch1.result_bytes", "bytes_of(T) * launch1.rows * launch1.columns // launch1.pieces"),
+                (
+                    "launch1.other_bytes",
+                    (
+                        "(launch1.rows * launch1.depth * (64 if bytes_of(T) > 2 else 0) + launch1.columns *"
+                        " launch1.depth * (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 +"
+                        " (launch1.result_bytes if launch1.resident else 0)"
+                    ),
+                ),
+                (
+                    "launch1.shared_bytes",
+                    "max(launch1.stages * launch1.stage_bytes + launch1.other_bytes, launch1.result_bytes)",
+                ),
+                ("estimate.gemm1.tiles", "float(tiles(v_slab_length, launch1.rows) * tiles(K, launch1.columns))"),
+                ("estimate.gemm1.turns", "ceil(estimate.gemm1.tiles * float(launch1.split) / float(gpu.sms))"),
+                (
+                    "estimate.gemm1.registers",
+                    (
+                        "float(launch1.registers + 56) + float(3 *"
+                        " ((launch1.rows * launch1.depth *"
+                        " (0 if launch1.tma and aligned.t_3"
+                        " and (stride2.t_3 if stride2.t_3 == 1 else stride1.t_3) == 1"
+                        " and (v_slab_length if stride2.t_3 == 1 else M) > 0"
+                        " and describable(M if stride2.t_3 == 1 else v_slab_length, stride1.t_3"
+                        " if stride2.t_3 == 1 else stride2.t_3, bytes.t_3) or aligned.t_3"
+                        " and (stride1.t_3 == 1 and 0 % (16 // bytes_of(T)) == 0 and M % (16 // bytes_of(T)) == 0"
+                        " and stride2.t_3 % (16 // bytes_of(T)) == 0 or stride2.t_3 == 1"
+                        " and v_slab_length % 16 == 0 and stride1.t_3 % 16 == 0) else 1) if want_dw else 0) +"
+                        " launch1.columns * launch1.depth *"
+                        " (0 if launch1.tma and operands.aligned.x"
+                        " and (operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x) == 1"
+                        " and (K if operands.stride1.x == 1 else M) > 0"
+                        " and describable(M if operands.stride1.x == 1 else K, operands.folded2.x"
+                        " if operands.stride1.x == 1 else operands.stride1.x, bytes.x) or operands.aligned.x"
+                        " and (operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0"
+                        " or operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0)"
+                        " else 1))) / float(launch1.warps * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.occupancy",
+                    (
+                        "estimate.gemm1.turns / ceil(estimate.gemm1.turns /"
+                        " (float(launch1.resident) if launch1.resident > 0"
+                        " else floor(max(min(float(gpu.shared_bytes) / float(launch1.shared_bytes), rate.registers /"
+                        " (float(launch1.warps * gpu.warp_size) * min(estimate.gemm1.registers, 255.0))), 1.0))))"
+                    ),
+                ),
+                ("estimate.gemm1.steps", "cdiv(cdiv(M, launch1.depth), launch1.split) if want_dw else 0"),
+                (
+                    "estimate.gemm1.multiplying",
+                    (
+                        "0.0 + (float(cdiv(cdiv(M, launch1.depth), launch1.split)) *"
+                        " (0.0 + float(launch1.columns if launch1.swap else launch1.rows) *"
+                        " ((float(max(launch1.rows if launch1.swap"
+                        " else launch1.columns, 32 + (launch1.rows if launch1.swap else launch1.columns) // 2))"
+                        " if (launch1.columns if launch1.swap else launch1.rows) >= 64 and launch1.warps >= 4"
+                        " else 1.5 * float(launch1.rows if launch1.swap else launch1.columns))"
+                        " if gpu.capability >= 90 else float(launch1.rows if launch1.swap else launch1.columns)) *"
+                        " (float(launch1.depth * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
+                        " if want_dw else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.narrow",
+                    (
+                        "0.0 + (float(cdiv(cdiv(M, launch1.depth), launch1.split)) *"
+                        " (0.0 + (float(launch1.rows * launch1.depth) *"
+                        " (0.0 if launch1.tma and aligned.t_3"
+                        " and (stride2.t_3 if stride2.t_3 == 1 else stride1.t_3) == 1"
+                        " and (v_slab_length if stride2.t_3 == 1 else M) > 0"
+                        " and describable(M if stride2.t_3 == 1 else v_slab_length, stride1.t_3"
+                        " if stride2.t_3 == 1 else stride2.t_3, bytes.t_3) or aligned.t_3"
+                        " and (stride1.t_3 == 1 and 0 % (16 // bytes_of(T)) == 0 and M % (16 // bytes_of(T)) == 0"
+                        " and stride2.t_3 % (16 // bytes_of(T)) == 0 or stride2.t_3 == 1"
+                        " and v_slab_length % 16 == 0 and stride1.t_3 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(M, 16) if stride1.t_3 == 1 else 16 if stride2.t_3 == 1 else 1)) if want_dw"
+                        " else 0.0) + float(launch1.columns * launch1.depth) *"
+                        " (0.0 if launch1.tma and operands.aligned.x"
+                        " and (operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x) == 1"
+                        " and (K if operands.stride1.x == 1 else M) > 0"
+                        " and describable(M if operands.stride1.x == 1 else K, operands.folded2.x"
+                        " if operands.stride1.x == 1 else operands.stride1.x, bytes.x) or operands.aligned.x"
+                        " and (operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0"
+                        " or operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(M, 16) if operands.folded2.x == 1 else 16 if operands.stride1.x == 1 else 1)))"
+                        " if want_dw else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.loading",
+                    (
+                        "0.0 + (float(cdiv(cdiv(M, launch1.depth), launch1.split)) *"
+                        " (fitted.gemm_load * (float((launch1.rows * launch1.depth * 8 * bytes_of(T) + launch1.columns"
+                        " * launch1.depth * 8 * bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
+                        " float(max(launch1.rows - v_slab_length, 0) * launch1.depth * bytes_of(T) if launch1.tma"
+                        " else 0)) / (rate.l2 / (rate.clock * float(gpu.sms)))) if want_dw else 0.0) +"
+                        " estimate.gemm1.narrow"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.computing",
+                    (
+                        "(0.0 + (float(cdiv(cdiv(M, launch1.depth), launch1.split)) *"
+                        " (0.0 + (float(launch1.rows * launch1.depth) *"
+                        " (0.0 if launch1.tma and aligned.t_3"
+                        " and (stride2.t_3 if stride2.t_3 == 1 else stride1.t_3) == 1"
+                        " and (v_slab_length if stride2.t_3 == 1 else M) > 0"
+                        " and describable(M if stride2.t_3 == 1 else v_slab_length, stride1.t_3"
+                        " if stride2.t_3 == 1 else stride2.t_3, bytes.t_3) else fitted.gemm_address) if want_dw"
+                        " else 0.0) + float(launch1.columns * launch1.depth) *"
+                        " (0.0 if launch1.tma and operands.aligned.x"
+                        " and (operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x) == 1"
+                        " and (K if operands.stride1.x == 1 else M) > 0"
+                        " and describable(M if operands.stride1.x == 1 else K, operands.folded2.x"
+                        " if operands.stride1.x == 1 else operands.stride1.x, bytes.x) else fitted.gemm_address) +"
+                        " (0.0 + float(launch1.rows * launch1.depth) *"
+                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " float(launch1.columns * launch1.depth) *"
+                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " float(launch1.rows * launch1.columns) *"
+                        " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if want_dw else 0.0) + 0.0) /"
+                        " rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.fetching",
+                    (
+                        "estimate.gemm1.steps * fitted.gemm_latency_cycles /"
+                        " (estimate.gemm1.occupancy * float(max(launch1.stages - 1, 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.tile",
+                    (
+                        "(overlapped(estimate.gemm1.multiplying + estimate.gemm1.computing, estimate.gemm1.loading,"
+                        " estimate.gemm1.fetching) + (fitted.gemm_sum_wait_cycles *"
+                        " float((cdiv(cdiv(M, launch1.depth), launch1.split) * cdiv(launch1.depth, 128)"
+                        " if want_dw else 0) if launch1.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles"
+                        " + fitted.gemm_stalls * (estimate.gemm1.computing + estimate.gemm1.narrow)) /"
+                        " estimate.gemm1.occupancy) * (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
+                        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and launch1.split == 1"
+                        " else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
+                        " float(launch1.rows * launch1.columns) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if launch1.split > 1"
+                        " else (1.0 if want_dw else 0.0) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if launch1.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and v_slab_start * stride2.dw * bytes.dw % 16 == 0"
+                        " and describable(v_slab_length, stride2.dw, bytes.dw) or not want_dw or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and (stride2.dw if want_dw else 0) % 16 == 0"
+                        " or stride2.dw == 1 and v_slab_length % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0 and v_slab_start % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))"
+                    ),
+                ),
+                ("launch1.rows", "max(fit(launch1.height, 128), 16)"),
+                (
+                    "launch1.columns",
+                    (
+                        "max(fit(fit(launch1.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch1.is_narrow and not launch1.needs_work else 16384) // launch1.accumulators //"
+                        " launch1.rows, 256 if launch1.rows > 32 else 64)), 3 * launch1.batches *"
+                        " cdiv(launch1.height, launch1.rows) * launch1.width // (2 * gpu.sms)),"
+                        " min(fit(launch1.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch1.is_narrow and not launch1.needs_work else 16384) // launch1.accumulators //"
+                        " launch1.rows, 256 if launch1.rows > 32 else 64)), 128 if launch1.rows > 64"
+                        " and not launch1.needs_work and not launch1.is_narrow else 64), 16)"
+                    ),
+                ),
+                (
+                    "launch1.depth",
+                    (
+                        "max(fit(launch1.length, min(min((128"
+                        " if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >="
+                        " (16384 if gpu.tma and stride2.t_3 == 1 else 8192) or gpu.shared_bytes <= 160000 else 256) //"
+                        " launch1.bytes, 32 if launch1.rows * launch1.columns >= 8192 else 64)"
+                        " if launch1.is_narrow else (128 if launch1.rows * launch1.columns *"
+                        " max(launch1.bytes // 2, 1) >= (16384 if gpu.tma and stride2.t_3 == 1 else 8192)"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch1.bytes, (gpu.shared_bytes - 16384) //"
+                        " (2 * (launch1.rows + launch1.columns) * launch1.bytes))), 16, 32 // bytes_of(T))"
+                    ),
+                ),
+                (
+                    "launch1.split",
+                    (
+                        "max(fit(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64),"
+                        " min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64)), 3 *"
+                        " fit(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) // 3,"
+                        " min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) // 3) *"
+                        " int(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) >= 3)"
+                        " if min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) < 16 else 1)"
+                    ),
+                ),
+                (
+                    "launch1.warps",
+                    (
+                        "8 if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >"
+                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+                        " or launch1.accumulators * launch1.rows * launch1.columns > 16384 or launch1.is_narrow"
+                        " and launch1.rows > 64 else 4"
+                    ),
+                ),
+                (
+                    "launch1.tma",
+                    (
+                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        " or not (aligned.t_3 and (stride1.t_3 == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and M % (16 // bytes_of(T)) == 0 and stride2.t_3 % (16 // bytes_of(T)) == 0"
+                        " or stride2.t_3 == 1 and v_slab_length % 16 == 0 and stride1.t_3 % 16 == 0)"
+                        " and operands.aligned.x and (operands.folded2.x == 1 and M % 16 == 0"
+                        " and operands.stride1.x % 16 == 0 or operands.stride1.x == 1"
+                        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+                        " and operands.folded2.x % (16 // bytes_of(T)) == 0)))"
+                    ),
+                ),
+                (
+                    "launch1.swap",
+                    (
+                        "gpu.capability == 90 and launch1.columns >= 64"
+                        " and (launch1.rows < 64 or bytes_of(T) == 4 and launch1.tma and operands.stride1.x == 1"
+                        " and not (launch1.tma and stride2.t_3 == 1))"
+                    ),
+                ),
+                (
+                    "launch1.resident",
+                    (
+                        "1 if launch1.split * launch1.tiles > gpu.sms and launch1.tma and launch1.warps == 8"
+                        " and not launch1.is_narrow else 0"
+                    ),
+                ),
+                (
+                    "launch1.pieces",
+                    (
+                        "fit(launch1.columns // 16, min(launch1.registers // 32, 4))"
+                        " if not (launch1.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and v_slab_start * stride2.dw * bytes.dw % 16 == 0"
+                        " and describable(v_slab_length, stride2.dw, bytes.dw) or not want_dw or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and (stride2.dw if want_dw else 0) % 16 == 0"
+                        " or stride2.dw == 1 and v_slab_length % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0 and v_slab_start % 16 == 0))"
+                        " and launch1.split == 1 else 2 if launch1.resident and launch1.columns > 128 else 1"
+                    ),
+                ),
+                (
+                    "launch1.stages",
+                    (
+                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch1.stage_bytes + launch1.other_bytes) <="
+                        " gpu.shared_bytes and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8"
+                        " and launch1.rows > 32 else 1) - launch1.other_bytes) // launch1.stage_bytes, 8"
+                        " if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms else 3"
+                        " if launch1.rows <= 32 and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3"
+                        " and launch1.stage_bytes > 16384 else 4, launch1.steps + 1), 1)"
+                    ),
+                ),
+                ("launch1.group", "8"),
+                ("launch1.halved_tail", "False"),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "2 if config.grid == 'paired' else 1"),
+                ("launch.height", "M"),
+                ("launch.width", "K"),
+                ("launch.length", "v_slab_length"),
+                ("launch.batches", "1"),
+                ("launch.bytes", "bytes_of(T)"),
+                ("launch.tiles", "tiles(M, tile.m) * tiles(K, tile.k)"),
+                ("launch.steps", "cdiv(launch.length, tile.v)"),
+                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
+                ("hopper.main", "fit(tile.m if launch.swap else tile.k, tile.m if launch.swap else tile.k)"),
+                ("hopper.rest", "(tile.m if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.is_eager",
+                    (
+                        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.m if launch.swap else tile.k) // 2 + config.unroll *"
+                        " ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.m if launch.swap else tile.k) // 2) <= 192"
+                    ),
+                ),
+                (
+                    "hopper.registers",
+                    (
+                        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.m if launch.swap else tile.k) // 2"
+                    ),
+                ),
+                ("launch.stage_bytes", "tile.m * tile.v * bytes_of(T) + tile.k * tile.v * bytes_of(T)"),
+                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
+                (
+                    "launch.result_bytes",
+                    (
+                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
+                        " min(hopper.rest, hopper.main // config.pieces)) * 4"
+                    ),
+                ),
+                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(K, tile.k))"),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.v) / float(gpu.sms))"),
+                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
+                ("estimate.gemm.steps", "cdiv(cdiv(v_slab_length, tile.v), split.v) if want_dx else 0"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "estimate.gemm.steps * float((tile.k if launch.swap else tile.m) *"
+                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (0.0 + float(tile.v * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
+                    ),
+                ),
+                ("estimate.gemm.narrow", "0"),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+                        " float(max(tile.m - M, 0)) * float(tile.v) * float(launch.bytes) + fitted.gemm_hopper_load *"
+                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.v), float(gpu.sms)) *"
+                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.v) *"
+                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.k * tile.v) *"
+                        " float(launch.bytes) * 0.0))"
+                    ),
+                ),
+                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(config.stages - 1))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
+                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.v > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.v > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if not want_dx or aligned.dx_total"
+                        " and (stride1.dx_total == 1 and K % 16 == 0"
+                        " and (stride2.dx_total if want_dx else 0) % 16 == 0 or stride2.dx_total == 1"
+                        " and M % 16 == 0 and (stride1.dx_total if want_dx else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 16 if stride2.dx_total == 1 else 1)) / 2.0"
+                        " if want_dx else 0.0))))) / estimate.gemm.turns +"
+                        " max(2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.v > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.v > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if not want_dx or aligned.dx_total"
+                        " and (stride1.dx_total == 1 and K % 16 == 0"
+                        " and (stride2.dx_total if want_dx else 0) % 16 == 0 or stride2.dx_total == 1"
+                        " and M % 16 == 0 and (stride1.dx_total if want_dx else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 16 if stride2.dx_total == 1 else 1)) / 2.0"
+                        " if want_dx else 0.0))))) - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
+                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.v > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.v > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if not want_dx or aligned.dx_total"
+                        " and (stride1.dx_total == 1 and K % 16 == 0"
+                        " and (stride2.dx_total if want_dx else 0) % 16 == 0 or stride2.dx_total == 1"
+                        " and M % 16 == 0 and (stride1.dx_total if want_dx else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 16 if stride2.dx_total == 1 else 1)) / 2.0"
+                        " if want_dx else 0.0)))))"
+                    ),
+                ),
+                ("hopper.promotes", "False"),
+                ("fitted.gemm_hopper_start_cycles", "2730.0"),
+                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_flat_tile_cycles", "1540.0"),
+                ("fitted.gemm_hopper_word_row", "2.54"),
+                ("fitted.gemm_hopper_zero_fill", "0.0499"),
+                ("fitted.gemm_hopper_load", "0.282"),
+                ("fitted.gemm_hopper_gather", "0.00892"),
+                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
+                ("fitted.gemm_hopper_steps", "1.07"),
+                ("fitted.gemm_hopper_load_power", "0.0631"),
+                ("fitted.gemm_hopper_contention", "0.0934"),
+                ("fitted.gemm_hopper_step_cycles", "52.9"),
+                ("fitted.gemm_hopper_wait_cycles", "172.0"),
+                ("fitted.gemm_hopper_gather_cycles", "665.0"),
+                ("fitted.gemm_hopper_tile_cycles", "601.0"),
+                ("fitted.gemm_hopper_partials", "3.46"),
+                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("invariance.outgrows_plan", "True"),
+                (
+                    "slab.step",
+                    (
+                        "max(min(max(134217728 // max(cdiv(M * V, max(V, 1)), 1), 256), 16 *"
+                        " max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144) //"
+                        " max(cdiv(M * V, max(V, 1)), 1), V // 2) // 256 * 256"
+                        " if min(max(134217728 // max(cdiv(M * V, max(V, 1)), 1), 256), 16 *"
+                        " max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144) //"
+                        " max(cdiv(M * V, max(V, 1)), 1), V // 2) >= 256"
+                        " else min(max(134217728 // max(cdiv(M * V, max(V, 1)), 1), 256), 16 *"
+                        " max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144) //"
+                        " max(cdiv(M * V, max(V, 1)), 1), V // 2) // 16 * 16, max(cdiv(V, 4096), 1) * 16)"
+                    ),
+                ),
+                ("slab.count", "max(cdiv(V, slab.step), 1)"),
+                ("slab.number", "0"),
+                ("v_slab_start", "slab.number * slab.step"),
+                ("v_slab_length", "min(slab.step, V - v_slab_start)"),
+                ("invariance.batch", "M + V"),
+                ("invariance.is_requested", "False"),
+                ("invariance.has_atomics", "True"),
+            ),
+            legal=(
+                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+                (
+                    "(tile.k if launch.swap else tile.m) == 128 or (tile.k if launch.swap else tile.m) == 256"
+                    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.m) == 64"
+                ),
+                "config.stages > config.unroll",
+                "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                "tile.v * launch.bytes >= 128",
+                "hopper.main >= 32 * (config.pieces - 1)",
+                (
+                    "(((tile.k if launch.swap else tile.m) if not launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride1.t_3 == 1 else tile.v) *"
+                    " bytes_of(T) >= 32"
+                ),
+                (
+                    "(((tile.k if launch.swap else tile.m) if launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride1.w == 1"
+                    " else tile.v) * bytes_of(T) >= 32"
+                ),
+                (
+                    "gpu.capability == 90 and want_dx and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                    " and (bytes_of(T) == 2 or not (gpu.tma and stride1.t_3 == 1)) and gpu.tma and aligned.t_3"
+                    " and (stride1.t_3 if stride1.t_3 == 1 else stride2.t_3) == 1"
+                    " and (M if stride1.t_3 == 1 else v_slab_length) > 0"
+                    " and describable(v_slab_length if stride1.t_3 == 1 else M, stride2.t_3 if stride1.t_3 == 1"
+                    " else stride1.t_3, bytes.t_3) and (bytes_of(T) == 2 or not (gpu.tma and operands.stride1.w == 1))"
+                    " and operands.aligned.w and (operands.stride1.w if operands.stride1.w == 1"
+                    " else operands.stride2.w) == 1 and (K if operands.stride1.w == 1 else v_slab_length) > 0"
+                    " and v_slab_start * operands.stride2.w * bytes.w % 16 == 0"
+                    " and describable(v_slab_length if operands.stride1.w == 1 else K, operands.stride2.w"
+                    " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
+                ),
+                "launch.shared_bytes_1 <= gpu.shared_bytes",
+                "launch.registers_1 <= 512",
+                "tile.k_1 >= max(16, 32 // bytes_of(T))",
+                "gpu.tma or not launch.tma_1",
+                "tile.m_1 >= 16 * config.pieces_1",
+                "config.tail_1 != 'halved' or split.k_1 == 1 and tile.m_1 >= 64",
+                "gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_2 != 'flat' or not want_dx or folded2.dx == stride1.dx * K or M == 1",
+                "config.variant_2 != 'flat' or max(launch.elements_flat_2, 1) <= 65536",
+                "config.variant_2 != 'flat' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'flat' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'tiled' or max(launch.elements_tiled_2, 1) <= 65536",
+                "config.variant_2 != 'tiled' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'tiled' or gpu.pdl or config.overlap_2 == 'none'",
+            ),
+            sensible=(
+                "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
+                (
+                    "(tile.m if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
+                    " or launch.tiles <= 2 * gpu.sms"
+                ),
+                "split.v == 1 or split.v <= launch.steps // 2 and split.v * launch.tiles <= 4 * gpu.sms",
+                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                    " and stride1.x * bytes.x % 16 == 0))"
+                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                    " and stride1.w * bytes.w % 16 == 0))"
+                ),
+                "tile.v_1 <= max(next_power_of_2(launch.height_1), 16)",
+                "tile.v_1 >= min(next_power_of_2(launch.height_1) // 2, 64)",
+                "tile.m_1 <= max(next_power_of_2(launch.width_1), 16)",
+                "tile.m_1 >= min(next_power_of_2(launch.width_1), 64) or launch.tiles_1 <= 8 * gpu.sms",
+                "tile.k_1 <= max(next_power_of_2(launch.length_1), 16, 32 // bytes_of(T))",
+                "tile.k_1 * launch.bytes_1 >= min(64, launch.length_1)",
+                "split.k_1 == 1 or split.k_1 <= launch.steps_1 // 2 and split.k_1 * launch.tiles_1 <= 8 * gpu.sms",
+                "config.warps_1 == 4 or launch.registers_1 >= 4",
+                "2 * launch.registers_1 <= 128 * launch.accumulators_1",
+                "not launch.resident_1 or launch.resident_1 * gpu.sms < split.k_1 * launch.tiles_1",
+                "config.pieces_1 == 1 or split.k_1 == 1 and tile.v_1 * tile.m_1 >= 8192 * config.pieces_1",
+                "launch.resident_1 * launch.shared_bytes_1 <= gpu.shared_bytes",
+                "config.stages_1 >= min(launch.steps_1, 2)",
+                (
+                    "config.tail_1 != 'halved' or launch.full_waves_1 > 0 and launch.tail_tiles_1 > 0"
+                    " and launch.row_tiles_1 * launch.tail_tiles_1 <= gpu.sms and split.k_1 == 1 and tile.v_1 > 64"
+                    " and tile.m_1 >= (128 if launch.swap_1 else 64)"
+                ),
+                "config.group_1 == 8 or tiles(v_slab_length, tile.v_1) > max(config.group_1 // 2, 4)",
+                (
+                    "config.operands_1 == 'given' or not"
+                    " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                    " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                    " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                    " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                    " or not (aligned.teacher_w and (stride1.teacher_w == 1"
+                    " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                    " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                    " or not (aligned.teacher_x and (stride1.teacher_x == 1"
+                    " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                    " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                ),
+                "config.variant_2 != 'flat' or tile.m_k_2 <= next_power_of_2(M * K)",
+                "config.variant_2 != 'flat' or min(64, next_power_of_2(M * K)) <= launch.elements_flat_2",
+                (
+                    "config.variant_2 != 'flat' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_flat_2"
+                ),
+                "config.variant_2 != 'flat' or launch.elements_flat_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'flat' or tile.k_2 == 1",
+                "config.variant_2 != 'flat' or tile.m_2 == 1",
+                "config.variant_2 != 'tiled' or tile.k_2 <= next_power_of_2(K)",
+                "config.variant_2 != 'tiled' or tile.m_2 <= next_power_of_2(M)",
+                (
+                    "config.variant_2 != 'tiled' or min(64, next_power_of_2(K) * next_power_of_2(M)) <="
+                    " launch.elements_tiled_2"
+                ),
+                (
+                    "config.variant_2 != 'tiled' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tiled_2"
+                ),
+                "config.variant_2 != 'tiled' or launch.elements_tiled_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'tiled' or tile.m_k_2 == 1",
+            ),
+            scratch=(
+                runtime.Tensor("t_3", "T", ("v_slab_length", "M"), role="scratch", strides=("cdiv(M, 16) * 16", "1")),
+                runtime.Tensor(
+                    "w_aligned_1",
+                    "T",
+                    ("V", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands_1 == 'aligned' and not"
+                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
+                runtime.Tensor(
+                    "x_aligned_1",
+                    "T",
+                    ("M", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands_1 == 'aligned' and not"
+                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor(
+                    "teacher_w_aligned_1",
+                    "T",
+                    ("V", "cdiv(J, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands_1 == 'aligned' and not"
+                        " (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+                    ),
+                    strides=("cdiv(J, 16) * 16", "1"),
+                    otherwise="teacher_w",
+                ),
+                runtime.Tensor(
+                    "teacher_x_aligned_1",
+                    "T",
+                    ("M", "cdiv(J, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands_1 == 'aligned' and not"
+                        " (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+                    ),
+                    strides=("cdiv(J, 16) * 16", "1"),
+                    otherwise="teacher_x",
+                ),
+                runtime.Tensor(
+                    "partial_1",
+                    "f32",
+                    ("2", "split.k_1", "v_slab_length", "M"),
+                    role="scratch",
+                    exists="split.k_1 > 1",
+                ),
+                runtime.Tensor("dx_total", "f32", ("M", "K"), role="scratch", exists="want_dx", cleared="True"),
+                runtime.Tensor(
+                    "x_aligned",
+                    "T",
+                    ("M", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                        " and stride1.x * bytes.x % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor(
+                    "w_aligned",
+                    "T",
+                    ("V", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                        " and stride1.w * bytes.w % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
+                runtime.Tensor(
+                    "partial1",
+                    "f32",
+                    ("1", "launch1.split", "v_slab_length", "K"),
+                    role="scratch",
+                    exists="launch1.split > 1",
+                ),
+                runtime.Tensor("partial", "f32", ("1", "split.v", "M", "K"), role="scratch", exists="split.v > 1"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "linear_distillation_backward_t_product_align_2",
+                    programs=(
+                        "tiles(V, fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
+                        " if config.operands_1 == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("w", "w_aligned_1"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "K",
+                        "V",
+                        "dtype(call.int)",
+                        "fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "0 if stride1.w == 1 and stride1.w_aligned_1 == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned_1)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned_1) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap_1",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_t_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands_1 == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("x", "x_aligned_1"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "0 if stride1.x == 1 and stride1.x_aligned_1 == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned_1)"
+                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned_1) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap_1",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_t_product_align_4",
+                    programs=(
+                        "tiles(V, fit(V, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))) *"
+                        " tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))"
+                        " if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
+                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("teacher_w", "teacher_w_aligned_1"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))",
+                        "J",
+                        "V",
+                        "dtype(call.int)",
+                        "fit(V, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))",
+                        "fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64)",
+                        (
+                            "0 if stride1.teacher_w == 1 and stride1.teacher_w_aligned_1 == 1"
+                            " and cdiv(J, 16) * 16 > 0 and cdiv(J, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(J, 16) * 16, stride2.teacher_w, stride2.teacher_w_aligned_1)"
+                            " if gcd(16, cdiv(J, 16) * 16, stride2.teacher_w, stride2.teacher_w_aligned_1) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64), cdiv(J, 16) * 16)",
+                        "config.overlap_1",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_t_product_align_3",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))) *"
+                        " tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))"
+                        " if config.operands_1 == 'aligned'"
+                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
+                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("teacher_x", "teacher_x_aligned_1"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))",
+                        "J",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))",
+                        "fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64)",
+                        (
+                            "0 if stride1.teacher_x == 1 and stride1.teacher_x_aligned_1 == 1"
+                            " and cdiv(J, 16) * 16 > 0 and cdiv(J, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(J, 16) * 16, folded2.teacher_x, stride2.teacher_x_aligned_1)"
+                            " if gcd(16, cdiv(J, 16) * 16, folded2.teacher_x, stride2.teacher_x_aligned_1) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64), cdiv(J, 16) * 16)",
+                        "config.overlap_1",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_t_3_product",
+                    programs=(
+                        "min(split.k_1 * tiles(v_slab_length, tile.v_1) * launch.column_tiles_1, launch.resident_1 *"
+                        " gpu.sms) if launch.resident_1 else split.k_1 * tiles(v_slab_length, tile.v_1) *"
+                        " launch.column_tiles_1"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "dloss", "saved_lse_2", "saved_lse", "x_aligned_1", "w_aligned_1", "teacher_x_aligned_1",
+                        "teacher_w_aligned_1", "partial_1", "t_3",
+                    ),
+                    scalars=("temperature",),
+                    values=(
+                        "M",
+                        "K",
+                        "v_slab_start",
+                        "J",
+                        "split.k_1",
+                        "tiles(v_slab_length, tile.v_1)",
+                        "launch.column_tiles_1",
+                        "v_slab_length",
+                        "launch.first_tile_1",
+                        "dtype(call.int)",
+                        "'early' if config.overlap_1 == 'late' and split.k_1 > 1 else config.overlap_1",
+                        "launch.resident_1 > 0",
+                        "split.k_1 > 1",
+                        "config.group_1",
+                        (
+                            "launch.tma_1 and not (launch.tma_1 and operands.stride2.w_1 == 1 or launch.tma_1"
+                            " and operands.stride2.teacher_w_1 == 1)"
+                        ),
+                        "tile.v_1",
+                        "tile.m_1",
+                        "divides(tile.m_1, M)",
+                        "launch.swap_1",
+                        "max(fit(K, tile.k_1), 32)",
+                        "config.stages_1",
+                        "divides(max(fit(K, tile.k_1), 32), K)",
+                        "launch.tma_1 and operands.stride2.w_1 == 1",
+                        "launch.tma_1 and operands.folded2.x_1 == 1",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(fit(J, tile.k_1), 32)",
+                        "divides(max(fit(J, tile.k_1), 32), J)",
+                        "launch.tma_1 and operands.stride2.teacher_w_1 == 1",
+                        "launch.tma_1 and operands.folded2.teacher_x_1 == 1",
+                        "config.pieces_1",
+                        "dtype(T)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "w_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.aligned.w_1"
+                                " and (operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1) =="
+                                " 1 and (v_slab_length if operands.stride2.w_1 == 1 else K) > 0"
+                                " and v_slab_start * operands.stride2.w_1 * bytes.w % 16 == 0"
+                                " and describable(K if operands.stride2.w_1 == 1"
+                                " else v_slab_length, operands.stride1.w_1 if operands.stride2.w_1 == 1"
+                                " else operands.stride2.w_1, bytes.w)"
+                            ),
+                            shape=(
+                                "K if operands.stride2.w_1 == 1 else v_slab_length",
+                                "v_slab_length if operands.stride2.w_1 == 1 else K",
+                            ),
+                            strides=(
+                                "operands.stride1.w_1 if operands.stride2.w_1 == 1 else operands.stride2.w_1",
+                                "operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1",
+                            ),
+                            block=(
+                                "max(fit(K, tile.k_1), 32) if operands.stride2.w_1 == 1 else tile.v_1",
+                                "tile.v_1 if operands.stride2.w_1 == 1 else max(fit(K, tile.k_1), 32)",
+                            ),
+                            offset="v_slab_start * operands.stride2.w_1",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.aligned.x_1"
+                                " and (operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1) =="
+                                " 1 and (M if operands.folded2.x_1 == 1 else K) > 0"
+                                " and describable(K if operands.folded2.x_1 == 1 else M, operands.stride1.x_1"
+                                " if operands.folded2.x_1 == 1 else operands.folded2.x_1, bytes.x)"
+                            ),
+                            shape=("K if operands.folded2.x_1 == 1 else M", "M if operands.folded2.x_1 == 1 else K"),
+                            strides=(
+                                "operands.stride1.x_1 if operands.folded2.x_1 == 1 else operands.folded2.x_1",
+                                "operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1",
+                            ),
+                            block=(
+                                "max(fit(K, tile.k_1), 32) if operands.folded2.x_1 == 1 else tile.m_1",
+                                "tile.m_1 if operands.folded2.x_1 == 1 else max(fit(K, tile.k_1), 32)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "teacher_w_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.aligned.teacher_w_1"
+                                " and (operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                                " else operands.stride1.teacher_w_1) == 1"
+                                " and (v_slab_length if operands.stride2.teacher_w_1 == 1 else J) > 0"
+                                " and v_slab_start * operands.stride2.teacher_w_1 * bytes.teacher_w % 16 == 0"
+                                " and describable(J if operands.stride2.teacher_w_1 == 1"
+                                " else v_slab_length, operands.stride1.teacher_w_1"
+                                " if operands.stride2.teacher_w_1 == 1"
+                                " else operands.stride2.teacher_w_1, bytes.teacher_w)"
+                            ),
+                            shape=(
+                                "J if operands.stride2.teacher_w_1 == 1 else v_slab_length",
+                                "v_slab_length if operands.stride2.teacher_w_1 == 1 else J",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                                    " else operands.stride2.teacher_w_1"
+                                ),
+                                (
+                                    "operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                                    " else operands.stride1.teacher_w_1"
+                                ),
+                            ),
+                            block=(
+                                "max(fit(J, tile.k_1), 32) if operands.stride2.teacher_w_1 == 1 else tile.v_1",
+                                "tile.v_1 if operands.stride2.teacher_w_1 == 1 else max(fit(J, tile.k_1), 32)",
+                            ),
+                            offset="v_slab_start * operands.stride2.teacher_w_1",
+                        ),
+                        runtime.Descriptor(
+                            "teacher_x_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.aligned.teacher_x_1"
+                                " and (operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                                " else operands.stride1.teacher_x_1) == 1"
+                                " and (M if operands.folded2.teacher_x_1 == 1 else J) > 0"
+                                " and describable(J if operands.folded2.teacher_x_1 == 1"
+                                " else M, operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                                " else operands.folded2.teacher_x_1, bytes.teacher_x)"
+                            ),
+                            shape=(
+                                "J if operands.folded2.teacher_x_1 == 1 else M",
+                                "M if operands.folded2.teacher_x_1 == 1 else J",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                                    " else operands.folded2.teacher_x_1"
+                                ),
+                                (
+                                    "operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                                    " else operands.stride1.teacher_x_1"
+                                ),
+                            ),
+                            block=(
+                                "max(fit(J, tile.k_1), 32) if operands.folded2.teacher_x_1 == 1 else tile.m_1",
+                                "tile.m_1 if operands.folded2.teacher_x_1 == 1 else max(fit(J, tile.k_1), 32)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t_3",
+                            when=(
+                                "launch.tma_1 and M * bytes.t_3 % 16 == 0 and aligned.t_3 and stride1.t_3 == 1"
+                                " and M > 0 and describable(v_slab_length, stride2.t_3, bytes.t_3)"
+                            ),
+                            shape=("v_slab_length", "M"),
+                            strides=("stride2.t_3", "stride1.t_3"),
+                            block=("tile.v_1", "tile.m_1 // config.pieces_1"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("num_stages", "config.stages_1"),
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_t_3_product",
+                    programs="launch.row_tiles_1 * launch.tail_tiles_1 if config.tail_1 == 'halved' else 0",
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "dloss", "saved_lse_2", "saved_lse", "x_aligned_1", "w_aligned_1", "teacher_x_aligned_1",
+                        "teacher_w_aligned_1", "partial_1", "t_3",
+                    ),
+                    scalars=("temperature",),
+                    values=(
+                        "M",
+                        "K",
+                        "v_slab_start",
+                        "J",
+                        "split.k_1",
+                        "tiles(v_slab_length, tile.v_1)",
+                        "launch.tail_tiles_1",
+                        "v_slab_length",
+                        "2 * launch.full_waves_1",
+                        "dtype(call.int)",
+                        "'early' if config.overlap_1 == 'late' and split.k_1 > 1 else config.overlap_1",
+                        "False",
+                        "split.k_1 > 1",
+                        "config.group_1",
+                        (
+                            "launch.tma_1 and not (launch.tma_1 and operands.stride2.w_1 == 1 or launch.tma_1"
+                            " and operands.stride2.teacher_w_1 == 1)"
+                        ),
+                        "tile.v_1",
+                        "tile.m_1 // 2",
+                        "divides(tile.m_1 // 2, M)",
+                        "launch.swap_1",
+                        "max(fit(K, tile.k_1), 32)",
+                        "launch.tail_stages_1",
+                        "divides(max(fit(K, tile.k_1), 32), K)",
+                        "launch.tma_1 and operands.stride2.w_1 == 1",
+                        "launch.tma_1 and operands.folded2.x_1 == 1",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(fit(J, tile.k_1), 32)",
+                        "divides(max(fit(J, tile.k_1), 32), J)",
+                        "launch.tma_1 and operands.stride2.teacher_w_1 == 1",
+                        "launch.tma_1 and operands.folded2.teacher_x_1 == 1",
+                        "1",
+                        "dtype(T)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "w_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.aligned.w_1"
+                                " and (operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1) =="
+                                " 1 and (v_slab_length if operands.stride2.w_1 == 1 else K) > 0"
+                                " and v_slab_start * operands.stride2.w_1 * bytes.w % 16 == 0"
+                                " and describable(K if operands.stride2.w_1 == 1"
+                                " else v_slab_length, operands.stride1.w_1 if operands.stride2.w_1 == 1"
+                                " else operands.stride2.w_1, bytes.w)"
+                            ),
+                            shape=(
+                                "K if operands.stride2.w_1 == 1 else v_slab_length",
+                                "v_slab_length if operands.stride2.w_1 == 1 else K",
+                            ),
+                            strides=(
+                                "operands.stride1.w_1 if operands.stride2.w_1 == 1 else operands.stride2.w_1",
+                                "operands.stride2.w_1 if operands.stride2.w_1 == 1 else operands.stride1.w_1",
+                            ),
+                            block=(
+                                "max(fit(K, tile.k_1), 32) if operands.stride2.w_1 == 1 else tile.v_1",
+                                "tile.v_1 if operands.stride2.w_1 == 1 else max(fit(K, tile.k_1), 32)",
+                            ),
+                            offset="v_slab_start * operands.stride2.w_1",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.aligned.x_1"
+                                " and (operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1) =="
+                                " 1 and (M if operands.folded2.x_1 == 1 else K) > 0"
+                                " and describable(K if operands.folded2.x_1 == 1 else M, operands.stride1.x_1"
+                                " if operands.folded2.x_1 == 1 else operands.folded2.x_1, bytes.x)"
+                            ),
+                            shape=("K if operands.folded2.x_1 == 1 else M", "M if operands.folded2.x_1 == 1 else K"),
+                            strides=(
+                                "operands.stride1.x_1 if operands.folded2.x_1 == 1 else operands.folded2.x_1",
+                                "operands.folded2.x_1 if operands.folded2.x_1 == 1 else operands.stride1.x_1",
+                            ),
+                            block=(
+                                "max(fit(K, tile.k_1), 32) if operands.folded2.x_1 == 1 else tile.m_1 // 2",
+                                "tile.m_1 // 2 if operands.folded2.x_1 == 1 else max(fit(K, tile.k_1), 32)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "teacher_w_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.aligned.teacher_w_1"
+                                " and (operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                                " else operands.stride1.teacher_w_1) == 1"
+                                " and (v_slab_length if operands.stride2.teacher_w_1 == 1 else J) > 0"
+                                " and v_slab_start * operands.stride2.teacher_w_1 * bytes.teacher_w % 16 == 0"
+                                " and describable(J if operands.stride2.teacher_w_1 == 1"
+                                " else v_slab_length, operands.stride1.teacher_w_1"
+                                " if operands.stride2.teacher_w_1 == 1"
+                                " else operands.stride2.teacher_w_1, bytes.teacher_w)"
+                            ),
+                            shape=(
+                                "J if operands.stride2.teacher_w_1 == 1 else v_slab_length",
+                                "v_slab_length if operands.stride2.teacher_w_1 == 1 else J",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                                    " else operands.stride2.teacher_w_1"
+                                ),
+                                (
+                                    "operands.stride2.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
+                                    " else operands.stride1.teacher_w_1"
+                                ),
+                            ),
+                            block=(
+                                "max(fit(J, tile.k_1), 32) if operands.stride2.teacher_w_1 == 1 else tile.v_1",
+                                "tile.v_1 if operands.stride2.teacher_w_1 == 1 else max(fit(J, tile.k_1), 32)",
+                            ),
+                            offset="v_slab_start * operands.stride2.teacher_w_1",
+                        ),
+                        runtime.Descriptor(
+                            "teacher_x_aligned_1",
+                            when=(
+                                "launch.tma_1 and operands.aligned.teacher_x_1"
+                                " and (operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                                " else operands.stride1.teacher_x_1) == 1"
+                                " and (M if operands.folded2.teacher_x_1 == 1 else J) > 0"
+                                " and describable(J if operands.folded2.teacher_x_1 == 1"
+                                " else M, operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                                " else operands.folded2.teacher_x_1, bytes.teacher_x)"
+                            ),
+                            shape=(
+                                "J if operands.folded2.teacher_x_1 == 1 else M",
+                                "M if operands.folded2.teacher_x_1 == 1 else J",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                                    " else operands.folded2.teacher_x_1"
+                                ),
+                                (
+                                    "operands.folded2.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
+                                    " else operands.stride1.teacher_x_1"
+                                ),
+                            ),
+                            block=(
+                                "max(fit(J, tile.k_1), 32) if operands.folded2.teacher_x_1 == 1 else tile.m_1 // 2",
+                                "tile.m_1 // 2 if operands.folded2.teacher_x_1 == 1 else max(fit(J, tile.k_1), 32)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t_3",
+                            when=(
+                                "launch.tma_1 and M * bytes.t_3 % 16 == 0 and aligned.t_3 and stride1.t_3 == 1"
+                                " and M > 0 and describable(v_slab_length, stride2.t_3, bytes.t_3)"
+                            ),
+                            shape=("v_slab_length", "M"),
+                            strides=("stride2.t_3", "stride1.t_3"),
+                            block=("tile.v_1", "tile.m_1 // 2"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("num_stages", "launch.tail_stages_1"),
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_t_3_product_merge",
+                    programs="tiles(v_slab_length, 4) * tiles(M, fit(launch.width_1, 128)) if split.k_1 > 1 else 0",
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("dloss", "saved_lse_2", "saved_lse", "partial_1", "t_3"),
+                    scalars=("temperature",),
+                    values=(
+                        "M", "tiles(v_slab_length, 4)", "tiles(M, fit(launch.width_1, 128))", "v_slab_length",
+                        "split.k_1", "dtype(call.int)", "config.overlap_1", "4", "fit(launch.width_1, 128)", "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_slabs_v_matmuls_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_slabs_v_matmuls_product_align_2",
+                    programs=(
+                        "tiles(V, fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w", "w_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "K",
+                        "V",
+                        "dtype(call.int)",
+                        "fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_slabs_v_matmuls_product",
+                    programs=(
+                        "(min(launch1.split * tiles(v_slab_length, launch1.rows) * launch1.column_tiles,"
+                        " launch1.resident * gpu.sms) if launch1.resident"
+                        " else launch1.split * tiles(v_slab_length, launch1.rows) * launch1.column_tiles)"
+                        " if want_dw else 0"
+                    ),
+                    warps="launch1.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x_aligned", "dw", "t_3", "partial1"),
+                    scalars=("temperature",),
+                    values=(
+                        "K",
+                        "M",
+                        "v_slab_start",
+                        "launch1.split",
+                        "tiles(v_slab_length, launch1.rows)",
+                        "launch1.column_tiles",
+                        "v_slab_length",
+                        "launch1.first_tile",
+                        "dtype(call.int)",
+                        "'early' if config.overlap == 'late' and launch1.split > 1 else config.overlap",
+                        "launch1.resident > 0",
+                        "launch1.split > 1",
+                        "launch1.resident > 0 and launch1.split == 1",
+                        "launch1.group",
+                        "launch1.tma and not (launch1.tma and stride2.t_3 == 1)",
+                        "launch1.rows",
+                        "launch1.columns",
+                        (
+                            "gcd(16, M, K, stride2.t_3, operands.folded2.x)"
+                            " if gcd(16, M, K, stride2.t_3, operands.folded2.x) < 16 else 1"
+                        ),
+                        "divides(launch1.columns, K)",
+                        "launch1.swap",
+                        "launch1.depth",
+                        "want_dw",
+                        "launch1.stages",
+                        "divides(launch1.depth, M)",
+                        "launch1.tma and stride2.t_3 == 1",
+                        "launch1.tma and operands.stride1.x == 1",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "launch1.pieces",
+                        "dtype(T)",
+                        "want_dw",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "t_3",
+                            when=(
+                                "launch1.tma and aligned.t_3 and (stride2.t_3 if stride2.t_3 == 1 else stride1.t_3) =="
+                                " 1 and (v_slab_length if stride2.t_3 == 1 else M) > 0"
+                                " and describable(M if stride2.t_3 == 1 else v_slab_length, stride1.t_3"
+                                " if stride2.t_3 == 1 else stride2.t_3, bytes.t_3)"
+                            ),
+                            shape=(
+                                "M if stride2.t_3 == 1 else v_slab_length", "v_slab_length if stride2.t_3 == 1 else M",
+                            ),
+                            strides=(
+                                "stride1.t_3 if stride2.t_3 == 1 else stride2.t_3",
+                                "stride2.t_3 if stride2.t_3 == 1 else stride1.t_3",
+                            ),
+                            block=(
+                                "launch1.depth if stride2.t_3 == 1 else launch1.rows",
+                                "launch1.rows if stride2.t_3 == 1 else launch1.depth",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when=(
+                                "launch1.tma and operands.aligned.x"
+                                " and (operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x) == 1"
+                                " and (K if operands.stride1.x == 1 else M) > 0"
+                                " and describable(M if operands.stride1.x == 1 else K, operands.folded2.x"
+                                " if operands.stride1.x == 1 else operands.stride1.x, bytes.x)"
+                            ),
+                            shape=("M if operands.stride1.x == 1 else K", "K if operands.stride1.x == 1 else M"),
+                            strides=(
+                                "operands.folded2.x if operands.stride1.x == 1 else operands.stride1.x",
+                                "operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x",
+                            ),
+                            block=(
+                                "launch1.depth if operands.stride1.x == 1 else launch1.columns",
+                                "launch1.columns if operands.stride1.x == 1 else launch1.depth",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "launch1.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                                " and stride1.dw == 1 and K > 0 and v_slab_start * stride2.dw * bytes.dw % 16 == 0"
+                                " and describable(v_slab_length, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("v_slab_length", "K"),
+                            strides=("stride2.dw", "stride1.dw"),
+                            block=("launch1.rows", "launch1.columns // launch1.pieces"),
+                            offset="v_slab_start * stride2.dw",
+                        ),
+                    ),
+                    options=(
+                        ("num_stages", "launch1.stages"),
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_slabs_v_matmuls_product_merge",
+                    programs=(
+                        "tiles(v_slab_length, 4) * tiles(K, fit(launch1.width, 128)) if launch1.split > 1"
+                        " and want_dw else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dw", "partial1"),
+                    scalars=("temperature",),
+                    values=(
+                        "K", "v_slab_start", "tiles(v_slab_length, 4)", "tiles(K, fit(launch1.width, 128))",
+                        "v_slab_length", "launch1.split", "dtype(call.int)", "config.overlap", "4",
+                        "fit(launch1.width, 128)", "want_dw", "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_slabs_v_matmuls_hopper",
+                    programs=(
+                        "(min(split.v * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
+                        " if launch.resident else split.v * tiles(M, tile.m) * launch.column_tiles) if want_dx else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w_aligned", "partial", "dx_total", "t_3"),
+                    scalars=(),
+                    values=(
+                        "M",
+                        "K",
+                        "split.v",
+                        "tiles(M, tile.m)",
+                        "tiles(K, tile.k)",
+                        "v_slab_length",
+                        "dtype(T)",
+                        "config.stages",
+                        "launch.swap",
+                        "tile.m",
+                        "hopper.main",
+                        "hopper.rest",
+                        "1 + min(hopper.rest, 1)",
+                        "tile.v",
+                        "gpu.tma and stride1.t_3 == 1",
+                        "tile.k",
+                        "gpu.tma and operands.stride1.w == 1",
+                        "config.pingpong == 'yes'",
+                        "'early' if config.overlap == 'late' and split.v > 1 else config.overlap",
+                        "104 if launch.resident > 1 else 232",
+                        "dtype(call.int)",
+                        "split.v > 1",
+                        "config.group",
+                        "min(hopper.main, hopper.main // config.pieces)",
+                        "min(hopper.rest, hopper.main // config.pieces)",
+                        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                        "config.unroll",
+                        "config.pieces",
+                        "divides(tile.k, K)",
+                        "want_dx",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "t_3",
+                            when="((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
+                            shape=(
+                                "v_slab_length if stride1.t_3 == 1 else M", "M if stride1.t_3 == 1 else v_slab_length",
+                            ),
+                            strides=(
+                                "stride2.t_3 if stride1.t_3 == 1 else stride1.t_3",
+                                "stride1.t_3 if stride1.t_3 == 1 else stride2.t_3",
+                            ),
+                            block=(
+                                (
+                                    "tile.v if stride1.t_3 == 1 else (tile.k if launch.swap else tile.m)"
+                                    " if not launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main)"
+                                    " if stride1.t_3 == 1 else tile.v"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t_3",
+                            when="(0 if not launch.swap else hopper.rest) > 0",
+                            shape=(
+                                "v_slab_length if stride1.t_3 == 1 else M", "M if stride1.t_3 == 1 else v_slab_length",
+                            ),
+                            strides=(
+                                "stride2.t_3 if stride1.t_3 == 1 else stride1.t_3",
+                                "stride1.t_3 if stride1.t_3 == 1 else stride2.t_3",
+                            ),
+                            block=(
+                                "tile.v if stride1.t_3 == 1 else 0 if not launch.swap else hopper.rest",
+                                "(0 if not launch.swap else hopper.rest) if stride1.t_3 == 1 else tile.v",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="((tile.k if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
+                            shape=(
+                                "v_slab_length if operands.stride1.w == 1 else K",
+                                "K if operands.stride1.w == 1 else v_slab_length",
+                            ),
+                            strides=(
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                (
+                                    "tile.v if operands.stride1.w == 1 else (tile.k if launch.swap else tile.m)"
+                                    " if launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.m) if launch.swap else hopper.main)"
+                                    " if operands.stride1.w == 1 else tile.v"
+                                ),
+                            ),
+                            offset="v_slab_start * operands.stride2.w",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest) > 0",
+                            shape=(
+                                "v_slab_length if operands.stride1.w == 1 else K",
+                                "K if operands.stride1.w == 1 else v_slab_length",
+                            ),
+                            strides=(
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "tile.v if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest",
+                                "(0 if launch.swap else hopper.rest) if operands.stride1.w == 1 else tile.v",
+                            ),
+                            offset="v_slab_start * operands.stride2.w",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "80 if launch.resident > 1 else 168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_slabs_v_matmuls_hopper_merge",
+                    programs="tiles(M, 4) * tiles(K, fit(launch.width, 128)) if split.v > 1 and want_dx else 0",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("partial", "dx_total"),
+                    scalars=(),
+                    values=(
+                        "M", "K", "tiles(M, 4)", "tiles(K, fit(launch.width, 128))", "split.v", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 128)", "want_dx",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_dx_flat",
+                    programs=(
+                        "tiles(M * K + ((16 // min(4, bytes_of(T)) if want_dx"
+                        " and gcd(16, M * K) < 16 // min(4, bytes_of(T)) and tile.m_k_2 >= 512 and M * K > 0"
+                        " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0)"
+                        " and (not want_dx or stride1.dx == 1 and aligned.dx > 0) else 1) - 1), tile.m_k_2)"
+                        " if config.variant_2 == 'flat' and slab.number == slab.count - 1 and want_dx else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("dx", "dx_total"),
+                    scalars=("temperature",),
+                    values=(
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m_k_2",
+                        "config.overlap_2",
+                        "want_dx",
+                        (
+                            "1 if (16 // min(4, bytes_of(T)) if want_dx"
+                            " and gcd(16, M * K) < 16 // min(4, bytes_of(T)) and tile.m_k_2 >= 512 and M * K > 0"
+                            " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0)"
+                            " and (not want_dx or stride1.dx == 1 and aligned.dx > 0) else 1) > 1 else 0"
+                            " if (not want_dx or stride1.dx_total == 1) and (not want_dx or stride1.dx == 1)"
+                            " and M * K > 0 and M * K % 2 == 1 else gcd(16, M * K)"
+                        ),
+                        "divides(tile.m_k_2, M * K)",
+                        (
+                            "16 // min(4, bytes_of(T)) if want_dx and gcd(16, M * K) < 16 // min(4, bytes_of(T))"
+                            " and tile.m_k_2 >= 512 and M * K > 0"
+                            " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0)"
+                            " and (not want_dx or stride1.dx == 1 and aligned.dx > 0) else 1"
+                        ),
+                        "want_dx",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_distillation_backward_dx_tiled",
+                    programs=(
+                        "tiles(M, tile.m_2) * tiles(K + ((16 // min(4, bytes_of(T)) if want_dx"
+                        " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
+                        " and tile.k_2 >= 512 and K > 0 and"
+                        " (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
+                        " and (stride2.dx_total if want_dx else 0) >= 0)"
+                        " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
+                        " and (folded2.dx if want_dx else 0) >= 0"
+                        " and (folded2.dx if want_dx else 0) % (16 // min(4, bytes_of(T))) =="
+                        " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1) - 1), tile.k_2)"
+                        " if config.variant_2 == 'tiled' and slab.number == slab.count - 1 and want_dx else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("dx", "dx_total"),
+                    scalars=("temperature",),
+                    values=(
+                        (
+                            "tiles(K + ((16 // min(4, bytes_of(T)) if want_dx"
+                            " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
+                            " and tile.k_2 >= 512 and K > 0"
+                            " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
+                            " and (stride2.dx_total if want_dx else 0) >= 0)"
+                            " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
+                            " and (folded2.dx if want_dx else 0) >= 0"
+                            " and (folded2.dx if want_dx else 0) % (16 // min(4, bytes_of(T))) =="
+                            " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1) - 1),"
+                            " tile.k_2)"
+                        ),
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m_2",
+                        "config.overlap_2",
+                        "want_dx",
+                        (
+                            "(16 // min(4, bytes_of(T)) if want_dx"
+                            " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
+                            " and tile.k_2 >= 512 and K > 0"
+                            " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
+                            " and (stride2.dx_total if want_dx else 0) >= 0)"
+                            " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
+                            " and (folded2.dx if want_dx else 0) >= 0"
+                            " and (folded2.dx if want_dx else 0) % (16 // min(4, bytes_of(T))) =="
+                            " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1)"
+                            " if (16 // min(4, bytes_of(T)) if want_dx"
+                            " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
+                            " and tile.k_2 >= 512 and K > 0"
+                            " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
+                            " and (stride2.dx_total if want_dx else 0) >= 0)"
+                            " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
+                            " and (folded2.dx if want_dx else 0) >= 0"
+                            " and (folded2.dx if want_dx else 0) % (16 // min(4, bytes_of(T))) =="
+                            " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1) > 1"
+                            " else 1 if (16 // min(4, bytes_of(T)) if want_dx"
+                            " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
+                            " and tile.k_2 >= 512 and K > 0"
+                            " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
+                            " and (stride2.dx_total if want_dx else 0) >= 0)"
+                            " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
+                            " and (folded2.dx if want_dx else 0) >= 0"
+                            " and (folded2.dx if want_dx else 0) % (16 // min(4, bytes_of(T))) =="
+                            " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1) > 1"
+                            " else 0 if (not want_dx or stride1.dx_total == 1)"
+                            " and (not want_dx or stride1.dx == 1) and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.dx_total if want_dx else 0, folded2.dx if want_dx else 0)"
+                            " if gcd(16, K, stride2.dx_total if want_dx else 0, folded2.dx if want_dx else 0) < 16"
+                            " else 1"
+                        ),
+                        "tile.k_2",
+                        (
+                            "1 if (16 // min(4, bytes_of(T)) if want_dx"
+                            " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
+                            " and tile.k_2 >= 512 and K > 0"
+                            " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
+                            " and (stride2.dx_total if want_dx else 0) >= 0)"
+                            " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
+                            " and (folded2.dx if want_dx else 0) >= 0"
+                            " and (folded2.dx if want_dx else 0) % (16 // min(4, bytes_of(T))) =="
+                            " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1) > 1"
+                            " else 0 if (not want_dx or stride1.dx_total == 1)"
+                            " and (not want_dx or stride1.dx == 1) and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.dx_total if want_dx else 0, folded2.dx if want_dx else 0)"
+                            " if gcd(16, K, stride2.dx_total if want_dx else 0, folded2.dx if want_dx else 0) < 16"
+                            " else 1"
+                        ),
+                        "divides(tile.k_2, K)",
+                        (
+                            "16 // min(4, bytes_of(T)) if want_dx"
+                            " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
+                            " and tile.k_2 >= 512 and K > 0"
+                            " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
+                            " and (stride2.dx_total if want_dx else 0) >= 0)"
+                            " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
+                            " and (folded2.dx if want_dx else 0) >= 0"
+                            " and (folded2.dx if want_dx else 0) % (16 // min(4, bytes_of(T))) =="
+                            " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1"
+                        ),
+                        "want_dx",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                    ),
+                ),
+            ),
+            is_portable=False,
         ),
     ),
 )

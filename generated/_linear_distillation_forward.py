@@ -377,14 +377,13 @@ def linear_distillation_forward_stream_merge(
     partial_acc = tl.load(partial_acc_ptrs, v_parts_mask & m_mask)
     partial_sum_2_ptrs = partial_sum_2_ptr + v_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
     partial_sum_2 = tl.load(partial_sum_2_ptrs, v_parts_mask & m_mask)
-    row_max = kl.max(tl.where(v_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
-    row_max_2 = kl.max(tl.where(v_parts_mask, partial_max_2, float("-inf")), 0, keep_dims=True)
-    loss = kl.finite_or_zero(row_max_2)
+    row_max = kl.max(tl.where(v_parts_mask, partial_max_2, float("-inf")), 0, keep_dims=True)
+    loss = kl.finite_or_zero(row_max)
     partial_max_2_exp = tl.exp(partial_max_2 - loss)
     partial_sum_term = tl.where(v_parts_mask, partial_max_2_exp * partial_sum, 0.0)
-    total = tl.sum(partial_sum_term, 0, keep_dims=True)
     partial_acc_term = tl.where(v_parts_mask, partial_max_2_exp * partial_acc, 0.0)
-    total_2 = tl.sum(partial_acc_term, 0, keep_dims=True)
+    total, total_2 = kl.sum_both(partial_sum_term, partial_acc_term, 0)
+    row_max = kl.max(tl.where(v_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
     row_max_finite_or_zero = kl.finite_or_zero(row_max)
     partial_sum_2_term = tl.where(v_parts_mask, tl.exp(partial_max - row_max_finite_or_zero) * partial_sum_2, 0.0)
     total_3 = tl.sum(partial_sum_2_term, 0, keep_dims=True)
@@ -624,33 +623,33 @@ def linear_distillation_forward_product(
             student_term = tl.where(v_out_mask, tl.exp(student - kl.finite_or_zero(row_max)), 0.0)
             total_3 = tl.sum(student_term, 1, keep_dims=True)
             partial_max_ptrs = partial_max_ptr + v_tile * partial_max_stride_0 + m_out * partial_max_stride_1
-            tl.store(partial_max_ptrs, row_max, m_out_mask)
+            tl.store(partial_max_ptrs, row_max, (piece_start < V) & m_out_mask)
             partial_max_2_ptrs = partial_max_2_ptr + v_tile * partial_max_2_stride_0 + m_out * partial_max_2_stride_1
-            tl.store(partial_max_2_ptrs, row_max_2, m_out_mask)
+            tl.store(partial_max_2_ptrs, row_max_2, (piece_start < V) & m_out_mask)
             partial_sum_ptrs = partial_sum_ptr + v_tile * partial_sum_stride_0 + m_out * partial_sum_stride_1
-            tl.store(partial_sum_ptrs, total, m_out_mask)
+            tl.store(partial_sum_ptrs, total, (piece_start < V) & m_out_mask)
             partial_max_3_ptrs = partial_max_3_ptr + v_tile * partial_max_3_stride_0 + m_out * partial_max_3_stride_1
-            tl.store(partial_max_3_ptrs, row_max_2, m_out_mask)
+            tl.store(partial_max_3_ptrs, row_max_2, (piece_start < V) & m_out_mask)
             partial_acc_ptrs = partial_acc_ptr + v_tile * partial_acc_stride_0 + m_out * partial_acc_stride_1
-            tl.store(partial_acc_ptrs, total_2, m_out_mask)
+            tl.store(partial_acc_ptrs, total_2, (piece_start < V) & m_out_mask)
             partial_max_4_ptrs = partial_max_4_ptr + v_tile * partial_max_4_stride_0 + m_out * partial_max_4_stride_1
-            tl.store(partial_max_4_ptrs, row_max_2, m_out_mask)
+            tl.store(partial_max_4_ptrs, row_max_2, (piece_start < V) & m_out_mask)
             partial_max_5_ptrs = partial_max_5_ptr + v_tile * partial_max_5_stride_0 + m_out * partial_max_5_stride_1
-            tl.store(partial_max_5_ptrs, row_max, m_out_mask)
+            tl.store(partial_max_5_ptrs, row_max, (piece_start < V) & m_out_mask)
             partial_sum_2_ptrs = partial_sum_2_ptr + v_tile * partial_sum_2_stride_0 + m_out * partial_sum_2_stride_1
-            tl.store(partial_sum_2_ptrs, total_3, m_out_mask)
+            tl.store(partial_sum_2_ptrs, total_3, (piece_start < V) & m_out_mask)
             partial_max_6_ptrs = partial_max_6_ptr + v_tile * partial_max_6_stride_0 + m_out * partial_max_6_stride_1
-            tl.store(partial_max_6_ptrs, row_max_2, m_out_mask)
+            tl.store(partial_max_6_ptrs, row_max_2, (piece_start < V) & m_out_mask)
             partial_max_7_ptrs = partial_max_7_ptr + v_tile * partial_max_7_stride_0 + m_out * partial_max_7_stride_1
-            tl.store(partial_max_7_ptrs, row_max_2, m_out_mask)
+            tl.store(partial_max_7_ptrs, row_max_2, (piece_start < V) & m_out_mask)
             partial_sum_3_ptrs = partial_sum_3_ptr + v_tile * partial_sum_3_stride_0 + m_out * partial_sum_3_stride_1
-            tl.store(partial_sum_3_ptrs, total, m_out_mask)
+            tl.store(partial_sum_3_ptrs, total, (piece_start < V) & m_out_mask)
             partial_max_8_ptrs = partial_max_8_ptr + v_tile * partial_max_8_stride_0 + m_out * partial_max_8_stride_1
-            tl.store(partial_max_8_ptrs, row_max, m_out_mask)
+            tl.store(partial_max_8_ptrs, row_max, (piece_start < V) & m_out_mask)
             partial_max_9_ptrs = partial_max_9_ptr + v_tile * partial_max_9_stride_0 + m_out * partial_max_9_stride_1
-            tl.store(partial_max_9_ptrs, row_max, m_out_mask)
+            tl.store(partial_max_9_ptrs, row_max, (piece_start < V) & m_out_mask)
             partial_sum_4_ptrs = partial_sum_4_ptr + v_tile * partial_sum_4_stride_0 + m_out * partial_sum_4_stride_1
-            tl.store(partial_sum_4_ptrs, total_3, m_out_mask)
+            tl.store(partial_sum_4_ptrs, total_3, (piece_start < V) & m_out_mask)
 
 
 @triton.jit(do_not_specialize=["M", "V"])
@@ -821,4 +820,4 @@ def linear_distillation_forward_product_2(
     tl.store(saved_lse_2_ptr + m * saved_lse_2_stride_0, t2, m_mask)
 
 
-KERNEL = runtime.Kernel(linear_distillation_forward, DESCRIPTION, digest="6d3e6e937c32")
+KERNEL = runtime.Kernel(linear_distillation_forward, DESCRIPTION, digest="6aa6cb492baa")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_distillation_forward",
-    digest="6d3e6e937c32",
+    digest="6aa6cb492baa",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -28,7 +28,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="432eabdc3c3d",
+            digest="b4c335dd5601",
             applies="max(K, J) <= 1024",
             preferred="True",
             knobs=(
@@ -1162,7 +1162,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="deep",
-            digest="95c1ccab3481",
+            digest="ba59f7827979",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -1972,7 +1972,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="product",
-            digest="fba9d8a54fb5",
+            digest="9e5ac2ae3311",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -2372,9 +2372,6 @@ DESCRIPTION = runtime.Description(
                         " else stride1.teacher_w"
                     ),
                 ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
                 ("aligned.partial_max", "True"),
                 ("bytes.partial_max", "4"),
                 ("aligned.partial_max_2", "True"),
@@ -2403,6 +2400,10 @@ DESCRIPTION = runtime.Description(
                 ("bytes.partial_max_9", "4"),
                 ("aligned.partial_sum_4", "True"),
                 ("bytes.partial_sum_4", "4"),
+                ("invariance.follows_sizes", "True"),
+                ("launch.tma", "config.loads == 'tma'"),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
                 ("launch.height", "M"),
                 ("launch.width", "V"),
                 ("launch.length", "max(K, J)"),
@@ -2696,14 +2697,13 @@ DESCRIPTION = runtime.Description(
                         " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float(cdiv(cdiv(K, max(fit(K, tile.k), 32)), split.k) * cdiv(max(fit(K, tile.k), 32), 128) +"
                         " cdiv(cdiv(J, max(fit(J, tile.k), 32)), split.k) * cdiv(max(fit(J, tile.k), 32), 128)"
-                        " if launch.accumulators > 2 else 0) + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " if launch.accumulators > 2 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls"
+                        " * (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
                         " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
                         " estimate.gemm.occupancy + float(tile.m * tile.v) *"
                         " (4.0 * fitted.gemm_store * 2.0 if split.k > 1 else 63.0 / rate.lanes + 0.0)"
                     ),
                 ),
-                ("invariance.follows_sizes", "True"),
                 ("estimate.part0", "float(min(M * cdiv(V, epilogue1.columns), cdiv(V, epilogue1.columns) * M) * 4)"),
                 ("estimate.part1", "float(min(M * cdiv(V, epilogue3.columns), cdiv(V, epilogue3.columns) * M) * 4)"),
                 ("estimate.part2", "float(min(M * cdiv(V, epilogue5.columns), cdiv(V, epilogue5.columns) * M) * 4)"),
@@ -3292,6 +3292,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_staging", "0.141"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
                 ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
                 ("fitted.gemm_stalls", "0.994"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
                 ("fitted.gemm_store", "0.0384"),

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_distillation",
-    digest="5fcef4356386",
+    digest="552aee4343a7",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -38,7 +38,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="0446d1ea435a",
+            digest="de921f3b1f70",
             applies="max(K, J) <= 1024",
             preferred="True",
             knobs=(
@@ -1164,7 +1164,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="deep",
-            digest="f5d40ebeb288",
+            digest="e424b6b7fe8b",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -1966,7 +1966,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="product",
-            digest="1a4a7eac7e08",
+            digest="bebafea59f3b",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -2344,9 +2344,6 @@ DESCRIPTION = runtime.Description(
                         " else stride1.teacher_w"
                     ),
                 ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
                 ("aligned.partial_max", "True"),
                 ("bytes.partial_max", "4"),
                 ("aligned.partial_max_2", "True"),
@@ -2363,6 +2360,10 @@ DESCRIPTION = runtime.Description(
                 ("bytes.partial_max_5", "4"),
                 ("aligned.partial_sum_2", "True"),
                 ("bytes.partial_sum_2", "4"),
+                ("invariance.follows_sizes", "True"),
+                ("launch.tma", "config.loads == 'tma'"),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
                 ("launch.height", "M"),
                 ("launch.width", "V"),
                 ("launch.length", "max(K, J)"),
@@ -2652,14 +2653,13 @@ DESCRIPTION = runtime.Description(
                         " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float(cdiv(cdiv(K, max(fit(K, tile.k), 32)), split.k) * cdiv(max(fit(K, tile.k), 32), 128) +"
                         " cdiv(cdiv(J, max(fit(J, tile.k), 32)), split.k) * cdiv(max(fit(J, tile.k), 32), 128)"
-                        " if launch.accumulators > 2 else 0) + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " if launch.accumulators > 2 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls"
+                        " * (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
                         " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
                         " estimate.gemm.occupancy + float(tile.m * tile.v) *"
                         " (4.0 * fitted.gemm_store * 2.0 if split.k > 1 else 45.0 / rate.lanes + 0.0)"
                     ),
                 ),
-                ("invariance.follows_sizes", "True"),
                 ("estimate.part0", "float(min(M * cdiv(V, epilogue1.columns), cdiv(V, epilogue1.columns) * M) * 4)"),
                 ("estimate.part1", "float(min(M * cdiv(V, epilogue3.columns), cdiv(V, epilogue3.columns) * M) * 4)"),
                 ("estimate.part2", "float(min(M * cdiv(V, epilogue5.columns), cdiv(V, epilogue5.columns) * M) * 4)"),
@@ -3031,6 +3031,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_staging", "0.141"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
                 ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
                 ("fitted.gemm_stalls", "0.994"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
                 ("fitted.gemm_store", "0.0384"),

@@ -2,10 +2,13 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 from triton.language.extra import libdevice
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._linear_input_gradient_launches import DESCRIPTION
 
@@ -358,4 +361,277 @@ def linear_input_gradient_product_merge_2(
     tl.store(dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1, total.to(T), m_mask & k_mask)
 
 
-KERNEL = runtime.Kernel(linear_input_gradient, DESCRIPTION, digest="434b19655c45")
+@gluon.jit(do_not_specialize=["splits", "m_tiles", "k_tiles", "M"])
+def linear_input_gradient_hopper(
+    dy_ptr, w_ptr, dx_ptr, partial_ptr, early_ptr,
+    dy_stride_0, dy_stride_1, w_stride_0, w_stride_1, dx_stride_0, dx_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    early_stride_0, early_stride_1,
+    K, N, splits, m_tiles, k_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr, DY_TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    dy_desc, dy_rest_desc, early_desc, early_rest_desc, w_desc, w_rest_desc, dx_desc, dx_rest_desc,
+):
+    """One warp group loads, and two multiply. Writes dx."""
+    dy_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_N, DY_TRANSPOSED
+    )
+    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_N, W_TRANSPOSED)
+    ring = hopper.make_operand_ring(dy_tiles + w_tiles, True, False, 1 if PINGPONG else 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                linear_input_gradient_hopper_producer,
+                (
+                    ring, K, N, splits, m_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K,
+                    BLOCK_N, SWAP, PARTS, MAIN, REST, DY_TRANSPOSED, W_TRANSPOSED, dy_desc, dy_rest_desc, early_desc,
+                    early_rest_desc, w_desc, w_rest_desc
+                )
+            ),
+            (
+                linear_input_gradient_hopper_consumer,
+                (
+                    0, ring, w_tiles, dy_tiles, dx_ptr, partial_ptr, dx_stride_0, dx_stride_1, partial_stride_1,
+                    partial_stride_2, partial_stride_3, K, N, splits, m_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE,
+                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, STACKED,
+                    MAIN, REST, UNROLL, W_TRANSPOSED, DY_TRANSPOSED, PIECES, EVEN_K, T, dx_desc, dx_rest_desc
+                )
+            ),
+            (
+                linear_input_gradient_hopper_consumer,
+                (
+                    1, ring, w_tiles, dy_tiles, dx_ptr, partial_ptr, dx_stride_0, dx_stride_1, partial_stride_1,
+                    partial_stride_2, partial_stride_3, K, N, splits, m_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE,
+                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, STACKED,
+                    MAIN, REST, UNROLL, W_TRANSPOSED, DY_TRANSPOSED, PIECES, EVEN_K, T, dx_desc, dx_rest_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def linear_input_gradient_hopper_producer(
+    ring,
+    K, N, splits, m_tiles, k_tiles, M,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, DY_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    dy_desc, dy_rest_desc, early_desc, early_rest_desc, w_desc, w_rest_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * k_tiles, tl.num_programs(0)):
+        batch, m_tile, k_tile = kl.grouped_order(tile, m_tiles, k_tiles, GROUP)
+        split = batch % parts
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_LEFT else k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_N):
+            dy_at = hopper.part_coordinates(
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], DY_TRANSPOSED
+            )
+            w_at = hopper.part_coordinates(
+                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+            )
+            hopper.tma_load(
+                ring, step,
+                (
+                    (dy_desc, dy_rest_desc)[:1 if not SWAP else PARTS] if dy_desc is not None
+                    else (early_desc, early_rest_desc)[:1 if not SWAP else PARTS]
+                )
+                + (w_desc, w_rest_desc)[:1 if SWAP else PARTS],
+                dy_at + w_at
+            )
+            step += 1
+
+
+@gluon.jit
+def linear_input_gradient_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, w_tiles, dy_tiles,
+    dx_ptr, partial_ptr,
+    dx_stride_0, dx_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
+    K, N, splits, m_tiles, k_tiles, M,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr,
+    dx_desc, dx_rest_desc,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    dx_staging = hopper.allocate_staging((dx_desc, dx_rest_desc)[:PARTS]) if dx_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * k_tiles, tl.num_programs(0)):
+        batch, m_tile, k_tile = kl.grouped_order(tile, m_tiles, k_tiles, GROUP)
+        split = batch % parts
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_LEFT else k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # dx[m, k] = sum(n: dz * w[n, k])
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_N, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, dy_tiles, DY_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            m_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        m_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        m_out_mask = m_out < M
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = (k_out < K) | EVEN_K
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + k_out * partial_stride_3
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            m_out_mask & k_out_mask
+                        )
+                    else:
+                        first_row = (
+                            m_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        m_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        k_moved = first_column + k_moved
+                        m_moved_mask = m_moved < M
+                        k_moved_mask = (k_moved < K) | EVEN_K
+
+                        # dx[m, k] = sum(n: dz * w[n, k])
+                        if dx_desc is not None:
+                            hopper.tma_store(
+                                (dx_desc, dx_rest_desc)[subtile % PARTS], (first_row, first_column), total.to(T),
+                                dx_staging[subtile % PARTS]
+                            )
+                        else:
+                            dx_ptrs = dx_ptr + kl.unfold(m_moved, dx_stride_0) + k_moved * dx_stride_1
+                            dx_mask = m_moved_mask & k_moved_mask
+                            tl.store(
+                                dx_ptrs,
+                                gl.convert_layout(total.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                dx_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_N)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["m_tiles", "k_tiles", "M", "splits"])
+def linear_input_gradient_hopper_merge(
+    dx_ptr, partial_ptr,
+    dx_stride_0, dx_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    K, m_tiles, k_tiles, M, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes dx."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, k_tile = kl.grouped_order(pid, m_tiles, k_tiles, 1)
+    m_start = m_tile * BLOCK_M
+    k_start = k_tile * BLOCK_K
+    m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = k < K
+    partial_ptrs = partial_ptr + m * partial_stride_2 + k * partial_stride_3
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & k_mask, splits, tl.float32)
+
+    # dx[m, k] = sum(n: dz * w[n, k])
+    tl.store(dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1, total.to(T), m_mask & k_mask)
+
+
+KERNEL = runtime.Kernel(linear_input_gradient, DESCRIPTION, digest="1400b01089f3")

@@ -2,10 +2,13 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 from triton.language.extra import libdevice
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._linear_weight_gradient_launches import DESCRIPTION
 
@@ -407,4 +410,277 @@ def linear_weight_gradient_product_2(
         tl.store(dbias_ptr + n * dbias_stride_0, total.to(T), n_mask)
 
 
-KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="024965cbada1")
+@gluon.jit(do_not_specialize=["splits", "n_tiles", "k_tiles", "M"])
+def linear_weight_gradient_hopper(
+    dy_ptr, x_ptr, dw_ptr, partial_ptr, early_ptr,
+    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, dw_stride_0, dw_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    early_stride_0, early_stride_1,
+    N, K, splits, n_tiles, k_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_N: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, DY_TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    dy_desc, dy_rest_desc, early_desc, early_rest_desc, x_desc, x_rest_desc, dw_desc, dw_rest_desc,
+):
+    """One warp group loads, and two multiply. Writes dw."""
+    dy_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_N,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_M, DY_TRANSPOSED
+    )
+    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_M, X_TRANSPOSED)
+    ring = hopper.make_operand_ring(dy_tiles + x_tiles, True, False, 1 if PINGPONG else 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                linear_weight_gradient_hopper_producer,
+                (
+                    ring, N, K, splits, n_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_N, BACKS_LEFT, BLOCK_K,
+                    BLOCK_M, SWAP, PARTS, MAIN, REST, DY_TRANSPOSED, X_TRANSPOSED, dy_desc, dy_rest_desc, early_desc,
+                    early_rest_desc, x_desc, x_rest_desc
+                )
+            ),
+            (
+                linear_weight_gradient_hopper_consumer,
+                (
+                    0, ring, x_tiles, dy_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
+                    partial_stride_2, partial_stride_3, N, K, splits, n_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE,
+                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_N, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED,
+                    MAIN, REST, UNROLL, X_TRANSPOSED, DY_TRANSPOSED, PIECES, EVEN_K, T, dw_desc, dw_rest_desc
+                )
+            ),
+            (
+                linear_weight_gradient_hopper_consumer,
+                (
+                    1, ring, x_tiles, dy_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
+                    partial_stride_2, partial_stride_3, N, K, splits, n_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE,
+                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_N, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED,
+                    MAIN, REST, UNROLL, X_TRANSPOSED, DY_TRANSPOSED, PIECES, EVEN_K, T, dw_desc, dw_rest_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def linear_weight_gradient_hopper_producer(
+    ring,
+    N, K, splits, n_tiles, k_tiles, M,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_N: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, DY_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    dy_desc, dy_rest_desc, early_desc, early_rest_desc, x_desc, x_rest_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * n_tiles * k_tiles, tl.num_programs(0)):
+        batch, n_tile, k_tile = kl.grouped_order(tile, n_tiles, k_tiles, GROUP)
+        split = batch % parts
+        n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_UP else n_tile * BLOCK_N
+        k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_LEFT else k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_M):
+            dy_at = hopper.part_coordinates(
+                (), n_start, k_tile, (BLOCK_N,) if not SWAP else (MAIN, REST)[:PARTS], DY_TRANSPOSED
+            )
+            x_at = hopper.part_coordinates(
+                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+            )
+            hopper.tma_load(
+                ring, step,
+                (
+                    (dy_desc, dy_rest_desc)[:1 if not SWAP else PARTS] if dy_desc is not None
+                    else (early_desc, early_rest_desc)[:1 if not SWAP else PARTS]
+                )
+                + (x_desc, x_rest_desc)[:1 if SWAP else PARTS],
+                dy_at + x_at
+            )
+            step += 1
+
+
+@gluon.jit
+def linear_weight_gradient_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, x_tiles, dy_tiles,
+    dw_ptr, partial_ptr,
+    dw_stride_0, dw_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, K, splits, n_tiles, k_tiles, M,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_N: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, UNROLL: tl.constexpr, X_TRANSPOSED: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr,
+    dw_desc, dw_rest_desc,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    dw_staging = hopper.allocate_staging((dw_desc, dw_rest_desc)[:PARTS]) if dw_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * n_tiles * k_tiles, tl.num_programs(0)):
+        batch, n_tile, k_tile = kl.grouped_order(tile, n_tiles, k_tiles, GROUP)
+        split = batch % parts
+        n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_UP else n_tile * BLOCK_N
+        k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_LEFT else k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # dw[n, k] = sum(m: dz * x[m, k])
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, dy_tiles, DY_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            n_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        n_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        n_out_mask = n_out < N
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = (k_out < K) | EVEN_K
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + n_out * partial_stride_2 + k_out * partial_stride_3
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            n_out_mask & k_out_mask
+                        )
+                    else:
+                        first_row = (
+                            n_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        n_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        k_moved = first_column + k_moved
+                        n_moved_mask = n_moved < N
+                        k_moved_mask = (k_moved < K) | EVEN_K
+
+                        # dw[n, k] = sum(m: dz * x[m, k])
+                        if dw_desc is not None:
+                            hopper.tma_store(
+                                (dw_desc, dw_rest_desc)[subtile % PARTS], (first_row, first_column), total.to(T),
+                                dw_staging[subtile % PARTS]
+                            )
+                        else:
+                            dw_ptrs = dw_ptr + n_moved * dw_stride_0 + k_moved * dw_stride_1
+                            dw_mask = n_moved_mask & k_moved_mask
+                            tl.store(
+                                dw_ptrs,
+                                gl.convert_layout(total.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                dw_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_M)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["n_tiles", "k_tiles", "splits"])
+def linear_weight_gradient_hopper_merge(
+    dw_ptr, partial_ptr,
+    dw_stride_0, dw_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, K, n_tiles, k_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes dw."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, n_tile, k_tile = kl.grouped_order(pid, n_tiles, k_tiles, 1)
+    n_start = n_tile * BLOCK_N
+    k_start = k_tile * BLOCK_K
+    n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+    n_mask = n < N
+    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = k < K
+    partial_ptrs = partial_ptr + n * partial_stride_2 + k * partial_stride_3
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, n_mask & k_mask, splits, tl.float32)
+
+    # dw[n, k] = sum(m: dz * x[m, k])
+    tl.store(dw_ptr + n * dw_stride_0 + k * dw_stride_1, total.to(T), n_mask & k_mask)
+
+
+KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="123d4e7ff0dd")

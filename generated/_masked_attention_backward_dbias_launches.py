@@ -890,9 +890,10 @@ DESCRIPTION = runtime.Description(
                         " float((cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d) * cdiv(max(fit(D, tile.d), 32), 128)"
                         " if given.bias else 0) + (cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d) *"
                         " cdiv(max(fit(E, tile.d), 32), 128) if given.bias else 0) if launch.accumulators > 2 else 0)"
-                        " + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
-                        " fitted.gemm_tile_cycles / estimate.gemm.occupancy + float(tile.i * tile.j) *"
+                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
+                        " estimate.gemm.occupancy + float(tile.i * tile.j) *"
                         " (4.0 * fitted.gemm_store * 2.0 if split.d > 1"
                         " else float((22 if given.bias else 0) + (29 if given.bias and given.cap else 0)) / rate.lanes"
                         " + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
@@ -952,6 +953,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_staging", "0.141"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
                 ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
                 ("fitted.gemm_stalls", "0.994"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
                 ("fitted.gemm_store", "0.0384"),
@@ -1475,11 +1477,27 @@ DESCRIPTION = runtime.Description(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.d",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(D, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, min(2 * gpu.tile, 64)) * cdiv(D, fit(D, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.j",
@@ -1488,6 +1506,13 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 256))",
                         "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 64))",
+                        (
+                            "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 64 if 8 * J >= 448 * cdiv(J, 64)"
+                            " else 32 if 8 * J >= 224 * cdiv(J, 32) else 16)"
+                            " if 5 * J < 4 * fit(J, 2 * gpu.tile // max(tile.d, tile.e)) *"
+                            " cdiv(J, fit(J, 2 * gpu.tile // max(tile.d, tile.e)))"
+                            " else 2 * gpu.tile // max(tile.d, tile.e))"
+                        ),
                     ),
                 ),
                 runtime.Knob(

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="masked_attention_backward_delta",
-    digest="5d8135067f26",
+    digest="2e1fc64504a6",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,9 +32,16 @@ DESCRIPTION = runtime.Description(
     ),
     variants=(
         runtime.Variant(
-            name="split",
-            digest="cb1cc6031ac0",
-            preferred="B * G * R * I < 4 * gpu.sms and E > 8192",
+            name="split_flat",
+            digest="1514ff8df60c",
+            applies=(
+                "(stride4.do == stride2.do * G * R * I or B == 1) and (stride3.do == stride2.do * I or G * R == 1)"
+                " and (stride4.o == stride2.o * G * R * I or B == 1)"
+                " and (stride3.o == stride2.o * I or G * R == 1)"
+                " and (stride3.delta == stride1.delta * G * R * I or B == 1)"
+                " and (stride2.delta == stride1.delta * I or G * R == 1)"
+            ),
+            preferred="B * G * R * I < 4 * gpu.sms and E > 8192 and not divides(fit(64, max(16, 2 * I - 1)), I)",
             knobs=(
                 runtime.Knob(
                     "tile.e",
@@ -42,6 +49,1285 @@ DESCRIPTION = runtime.Description(
                     "fit(E, 2 * gpu.tile)",
                     alternatives=(
                         "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.b_h_i",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(B * G * R * I, min(2 * gpu.tile // tile.e, B * G * R * I // (2 * gpu.sms)))",
+                    alternatives=(
+                        (
+                            "fit(B * G * R * I, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, B * G * R * I //"
+                            " (2 * gpu.sms)))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "split.e",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    "fit(cdiv(E, tile.e), 4 * gpu.sms // max(cdiv(B * G * R * I, tile.b_h_i), 1))",
+                    alternatives=(
+                        "fit(cdiv(E, tile.e), 4 * (4 * gpu.sms // max(cdiv(B * G * R * I, tile.b_h_i), 1)))",
+                    ),
+                ),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T) and tile.e >= 512"
+                        " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                        " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) > 1"
+                        " else 3 if launch.elements <= 4096 else 1"
+                    ),
+                ),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "within", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(B * G * R * I, tile.b_h_i) * split.e * tile.b_h_i * tile.e > 16384 * gpu.sms"
+                        " or cdiv(cdiv(E + ((16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                        " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
+                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                        " and stride2.o >= 0 and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
+                        " else 1) - 1), tile.e), split.e) > 2)"
+                        " and cdiv(B * G * R * I, tile.b_h_i) * split.e * tile.b_h_i * tile.e <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
+                " (0.0 + estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part2, 1.0), 0.0))) /"
+                " rate.memory, estimate.part22, estimate.part27,"
+                " (estimate.part28 * (estimate.part30 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part26 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21)"
+                " + max(estimate.part28 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part31) + fitted.nest_not_overlapped *"
+                " (estimate.part22 + estimate.part27 + estimate.part31)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part34 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part34, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part35 * estimate.part45 / rate.clock,"
+                " estimate.part49, (estimate.part50 *"
+                " (estimate.part51 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part41)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part48 * max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part45) + max(estimate.part50 * estimate.part51 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part52) + fitted.nest_not_overlapped *"
+                " (estimate.part35 * estimate.part45 / rate.clock + estimate.part49 + estimate.part52))"
+            ),
+            terms=(
+                ("stride2.partial_sum", "B * G * R * I if split.e > 1 else 0"),
+                ("stride1.partial_sum", "1 if B * G * R * I > 1 else 0"),
+                ("launch.elements", "tile.b_h_i * tile.e"),
+                ("estimate.part0", "B * G * R * I"),
+                ("estimate.part1", "float(estimate.part0 * E * bytes_of(T))"),
+                ("estimate.part2", "float(split.e * estimate.part0 * 4)"),
+                ("estimate.part3", "tiles(estimate.part0, tile.b_h_i) * tiles(split.e, 1)"),
+                (
+                    "estimate.part4",
+                    (
+                        "16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T) and tile.e >= 512"
+                        " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                        " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1"
+                    ),
+                ),
+                ("estimate.part5", "cdiv(cdiv(E + (estimate.part4 - 1), tile.e), split.e)"),
+                ("estimate.part6", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part7", "max(float(B) * float(G * R) * float(I), 1.0)"),
+                (
+                    "estimate.part8",
+                    "estimate.part7 if abs(estimate.part7) >= 4.611686018427388e+18 else float(max(estimate.part0, 1))",
+                ),
+                ("estimate.part9", "estimate.part8 / float(cdiv(max(estimate.part0, 1), tile.b_h_i))"),
+                ("estimate.part10", "1.0 * estimate.part6 * estimate.part9 * float(bytes_of(T))"),
+                (
+                    "estimate.part11",
+                    (
+                        "max(1 if estimate.part4 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
+                        " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
+                        " if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part12", "min(estimate.part4, 16 // bytes_of(T))"),
+                (
+                    "estimate.part13",
+                    (
+                        "max(min(min(estimate.part11 if gcd(16, stride1.do, estimate.part0) < 16"
+                        " else gcd(16, stride1.do, estimate.part0), 16, 16 // bytes_of(T)) if stride2.do == 1"
+                        " else 1, tile.b_h_i), min(min(estimate.part11 if gcd(16, stride2.do, E) < 16"
+                        " else gcd(16, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1 else 1, tile.e),"
+                        " estimate.part12)"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    "max(min(estimate.part13, tile.b_h_i * tile.e // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part15",
+                    "cdiv(tile.b_h_i, min(tile.b_h_i, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.e)))",
+                ),
+                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part14))"),
+                ("estimate.part17", "float(cdiv(tile.e, estimate.part16) * estimate.part15)"),
+                (
+                    "estimate.part18",
+                    (
+                        "max(min(min(estimate.part11 if gcd(16, stride1.o, estimate.part0) < 16"
+                        " else gcd(16, stride1.o, estimate.part0), 16, 16 // bytes_of(T)) if stride2.o == 1"
+                        " else 1, tile.b_h_i), min(min(estimate.part11 if gcd(16, stride2.o, E) < 16"
+                        " else gcd(16, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1 else 1, tile.e),"
+                        " estimate.part12)"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part15)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part17 + (float(bytes_of(T)) / 4.0 if estimate.part18 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part17 + estimate.part17 +"
+                        " fitted.nest_registers * estimate.part17)"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part21",
+                    (
+                        "(0.0 + float(estimate.part5) * (0.0 + estimate.part10 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.do == 1 else 1.0),"
+                        " estimate.part6 * (estimate.part9 if estimate.part6 >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part10 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.o == 1 else 1.0),"
+                        " estimate.part6 * (estimate.part9 if estimate.part6 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part9 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part5, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part22", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part21 / rate.clock"),
+                ("estimate.part23", "fitted.nest_peeled * estimate.part17 if estimate.part4 > 1 else 0.0"),
+                ("estimate.part24", "config.stages if estimate.part14 > 1 else 1"),
+                (
+                    "estimate.part25",
+                    (
+                        "min(1 if gcd(16, stride2.partial_sum, estimate.part0) < 16"
+                        " else gcd(16, stride2.partial_sum, estimate.part0), 16, 4) if stride1.partial_sum == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part16) * estimate.part15 * 5) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part16) * estimate.part15,"
+                        " estimate.part13)) + estimate.part23) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part16) * estimate.part15,"
+                        " estimate.part18)) + estimate.part23 +"
+                        " (0.0 if min(estimate.part18, cdiv(tile.e * tile.b_h_i, config.warps * gpu.warp_size)) =="
+                        " estimate.part14 else fitted.nest_conversion + fitted.nest_converted * estimate.part17)) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 2.0 if estimate.part24 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15, min(estimate.part25, tile.b_h_i))) +"
+                        " (0.0 if min(estimate.part25, tile.b_h_i, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) =="
+                        " 0 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0) +"
+                        " (0.0 + float(estimate.part15) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part14)))) +"
+                        " (fitted.nest_across_warps if estimate.part16 >"
+                        " min(gpu.warp_size, cdiv(tile.e, estimate.part14)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part24 - 1) * (0.0 + estimate.part10 + estimate.part10), 0.0), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part29", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part30",
+                    (
+                        "0.0 + float(estimate.part5) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part29)"
+                    ),
+                ),
+                ("estimate.part31", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part32", "fit(estimate.part0, min(4096 // next_power_of_2(split.e), config.merge))"),
+                ("estimate.part33", "fit(8, next_power_of_2(split.e) * estimate.part32 // 512)"),
+                ("estimate.part34", "float(min(estimate.part0 * split.e, split.e * estimate.part0) * 4)"),
+                ("estimate.part35", "float(cdiv(tiles(estimate.part0, estimate.part32), gpu.sms))"),
+                ("estimate.part36", "estimate.part8 / float(cdiv(max(estimate.part0, 1), estimate.part32))"),
+                ("estimate.part37", "1.0 * estimate.part36 * float(max(split.e, 1)) * 4.0"),
+                (
+                    "estimate.part38",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.e) < 16"
+                        " else gcd(16, stride1.partial_sum, split.e), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.e)), min(estimate.part25, estimate.part32))"
+                    ),
+                ),
+                (
+                    "estimate.part39",
+                    (
+                        "max(min(estimate.part38, next_power_of_2(split.e) * estimate.part32 //"
+                        " (estimate.part33 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part40",
+                    (
+                        "cdiv(estimate.part32, min(estimate.part33 * gpu.warp_size,"
+                        " cdiv(estimate.part32, estimate.part39)))"
+                    ),
+                ),
+                (
+                    "estimate.part41",
+                    (
+                        "min(next_power_of_2(split.e), cdiv(estimate.part33 * gpu.warp_size * estimate.part39,"
+                        " estimate.part32))"
+                    ),
+                ),
+                ("estimate.part42", "estimate.part40 * cdiv(next_power_of_2(split.e), estimate.part41)"),
+                (
+                    "estimate.part43",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part42) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part42, estimate.part40))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part44",
+                    "min(min(estimate.part43, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part45",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part37 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.e, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part36 *"
+                        " (float(max(split.e, 1)) if estimate.part36 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part36 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part36 if stride1.delta == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part43 - estimate.part44) * float(estimate.part33 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part46",
+                    (
+                        "min(min(1 if gcd(16, estimate.part0) < 16 else gcd(16, estimate.part0), 16, 4)"
+                        " if stride1.delta == 1 else 1, estimate.part32)"
+                    ),
+                ),
+                (
+                    "estimate.part47",
+                    "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part39, estimate.part32))",
+                ),
+                (
+                    "estimate.part48",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part42 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part42, estimate.part38)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part40, estimate.part46)) +"
+                        " (0.0 if min(estimate.part46, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) =="
+                        " estimate.part39 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part40))) / 1.0) +"
+                        " (0.0 + float(estimate.part40) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part47)) +"
+                        " (fitted.nest_across_warps if estimate.part41 > estimate.part47 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part49",
+                    (
+                        "float(cdiv(tiles(estimate.part0, estimate.part32), gpu.sms) * estimate.part33 *"
+                        " gpu.warp_size) * estimate.part48 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "max(estimate.part35 / max(min(min(min(rate.registers / estimate.part44, rate.threads) /"
+                        " float(estimate.part33 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part37), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part51", "0.0 + 1.0 * (1.0 / estimate.part29)"),
+                (
+                    "estimate.part52",
+                    "float(tiles(estimate.part0, estimate.part32)) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_peeled", "6.42"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("invariance.batch", "B + G + R + J"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "I + D"),
+            ),
+            legal=(
+                "max(launch.elements, next_power_of_2(split.e)) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.e <= next_power_of_2(E)",
+                "tile.b_h_i <= next_power_of_2(B * G * R * I)",
+                "min(64, next_power_of_2(E) * next_power_of_2(B * G * R * I)) <= launch.elements",
+                "split.e <= next_power_of_2(cdiv(E, tile.e))",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            scratch=(
+                runtime.Tensor("partial_sum", "f32", ("split.e", "B * G * R * I"), role="scratch"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "masked_attention_backward_delta_split_flat_partials",
+                    programs="tiles(B * G * R * I, tile.b_h_i) * tiles(split.e, 1)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("do", "o", "partial_sum"),
+                    scalars=(),
+                    values=(
+                        "tiles(split.e, 1)",
+                        "E",
+                        "B",
+                        "G",
+                        "R",
+                        "I",
+                        "split.e",
+                        "dtype(call.int)",
+                        "tile.b_h_i",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "1 if (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                            " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % (16 // bytes_of(T)) == stride2.do %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.do == 1 and stride1.o == 1"
+                            " and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
+                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+                        ),
+                        "tile.e",
+                        "cdiv(tile.e, 16)",
+                        (
+                            "tiles(E + ((16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                            " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % (16 // bytes_of(T)) == stride2.do %"
+                            " (16 // bytes_of(T)) else 1) - 1), tile.e) == split.e"
+                        ),
+                        (
+                            "16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T) and tile.e >= 512"
+                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1"
+                        ),
+                        "config.stages",
+                        "divides(tile.e, E)",
+                        (
+                            "(16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T) and tile.e >= 512"
+                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                            " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % (16 // bytes_of(T)) == stride2.do %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 1"
+                            " if (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                            " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % (16 // bytes_of(T)) == stride2.do %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.do == 1 and stride1.o == 1"
+                            " and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
+                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+                        ),
+                        "'' if config.cache == 'default' else 'evict_first'",
+                    ),
+                ),
+                runtime.Launch(
+                    "masked_attention_backward_delta_split_flat_merge",
+                    programs=(
+                        "tiles(B * G * R * I, fit(B * G * R * I, min(4096 // next_power_of_2(split.e), config.merge)))"
+                    ),
+                    warps=(
+                        "fit(8, next_power_of_2(split.e) *"
+                        " fit(B * G * R * I, min(4096 // next_power_of_2(split.e), config.merge)) // 512)"
+                    ),
+                    pdl="config.overlap != 'none'",
+                    tensors=("delta", "partial_sum"),
+                    scalars=(),
+                    values=(
+                        "B",
+                        "G",
+                        "R",
+                        "I",
+                        "split.e",
+                        "dtype(call.int)",
+                        "fit(B * G * R * I, min(4096 // next_power_of_2(split.e), config.merge))",
+                        (
+                            "divides(fit(B * G * R * I, min(4096 // next_power_of_2(split.e), config.merge)), B * G *"
+                            " R * I)"
+                        ),
+                        "next_power_of_2(split.e)",
+                        "config.overlap",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="row_flat",
+            digest="ecc0b4fe6217",
+            applies=(
+                "(stride4.do == stride2.do * G * R * I or B == 1) and (stride3.do == stride2.do * I or G * R == 1)"
+                " and (stride4.o == stride2.o * G * R * I or B == 1)"
+                " and (stride3.o == stride2.o * I or G * R == 1)"
+                " and (stride3.delta == stride1.delta * G * R * I or B == 1)"
+                " and (stride2.delta == stride1.delta * I or G * R == 1)"
+            ),
+            preferred="next_power_of_2(E) <= 16384 and not divides(fit(64, max(16, 2 * I - 1)), I)",
+            knobs=(
+                runtime.Knob(
+                    "tile.b_h_i",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(B * G * R * I, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
+                        " next_power_of_2(E))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(B * G * R * I, min(min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
+                            " next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "cache",
+                    ("default", "stream", "bypass"),
+                    "'stream' if 0.0 + float(B * G * R * I * 4) <= rate.l2_bytes else 'default'",
+                ),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if cdiv(B * G * R * I, tile.b_h_i) * tile.b_h_i *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                        " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                        " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                        " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                        " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(E)) > 16384 * gpu.sms"
+                        " and cdiv(B * G * R * I, tile.b_h_i) * tile.b_h_i *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                        " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                        " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                        " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                        " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
+                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part2 * estimate.part18 / rate.clock,"
+                " estimate.part23, (estimate.part24 *"
+                " (estimate.part25 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part22 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18)"
+                " + max(estimate.part24 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part26) + fitted.nest_not_overlapped *"
+                " (estimate.part2 * estimate.part18 / rate.clock + estimate.part23 + estimate.part26))"
+            ),
+            terms=(
+                ("launch.elements", "tile.b_h_i * next_power_of_2(E)"),
+                ("estimate.part0", "B * G * R * I"),
+                ("estimate.part1", "float(estimate.part0 * E * bytes_of(T))"),
+                ("estimate.part2", "float(cdiv(tiles(estimate.part0, tile.b_h_i), gpu.sms))"),
+                ("estimate.part3", "max(float(B) * float(G * R) * float(I), 1.0)"),
+                (
+                    "estimate.part4",
+                    (
+                        "(estimate.part3 if abs(estimate.part3) >= 4.611686018427388e+18"
+                        " else float(max(estimate.part0, 1))) / float(cdiv(max(estimate.part0, 1), tile.b_h_i))"
+                    ),
+                ),
+                ("estimate.part5", "1.0 * float(max(E, 1)) * estimate.part4 * float(bytes_of(T))"),
+                (
+                    "estimate.part6",
+                    (
+                        "16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                        " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                        " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part7",
+                    (
+                        "max(1 if estimate.part6 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
+                        " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
+                        " if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part8", "min(estimate.part6, 16 // bytes_of(T))"),
+                (
+                    "estimate.part9",
+                    (
+                        "max(min(min(estimate.part7 if gcd(16, stride1.do, estimate.part0) < 16"
+                        " else gcd(16, stride1.do, estimate.part0), 16, 16 // bytes_of(T)) if stride2.do == 1"
+                        " else 1, tile.b_h_i), min(min(estimate.part7 if gcd(16, stride2.do, E) < 16"
+                        " else gcd(16, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
+                        " else 1, next_power_of_2(E)), estimate.part8)"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    (
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 and estimate.part6 - 1 == 0 else next_power_of_2(E)"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    "max(min(estimate.part9, tile.b_h_i * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11))"),
+                (
+                    "estimate.part13",
+                    (
+                        "cdiv(tile.b_h_i, min(tile.b_h_i,"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part11, next_power_of_2(E))))"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    "cdiv(cdiv(max(E, 1), estimate.part10) * estimate.part10, estimate.part12) * estimate.part13",
+                ),
+                (
+                    "estimate.part15",
+                    (
+                        "max(min(min(estimate.part7 if gcd(16, stride1.o, estimate.part0) < 16"
+                        " else gcd(16, stride1.o, estimate.part0), 16, 16 // bytes_of(T)) if stride2.o == 1"
+                        " else 1, tile.b_h_i), min(min(estimate.part7 if gcd(16, stride2.o, E) < 16"
+                        " else gcd(16, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1"
+                        " else 1, next_power_of_2(E)), estimate.part8)"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part14) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part14, estimate.part13))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part5 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if stride2.do == 1 else 1.0),"
+                        " float(max(E, 1)) * (estimate.part4 if float(max(E, 1)) >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part5 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if stride2.o == 1 else 1.0),"
+                        " float(max(E, 1)) * (estimate.part4 if float(max(E, 1)) >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 * estimate.part4 * 4.0"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part4 if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes"
+                        " * ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part19", "fitted.nest_peeled * float(estimate.part14) if estimate.part6 > 1 else 0.0"),
+                (
+                    "estimate.part20",
+                    (
+                        "min(min(1 if gcd(16, estimate.part0) < 16 else gcd(16, estimate.part0), 16, 4)"
+                        " if stride1.delta == 1 else 1, tile.b_h_i)"
+                    ),
+                ),
+                ("estimate.part21", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11))"),
+                (
+                    "estimate.part22",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part14 * 5) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) + estimate.part19)"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part15)) +"
+                        " estimate.part19 + (0.0 if min(estimate.part15,"
+                        " cdiv(next_power_of_2(E) * tile.b_h_i, config.warps * gpu.warp_size)) == estimate.part11"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part20)) +"
+                        " (0.0 if min(estimate.part20, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0) +"
+                        " (0.0 + float(estimate.part13) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part21)) +"
+                        " (fitted.nest_across_warps if estimate.part12 > estimate.part21 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "float(cdiv(tiles(estimate.part0, tile.b_h_i), gpu.sms) * config.warps * gpu.warp_size) *"
+                        " estimate.part22 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part5 + estimate.part5), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part25", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part26", "float(tiles(estimate.part0, tile.b_h_i)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_peeled", "6.42"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("invariance.batch", "B + G + R + J"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "I + D"),
+            ),
+            legal=(
+                "max(launch.elements, 1) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.b_h_i <= next_power_of_2(B * G * R * I)",
+                "min(64, next_power_of_2(B * G * R * I)) <= launch.elements",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            launches=(
+                runtime.Launch(
+                    "masked_attention_backward_delta_row_flat",
+                    programs="tiles(B * G * R * I, tile.b_h_i)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("do", "o", "delta"),
+                    scalars=(),
+                    values=(
+                        "E",
+                        "B",
+                        "G",
+                        "R",
+                        "I",
+                        "dtype(call.int)",
+                        "tile.b_h_i",
+                        "next_power_of_2(E)",
+                        (
+                            "1 if (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+                            " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+                        ),
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(E)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(E)) - (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(E))"
+                        ),
+                        (
+                            "16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1"
+                        ),
+                        "config.overlap",
+                        "cdiv(next_power_of_2(E), 16)",
+                        (
+                            "(16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) > 1"
+                            " else 1 if (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+                            " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+                        ),
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="looped_flat",
+            digest="e3f1e81f4da5",
+            applies=(
+                "(stride4.do == stride2.do * G * R * I or B == 1) and (stride3.do == stride2.do * I or G * R == 1)"
+                " and (stride4.o == stride2.o * G * R * I or B == 1)"
+                " and (stride3.o == stride2.o * I or G * R == 1)"
+                " and (stride3.delta == stride1.delta * G * R * I or B == 1)"
+                " and (stride2.delta == stride1.delta * I or G * R == 1)"
+            ),
+            preferred="E > 8192 and not divides(fit(64, max(16, 2 * I - 1)), I)",
+            knobs=(
+                runtime.Knob(
+                    "tile.e",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(E, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.b_h_i",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(B * G * R * I, min(2 * gpu.tile // tile.e, B * G * R * I // (2 * gpu.sms)))",
+                    alternatives=(
+                        (
+                            "fit(B * G * R * I, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, B * G * R * I //"
+                            " (2 * gpu.sms)))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T) and tile.e >= 512"
+                        " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                        " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) > 1"
+                        " else 3 if launch.elements <= 4096 else 1"
+                    ),
+                ),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(B * G * R * I, tile.b_h_i) * tile.b_h_i * tile.e > 16384 * gpu.sms"
+                        " or cdiv(E + ((16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                        " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
+                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                        " and stride2.o >= 0 and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
+                        " else 1) - 1), tile.e) > 2) and cdiv(B * G * R * I, tile.b_h_i) * tile.b_h_i * tile.e <="
+                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
+                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part2 * estimate.part19 / rate.clock,"
+                " estimate.part24, (estimate.part25 *"
+                " (estimate.part26 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part14)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part23 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19)"
+                " + max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part27) + fitted.nest_not_overlapped *"
+                " (estimate.part2 * estimate.part19 / rate.clock + estimate.part24 + estimate.part27))"
+            ),
+            terms=(
+                ("launch.elements", "tile.b_h_i * tile.e"),
+                ("estimate.part0", "B * G * R * I"),
+                ("estimate.part1", "float(estimate.part0 * E * bytes_of(T))"),
+                ("estimate.part2", "float(cdiv(tiles(estimate.part0, tile.b_h_i), gpu.sms))"),
+                (
+                    "estimate.part3",
+                    (
+                        "16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T) and tile.e >= 512"
+                        " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                        " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1"
+                    ),
+                ),
+                ("estimate.part4", "cdiv(E + (estimate.part3 - 1), tile.e)"),
+                ("estimate.part5", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part6", "max(float(B) * float(G * R) * float(I), 1.0)"),
+                (
+                    "estimate.part7",
+                    (
+                        "(estimate.part6 if abs(estimate.part6) >= 4.611686018427388e+18"
+                        " else float(max(estimate.part0, 1))) / float(cdiv(max(estimate.part0, 1), tile.b_h_i))"
+                    ),
+                ),
+                ("estimate.part8", "1.0 * estimate.part5 * estimate.part7 * float(bytes_of(T))"),
+                (
+                    "estimate.part9",
+                    (
+                        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
+                        " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
+                        " if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part10", "min(estimate.part3, 16 // bytes_of(T))"),
+                (
+                    "estimate.part11",
+                    (
+                        "max(min(min(estimate.part9 if gcd(16, stride1.do, estimate.part0) < 16"
+                        " else gcd(16, stride1.do, estimate.part0), 16, 16 // bytes_of(T)) if stride2.do == 1"
+                        " else 1, tile.b_h_i), min(min(estimate.part9 if gcd(16, stride2.do, E) < 16"
+                        " else gcd(16, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1 else 1, tile.e),"
+                        " estimate.part10)"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    "max(min(estimate.part11, tile.b_h_i * tile.e // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part13",
+                    "cdiv(tile.b_h_i, min(tile.b_h_i, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.e)))",
+                ),
+                ("estimate.part14", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part12))"),
+                ("estimate.part15", "float(cdiv(tile.e, estimate.part14) * estimate.part13)"),
+                (
+                    "estimate.part16",
+                    (
+                        "max(min(min(estimate.part9 if gcd(16, stride1.o, estimate.part0) < 16"
+                        " else gcd(16, stride1.o, estimate.part0), 16, 16 // bytes_of(T)) if stride2.o == 1"
+                        " else 1, tile.b_h_i), min(min(estimate.part9 if gcd(16, stride2.o, E) < 16"
+                        " else gcd(16, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1 else 1, tile.e),"
+                        " estimate.part10)"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part13)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part15 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part15 + estimate.part15 +"
+                        " fitted.nest_registers * estimate.part15)"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part8 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.do == 1 else 1.0),"
+                        " estimate.part5 * (estimate.part7 if estimate.part5 >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part8 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.o == 1 else 1.0),"
+                        " estimate.part5 * (estimate.part7 if estimate.part5 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part7 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride1.delta == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part20", "fitted.nest_peeled * estimate.part15 if estimate.part3 > 1 else 0.0"),
+                ("estimate.part21", "config.stages if estimate.part12 > 1 else 1"),
+                (
+                    "estimate.part22",
+                    (
+                        "min(min(1 if gcd(16, estimate.part0) < 16 else gcd(16, estimate.part0), 16, 4)"
+                        " if stride1.delta == 1 else 1, tile.b_h_i)"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
+                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part14) * estimate.part13 * 5) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part14) * estimate.part13,"
+                        " estimate.part11)) + estimate.part20) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part14) * estimate.part13,"
+                        " estimate.part16)) + estimate.part20 +"
+                        " (0.0 if min(estimate.part16, cdiv(tile.e * tile.b_h_i, config.warps * gpu.warp_size)) =="
+                        " estimate.part12 else fitted.nest_conversion + fitted.nest_converted * estimate.part15)) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 2.0 if estimate.part21 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part22)) +"
+                        " (0.0 if min(estimate.part22, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0) +"
+                        " (0.0 + float(estimate.part13) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part12)))) +"
+                        " (fitted.nest_across_warps if estimate.part14 >"
+                        " min(gpu.warp_size, cdiv(tile.e, estimate.part12)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "float(cdiv(tiles(estimate.part0, tile.b_h_i), gpu.sms) * config.warps * gpu.warp_size) *"
+                        " estimate.part23 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part21 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "0.0 + float(estimate.part4) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part21 - 1)))) + 1.0 *"
+                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                ("estimate.part27", "float(tiles(estimate.part0, tile.b_h_i)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_peeled", "6.42"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("invariance.batch", "B + G + R + J"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "I + D"),
+            ),
+            legal=(
+                "max(launch.elements, 1) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.e <= next_power_of_2(E)",
+                "tile.b_h_i <= next_power_of_2(B * G * R * I)",
+                "min(64, next_power_of_2(E) * next_power_of_2(B * G * R * I)) <= launch.elements",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            launches=(
+                runtime.Launch(
+                    "masked_attention_backward_delta_looped_flat",
+                    programs="tiles(B * G * R * I, tile.b_h_i)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("do", "o", "delta"),
+                    scalars=(),
+                    values=(
+                        "E",
+                        "B",
+                        "G",
+                        "R",
+                        "I",
+                        "dtype(call.int)",
+                        "tile.b_h_i",
+                        "config.overlap",
+                        (
+                            "1 if (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                            " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % (16 // bytes_of(T)) == stride2.do %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.do == 1 and stride1.o == 1"
+                            " and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
+                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+                        ),
+                        "cdiv(tile.e, 16)",
+                        "tile.e",
+                        (
+                            "16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T) and tile.e >= 512"
+                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1"
+                        ),
+                        "config.stages",
+                        "divides(tile.e, E)",
+                        (
+                            "(16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T) and tile.e >= 512"
+                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
+                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                            " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % (16 // bytes_of(T)) == stride2.do %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 1"
+                            " if (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
+                            " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+                            " and stride2.o >= 0 and stride2.o % (16 // bytes_of(T)) == stride2.do %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.do == 1 and stride1.o == 1"
+                            " and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
+                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+                        ),
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="split",
+            digest="cb1cc6031ac0",
+            preferred=(
+                "B * G * R * I < 4 * gpu.sms and E > 8192"
+                " and not ((stride4.do == stride2.do * G * R * I or B == 1)"
+                " and (stride3.do == stride2.do * I or G * R == 1)"
+                " and (stride4.o == stride2.o * G * R * I or B == 1)"
+                " and (stride3.o == stride2.o * I or G * R == 1)"
+                " and (stride3.delta == stride1.delta * G * R * I or B == 1)"
+                " and (stride2.delta == stride1.delta * I or G * R == 1)"
+                " and not divides(fit(64, max(16, 2 * I - 1)), I))"
+            ),
+            knobs=(
+                runtime.Knob(
+                    "tile.e",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(E, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -704,8 +1990,17 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="95a98fbab18d",
-            preferred="next_power_of_2(E) <= 16384",
+            digest="c362ce08a67f",
+            preferred=(
+                "next_power_of_2(E) <= 16384 and not"
+                " ((stride4.do == stride2.do * G * R * I or B == 1)"
+                " and (stride3.do == stride2.do * I or G * R == 1)"
+                " and (stride4.o == stride2.o * G * R * I or B == 1)"
+                " and (stride3.o == stride2.o * I or G * R == 1)"
+                " and (stride3.delta == stride1.delta * G * R * I or B == 1)"
+                " and (stride2.delta == stride1.delta * I or G * R == 1)"
+                " and not divides(fit(64, max(16, 2 * I - 1)), I))"
+            ),
             knobs=(
                 runtime.Knob(
                     "tile.i",
@@ -769,22 +2064,69 @@ DESCRIPTION = runtime.Description(
                     ("none", "late", "early", "prefetch"),
                     (
                         "('late' if cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i"
-                        " * next_power_of_2(E) > 16384 * gpu.sms"
+                        " * cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
+                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                        " and aligned.o > 0 and stride4.o >= 0"
+                        " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
+                        " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
+                        " and stride2.o >= 0 and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
+                        " else 1) - 1 == 0 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 and"
+                        " (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
+                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                        " and aligned.o > 0 and stride4.o >= 0"
+                        " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
+                        " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
+                        " and stride2.o >= 0 and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
+                        " else 1) - 1 == 0 else next_power_of_2(E)) > 16384 * gpu.sms"
                         " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i *"
-                        " next_power_of_2(E) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
+                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                        " and aligned.o > 0 and stride4.o >= 0"
+                        " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
+                        " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
+                        " and stride2.o >= 0 and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
+                        " else 1) - 1 == 0 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 and"
+                        " (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
+                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
+                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+                        " and aligned.o > 0 and stride4.o >= 0"
+                        " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
+                        " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
+                        " and stride2.o >= 0 and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
+                        " else 1) - 1 == 0 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
-                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part30, estimate.part37,"
-                " (estimate.part38 * (estimate.part39 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part36 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part29)"
-                " + max(estimate.part38 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part40) + fitted.nest_not_overlapped *"
-                " (estimate.part30 + estimate.part37 + estimate.part40))"
+                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part32, estimate.part39,"
+                " (estimate.part40 * (estimate.part41 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part38 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part31)"
+                " + max(estimate.part40 * estimate.part41 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part42) + fitted.nest_not_overlapped *"
+                " (estimate.part32 + estimate.part39 + estimate.part42))"
             ),
             terms=(
                 ("launch.elements", "tile.b * tile.h * tile.i * next_power_of_2(E)"),
@@ -799,116 +2141,122 @@ DESCRIPTION = runtime.Description(
                     "1.0 * float(max(E, 1)) * estimate.part3 * estimate.part4 * estimate.part5 * float(bytes_of(T))",
                 ),
                 ("estimate.part7", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
+                ("estimate.part8", "gcd(16, E, stride4.do, stride3.do, stride2.do)"),
                 (
-                    "estimate.part8",
+                    "estimate.part9",
                     (
-                        "16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0"
+                        "16 // bytes_of(T) if estimate.part8 < 16 // bytes_of(T) and next_power_of_2(E) >= 512"
+                        " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E) and estimate.part8 == 1"
+                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                        " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                        " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
                         " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
                         " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
                         " and stride2.o >= 0 and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
                         " else 1"
                     ),
                 ),
-                ("estimate.part9", "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"),
+                ("estimate.part10", "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"),
                 (
-                    "estimate.part10",
+                    "estimate.part11",
                     (
-                        "max(1 if estimate.part8 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else estimate.part9 if estimate.part9 < 16 else 1, 1)"
+                        "max(1 if estimate.part9 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
+                        " and E % 2 == 1 else estimate.part10 if estimate.part10 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part11", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
-                ("estimate.part12", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part13", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                ("estimate.part14", "min(estimate.part8, 16 // bytes_of(T))"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(min(estimate.part10 if estimate.part7 < 16"
-                        " else estimate.part7, 16, 16 // bytes_of(T)) if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part10 if estimate.part11 < 16 else estimate.part11, 16, 16 // bytes_of(T))"
-                        " if stride3.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part10 if estimate.part12 < 16 else estimate.part12, 16, 16 // bytes_of(T))"
-                        " if stride2.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part10 if estimate.part13 < 16 else estimate.part13, 16, 16 // bytes_of(T))"
-                        " if stride1.do == 1 else 1, next_power_of_2(E)), estimate.part14)"
-                    ),
-                ),
+                ("estimate.part12", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
+                ("estimate.part13", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
+                ("estimate.part14", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
+                ("estimate.part15", "min(estimate.part9, 16 // bytes_of(T))"),
                 (
                     "estimate.part16",
                     (
-                        "max(min(estimate.part15, tile.b * tile.h * tile.i * next_power_of_2(E) //"
-                        " (config.warps * gpu.warp_size)), 1)"
+                        "max(min(min(estimate.part11 if estimate.part7 < 16"
+                        " else estimate.part7, 16, 16 // bytes_of(T)) if stride4.do == 1 else 1, tile.b),"
+                        " min(min(estimate.part11 if estimate.part12 < 16 else estimate.part12, 16, 16 // bytes_of(T))"
+                        " if stride3.do == 1 else 1, tile.h),"
+                        " min(min(estimate.part11 if estimate.part13 < 16 else estimate.part13, 16, 16 // bytes_of(T))"
+                        " if stride2.do == 1 else 1, tile.i),"
+                        " min(min(estimate.part11 if estimate.part14 < 16 else estimate.part14, 16, 16 // bytes_of(T))"
+                        " if stride1.do == 1 else 1, next_power_of_2(E)), estimate.part15)"
                     ),
                 ),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
+                (
+                    "estimate.part17",
+                    (
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 and estimate.part9 - 1 == 0 else next_power_of_2(E)"
+                    ),
+                ),
                 (
                     "estimate.part18",
                     (
-                        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part16,"
-                        " next_power_of_2(E))))"
+                        "max(min(estimate.part16, tile.b * tile.h * tile.i * next_power_of_2(E) //"
+                        " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                (
-                    "estimate.part19",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.i *"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
+                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
                 (
                     "estimate.part20",
                     (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.h * tile.i"
-                        " * next_power_of_2(E))))"
+                        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part18,"
+                        " next_power_of_2(E))))"
                     ),
                 ),
                 (
                     "estimate.part21",
                     (
-                        "cdiv(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                        " if next_power_of_2(E) >= 1024 and divides(64, E) and estimate.part8 - 1 == 0"
-                        " else next_power_of_2(E), estimate.part17) * estimate.part18 * estimate.part19 *"
-                        " estimate.part20"
-                    ),
-                ),
-                ("estimate.part22", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
-                ("estimate.part23", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part24", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part25", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part26",
-                    (
-                        "max(min(min(estimate.part10 if estimate.part22 < 16"
-                        " else estimate.part22, 16, 16 // bytes_of(T)) if stride4.o == 1 else 1, tile.b),"
-                        " min(min(estimate.part10 if estimate.part23 < 16 else estimate.part23, 16, 16 // bytes_of(T))"
-                        " if stride3.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part10 if estimate.part24 < 16 else estimate.part24, 16, 16 // bytes_of(T))"
-                        " if stride2.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part10 if estimate.part25 < 16 else estimate.part25, 16, 16 // bytes_of(T))"
-                        " if stride1.o == 1 else 1, next_power_of_2(E)), estimate.part14)"
+                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.i *"
+                        " next_power_of_2(E))))"
                     ),
                 ),
                 (
-                    "estimate.part27",
+                    "estimate.part22",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part21) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part21) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part21, estimate.part18 * estimate.part19 * estimate.part20))) + 1.0"
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.h * tile.i"
+                        " * next_power_of_2(E))))"
                     ),
                 ),
+                (
+                    "estimate.part23",
+                    (
+                        "cdiv(cdiv(max(E, 1), estimate.part17) * estimate.part17, estimate.part19) * estimate.part20 *"
+                        " estimate.part21 * estimate.part22"
+                    ),
+                ),
+                ("estimate.part24", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
+                ("estimate.part25", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part26", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part27", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
                     "estimate.part28",
-                    "min(min(estimate.part27, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    (
+                        "max(min(min(estimate.part11 if estimate.part24 < 16"
+                        " else estimate.part24, 16, 16 // bytes_of(T)) if stride4.o == 1 else 1, tile.b),"
+                        " min(min(estimate.part11 if estimate.part25 < 16 else estimate.part25, 16, 16 // bytes_of(T))"
+                        " if stride3.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part11 if estimate.part26 < 16 else estimate.part26, 16, 16 // bytes_of(T))"
+                        " if stride2.o == 1 else 1, tile.i),"
+                        " min(min(estimate.part11 if estimate.part27 < 16 else estimate.part27, 16, 16 // bytes_of(T))"
+                        " if stride1.o == 1 else 1, next_power_of_2(E)), estimate.part15)"
+                    ),
                 ),
                 (
                     "estimate.part29",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part23) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part23) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part23, estimate.part20 * estimate.part21 * estimate.part22))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    "min(min(estimate.part29, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part31",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part6 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part5 if stride4.do == 1"
@@ -929,62 +2277,62 @@ DESCRIPTION = runtime.Description(
                         " else 1.0) if stride2.delta == 1 else 1.0), estimate.part3 *"
                         " (estimate.part4 if estimate.part3 >= float(stride2.delta) else 1.0)"
                         " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part27 - estimate.part28) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part29 - estimate.part30) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part30", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part29 / rate.clock"),
-                ("estimate.part31", "fitted.nest_peeled * float(estimate.part21) if estimate.part8 > 1 else 0.0"),
-                ("estimate.part32", "gcd(16, stride3.delta, stride1.delta, G * R)"),
+                ("estimate.part32", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part31 / rate.clock"),
+                ("estimate.part33", "fitted.nest_peeled * float(estimate.part23) if estimate.part9 > 1 else 0.0"),
+                ("estimate.part34", "gcd(16, stride3.delta, stride1.delta, G * R)"),
                 (
-                    "estimate.part33",
+                    "estimate.part35",
                     (
                         "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
                         " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1 else 1, tile.b),"
-                        " min(min(1 if estimate.part32 < 16 else estimate.part32, 16, 4) if stride2.delta == 1"
+                        " min(min(1 if estimate.part34 < 16 else estimate.part34, 16, 4) if stride2.delta == 1"
                         " else 1, tile.h), min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
                         " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1 else 1, tile.i))"
                     ),
                 ),
-                ("estimate.part34", "float(estimate.part18 * estimate.part19 * estimate.part20)"),
-                ("estimate.part35", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
+                ("estimate.part36", "float(estimate.part20 * estimate.part21 * estimate.part22)"),
+                ("estimate.part37", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
                 (
-                    "estimate.part36",
+                    "estimate.part38",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part21 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21, estimate.part15)) +"
-                        " estimate.part31) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part21, estimate.part26))"
-                        " + estimate.part31 + (0.0 if min(estimate.part26,"
+                        " (fitted.nest_issue * float(estimate.part23 * 5) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part16)) +"
+                        " estimate.part33) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part28))"
+                        " + estimate.part33 + (0.0 if min(estimate.part28,"
                         " cdiv(next_power_of_2(E) * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) =="
-                        " estimate.part16 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part21))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19 * estimate.part20,"
-                        " estimate.part33)) + (0.0 if min(estimate.part33,"
+                        " estimate.part18 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part23))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21 * estimate.part22,"
+                        " estimate.part35)) + (0.0 if min(estimate.part35,"
                         " cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part34)) / 1.0) +"
-                        " (0.0 + estimate.part34 * (fitted.nest_shuffle * log2(float(estimate.part35)) +"
-                        " (fitted.nest_across_warps if estimate.part17 > estimate.part35 else 0.0)) * 1.0) + 0.0))"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0) +"
+                        " (0.0 + estimate.part36 * (fitted.nest_shuffle * log2(float(estimate.part37)) +"
+                        " (fitted.nest_across_warps if estimate.part19 > estimate.part37 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part37",
+                    "estimate.part39",
                     (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part36 /"
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part38 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part38",
+                    "estimate.part40",
                     (
                         "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part28, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part30, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part6 + estimate.part6), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part39", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part40", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part41", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part42", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1050,9 +2398,11 @@ DESCRIPTION = runtime.Description(
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
                             " bytes_of(T) and next_power_of_2(E) >= 512"
-                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E) and invariance.is_requested == 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
                             " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
                             " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
                             " (16 // bytes_of(T)) and stride2.o >= 0"
@@ -1063,39 +2413,112 @@ DESCRIPTION = runtime.Description(
                             " else 1"
                         ),
                         (
-                            "divides(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E)"
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
                             " and (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
                             " bytes_of(T) and next_power_of_2(E) >= 512"
-                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E) and invariance.is_requested == 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
                             " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
                             " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
                             " (16 // bytes_of(T)) and stride2.o >= 0"
                             " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(E), E)"
+                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
+                            " bytes_of(T) and next_power_of_2(E) >= 512"
+                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+                            " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
+                            " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
+                            " (16 // bytes_of(T)) and stride2.o >= 0"
+                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(E)), E)"
                         ),
                         (
-                            "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E)"
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
                             " and (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
                             " bytes_of(T) and next_power_of_2(E) >= 512"
-                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E) and invariance.is_requested == 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
                             " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
                             " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
                             " (16 // bytes_of(T)) and stride2.o >= 0"
                             " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(E)"
+                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
+                            " bytes_of(T) and next_power_of_2(E) >= 512"
+                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+                            " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
+                            " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
+                            " (16 // bytes_of(T)) and stride2.o >= 0"
+                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(E)) - (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
+                            " bytes_of(T) and next_power_of_2(E) >= 512"
+                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+                            " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
+                            " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
+                            " (16 // bytes_of(T)) and stride2.o >= 0"
+                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
+                            " bytes_of(T) and next_power_of_2(E) >= 512"
+                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+                            " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
+                            " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
+                            " (16 // bytes_of(T)) and stride2.o >= 0"
+                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
+                            " bytes_of(T) and next_power_of_2(E) >= 512"
+                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+                            " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
+                            " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
+                            " (16 // bytes_of(T)) and stride2.o >= 0"
+                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(E))"
                         ),
                         (
                             "16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
                             " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
                             " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
                             " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
                             " (16 // bytes_of(T)) and stride2.o >= 0"
@@ -1106,27 +2529,32 @@ DESCRIPTION = runtime.Description(
                         (
                             "(16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
                             " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
                             " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
                             " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
                             " (16 // bytes_of(T)) and stride2.o >= 0"
                             " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
                             " if (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
                             " bytes_of(T) and next_power_of_2(E) >= 512"
-                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E) and invariance.is_requested == 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
                             " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
                             " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
                             " (16 // bytes_of(T)) and stride2.o >= 0"
                             " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) > 1"
                             " else 1 if (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
                             " bytes_of(T) and next_power_of_2(E) >= 512"
-                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E) and invariance.is_requested == 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
+                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
+                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
+                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
+                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
                             " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
                             " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
                             " (16 // bytes_of(T)) and stride2.o >= 0"
@@ -1145,7 +2573,15 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="19843ab609b2",
-            preferred="E > 8192",
+            preferred=(
+                "E > 8192 and not ((stride4.do == stride2.do * G * R * I or B == 1)"
+                " and (stride3.do == stride2.do * I or G * R == 1)"
+                " and (stride4.o == stride2.o * G * R * I or B == 1)"
+                " and (stride3.o == stride2.o * I or G * R == 1)"
+                " and (stride3.delta == stride1.delta * G * R * I or B == 1)"
+                " and (stride2.delta == stride1.delta * I or G * R == 1)"
+                " and not divides(fit(64, max(16, 2 * I - 1)), I))"
+            ),
             knobs=(
                 runtime.Knob(
                     "tile.e",
@@ -1153,6 +2589,11 @@ DESCRIPTION = runtime.Description(
                     "fit(E, 2 * gpu.tile)",
                     alternatives=(
                         "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

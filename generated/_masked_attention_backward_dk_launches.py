@@ -660,7 +660,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part35",
                     (
-                        "float((tile.j * ((stream.width + tile.r_i + tile.r_i // 2) *"
+                        "float((tile.j * ((stream.width + tile.r_i + tile.r_i // 2 + tile.r_i * 3) *"
                         " (estimate.part34 if estimate.part21 else 1) +"
                         " (0 if estimate.part21 else stream.query_bytes * estimate.part34 // 4)) + tile.r_i *"
                         " (2 * estimate.part29 + tile.j * estimate.part31 + stream.key_bytes // 8)) //"
@@ -1337,6 +1337,15 @@ DESCRIPTION = runtime.Description(
                     "tile.i_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(I, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64))",
+                    alternatives=(
+                        (
+                            "fit(I, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64"
+                            " if 8 * I >= 448 * cdiv(I, 64) else 32 if 8 * I >= 224 * cdiv(I, 32) else 16)"
+                            " if 5 * I < 4 * fit(I, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64)) *"
+                            " cdiv(I, fit(I, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64)))"
+                            " else min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64))"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -1353,7 +1362,15 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "fit(J, min(min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) // tile.i_1, 64)"
-                            " if 4 * J < 3 * fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) //"
+                            " if 5 * J < 4 * fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) //"
+                            " tile.i_1) * cdiv(J, fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)))"
+                            " // tile.i_1)) else min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) //"
+                            " tile.i_1)"
+                        ),
+                        (
+                            "fit(J, min(min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) // tile.i_1, 64"
+                            " if 8 * J >= 448 * cdiv(J, 64) else 32 if 8 * J >= 224 * cdiv(J, 32) else 16)"
+                            " if 5 * J < 4 * fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) //"
                             " tile.i_1) * cdiv(J, fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)))"
                             " // tile.i_1)) else min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) //"
                             " tile.i_1)"
@@ -2223,7 +2240,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part35",
                     (
-                        "float((tile.j * ((stream.width + tile.r_i + tile.r_i // 2) *"
+                        "float((tile.j * ((stream.width + tile.r_i + tile.r_i // 2 + tile.r_i * 3) *"
                         " (estimate.part34 if estimate.part21 else 1) +"
                         " (0 if estimate.part21 else stream.query_bytes * estimate.part34 // 4)) + tile.r_i *"
                         " (2 * estimate.part29 + tile.j * estimate.part31 + stream.key_bytes // 8)) //"
@@ -2948,11 +2965,27 @@ DESCRIPTION = runtime.Description(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.d",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(D, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, min(2 * gpu.tile, 64)) * cdiv(D, fit(D, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.j",
@@ -2961,6 +2994,13 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 256))",
                         "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 64))",
+                        (
+                            "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 64 if 8 * J >= 448 * cdiv(J, 64)"
+                            " else 32 if 8 * J >= 224 * cdiv(J, 32) else 16)"
+                            " if 5 * J < 4 * fit(J, 2 * gpu.tile // max(tile.d, tile.e)) *"
+                            " cdiv(J, fit(J, 2 * gpu.tile // max(tile.d, tile.e)))"
+                            " else 2 * gpu.tile // max(tile.d, tile.e))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -3626,6 +3666,16 @@ DESCRIPTION = runtime.Description(
                     "tile.i_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(I, min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms)), 64))",
+                    alternatives=(
+                        (
+                            "fit(I, min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms)), 64"
+                            " if 8 * I >= 448 * cdiv(I, 64) else 32 if 8 * I >= 224 * cdiv(I, 32) else 16)"
+                            " if 5 * I < 4 * fit(I, min(gpu.tile,"
+                            " max(512, B * G * R * j_slab_length * I // (2 * gpu.sms)), 64)) *"
+                            " cdiv(I, fit(I, min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms)),"
+                            " 64))) else min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms)), 64))"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -3649,7 +3699,18 @@ DESCRIPTION = runtime.Description(
                         (
                             "fit(j_slab_length, min(min(gpu.tile,"
                             " max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) // tile.i_1, 64)"
-                            " if 4 * j_slab_length < 3 * fit(j_slab_length,"
+                            " if 5 * j_slab_length < 4 * fit(j_slab_length,"
+                            " min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) // tile.i_1) *"
+                            " cdiv(j_slab_length, fit(j_slab_length,"
+                            " min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) // tile.i_1))"
+                            " else min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) // tile.i_1)"
+                        ),
+                        (
+                            "fit(j_slab_length, min(min(gpu.tile,"
+                            " max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) // tile.i_1, 64"
+                            " if 8 * j_slab_length >= 448 * cdiv(j_slab_length, 64) else 32"
+                            " if 8 * j_slab_length >= 224 * cdiv(j_slab_length, 32) else 16)"
+                            " if 5 * j_slab_length < 4 * fit(j_slab_length,"
                             " min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) // tile.i_1) *"
                             " cdiv(j_slab_length, fit(j_slab_length,"
                             " min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) // tile.i_1))"
@@ -4535,7 +4596,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part35",
                     (
-                        "float((tile.j * ((stream.width + tile.r_i + tile.r_i // 2) *"
+                        "float((tile.j * ((stream.width + tile.r_i + tile.r_i // 2 + tile.r_i * 3) *"
                         " (estimate.part34 if estimate.part21 else 1) +"
                         " (0 if estimate.part21 else stream.query_bytes * estimate.part34 // 4)) + tile.r_i *"
                         " (2 * estimate.part29 + tile.j * estimate.part31 + stream.key_bytes // 8)) //"

@@ -682,7 +682,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part36",
                     (
-                        "float((tile.i * ((stream.width + tile.j + tile.j // 2) *"
+                        "float((tile.i * ((stream.width + tile.j + tile.j // 2 + tile.j) *"
                         " (estimate.part35 if estimate.part21 else 1) +"
                         " (0 if estimate.part21 else stream.query_bytes * estimate.part35 // 4)) + tile.j *"
                         " (2 * estimate.part30 + tile.i * estimate.part32 +"
@@ -1410,11 +1410,28 @@ DESCRIPTION = runtime.Description(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.j",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(J, min(2 * gpu.tile // max(1, tile.e), 64))",
+                    alternatives=(
+                        (
+                            "fit(J, min(2 * gpu.tile // max(1, tile.e), 64 if 8 * J >= 448 * cdiv(J, 64) else 32"
+                            " if 8 * J >= 224 * cdiv(J, 32) else 16)"
+                            " if 5 * J < 4 * fit(J, min(2 * gpu.tile // max(1, tile.e), 64)) *"
+                            " cdiv(J, fit(J, min(2 * gpu.tile // max(1, tile.e), 64)))"
+                            " else min(2 * gpu.tile // max(1, tile.e), 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.d",
@@ -1423,6 +1440,12 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(D, min(2 * gpu.tile // tile.j, 256))",
                         "fit(D, min(2 * gpu.tile // tile.j, 64))",
+                        (
+                            "fit(D, min(2 * gpu.tile // tile.j, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.j) * cdiv(D, fit(D, 2 * gpu.tile // tile.j))"
+                            " else 2 * gpu.tile // tile.j)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="masked_attention_forward",
-    digest="acc8a6ecf9d1",
+    digest="70420f6cadc6",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -33,7 +33,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="c6b88537962e",
+            digest="bfa2039e657e",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -1518,11 +1518,28 @@ DESCRIPTION = runtime.Description(
                     "tile.d",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(D, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, min(2 * gpu.tile, 64)) * cdiv(D, fit(D, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.j",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(J, min(2 * gpu.tile // max(tile.d, 1), 64))",
+                    alternatives=(
+                        (
+                            "fit(J, min(2 * gpu.tile // max(tile.d, 1), 64 if 8 * J >= 448 * cdiv(J, 64) else 32"
+                            " if 8 * J >= 224 * cdiv(J, 32) else 16)"
+                            " if 5 * J < 4 * fit(J, min(2 * gpu.tile // max(tile.d, 1), 64)) *"
+                            " cdiv(J, fit(J, min(2 * gpu.tile // max(tile.d, 1), 64)))"
+                            " else min(2 * gpu.tile // max(tile.d, 1), 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.e",
@@ -1531,6 +1548,12 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(E, min(2 * gpu.tile // tile.j, 256))",
                         "fit(E, min(2 * gpu.tile // tile.j, 16))",
+                        (
+                            "fit(E, min(2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
+                            " else 2 * gpu.tile // tile.j)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

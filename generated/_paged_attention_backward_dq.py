@@ -1310,7 +1310,7 @@ def paged_attention_backward_dq_looped(
                     t4 *= v_scale
 
                 # let dp = sum(e: t4 * kept)
-                dp_acc_plus_t4 = dp_acc + (t4 * tl.sigmoid(saved_lse - sink) if HAS_SINK else t4)
+                dp_acc_plus_t4 = dp_acc + (t4 * kl.fast_sigmoid(saved_lse - sink) if HAS_SINK else t4)
                 dp_acc = tl.where(e_mask, dp_acc_plus_t4, dp_acc)
             dp = tl.sum(dp_acc, 3, keep_dims=True)
             j_test = j > tl.cast(pos, tl.int64) - window if HAS_WINDOW else True
@@ -1345,4 +1345,4 @@ def paged_attention_backward_dq_looped(
         tl.store(dq_ptrs, dq_out, t_mask & h_mask & d_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention_backward_dq, DESCRIPTION, digest="a3804255c793")
+KERNEL = runtime.Kernel(paged_attention_backward_dq, DESCRIPTION, digest="cb80fc686e3b")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention_backward_dq",
-    digest="a3804255c793",
+    digest="cb80fc686e3b",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -47,7 +47,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="5447bc654eef",
+            digest="d9fd3439368b",
             applies="max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0",
             preferred="True",
             knobs=(
@@ -1080,7 +1080,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="0510c1f5d863",
+            digest="408987e6da3d",
             applies="not (max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0)",
             preferred="True",
             knobs=(
@@ -1090,6 +1090,11 @@ DESCRIPTION = runtime.Description(
                     "fit(E, 2 * gpu.tile)",
                     alternatives=(
                         "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -1099,8 +1104,13 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "fit(D, min(2 * gpu.tile, 64) if stride1.q > 1 or stride1.kc > 1 or stride1.do > 1"
-                            " or stride1.vc > 1 or 4 * D < 3 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile))"
+                            " or stride1.vc > 1 or 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile))"
                             " else 2 * gpu.tile)"
+                        ),
+                        (
+                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
                     ),
                 ),

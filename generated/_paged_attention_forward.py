@@ -128,8 +128,9 @@ def paged_attention_forward_stream(
     S: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, DECODES: tl.constexpr,
     BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr,
     HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, BLOCK_E: tl.constexpr,
-    STAGES: tl.constexpr, T: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, EXACT_REDO: tl.constexpr,
-    REDO_LAUNCH: tl.constexpr, HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr, REDO_BY_RUNS: tl.constexpr,
+    STAGES: tl.constexpr, T: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, BY_PAIRS: tl.constexpr,
+    EXACT_REDO: tl.constexpr, REDO_LAUNCH: tl.constexpr, HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    REDO_BY_RUNS: tl.constexpr,
 ):
     """Each program takes a tile of rows through its keys. Writes o, saved_mixed, saved_lse, partial_max, partial_sum,
     partial_acc."""
@@ -337,7 +338,20 @@ def paged_attention_forward_stream(
         vc = kl.convert(tl.load(vc_ptrs, vc_mask, other=0.0), T)
         row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
         row_sum = row_sum * rescale + tl.sum(p, 1)
-        acc = tl.dot(p.to(T), vc, acc * rescale[:, None])
+        if BY_PAIRS:
+            vc_ptrs = vc_ptr + (table * vc_stride_0 + j_key % S * vc_stride_1 + h_group * vc_stride_2)
+            vc_mask = j_key_mask & (table >= 0) & (table < P) & (S != 0)
+            vc_even, vc_odd = kl.load_even_and_odd(
+                vc_ptrs, vc_mask, E // HEAD_MULTIPLE * HEAD_MULTIPLE, BLOCK_E, EVEN_E
+            )
+            acc_times_rescale = acc * rescale[:, None]
+            acc_even, acc_odd = kl.even_and_odd(acc_times_rescale)
+            acc = tl.interleave(
+                tl.dot(p.to(T), kl.convert(vc_even, T), acc_even), tl.dot(p.to(T), kl.convert(vc_odd, T), acc_odd)
+            )
+        else:
+            acc_times_rescale = acc * rescale[:, None]
+            acc = tl.dot(p.to(T), vc, acc_times_rescale)
 
     # A dot gives 0 * NaN to the rows that do not see a value, so such a tile is done again.
     if EXACT_REDO and (j_lo < unmasked_lo) | (j_hi > unmasked_hi):
@@ -990,7 +1004,8 @@ def paged_attention_forward_stream_merge(
     row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
     row_max_finite_or_zero = kl.finite_or_zero(row_max)
     partial_max_exp = tl.exp(partial_max - row_max_finite_or_zero)
-    total = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0), 0, keep_dims=True)
+    partial_sum_term = tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0)
+    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 0, keep_dims=True))
     total_2 = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_acc, 0.0), 0, keep_dims=True)
 
     # let mixed = attend(j < lens[b] if seen: s, T(vc[table[b, j // S], j % S, h // R, e]))
@@ -998,7 +1013,7 @@ def paged_attention_forward_stream_merge(
 
     # o[t, h, e] = mixed * kept * (v_scale ?? 1.0)
     o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
-    o = mixed * tl.sigmoid(row_max_finite_or_zero - sink + tl.log(total)) if HAS_SINK else mixed
+    o = mixed * kl.fast_sigmoid(row_max_finite_or_zero - sink + tl.log(total)) if HAS_SINK else mixed
     o_out = tl.where(t < cu_q, o * v_scale if HAS_V_SCALE else o, 0.0).to(T)
     tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask)
 
@@ -1897,7 +1912,7 @@ def paged_attention_forward_looped(
 
             # o[t, h, e] = mixed * kept * (v_scale ?? 1.0)
             o_ptrs = o_ptr + kl.multiple_of(t * o_stride_0 + h * o_stride_1, ALIGN) + e * o_stride_2
-            o = mixed * tl.sigmoid(kl.finite_or_zero(row_max) - sink + tl.log(row_sum)) if HAS_SINK else mixed
+            o = mixed * kl.fast_sigmoid(kl.finite_or_zero(row_max) - sink + tl.log(row_sum)) if HAS_SINK else mixed
             o_out = tl.where(b < B, o * v_scale if HAS_V_SCALE else o, 0.0).to(T)
             tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
@@ -1961,4 +1976,4 @@ def paged_attention_forward_looped(
         tl.store(saved_lse_ptrs, tl.where(b < B, t2, 0.0), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention_forward, DESCRIPTION, digest="89d5f80a69e5")
+KERNEL = runtime.Kernel(paged_attention_forward, DESCRIPTION, digest="22272cea4f9b")

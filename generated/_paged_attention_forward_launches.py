@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention_forward",
-    digest="89d5f80a69e5",
+    digest="22272cea4f9b",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -46,7 +46,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="428327139fed",
+            digest="b7e67471b39e",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -1132,6 +1132,12 @@ DESCRIPTION = runtime.Description(
                         "dtype(T)",
                         "gpu.capability >= 75",
                         "max(next_power_of_2(E), 16) <= E",
+                        (
+                            "gpu.capability > 0 and bytes_of(C) == 1 and aligned.vc and stride1.vc == 1"
+                            " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
+                            " and E % 16 == 0 or stream.head_multiple > 1) and E % 16 == 0"
+                            " and max(next_power_of_2(E), 16) >= 32 and tile.t < 64"
+                        ),
                         "given.window and not stream.decodes",
                         "stream.redo_launch",
                         "given.sink",
@@ -1248,7 +1254,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="bfc10654ec7b",
+            digest="527cebe43a33",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D >= 16 and D <= 256"
                 " and E >= 16 and E <= 256 and (1 if not"
@@ -1784,7 +1790,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="3c6cc24bd23a",
+            digest="07a8a332ed0e",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -1794,6 +1800,11 @@ DESCRIPTION = runtime.Description(
                     "fit(D, 2 * gpu.tile)",
                     alternatives=(
                         "fit(D, 8192 if D > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -1802,6 +1813,11 @@ DESCRIPTION = runtime.Description(
                     "fit(E, 2 * gpu.tile)",
                     alternatives=(
                         "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

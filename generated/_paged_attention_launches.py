@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention",
-    digest="bfb5ec141782",
+    digest="3c68a4bad4bb",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -66,7 +66,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="26cffd73800e",
+            digest="fac8c20d8f99",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -979,6 +979,12 @@ DESCRIPTION = runtime.Description(
                         "dtype(T)",
                         "gpu.capability >= 75",
                         "max(next_power_of_2(E), 16) <= E",
+                        (
+                            "gpu.capability > 0 and bytes_of(C) == 1 and aligned.vc and stride1.vc == 1"
+                            " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
+                            " and E % 16 == 0 or stream.head_multiple > 1) and E % 16 == 0"
+                            " and max(next_power_of_2(E), 16) >= 32 and tile.t < 64"
+                        ),
                         "given.window and not stream.decodes",
                         "stream.redo_launch",
                         "given.sink",
@@ -1062,7 +1068,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="87af3c5db532",
+            digest="99cef4fc03dd",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D >= 16 and D <= 256"
                 " and E >= 16 and E <= 256 and (1 if not"
@@ -1586,7 +1592,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="6bcf69e79c71",
+            digest="49a584130e4e",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -1596,6 +1602,11 @@ DESCRIPTION = runtime.Description(
                     "fit(D, 2 * gpu.tile)",
                     alternatives=(
                         "fit(D, 8192 if D > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -1605,7 +1616,12 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "fit(E, min(2 * gpu.tile, 64) if stride1.q > 1 or stride1.kc > 1 or stride1.vc > 1"
-                            " or 4 * E < 3 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " or 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
                     ),
                 ),

@@ -140,8 +140,8 @@ def rms_norm_row(
     x_stride_0, x_stride_1, w_stride_0, y_stride_0, y_stride_1,
     N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr,
-    EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_N: tl.constexpr, FULL_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
     pid_m = tl.program_id(0).to(INT)
@@ -151,7 +151,7 @@ def rms_norm_row(
     m_unfold = kl.unfold(m, x_stride_0)
     n_shift = m_unfold % PEEL
     n_2 = n - n_shift if PEEL > 1 else n
-    mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N) & (n < USED_N)
+    mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N | (n < FULL_N)) & (n < USED_N)
     n_mask, n_tile = kl.peel(mask, 0, n, n_shift, kl.multiple_of(N, ALIGN), PEEL)
     if OVERLAP == "prefetch":
         n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
@@ -240,4 +240,4 @@ def rms_norm_looped(
         kl.store_row(y_ptrs, y_out, m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rms_norm, DESCRIPTION, digest="e68adea3cd58")
+KERNEL = runtime.Kernel(rms_norm, DESCRIPTION, digest="9abc23f74e42")

@@ -46,15 +46,16 @@ def rms_norm_backward_columns_partials(
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1, partial_sum_stride_0,
     partial_sum_stride_1,
     N, M, split_m,
-    INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, USED_N: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, N_SECTORS: tl.constexpr, ONE_M_TILE: tl.constexpr,
-    STAGES: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, FULL_N: tl.constexpr,
+    USED_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, N_SECTORS: tl.constexpr,
+    ONE_M_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each program works through its share of the rows, keeping column sums that are then merged. Writes dx,
     partial_sum."""
     m_part = tl.program_id(0).to(INT)
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N) & (n < USED_N)
+    n_mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N | (n < FULL_N)) & (n < USED_N)
     if OVERLAP == "prefetch":
         m_2 = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask_2 = m_2 < M
@@ -192,18 +193,19 @@ def rms_norm_backward_split_partials(
     tl.store(partial_sum_2_ptrs, total_2, m_mask)
 
 
-@triton.jit(do_not_specialize=["split_n", "M", "split_m", "partial_sum_stride_0"])
+@triton.jit(do_not_specialize=["split_n", "M", "split_m", "partial_sum_stride_0", "partial_sum_2_stride_0"])
 def rms_norm_backward_split_partials_2(
-    dy_ptr, x_ptr, partial_sum_ptr, partial_sum_3_ptr,
+    dy_ptr, x_ptr, w_ptr, dx_ptr, partial_sum_ptr, partial_sum_2_ptr, partial_sum_3_ptr,
     eps: tl.float32,
-    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1,
-    partial_sum_3_stride_0, partial_sum_3_stride_1,
+    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1, partial_sum_stride_0,
+    partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_3_stride_0,
+    partial_sum_3_stride_1,
     m_part_tiles, N, split_n, M, split_m,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
     OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, N_SECTORS: tl.constexpr, ONE_M_TILE: tl.constexpr,
-    STAGES: tl.constexpr, EVICT: tl.constexpr,
+    STAGES: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
-    """Several programs share each row, and their partial results are merged. Writes partial_sum_3."""
+    """Several programs share each row, and their partial results are merged. Writes partial_sum_3, dx."""
     pid = tl.program_id(0).to(INT)
     pid_n = pid // m_part_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
@@ -219,11 +221,16 @@ def rms_norm_backward_split_partials_2(
         kl.prefetch(dy_ptrs_2, m_mask_2 & (n_sector < kl.multiple_of(N, ALIGN)))
         x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m_2, x_stride_0), ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs_2, m_mask_2 & (n_sector < kl.multiple_of(N, ALIGN)))
+        w_mask = n_sector < kl.multiple_of(N, ALIGN)
+        kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (m_part == 0))
     kl.pdl_wait(OVERLAP)
     m_first = m_part * BLOCK_M
     m_end = m_first + BLOCK_M if ONE_M_TILE else M
     m_step = BLOCK_M if ONE_M_TILE else split_m * BLOCK_M
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+
+    # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
+    w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
     for m_start in tl.range(m_first, m_end, m_step, num_stages=STAGES):
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
@@ -237,7 +244,10 @@ def rms_norm_backward_split_partials_2(
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
         partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
         partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
-        total = tl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1, keep_dims=True)
+        partial_sum_2_ptrs = partial_sum_2_ptr + n_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
+        partial_sum_2 = tl.load(partial_sum_2_ptrs, m_mask & n_parts_mask)
+        partial_sum_term = tl.where(n_parts_mask, partial_sum, 0.0)
+        total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 1, keep_dims=True))
         r = tl.rsqrt(total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps)
 
         # let u = x[m, n] * r
@@ -245,83 +255,22 @@ def rms_norm_backward_split_partials_2(
 
         # dw[n] = sum(m: dy[m, n] * u)
         total_acc = tl.where(m_mask, total_acc + dy * u, total_acc)
+
+        # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
+        g = dy * (1.0 + w if gemma else w)
+        partial_sum_2_term = tl.where(n_parts_mask, partial_sum_2, 0.0)
+        total = kl.as_scalar_if_one(tl.sum(partial_sum_2_term, 1, keep_dims=True))
+
+        # dx[m, n] = r * (g - u * mean(n: g * u))
+        dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n * dx_stride_1
+        total_term = tl.where(kl.multiple_of(N, ALIGN) > 0, total * r, 0.0)
+        total_term = total_term / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
+        tl.store(dx_ptrs, (r * (g - u * total_term)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
     total = tl.sum(total_acc, 0, keep_dims=True)
     partial_sum_3_ptrs = (
         partial_sum_3_ptr + kl.multiple_of(m_part * partial_sum_3_stride_0, ALIGN) + n * partial_sum_3_stride_1
     )
     tl.store(partial_sum_3_ptrs, total, n_mask)
-
-
-@triton.jit(do_not_specialize=["M", "split_n", "partial_sum_stride_0", "partial_sum_2_stride_0"])
-def rms_norm_backward_split(
-    dy_ptr, x_ptr, w_ptr, dx_ptr, partial_sum_ptr, partial_sum_2_ptr,
-    eps: tl.float32,
-    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1, partial_sum_stride_0,
-    partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
-    n_tiles, N, M, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-):
-    """Several programs share each row, and their partial results are merged. Writes dx."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // n_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
-    m_mask = m < M
-    pid_n = pid % n_tiles
-    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-    m_unfold = kl.unfold(m, dy_stride_0)
-    n_shift = m_unfold % PEEL
-    n_2 = n - n_shift if PEEL > 1 else n
-    n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
-    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask, n_tile = kl.peel(n_test, pid_n * BLOCK_N, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
-    n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
-    n_parts_mask = n_parts < split_n
-    if OVERLAP == "prefetch":
-        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        dy_ptrs = dy_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * dy_stride_1
-        kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        w_mask = n_sector < kl.multiple_of(N, ALIGN)
-        kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
-        m_unfold_2 = kl.unfold(m, x_stride_0)
-        x_ptrs = x_ptr + kl.multiple_of(m_unfold_2, ALIGN) + n_sector * x_stride_1
-        kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-    kl.pdl_wait(OVERLAP)
-    partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
-    partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
-
-    # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
-    dy_ptrs = dy_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN) + pid_n * BLOCK_N * dy_stride_1) + n_lanes * dy_stride_1
-    dy = kl.load_row(dy_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
-    w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32)
-
-    # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
-    m_unfold_2 = kl.unfold(m, x_stride_0)
-    x_ptrs = x_ptr + (kl.multiple_of(m_unfold_2, ROW_ALIGN) + pid_n * BLOCK_N * x_stride_1) + n_lanes * x_stride_1
-    x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
-    partial_sum_2_ptrs = partial_sum_2_ptr + n_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
-    partial_sum_2 = tl.load(partial_sum_2_ptrs, m_mask & n_parts_mask)
-    partial_sum_term = tl.where(n_parts_mask, partial_sum, 0.0)
-    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 1, keep_dims=True))
-    r = tl.rsqrt(total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps)
-
-    # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
-    g = dy * (1.0 + w if gemma else w)
-
-    # let u = x[m, n] * r
-    u = x * r
-    partial_sum_2_term = tl.where(n_parts_mask, partial_sum_2, 0.0)
-    total = kl.as_scalar_if_one(tl.sum(partial_sum_2_term, 1, keep_dims=True))
-
-    # dx[m, n] = r * (g - u * mean(n: g * u))
-    dx_ptrs = (
-        dx_ptr + (kl.multiple_of(kl.unfold(m, dx_stride_0), ROW_ALIGN) + pid_n * BLOCK_N * dx_stride_1)
-        + n_lanes * dx_stride_1
-    )
-    total_term = tl.where(kl.multiple_of(N, ALIGN) > 0, total * r, 0.0)
-    total_term = total_term / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
-    kl.store_row(dx_ptrs, (r * (g - u * total_term)).to(T), m_mask, n_tile, EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["split_m"])
@@ -493,4 +442,4 @@ def rms_norm_backward_looped_2(
     tl.store(dw_ptr + n_2 * dw_stride_0, total.to(W), n_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rms_norm_backward, DESCRIPTION, digest="d3bbe973cbac")
+KERNEL = runtime.Kernel(rms_norm_backward, DESCRIPTION, digest="ba8041cfe1bc")

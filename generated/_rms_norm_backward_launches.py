@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rms_norm_backward",
-    digest="d3bbe973cbac",
+    digest="ba8041cfe1bc",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -29,7 +29,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="columns",
-            digest="b9b96c88b5cd",
+            digest="8707e8834fe7",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -43,9 +43,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(M, tile.m), 2 * gpu.sms)",
+                    "fit(cdiv(M, tile.m), (1 if next_power_of_2(N) >= 8192 else 2) * gpu.sms)",
                     alternatives=(
-                        "fit(cdiv(M, tile.m), 2 * gpu.sms // 2)",
+                        "fit(cdiv(M, tile.m), min((1 if next_power_of_2(N) >= 8192 else 2) * gpu.sms, gpu.sms))",
                     ),
                     splits_batch=True,
                 ),
@@ -61,15 +61,30 @@ DESCRIPTION = runtime.Description(
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "3 if launch.elements <= 4096 or 3 * (bytes_of(T) + bytes_of(T)) * launch.elements <="
+                        " gpu.shared_bytes else 1"
+                    ),
+                ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "within", "late", "early", "prefetch"),
                     (
-                        "('late' if (split.m * tile.m * next_power_of_2(N) > 16384 * gpu.sms"
+                        "('late' if (split.m * tile.m * cdiv(max(N, 1),"
+                        " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) > 16384 * gpu.sms"
                         " or cdiv(cdiv(M, tile.m), split.m) > 2)"
-                        " and split.m * tile.m * next_power_of_2(N) <= 32768 * gpu.sms else 'prefetch')"
+                        " and split.m * tile.m * cdiv(max(N, 1),"
+                        " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch')"
                         " if gpu.pdl else 'none'"
                     ),
                 ),
@@ -80,25 +95,25 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + estimate.part0 + estimate.part1 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part1, 1.0), 0.0))) /"
-                " rate.memory, estimate.part2 * estimate.part19 / rate.clock, estimate.part31,"
-                " (estimate.part32 * (estimate.part34 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part3 * (0.0 + log2(float(estimate.part12)) * 1.0 + log2(float(estimate.part12)) *"
-                " 1.0) + 1.0 * (0.0 + log2(float(estimate.part15)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part30 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19)"
-                " + max(estimate.part32 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part35) + fitted.nest_not_overlapped *"
-                " (estimate.part2 * estimate.part19 / rate.clock + estimate.part31 + estimate.part35)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part38 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0), 0.0) +"
-                " (0.0 + float(N * bytes_of(W)))) / rate.memory, estimate.part39 * estimate.part49 / rate.clock,"
-                " estimate.part53, (estimate.part54 *"
-                " ((0.0 + estimate.part33) * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part45)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part52 * max(float(estimate.part37) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part49) + max(estimate.part54 * (0.0 + estimate.part33) - 1.0, 0.0) * fitted.nest_queueing)"
-                " / rate.clock, estimate.part55) + fitted.nest_not_overlapped *"
-                " (estimate.part39 * estimate.part49 / rate.clock + estimate.part53 + estimate.part55))"
+                " rate.memory, estimate.part2 * estimate.part20 / rate.clock, estimate.part32,"
+                " (estimate.part33 * (estimate.part35 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part3 * (0.0 + log2(float(estimate.part13)) * 1.0 + log2(float(estimate.part13)) *"
+                " 1.0) + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part31 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20)"
+                " + max(estimate.part33 * estimate.part35 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part36) + fitted.nest_not_overlapped *"
+                " (estimate.part2 * estimate.part20 / rate.clock + estimate.part32 + estimate.part36)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part39 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0) +"
+                " (0.0 + float(N * bytes_of(W)))) / rate.memory, estimate.part40 * estimate.part50 / rate.clock,"
+                " estimate.part54, (estimate.part55 *"
+                " ((0.0 + estimate.part34) * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part46)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part53 * max(float(estimate.part38) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part50) + max(estimate.part55 * (0.0 + estimate.part34) - 1.0, 0.0) * fitted.nest_queueing)"
+                " / rate.clock, estimate.part56) + fitted.nest_not_overlapped *"
+                " (estimate.part40 * estimate.part50 / rate.clock + estimate.part54 + estimate.part56))"
             ),
             terms=(
                 ("stride2.partial_sum", "N if split.m > 1 else 0"),
@@ -130,6 +145,13 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part10",
                     (
+                        "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
                         "max(min(min(estimate.part8 if gcd(16, stride1.x, M) < 16"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
                         " min(min(estimate.part8 if gcd(16, folded2.x, N) < 16"
@@ -138,19 +160,13 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part11",
-                    "max(min(estimate.part10, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
+                    "estimate.part12",
+                    "max(min(estimate.part11, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
                 ),
-                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part11))"),
+                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part12))"),
+                ("estimate.part14", "cdiv(cdiv(max(N, 1), estimate.part10) * estimate.part10, estimate.part13)"),
                 (
-                    "estimate.part13",
-                    (
-                        "cdiv(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                        " if next_power_of_2(N) >= 1024 and divides(64, N) else next_power_of_2(N), estimate.part12)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
+                    "estimate.part15",
                     (
                         "max(min(min(estimate.part8 if gcd(16, stride1.dy, M) < 16"
                         " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
@@ -160,28 +176,28 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part15",
-                    "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11, next_power_of_2(N)))",
+                    "estimate.part16",
+                    "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part12, next_power_of_2(N)))",
                 ),
-                ("estimate.part16", "float(estimate.part13 * cdiv(tile.m, estimate.part15))"),
+                ("estimate.part17", "float(estimate.part14 * cdiv(tile.m, estimate.part16))"),
                 (
-                    "estimate.part17",
+                    "estimate.part18",
                     (
                         "16.0 + (0.0 + (float(bytes_of(W)) / 4.0 if estimate.part9 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part13) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part13)) + (0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part16 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part16 + estimate.part16 +"
-                        " fitted.nest_registers * estimate.part16)"
+                        " else fitted.nest_scalar_registers) * float(estimate.part14) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part14)) + (0.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part17 + (float(bytes_of(T)) / 4.0 if estimate.part11 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part17 + estimate.part17 +"
+                        " fitted.nest_registers * estimate.part17)"
                     ),
                 ),
                 (
-                    "estimate.part18",
-                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part19",
+                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19",
+                    "estimate.part20",
                     (
                         "(0.0 + estimate.part3 * (0.0 + estimate.part6 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if folded2.dy == 1 else 1.0),"
@@ -199,14 +215,14 @@ DESCRIPTION = runtime.Description(
                         " if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part4 *"
                         " 4.0 * (1.0 + fitted.nest_store_run /"
                         " (max(1.0, float(max(N, 1)) if stride1.partial_sum == 1 else 1.0) * 4.0))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part17 - estimate.part18) *"
+                        " fitted.nest_spill_bytes * ((estimate.part18 - estimate.part19) *"
                         " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(M, tile.m), split.m), 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part20", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part21", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part21",
+                    "estimate.part22",
                     (
                         "max(min(min(estimate.part8 if gcd(16, stride1.dx, M) < 16"
                         " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
@@ -215,184 +231,184 @@ DESCRIPTION = runtime.Description(
                         " else 1, next_power_of_2(N)))"
                     ),
                 ),
-                ("estimate.part22", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part11))"),
+                ("estimate.part23", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part12))"),
                 (
-                    "estimate.part23",
+                    "estimate.part24",
                     (
-                        "float(cdiv(tile.m, estimate.part15)) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part22)) +"
-                        " (fitted.nest_across_warps if estimate.part12 > estimate.part22 else 0.0)) * 1.0"
+                        "float(cdiv(tile.m, estimate.part16)) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part23)) +"
+                        " (fitted.nest_across_warps if estimate.part13 > estimate.part23 else 0.0)) * 1.0"
                     ),
                 ),
-                ("estimate.part24", "config.stages if estimate.part11 > 1 else 1"),
-                ("estimate.part25", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
-                ("estimate.part26", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13)"),
-                ("estimate.part27", "gcd(16, stride2.partial_sum, N) < 16"),
+                ("estimate.part25", "config.stages if estimate.part12 > 1 else 1"),
+                ("estimate.part26", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
+                ("estimate.part27", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)"),
+                ("estimate.part28", "gcd(16, stride2.partial_sum, N) < 16"),
                 (
-                    "estimate.part28",
+                    "estimate.part29",
                     (
-                        "min(min(estimate.part8 if estimate.part27 else gcd(16, stride2.partial_sum, N), 16, 4)"
+                        "min(min(estimate.part8 if estimate.part28 else gcd(16, stride2.partial_sum, N), 16, 4)"
                         " if stride1.partial_sum == 1 else 1, next_power_of_2(N))"
                     ),
                 ),
-                ("estimate.part29", "min(tile.m, cdiv(gpu.warp_size * estimate.part11, next_power_of_2(N)))"),
-                (
-                    "estimate.part30",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part3 *"
-                        " (fitted.nest_issue * float(cdiv(tile.m, estimate.part15) * (26 + (1 if N > 0 else 0)) +"
-                        " estimate.part13 * cdiv(tile.m, estimate.part15) * 16) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13 * cdiv(tile.m, estimate.part15),"
-                        " estimate.part14)) + (0.0 if min(estimate.part14, estimate.part20) == estimate.part11"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part16)) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part13 * cdiv(tile.m, estimate.part15),"
-                        " estimate.part10)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part13 * cdiv(tile.m, estimate.part15), estimate.part21)) +"
-                        " (0.0 if min(estimate.part21, estimate.part20) == estimate.part11"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part16)) / 1.0) +"
-                        " (0.0 + estimate.part23 + estimate.part23) +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part24 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * float(estimate.part13 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part9)) +"
-                        " (0.0 if min(estimate.part9, estimate.part25) == estimate.part11 else estimate.part26)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, estimate.part25) == estimate.part11 else estimate.part26)) /"
-                        " 1.0) + (0.0 + float(estimate.part13) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part29)) +"
-                        " (fitted.nest_across_warps if estimate.part15 > estimate.part29 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part30", "min(tile.m, cdiv(gpu.warp_size * estimate.part12, next_power_of_2(N)))"),
                 (
                     "estimate.part31",
                     (
-                        "float(cdiv(tiles(split.m, 1), gpu.sms) * config.warps * gpu.warp_size) * estimate.part30 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + estimate.part3 *"
+                        " (fitted.nest_issue * float(cdiv(tile.m, estimate.part16) * (26 + (1 if N > 0 else 0)) +"
+                        " estimate.part14 * cdiv(tile.m, estimate.part16) * 16) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14 * cdiv(tile.m, estimate.part16),"
+                        " estimate.part15)) + (0.0 if min(estimate.part15, estimate.part21) == estimate.part12"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part17)) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part14 * cdiv(tile.m, estimate.part16),"
+                        " estimate.part11)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part14 * cdiv(tile.m, estimate.part16), estimate.part22)) +"
+                        " (0.0 if min(estimate.part22, estimate.part21) == estimate.part12"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part17)) / 1.0) +"
+                        " (0.0 + estimate.part24 + estimate.part24) +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part25 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * float(estimate.part14 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) +"
+                        " (0.0 if min(estimate.part9, estimate.part26) == estimate.part12 else estimate.part27)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part29)) +"
+                        " (0.0 if min(estimate.part29, estimate.part26) == estimate.part12 else estimate.part27)) /"
+                        " 1.0) + (0.0 + float(estimate.part14) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part30)) +"
+                        " (fitted.nest_across_warps if estimate.part16 > estimate.part30 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part32",
                     (
-                        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
+                        "float(cdiv(tiles(split.m, 1), gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part24 - 1) * (0.0 + estimate.part6 + estimate.part6), 0.0 *"
+                        " max(max(float(estimate.part25 - 1) * (0.0 + estimate.part6 + estimate.part6), 0.0 *"
                         " (0.0 + estimate.part4 * float(bytes_of(W)))), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part33", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part34", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 (
-                    "estimate.part34",
+                    "estimate.part35",
                     (
                         "0.0 + estimate.part3 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))) + estimate.part33"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))) + estimate.part34"
                     ),
                 ),
-                ("estimate.part35", "float(tiles(split.m, 1)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part36", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
-                ("estimate.part37", "fit(8, next_power_of_2(split.m) * estimate.part36 // 512)"),
-                ("estimate.part38", "float(min(N * split.m, split.m * N) * 4)"),
-                ("estimate.part39", "float(cdiv(tiles(N, estimate.part36), gpu.sms))"),
-                ("estimate.part40", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part36))"),
-                ("estimate.part41", "1.0 * estimate.part40 * float(max(split.m, 1)) * 4.0"),
+                ("estimate.part36", "float(tiles(split.m, 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part37", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
+                ("estimate.part38", "fit(8, next_power_of_2(split.m) * estimate.part37 // 512)"),
+                ("estimate.part39", "float(min(N * split.m, split.m * N) * 4)"),
+                ("estimate.part40", "float(cdiv(tiles(N, estimate.part37), gpu.sms))"),
+                ("estimate.part41", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part37))"),
+                ("estimate.part42", "1.0 * estimate.part41 * float(max(split.m, 1)) * 4.0"),
                 (
-                    "estimate.part42",
+                    "estimate.part43",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum, split.m) < 16"
                         " else gcd(16, stride1.partial_sum, split.m), 16, 4) if stride2.partial_sum == 1"
                         " else 1, next_power_of_2(split.m)),"
-                        " min(min(1 if estimate.part27 else gcd(16, stride2.partial_sum, N), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part36))"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "max(min(estimate.part42, next_power_of_2(split.m) * estimate.part36 //"
-                        " (estimate.part37 * gpu.warp_size)), 1)"
+                        " min(min(1 if estimate.part28 else gcd(16, stride2.partial_sum, N), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part37))"
                     ),
                 ),
                 (
                     "estimate.part44",
                     (
-                        "cdiv(estimate.part36, min(estimate.part37 * gpu.warp_size,"
-                        " cdiv(estimate.part36, estimate.part43)))"
+                        "max(min(estimate.part43, next_power_of_2(split.m) * estimate.part37 //"
+                        " (estimate.part38 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part45",
                     (
-                        "min(next_power_of_2(split.m), cdiv(estimate.part37 * gpu.warp_size * estimate.part43,"
-                        " estimate.part36))"
+                        "cdiv(estimate.part37, min(estimate.part38 * gpu.warp_size,"
+                        " cdiv(estimate.part37, estimate.part44)))"
                     ),
                 ),
-                ("estimate.part46", "estimate.part44 * cdiv(next_power_of_2(split.m), estimate.part45)"),
                 (
-                    "estimate.part47",
+                    "estimate.part46",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part46, estimate.part44))) + 1.0"
+                        "min(next_power_of_2(split.m), cdiv(estimate.part38 * gpu.warp_size * estimate.part44,"
+                        " estimate.part37))"
                     ),
                 ),
+                ("estimate.part47", "estimate.part45 * cdiv(next_power_of_2(split.m), estimate.part46)"),
                 (
                     "estimate.part48",
-                    "min(min(estimate.part47, 255.0), rate.registers / float(estimate.part37 * gpu.warp_size))",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part47, estimate.part45))) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part49",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part41 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part40 *"
-                        " (float(max(split.m, 1)) if estimate.part40 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part40 *"
-                        " float(bytes_of(W)) * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part40 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part47 - estimate.part48) *"
-                        " float(estimate.part37 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
+                    "min(min(estimate.part48, 255.0), rate.registers / float(estimate.part38 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part50",
                     (
-                        "min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.dw == 1"
-                        " else 1, estimate.part36)"
+                        "(0.0 + 1.0 * (0.0 + estimate.part42 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part41 *"
+                        " (float(max(split.m, 1)) if estimate.part41 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part41 *"
+                        " float(bytes_of(W)) * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part41 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))) +"
+                        " fitted.nest_spill_bytes * ((estimate.part48 - estimate.part49) *"
+                        " float(estimate.part38 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
                     "estimate.part51",
-                    "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part43, estimate.part36))",
+                    (
+                        "min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.dw == 1"
+                        " else 1, estimate.part37)"
+                    ),
                 ),
                 (
                     "estimate.part52",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part46 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part46, estimate.part42)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part50)) +"
-                        " (0.0 if min(estimate.part50, cdiv(estimate.part36, estimate.part37 * gpu.warp_size)) =="
-                        " estimate.part43 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part44))) / 1.0) +"
-                        " (0.0 + float(estimate.part44) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part51)) +"
-                        " (fitted.nest_across_warps if estimate.part45 > estimate.part51 else 0.0)) * 1.0) + 0.0))"
-                    ),
+                    "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part44, estimate.part37))",
                 ),
                 (
                     "estimate.part53",
                     (
-                        "float(cdiv(tiles(N, estimate.part36), gpu.sms) * estimate.part37 * gpu.warp_size) *"
-                        " estimate.part52 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part47 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47, estimate.part43)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part51)) +"
+                        " (0.0 if min(estimate.part51, cdiv(estimate.part37, estimate.part38 * gpu.warp_size)) =="
+                        " estimate.part44 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part45))) / 1.0) +"
+                        " (0.0 + float(estimate.part45) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part52)) +"
+                        " (fitted.nest_across_warps if estimate.part46 > estimate.part52 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part54",
                     (
-                        "max(estimate.part39 / max(min(min(min(rate.registers / estimate.part48, rate.threads) /"
-                        " float(estimate.part37 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part41), 1.0)), 32.0), 1.0), 1.0)"
+                        "float(cdiv(tiles(N, estimate.part37), gpu.sms) * estimate.part38 * gpu.warp_size) *"
+                        " estimate.part53 / rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part55", "float(tiles(N, estimate.part36)) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part55",
+                    (
+                        "max(estimate.part40 / max(min(min(min(rate.registers / estimate.part49, rate.threads) /"
+                        " float(estimate.part38 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part42), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part56", "float(tiles(N, estimate.part37)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -460,12 +476,24 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                            " if next_power_of_2(N) >= 1024 and divides(64, N) else next_power_of_2(N), N)"
+                            "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)), N)"
                         ),
                         (
-                            "cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                            " if next_power_of_2(N) >= 1024 and divides(64, N) else next_power_of_2(N)"
+                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)) -"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
+                        ),
+                        (
+                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
                         ),
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.m",
@@ -503,8 +531,8 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="a6b8cc6309b9",
-            preferred="M < 4 * gpu.sms and N > 8192",
+            digest="88c0c24833c1",
+            preferred="M < 4 * gpu.sms and N > 8192 or cdiv(N, 256) < 4 * gpu.sms and M > 128",
             knobs=(
                 runtime.Knob(
                     "tile.n",
@@ -512,6 +540,11 @@ DESCRIPTION = runtime.Description(
                     "fit(N, 2 * gpu.tile)",
                     alternatives=(
                         "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -592,44 +625,37 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part1 + estimate.part1 + float(N * bytes_of(W)) +"
-                " (0.0 + estimate.part4 + estimate.part4)) / rate.memory, estimate.part35, estimate.part44,"
-                " (estimate.part45 * (estimate.part47 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part26)) * 1.0 + log2(float(estimate.part26)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part43 * estimate.part48 + estimate.part34) +"
-                " max(estimate.part45 * estimate.part47 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part49) + fitted.nest_not_overlapped *"
-                " (estimate.part35 + estimate.part44 + estimate.part49)) +"
+                " (0.0 + estimate.part4 + estimate.part4)) / rate.memory, estimate.part31, estimate.part40,"
+                " (estimate.part41 * (estimate.part43 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0 + log2(float(estimate.part22)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part39 * estimate.part44 + estimate.part30) +"
+                " max(estimate.part41 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part45) + fitted.nest_not_overlapped *"
+                " (estimate.part31 + estimate.part40 + estimate.part45)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part51 + estimate.part51 + estimate.part53 +"
-                " (0.0 + estimate.part54 * max(1.0 - estimate.part3 / max(estimate.part54, 1.0), 0.0))) / rate.memory,"
-                " estimate.part74, estimate.part82,"
-                " (estimate.part83 * (estimate.part84 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part56 * (0.0 + log2(float(estimate.part70)) * 1.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part65)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part81 *"
-                " estimate.part48 + estimate.part73) + max(estimate.part83 * estimate.part84 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part85) + fitted.nest_not_overlapped *"
-                " (estimate.part74 + estimate.part82 + estimate.part85)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part53 + estimate.part86 + float(N * bytes_of(W)) *"
-                " max(1.0 - estimate.part3 / max(float(N * bytes_of(W)), 1.0), 0.0) + estimate.part86 +"
-                " estimate.part53 + (0.0 + estimate.part1)) / rate.memory, estimate.part103, estimate.part110,"
-                " (estimate.part111 * (estimate.part112 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part90)) * 1.0 + log2(float(estimate.part90)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part109 * estimate.part48 + estimate.part102) +"
-                " max(estimate.part111 * estimate.part112 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part113) + fitted.nest_not_overlapped *"
-                " (estimate.part103 + estimate.part110 + estimate.part113)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part115)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part116 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part116, 1.0), 0.0) +"
-                " (0.0 + float(N * bytes_of(W)))) / rate.memory, estimate.part117 * estimate.part127 / rate.clock,"
-                " estimate.part131, (estimate.part132 *"
-                " (estimate.part112 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part123)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part130 * max(float(estimate.part115) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part127) + max(estimate.part132 * estimate.part112 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part133) + fitted.nest_not_overlapped *"
-                " (estimate.part117 * estimate.part127 / rate.clock + estimate.part131 + estimate.part133))"
+                " (0.0 + estimate.part47 + estimate.part47 + estimate.part49 + estimate.part49 +"
+                " float(N * bytes_of(W)) * max(1.0 - estimate.part3 / max(float(N * bytes_of(W)), 1.0), 0.0) +"
+                " (0.0 + estimate.part46 + estimate.part50 *"
+                " max(1.0 - estimate.part3 / max(estimate.part50, 1.0), 0.0))) / rate.memory, estimate.part70,"
+                " estimate.part82, (estimate.part83 *"
+                " (estimate.part84 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part52 * (0.0 + log2(float(estimate.part65)) * 1.0 + log2(float(estimate.part65)) *"
+                " 1.0) + 1.0 * (0.0 + log2(float(estimate.part61)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part81 * estimate.part44 + estimate.part69) +"
+                " max(estimate.part83 * estimate.part84 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part85) + fitted.nest_not_overlapped *"
+                " (estimate.part70 + estimate.part82 + estimate.part85)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part87)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part88 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part88, 1.0), 0.0) +"
+                " (0.0 + float(N * bytes_of(W)))) / rate.memory, estimate.part89 * estimate.part99 / rate.clock,"
+                " estimate.part103, (estimate.part104 *"
+                " (estimate.part105 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part95)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part102 * max(float(estimate.part87) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part99) + max(estimate.part104 * estimate.part105 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part106) + fitted.nest_not_overlapped *"
+                " (estimate.part89 * estimate.part99 / rate.clock + estimate.part103 + estimate.part106))"
             ),
             terms=(
                 ("stride2.partial_sum", "M if split.n > 1 else 0"),
@@ -651,645 +677,512 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part4", "estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0)"),
                 ("estimate.part5", "tiles(M, tile.m) * tiles(split.n, 1)"),
-                ("estimate.part6", "stride1.x == 1 and aligned.x > 0"),
-                ("estimate.part7", "stride1.dy == 1 and aligned.dy > 0"),
-                ("estimate.part8", "folded2.dy % (16 // bytes_of(T))"),
-                ("estimate.part9", "folded2.x % (16 // bytes_of(T))"),
                 (
-                    "estimate.part10",
+                    "estimate.part6",
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and estimate.part6 and folded2.x >= 0"
-                        " and estimate.part7 and folded2.dy >= 0 and estimate.part8 == estimate.part9 else 1"
+                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                        " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
                     ),
                 ),
-                ("estimate.part11", "cdiv(cdiv(N + (estimate.part10 - 1), tile.n), split.n)"),
-                ("estimate.part12", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part13", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part14", "1.0 * estimate.part12 * estimate.part13 * float(bytes_of(T))"),
+                ("estimate.part7", "cdiv(cdiv(N + (estimate.part6 - 1), tile.n), split.n)"),
+                ("estimate.part8", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part9", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part10", "1.0 * estimate.part8 * estimate.part9 * float(bytes_of(T))"),
                 (
-                    "estimate.part15",
+                    "estimate.part11",
                     (
-                        "estimate.part14 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part13 if folded2.x == 1 else 1.0), estimate.part12 *"
-                        " (estimate.part13 if estimate.part12 >= float(folded2.x) else 1.0) if stride1.x == 1"
+                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part9 if folded2.x == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0)"
+                        " * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    (
+                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part9 if folded2.dy == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
                         " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
+                ("estimate.part13", "1.0 * estimate.part8 * float(bytes_of(W))"),
                 (
-                    "estimate.part16",
+                    "estimate.part14",
                     (
-                        "estimate.part14 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part13 if folded2.dy == 1 else 1.0), estimate.part12 *"
-                        " (estimate.part13 if estimate.part12 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part17", "1.0 * estimate.part12 * float(bytes_of(W))"),
-                (
-                    "estimate.part18",
-                    (
-                        "estimate.part17 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part12 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
+                        "estimate.part13 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part8 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
                         " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part19", "gcd(16, stride1.x, M) < 16"),
+                ("estimate.part15", "gcd(16, stride1.x, M) < 16"),
                 (
-                    "estimate.part20",
+                    "estimate.part16",
                     (
-                        "max(1 if estimate.part10 > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
+                        "max(1 if estimate.part6 > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
                         " and stride1.w == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.dy)"
                         " if gcd(16, N, folded2.x, folded2.dy) < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part21", "gcd(16, folded2.x, N) < 16"),
-                ("estimate.part22", "min(estimate.part10, 16 // bytes_of(T))"),
+                ("estimate.part17", "gcd(16, folded2.x, N) < 16"),
+                ("estimate.part18", "min(estimate.part6, 16 // bytes_of(T))"),
                 (
-                    "estimate.part23",
+                    "estimate.part19",
                     (
-                        "max(min(min(estimate.part20 if estimate.part19"
+                        "max(min(min(estimate.part16 if estimate.part15"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part20 if estimate.part21"
+                        " min(min(estimate.part16 if estimate.part17"
                         " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part22)"
+                        " estimate.part18)"
                     ),
                 ),
-                ("estimate.part24", "max(min(estimate.part23, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part20", "max(min(estimate.part19, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
                 (
-                    "estimate.part25",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part24, tile.n)))",
+                    "estimate.part21",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.n)))",
                 ),
-                ("estimate.part26", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part24))"),
-                ("estimate.part27", "float(cdiv(tile.n, estimate.part26) * estimate.part25)"),
-                ("estimate.part28", "gcd(16, stride1.dy, M) < 16"),
-                ("estimate.part29", "gcd(16, folded2.dy, N) < 16"),
+                ("estimate.part22", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part20))"),
+                ("estimate.part23", "float(cdiv(tile.n, estimate.part22) * estimate.part21)"),
+                ("estimate.part24", "gcd(16, stride1.dy, M) < 16"),
+                ("estimate.part25", "gcd(16, folded2.dy, N) < 16"),
                 (
-                    "estimate.part30",
+                    "estimate.part26",
                     (
-                        "max(min(min(estimate.part20 if estimate.part28"
+                        "max(min(min(estimate.part16 if estimate.part24"
                         " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part20 if estimate.part29"
+                        " min(min(estimate.part16 if estimate.part25"
                         " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
-                        " estimate.part22)"
+                        " estimate.part18)"
                     ),
                 ),
                 (
-                    "estimate.part31",
+                    "estimate.part27",
                     (
-                        "min(min(estimate.part20 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        "min(min(estimate.part16 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
                         " if stride1.w == 1 else 1, tile.n)"
                     ),
                 ),
                 (
-                    "estimate.part32",
+                    "estimate.part28",
                     (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part25)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part27 + (float(bytes_of(T)) / 4.0 if estimate.part30 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part27 +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.n, estimate.part26)) +"
-                        " float(cdiv(tile.n, estimate.part26) * estimate.part25 + cdiv(tile.n, estimate.part26) *"
-                        " estimate.part25) + fitted.nest_registers *"
-                        " float(max(cdiv(tile.n, estimate.part26) * estimate.part25, cdiv(tile.n, estimate.part26))))"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part21)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part23 + (float(bytes_of(T)) / 4.0 if estimate.part26 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part23 +"
+                        " (float(bytes_of(W)) / 4.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.n, estimate.part22)) +"
+                        " float(cdiv(tile.n, estimate.part22) * estimate.part21 + cdiv(tile.n, estimate.part22) *"
+                        " estimate.part21) + fitted.nest_registers *"
+                        " float(max(cdiv(tile.n, estimate.part22) * estimate.part21, cdiv(tile.n, estimate.part22))))"
                     ),
                 ),
-                ("estimate.part33", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part29", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part34",
+                    "estimate.part30",
                     (
-                        "(0.0 + float(estimate.part11) * (0.0 + estimate.part15 + estimate.part16 + estimate.part18) +"
-                        " 1.0 * (0.0 + 1.0 * estimate.part13 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part13 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13 if stride1.partial_sum_2 == 1"
+                        "(0.0 + float(estimate.part7) * (0.0 + estimate.part11 + estimate.part12 + estimate.part14) +"
+                        " 1.0 * (0.0 + 1.0 * estimate.part9 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part9 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum_2 == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part32 - min(min(estimate.part32, 255.0), estimate.part33)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part11, 1)))) / fitted.nest_sm_bytes"
+                        " ((estimate.part28 - min(min(estimate.part28, 255.0), estimate.part29)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part7, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part35", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part34 / rate.clock"),
-                ("estimate.part36", "fitted.nest_peeled * estimate.part27 if estimate.part10 > 1 else 0.0"),
-                ("estimate.part37", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part38", "config.stages if estimate.part24 > 1 else 1"),
+                ("estimate.part31", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part30 / rate.clock"),
+                ("estimate.part32", "fitted.nest_peeled * estimate.part23 if estimate.part6 > 1 else 0.0"),
+                ("estimate.part33", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part34", "config.stages if estimate.part20 > 1 else 1"),
                 (
-                    "estimate.part39",
+                    "estimate.part35",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
                         " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part40", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part25)"),
+                ("estimate.part36", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part21)"),
                 (
-                    "estimate.part41",
+                    "estimate.part37",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
                         " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part42",
+                    "estimate.part38",
                     (
-                        "float(estimate.part25) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part24)))) +"
-                        " (fitted.nest_across_warps if estimate.part26 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part24)) else 0.0)) * 1.0"
+                        "float(estimate.part21) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part20)))) +"
+                        " (fitted.nest_across_warps if estimate.part22 >"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part20)) else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part43",
+                    "estimate.part39",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part11) *"
-                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part26) * 3 + cdiv(tile.n, estimate.part26)"
-                        " * estimate.part25 * 9) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part26) * estimate.part25,"
-                        " estimate.part23)) + estimate.part36) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part26) * estimate.part25,"
-                        " estimate.part30)) + estimate.part36 +"
-                        " (0.0 if min(estimate.part30, estimate.part37) == estimate.part24"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part27)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part26), estimate.part31)) +"
-                        " (0.0 if min(estimate.part31, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part24"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.n, estimate.part26))))"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part7) *"
+                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part22) * 3 + cdiv(tile.n, estimate.part22)"
+                        " * estimate.part21 * 9) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part21,"
+                        " estimate.part19)) + estimate.part32) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part21,"
+                        " estimate.part26)) + estimate.part32 +"
+                        " (0.0 if min(estimate.part26, estimate.part33) == estimate.part20"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22), estimate.part27)) +"
+                        " (0.0 if min(estimate.part27, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part20"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.n, estimate.part22))))"
                         " / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 3.0 if estimate.part38 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_staged * 3.0 if estimate.part34 > 1 else 0.0))) + 1.0 *"
                         " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part39)) +"
-                        " (0.0 if min(estimate.part39, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part40)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part25, estimate.part41)) +"
-                        " (0.0 if min(estimate.part41, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part40)) / 1.0) + (0.0 + estimate.part42 + estimate.part42) + 0.0))"
+                        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part35)) +"
+                        " (0.0 if min(estimate.part35, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part36)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part21, estimate.part37)) +"
+                        " (0.0 if min(estimate.part37, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part36)) / 1.0) + (0.0 + estimate.part38 + estimate.part38) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part44",
+                    "estimate.part40",
                     (
-                        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part43 /"
+                        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part39 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part45",
+                    "estimate.part41",
                     (
                         "max(float(cdiv(estimate.part5, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part32, 255.0), estimate.part33),"
+                        " max(min(min(min(rate.registers / min(min(estimate.part28, 255.0), estimate.part29),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part38 - 1) *"
-                        " (0.0 + estimate.part14 + estimate.part14 + estimate.part17), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(max(float(estimate.part34 - 1) *"
+                        " (0.0 + estimate.part10 + estimate.part10 + estimate.part13), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part46", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part42", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part47",
+                    "estimate.part43",
                     (
-                        "0.0 + float(estimate.part11) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part38 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part46)"
+                        "0.0 + float(estimate.part7) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part34 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part42)"
                     ),
                 ),
-                ("estimate.part48", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part49", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part50", "float(min(N * M, M * N) * bytes_of(T))"),
-                ("estimate.part51", "estimate.part50 * max(1.0 - estimate.part3 / max(estimate.part50, 1.0), 0.0)"),
-                ("estimate.part52", "float(min(M * split.n, split.n * M) * 4)"),
-                ("estimate.part53", "estimate.part52 * max(1.0 - estimate.part3 / max(estimate.part52, 1.0), 0.0)"),
-                ("estimate.part54", "float(split.m * N * 4)"),
-                ("estimate.part55", "tiles(N, tile.n) * tiles(split.m, 1)"),
-                ("estimate.part56", "float(cdiv(cdiv(M, tile.m), split.m))"),
-                ("estimate.part57", "1.0 * float(max(split.n, 1)) * estimate.part13 * 4.0"),
-                ("estimate.part58", "fitted.nest_l1_hit if estimate.part52 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part44", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part45", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part46", "float(min(N * M, M * N) * bytes_of(T))"),
+                ("estimate.part47", "estimate.part46 * max(1.0 - estimate.part3 / max(estimate.part46, 1.0), 0.0)"),
+                ("estimate.part48", "float(min(M * split.n, split.n * M) * 4)"),
+                ("estimate.part49", "estimate.part48 * max(1.0 - estimate.part3 / max(estimate.part48, 1.0), 0.0)"),
+                ("estimate.part50", "float(split.m * N * 4)"),
+                ("estimate.part51", "tiles(N, tile.n) * tiles(split.m, 1)"),
+                ("estimate.part52", "float(cdiv(cdiv(M, tile.m), split.m))"),
+                ("estimate.part53", "1.0 * float(max(split.n, 1)) * estimate.part9 * 4.0"),
+                ("estimate.part54", "fitted.nest_l1_hit if estimate.part48 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part55", "gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_3, folded2.dx)"),
                 (
-                    "estimate.part59",
+                    "estimate.part56",
                     (
-                        "estimate.part57 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum == 1 else 1.0), estimate.part13"
-                        " * (float(max(split.n, 1)) if estimate.part13 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part58 / 1.0"
-                    ),
-                ),
-                ("estimate.part60", "gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_3)"),
-                (
-                    "estimate.part61",
-                    (
-                        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.partial_sum_3 == 1 and N > 0"
-                        " and N % 2 == 1 else estimate.part60 if estimate.part60 < 16 else 1, 1)"
+                        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.w == 1"
+                        " and stride1.partial_sum_3 == 1 and stride1.dx == 1 and N > 0 and N % 2 == 1"
+                        " else estimate.part55 if estimate.part55 < 16 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part62",
+                    "estimate.part57",
                     (
-                        "max(min(min(estimate.part61 if estimate.part28"
+                        "min(min(estimate.part56 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)"
+                    ),
+                ),
+                (
+                    "estimate.part58",
+                    (
+                        "max(min(min(estimate.part56 if estimate.part24"
                         " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part61 if estimate.part29"
+                        " min(min(estimate.part56 if estimate.part25"
                         " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
                     ),
                 ),
                 (
-                    "estimate.part63",
+                    "estimate.part59",
                     (
-                        "max(min(estimate.part62, max(tile.m * next_power_of_2(split.n), tile.m * tile.n) //"
+                        "max(min(estimate.part58, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part64", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part63)))"),
+                ("estimate.part60", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part59)))"),
+                ("estimate.part61", "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part59, tile.n))"),
+                ("estimate.part62", "float(estimate.part60 * cdiv(tile.m, estimate.part61))"),
+                (
+                    "estimate.part63",
+                    (
+                        "max(min(min(estimate.part56 if estimate.part15"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part56 if estimate.part17"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+                    ),
+                ),
+                (
+                    "estimate.part64",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part35)"
+                    ),
+                ),
                 (
                     "estimate.part65",
-                    "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part63, next_power_of_2(split.n)))",
+                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part59))",
                 ),
-                ("estimate.part66", "float(estimate.part64 * cdiv(tile.m, estimate.part65))"),
+                ("estimate.part66", "cdiv(next_power_of_2(split.n), estimate.part65) * cdiv(tile.m, estimate.part61)"),
                 (
                     "estimate.part67",
                     (
-                        "max(min(min(estimate.part61 if estimate.part19"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part61 if estimate.part21"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum_2, split.n), 16, 4) if stride2.partial_sum_2 == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part37)"
                     ),
                 ),
                 (
                     "estimate.part68",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part39)"
-                    ),
-                ),
-                ("estimate.part69", "1.0 if estimate.part68 > 1 else fitted.nest_scalar_registers"),
-                (
-                    "estimate.part70",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part63))",
-                ),
-                ("estimate.part71", "cdiv(next_power_of_2(split.n), estimate.part70) * cdiv(tile.m, estimate.part65)"),
-                (
-                    "estimate.part72",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part64)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part66 + (float(bytes_of(T)) / 4.0 if estimate.part67 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part66 + estimate.part69 *"
-                        " float(estimate.part71) + estimate.part66 + fitted.nest_registers *"
-                        " float(max(estimate.part64 * cdiv(tile.m, estimate.part65), estimate.part71)))"
+                        "16.0 + (0.0 + (float(bytes_of(W)) / 4.0 if estimate.part57 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part60) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part60)) + (0.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part62 + (float(bytes_of(T)) / 4.0 if estimate.part63 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part62 +"
+                        " (1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) * float(estimate.part66) +"
+                        " (1.0 if estimate.part67 > 1 else fitted.nest_scalar_registers) * float(estimate.part66) +"
+                        " estimate.part62 + fitted.nest_registers *"
+                        " float(max(estimate.part60 * cdiv(tile.m, estimate.part61), estimate.part66)))"
                     ),
                 ),
                 (
-                    "estimate.part73",
+                    "estimate.part69",
                     (
-                        "(0.0 + estimate.part56 * (0.0 + estimate.part16 + estimate.part15 + estimate.part59) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part12 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part12 if stride1.partial_sum_3 == 1"
+                        "(0.0 + estimate.part52 * (0.0 + estimate.part12 + estimate.part11 + estimate.part53 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part9 *"
+                        " (float(max(split.n, 1)) if estimate.part9 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part54 / 1.0 + estimate.part53 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part9 *"
+                        " (float(max(split.n, 1)) if estimate.part9 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * estimate.part54 / 1.0 + estimate.part10 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if folded2.dx == 1 else 1.0),"
+                        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(folded2.dx) else 1.0)"
+                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + 1.0 *"
+                        " (0.0 + estimate.part14 + 1.0 * estimate.part8 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part8 if stride1.partial_sum_3 == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part72 - min(min(estimate.part72, 255.0), estimate.part33)) *"
+                        " ((estimate.part68 - min(min(estimate.part68, 255.0), estimate.part29)) *"
                         " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(M, tile.m), split.m), 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part74", "float(cdiv(estimate.part55, gpu.sms)) * estimate.part73 / rate.clock"),
-                ("estimate.part75", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part76", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part63))"),
-                ("estimate.part77", "config.stages if estimate.part63 > 1 else 1"),
+                ("estimate.part70", "float(cdiv(estimate.part51, gpu.sms)) * estimate.part69 / rate.clock"),
+                ("estimate.part71", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part72", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part66)"),
+                (
+                    "estimate.part73",
+                    (
+                        "max(min(min(estimate.part56 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+                        " min(min(estimate.part56 if gcd(16, folded2.dx, N) < 16"
+                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n))"
+                    ),
+                ),
+                ("estimate.part74", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part59))"),
+                (
+                    "estimate.part75",
+                    (
+                        "float(cdiv(tile.m, estimate.part61)) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part74)) +"
+                        " (fitted.nest_across_warps if estimate.part65 > estimate.part74 else 0.0)) * 1.0"
+                    ),
+                ),
+                ("estimate.part76", "config.stages if estimate.part59 > 1 else 1"),
+                ("estimate.part77", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part60)"),
                 ("estimate.part78", "gcd(16, stride2.partial_sum_3, N) < 16"),
                 (
                     "estimate.part79",
                     (
-                        "min(min(estimate.part61 if estimate.part78 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
+                        "min(min(estimate.part56 if estimate.part78 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
                         " if stride1.partial_sum_3 == 1 else 1, tile.n)"
                     ),
                 ),
-                ("estimate.part80", "min(tile.m, cdiv(gpu.warp_size * estimate.part63, next_power_of_2(split.n)))"),
+                ("estimate.part80", "min(tile.m, cdiv(gpu.warp_size * estimate.part59, tile.n))"),
                 (
                     "estimate.part81",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part56 *"
-                        " (fitted.nest_issue * float(cdiv(tile.m, estimate.part65) * 17 + estimate.part64 *"
-                        " cdiv(tile.m, estimate.part65) * 6 + estimate.part71 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part64 * cdiv(tile.m, estimate.part65),"
-                        " estimate.part62)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part64 * cdiv(tile.m, estimate.part65), estimate.part67)) +"
-                        " (0.0 if min(estimate.part67, estimate.part37) == estimate.part63"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part66)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part71, estimate.part68)) +"
-                        " (0.0 if min(estimate.part68, estimate.part75) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part71))) / 1.0) +"
-                        " (0.0 + float(cdiv(tile.m, estimate.part65)) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part76)) +"
-                        " (fitted.nest_across_warps if estimate.part70 > estimate.part76 else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part77 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part64, estimate.part79)) +"
-                        " (0.0 if min(estimate.part79, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part63"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part64))) / 1.0) +"
-                        " (0.0 + float(estimate.part64) *"
+                        "fitted.nest_prologue + (0.0 + estimate.part52 *"
+                        " (fitted.nest_issue * float(cdiv(tile.m, estimate.part61) * (26 + (1 if N > 0 else 0)) +"
+                        " estimate.part60 * cdiv(tile.m, estimate.part61) * 10 + estimate.part66 * 6) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part60 * cdiv(tile.m, estimate.part61),"
+                        " estimate.part58)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part60 * cdiv(tile.m, estimate.part61), estimate.part63)) +"
+                        " (0.0 if min(estimate.part63, estimate.part33) == estimate.part59"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part62)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part66, estimate.part64)) +"
+                        " (0.0 if min(estimate.part64, estimate.part71) == 0 else estimate.part72)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part66, estimate.part67)) +"
+                        " (0.0 if min(estimate.part67, estimate.part71) == 0 else estimate.part72)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part60 * cdiv(tile.m, estimate.part61),"
+                        " estimate.part73)) + (0.0 if min(estimate.part73, estimate.part33) == estimate.part59"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part62)) / 1.0) +"
+                        " (0.0 + estimate.part75 + estimate.part75) +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part76 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * float(estimate.part60 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part60, estimate.part57)) +"
+                        " (0.0 if min(estimate.part57, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part59"
+                        " else estimate.part77)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part60, estimate.part79)) +"
+                        " (0.0 if min(estimate.part79, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part59"
+                        " else estimate.part77)) / 1.0) +"
+                        " (0.0 + float(estimate.part60) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part80)) +"
-                        " (fitted.nest_across_warps if estimate.part65 > estimate.part80 else 0.0)) * 1.0) + 0.0))"
+                        " (fitted.nest_across_warps if estimate.part61 > estimate.part80 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part82",
                     (
-                        "float(cdiv(estimate.part55, gpu.sms) * config.warps * gpu.warp_size) * estimate.part81 /"
+                        "float(cdiv(estimate.part51, gpu.sms) * config.warps * gpu.warp_size) * estimate.part81 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part83",
                     (
-                        "max(float(cdiv(estimate.part55, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part72, 255.0), estimate.part33),"
+                        "max(float(cdiv(estimate.part51, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part68, 255.0), estimate.part29),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part77 - 1) *"
-                        " (0.0 + estimate.part14 + estimate.part14 + estimate.part57), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(max(float(estimate.part76 - 1) *"
+                        " (0.0 + estimate.part10 + estimate.part10 + estimate.part53 + estimate.part53), 0.0 *"
+                        " (0.0 + estimate.part13)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part84",
                     (
-                        "0.0 + estimate.part56 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part77 - 1)))) + 1.0 * (0.0 / estimate.part46)"
+                        "0.0 + estimate.part52 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part76 - 1)))) + 1.0 * (1.0 / estimate.part42)"
                     ),
                 ),
-                ("estimate.part85", "float(estimate.part55) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part86", "estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0)"),
+                ("estimate.part85", "float(estimate.part51) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part86", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
+                ("estimate.part87", "fit(8, next_power_of_2(split.m) * estimate.part86 // 512)"),
+                ("estimate.part88", "float(min(N * split.m, split.m * N) * 4)"),
+                ("estimate.part89", "float(cdiv(tiles(N, estimate.part86), gpu.sms))"),
+                ("estimate.part90", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part86))"),
+                ("estimate.part91", "1.0 * estimate.part90 * float(max(split.m, 1)) * 4.0"),
                 (
-                    "estimate.part87",
-                    (
-                        "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and estimate.part7 and folded2.dy >= 0"
-                        " and estimate.part6 and folded2.x >= 0 and estimate.part9 == estimate.part8"
-                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == estimate.part8 else 1"
-                    ),
-                ),
-                ("estimate.part88", "tiles(M, tile.m) * tiles(N + (estimate.part87 - 1), tile.n)"),
-                (
-                    "estimate.part89",
-                    (
-                        "max(min(estimate.part68, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part90",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part89))",
-                ),
-                (
-                    "estimate.part91",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part89, tile.n)))",
-                ),
-                ("estimate.part92", "cdiv(next_power_of_2(split.n), estimate.part90) * estimate.part91"),
-                ("estimate.part93", "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"),
-                (
-                    "estimate.part94",
-                    (
-                        "max(1 if estimate.part87 > 1 else 0 if stride1.dy == 1 and stride1.w == 1"
-                        " and stride1.x == 1 and stride1.dx == 1 and N > 0 and N % 2 == 1 else estimate.part93"
-                        " if estimate.part93 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part95", "min(estimate.part87, 16 // bytes_of(T))"),
-                (
-                    "estimate.part96",
-                    (
-                        "max(min(min(estimate.part94 if estimate.part28"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part94 if estimate.part29"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
-                        " estimate.part95)"
-                    ),
-                ),
-                ("estimate.part97", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part89)))"),
-                (
-                    "estimate.part98",
-                    (
-                        "min(min(estimate.part94 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part99",
-                    (
-                        "max(min(min(estimate.part94 if estimate.part19"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part94 if estimate.part21"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part95)"
-                    ),
-                ),
-                (
-                    "estimate.part100",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum_2, split.n), 16, 4) if stride2.partial_sum_2 == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part41)"
-                    ),
-                ),
-                (
-                    "estimate.part101",
-                    (
-                        "16.0 + (0.0 + estimate.part69 * float(estimate.part92) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part96 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part97 * estimate.part91) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part98 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part97) + (float(bytes_of(T)) / 4.0 if estimate.part99 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part97 * estimate.part91) +"
-                        " (1.0 if estimate.part100 > 1 else fitted.nest_scalar_registers) * float(estimate.part92) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part92, estimate.part97 * estimate.part91,"
-                        " estimate.part97))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part102",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part59 + estimate.part16 + estimate.part18 + estimate.part15 +"
-                        " estimate.part57 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum_2 == 1 else 1.0),"
-                        " estimate.part13 * (float(max(split.n, 1))"
-                        " if estimate.part13 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * estimate.part58 / 1.0 + estimate.part14 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part13 if folded2.dx == 1 else 1.0),"
-                        " estimate.part12 * (estimate.part13 if estimate.part12 >= float(folded2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part101 - min(min(estimate.part101, 255.0), estimate.part33)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part103", "float(cdiv(estimate.part88, gpu.sms)) * estimate.part102 / rate.clock"),
-                (
-                    "estimate.part104",
-                    "fitted.nest_peeled * float(estimate.part97 * estimate.part91) if estimate.part87 > 1 else 0.0",
-                ),
-                (
-                    "estimate.part105",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part97 * estimate.part91)",
-                ),
-                (
-                    "estimate.part106",
-                    (
-                        "max(min(min(estimate.part94 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part94 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n),"
-                        " estimate.part95)"
-                    ),
-                ),
-                ("estimate.part107", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part89))"),
-                (
-                    "estimate.part108",
-                    (
-                        "float(estimate.part91) * (fitted.nest_shuffle * log2(float(estimate.part107)) +"
-                        " (fitted.nest_across_warps if estimate.part90 > estimate.part107 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part109",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part91 * (26 + (1 if N > 0 else 0)) + estimate.part97 *"
-                        " 3 + estimate.part97 * estimate.part91 * 7 + estimate.part92 * 6) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part92, estimate.part68)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part97 * estimate.part91, estimate.part96)) +"
-                        " estimate.part104 + (0.0 if min(estimate.part96, estimate.part37) == estimate.part89"
-                        " else estimate.part105)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part97, estimate.part98)) +"
-                        " (0.0 if min(estimate.part98, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part89"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part97))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part97 * estimate.part91, estimate.part99)) +"
-                        " estimate.part104 + (0.0 if min(estimate.part99, estimate.part37) == estimate.part89"
-                        " else estimate.part105)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part92, estimate.part100)) +"
-                        " (0.0 if min(estimate.part100, estimate.part75) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part92))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part97 * estimate.part91, estimate.part106)) +"
-                        " estimate.part104 + (0.0 if min(estimate.part106, estimate.part37) == estimate.part89"
-                        " else estimate.part105)) / 1.0) + (0.0 + estimate.part108 + estimate.part108) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part110",
-                    (
-                        "float(cdiv(estimate.part88, gpu.sms) * config.warps * gpu.warp_size) * estimate.part109 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part111",
-                    (
-                        "max(float(cdiv(estimate.part88, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part101, 255.0), estimate.part33),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part57 + estimate.part14 + estimate.part17 + estimate.part14 +"
-                        " estimate.part57), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part112", "0.0 + 1.0 * (1.0 / estimate.part46)"),
-                ("estimate.part113", "float(estimate.part88) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part114", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
-                ("estimate.part115", "fit(8, next_power_of_2(split.m) * estimate.part114 // 512)"),
-                ("estimate.part116", "float(min(N * split.m, split.m * N) * 4)"),
-                ("estimate.part117", "float(cdiv(tiles(N, estimate.part114), gpu.sms))"),
-                ("estimate.part118", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part114))"),
-                ("estimate.part119", "1.0 * estimate.part118 * float(max(split.m, 1)) * 4.0"),
-                (
-                    "estimate.part120",
+                    "estimate.part92",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum_3, split.m) < 16"
                         " else gcd(16, stride1.partial_sum_3, split.m), 16, 4) if stride2.partial_sum_3 == 1"
                         " else 1, next_power_of_2(split.m)),"
                         " min(min(1 if estimate.part78 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, estimate.part114))"
+                        " if stride1.partial_sum_3 == 1 else 1, estimate.part86))"
                     ),
                 ),
                 (
-                    "estimate.part121",
+                    "estimate.part93",
                     (
-                        "max(min(estimate.part120, next_power_of_2(split.m) * estimate.part114 //"
-                        " (estimate.part115 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part92, next_power_of_2(split.m) * estimate.part86 //"
+                        " (estimate.part87 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part122",
+                    "estimate.part94",
                     (
-                        "cdiv(estimate.part114, min(estimate.part115 * gpu.warp_size,"
-                        " cdiv(estimate.part114, estimate.part121)))"
+                        "cdiv(estimate.part86, min(estimate.part87 * gpu.warp_size,"
+                        " cdiv(estimate.part86, estimate.part93)))"
                     ),
                 ),
                 (
-                    "estimate.part123",
+                    "estimate.part95",
                     (
-                        "min(next_power_of_2(split.m), cdiv(estimate.part115 * gpu.warp_size * estimate.part121,"
-                        " estimate.part114))"
+                        "min(next_power_of_2(split.m), cdiv(estimate.part87 * gpu.warp_size * estimate.part93,"
+                        " estimate.part86))"
                     ),
                 ),
-                ("estimate.part124", "estimate.part122 * cdiv(next_power_of_2(split.m), estimate.part123)"),
+                ("estimate.part96", "estimate.part94 * cdiv(next_power_of_2(split.m), estimate.part95)"),
                 (
-                    "estimate.part125",
+                    "estimate.part97",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part120 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part124) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part124, estimate.part122))) + 1.0"
+                        "16.0 + (0.0 + (1.0 if estimate.part92 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part96) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part96, estimate.part94))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part126",
-                    "min(min(estimate.part125, 255.0), rate.registers / float(estimate.part115 * gpu.warp_size))",
+                    "estimate.part98",
+                    "min(min(estimate.part97, 255.0), rate.registers / float(estimate.part87 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part127",
+                    "estimate.part99",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part119 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part91 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
-                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part118 *"
-                        " (float(max(split.m, 1)) if estimate.part118 >= float(stride2.partial_sum_3) else 1.0)"
-                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part118 *"
+                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part90 *"
+                        " (float(max(split.m, 1)) if estimate.part90 >= float(stride2.partial_sum_3) else 1.0)"
+                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part90 *"
                         " float(bytes_of(W)) * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part118 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part125 - estimate.part126) *"
-                        " float(estimate.part115 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        " (max(1.0, estimate.part90 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))) +"
+                        " fitted.nest_spill_bytes * ((estimate.part97 - estimate.part98) *"
+                        " float(estimate.part87 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part128",
+                    "estimate.part100",
                     (
                         "min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.dw == 1"
-                        " else 1, estimate.part114)"
+                        " else 1, estimate.part86)"
                     ),
                 ),
                 (
-                    "estimate.part129",
-                    "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part121, estimate.part114))",
+                    "estimate.part101",
+                    "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part93, estimate.part86))",
                 ),
                 (
-                    "estimate.part130",
+                    "estimate.part102",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part124 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part124, estimate.part120)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part122, estimate.part128)) +"
-                        " (0.0 if min(estimate.part128, cdiv(estimate.part114, estimate.part115 * gpu.warp_size)) =="
-                        " estimate.part121 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part122))) / 1.0) +"
-                        " (0.0 + float(estimate.part122) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part129)) +"
-                        " (fitted.nest_across_warps if estimate.part123 > estimate.part129 else 0.0)) * 1.0) + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part96 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part96, estimate.part92)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part94, estimate.part100)) +"
+                        " (0.0 if min(estimate.part100, cdiv(estimate.part86, estimate.part87 * gpu.warp_size)) =="
+                        " estimate.part93 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part94))) / 1.0) +"
+                        " (0.0 + float(estimate.part94) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part101)) +"
+                        " (fitted.nest_across_warps if estimate.part95 > estimate.part101 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part131",
+                    "estimate.part103",
                     (
-                        "float(cdiv(tiles(N, estimate.part114), gpu.sms) * estimate.part115 * gpu.warp_size) *"
-                        " estimate.part130 / rate.lanes / rate.clock"
+                        "float(cdiv(tiles(N, estimate.part86), gpu.sms) * estimate.part87 * gpu.warp_size) *"
+                        " estimate.part102 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part132",
+                    "estimate.part104",
                     (
-                        "max(estimate.part117 / max(min(min(min(rate.registers / estimate.part126, rate.threads) /"
-                        " float(estimate.part115 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part119), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(estimate.part89 / max(min(min(min(rate.registers / estimate.part98, rate.threads) /"
+                        " float(estimate.part87 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part91), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part133", "float(tiles(N, estimate.part114)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part105", "0.0 + 1.0 * (1.0 / estimate.part42)"),
+                ("estimate.part106", "float(tiles(N, estimate.part86)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -1409,7 +1302,7 @@ DESCRIPTION = runtime.Description(
                     programs="tiles(N, tile.n) * tiles(split.m, 1)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "partial_sum", "partial_sum_3"),
+                    tensors=("dy", "x", "w", "dx", "partial_sum", "partial_sum_2", "partial_sum_3"),
                     scalars=("eps",),
                     values=(
                         "tiles(split.m, 1)",
@@ -1420,98 +1313,18 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.n",
                         (
-                            "0 if stride1.dy == 1 and stride1.x == 1 and stride1.partial_sum_3 == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_3)"
-                            " if gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_3) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "next_power_of_2(split.n)",
-                        "config.overlap",
-                        "tile.m",
-                        "cdiv(tile.n, 16)",
-                        "tiles(M, tile.m) == split.m",
-                        "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "rms_norm_backward_split",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(N + ((16 // bytes_of(T)"
-                        " if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
-                        " and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0"
-                        " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) - 1),"
-                        " tile.n)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "dx", "partial_sum", "partial_sum_2"),
-                    scalars=("eps",),
-                    values=(
-                        (
-                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and folded2.x % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) - 1),"
-                            " tile.n)"
-                        ),
-                        "N",
-                        "M",
-                        "split.n",
-                        "dtype(call.int)",
-                        "tile.m",
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1"
-                        ),
-                        "tile.n",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and folded2.x % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.dy == 1 and stride1.w == 1 and stride1.x == 1 and stride1.dx == 1"
-                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
-                            " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16 else 1"
+                            "0 if stride1.dy == 1 and stride1.x == 1 and stride1.w == 1"
+                            " and stride1.partial_sum_3 == 1 and stride1.dx == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_3, folded2.dx)"
+                            " if gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_3, folded2.dx) < 16 else 1"
                         ),
                         "divides(tile.n, N)",
                         "next_power_of_2(split.n)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "tile.m",
                         "cdiv(tile.n, 16)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and folded2.x % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and folded2.x % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.dy == 1 and stride1.w == 1 and stride1.x == 1 and stride1.dx == 1"
-                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
-                            " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16 else 1"
-                        ),
+                        "tiles(M, tile.m) == split.m",
+                        "config.stages",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "gemma",
                         "dtype(T)",
@@ -1554,6 +1367,11 @@ DESCRIPTION = runtime.Description(
                         "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
                         "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
                         "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rms_norm",
-    digest="e68adea3cd58",
+    digest="9abc23f74e42",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -44,11 +44,16 @@ DESCRIPTION = runtime.Description(
                     "fit(N, 2 * gpu.tile)",
                     alternatives=(
                         "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.m",
-                    (1, 2, 4, 16, 64),
+                    (1, 2, 4, 8, 16, 64),
                     "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
                     alternatives=(
                         "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
@@ -64,7 +69,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "warps",
-                    (2, 4, 8, 16),
+                    (1, 2, 4, 8, 16),
                     (
                         "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
                         " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
@@ -583,12 +588,12 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="b7a93e9ab4fd",
+            digest="54f511f06b76",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
                     "tile.m",
-                    (1, 2, 4, 16, 64),
+                    (1, 2, 4, 8, 16, 64),
                     "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))",
                     alternatives=(
                         (
@@ -599,7 +604,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "warps",
-                    (2, 4, 8, 16),
+                    (1, 2, 4, 8, 16),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
@@ -618,22 +623,55 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m) * tile.m * next_power_of_2(N) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * tile.m * next_power_of_2(N) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
+                        "('late' if cdiv(M, tile.m) * tile.m *"
+                        " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(N)) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * tile.m * cdiv(max(N, 1),"
+                        " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 and"
+                        " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (estimate.part0 + float(N * bytes_of(W)) + estimate.part0) /"
-                " rate.memory, estimate.part1 * estimate.part16 / rate.clock, estimate.part21,"
-                " (estimate.part22 * (estimate.part23 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part20 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part16)"
-                " + max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part24) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part16 / rate.clock + estimate.part21 + estimate.part24))"
+                " rate.memory, estimate.part1 * estimate.part17 / rate.clock, estimate.part22,"
+                " (estimate.part23 * (estimate.part24 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part21 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17)"
+                " + max(estimate.part23 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part25) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part17 / rate.clock + estimate.part22 + estimate.part25))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
@@ -647,6 +685,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                         " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                         " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                         " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                         " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
@@ -673,47 +712,47 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part9",
-                    "max(min(estimate.part8, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part9))"),
-                (
-                    "estimate.part11",
                     (
-                        "cdiv(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                        " if next_power_of_2(N) >= 1024 and divides(64, N) and estimate.part5 - 1 == 0"
-                        " else next_power_of_2(N), estimate.part10)"
+                        "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 and estimate.part5 - 1 == 0 else next_power_of_2(N)"
                     ),
                 ),
                 (
-                    "estimate.part12",
+                    "estimate.part10",
+                    "max(min(estimate.part8, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part10))"),
+                ("estimate.part12", "cdiv(cdiv(max(N, 1), estimate.part9) * estimate.part9, estimate.part11)"),
+                (
+                    "estimate.part13",
                     (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9,"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10,"
                         " next_power_of_2(N))))"
                     ),
                 ),
                 (
-                    "estimate.part13",
+                    "estimate.part14",
                     (
                         "min(min(estimate.part6 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
                         " if stride1.w == 1 else 1, next_power_of_2(N))"
                     ),
                 ),
                 (
-                    "estimate.part14",
+                    "estimate.part15",
                     (
                         "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part11 * estimate.part12) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part11 * estimate.part12, estimate.part11))) + 1.0"
+                        " else fitted.nest_scalar_registers) * float(estimate.part12 * estimate.part13) +"
+                        " (float(bytes_of(W)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part12 * estimate.part13, estimate.part12))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part15",
-                    "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part16",
+                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part16",
+                    "estimate.part17",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if folded2.x == 1 else 1.0),"
@@ -726,16 +765,16 @@ DESCRIPTION = runtime.Description(
                         " (max(max(1.0, estimate.part3 if folded2.y == 1 else 1.0), float(max(N, 1)) *"
                         " (estimate.part3 if float(max(N, 1)) >= float(folded2.y) else 1.0) if stride1.y == 1"
                         " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part17",
-                    "fitted.nest_peeled * float(estimate.part11 * estimate.part12) if estimate.part5 > 1 else 0.0",
+                    "estimate.part18",
+                    "fitted.nest_peeled * float(estimate.part12 * estimate.part13) if estimate.part5 > 1 else 0.0",
                 ),
                 (
-                    "estimate.part18",
+                    "estimate.part19",
                     (
                         "max(min(min(estimate.part6 if gcd(16, stride1.y, M) < 16"
                         " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
@@ -744,47 +783,47 @@ DESCRIPTION = runtime.Description(
                         " else 1, next_power_of_2(N)), estimate.part7)"
                     ),
                 ),
-                ("estimate.part19", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part9))"),
-                (
-                    "estimate.part20",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 * 17 + estimate.part11 * 2 + estimate.part11 *"
-                        " estimate.part12 * (6 + (1 if gemma else 0) + (2 if not gemma else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part8))"
-                        " + estimate.part17) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part11, estimate.part13)) +"
-                        " (0.0 if min(estimate.part13, cdiv(next_power_of_2(N), config.warps * gpu.warp_size)) =="
-                        " estimate.part9 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part11))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part18)) +"
-                        " estimate.part17 + (0.0 if min(estimate.part18,"
-                        " cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part11 * estimate.part12))) / 1.0) +"
-                        " (0.0 + float(estimate.part12) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part19)) +"
-                        " (fitted.nest_across_warps if estimate.part10 > estimate.part19 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part20", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part10))"),
                 (
                     "estimate.part21",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part20 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part13 * 17 + estimate.part12 * 2 + estimate.part12 *"
+                        " estimate.part13 * (6 + (1 if gemma else 0) + (2 if not gemma else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part8))"
+                        " + estimate.part18) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part12, estimate.part14)) +"
+                        " (0.0 if min(estimate.part14, cdiv(next_power_of_2(N), config.warps * gpu.warp_size)) =="
+                        " estimate.part10 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part12))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part19)) +"
+                        " estimate.part18 + (0.0 if min(estimate.part19,"
+                        " cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)) == estimate.part10"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part12 * estimate.part13))) / 1.0) +"
+                        " (0.0 + float(estimate.part13) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part20)) +"
+                        " (fitted.nest_across_warps if estimate.part11 > estimate.part20 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part22",
                     (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part15, rate.threads) /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part21 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part4 + estimate.part2 * float(bytes_of(W))), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part23", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part24", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part24", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part25", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -841,6 +880,7 @@ DESCRIPTION = runtime.Description(
                         (
                             "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
@@ -849,6 +889,7 @@ DESCRIPTION = runtime.Description(
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
@@ -857,40 +898,88 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                            " if next_power_of_2(N) >= 1024 and divides(64, N)"
+                            "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
                             " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N), N)"
+                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N)), N)"
                         ),
                         (
-                            "cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                            " if next_power_of_2(N) >= 1024 and divides(64, N)"
+                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
                             " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)"
+                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N)) - (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N))"
+                        ),
+                        (
+                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(N), 16)",
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
                             " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
                             " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
@@ -919,11 +1008,16 @@ DESCRIPTION = runtime.Description(
                         "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
                         "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
                         "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.m",
-                    (1, 2, 4, 16, 64),
+                    (1, 2, 4, 8, 16, 64),
                     "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
                     alternatives=(
                         "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
@@ -931,7 +1025,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "warps",
-                    (2, 4, 8, 16),
+                    (1, 2, 4, 8, 16),
                     (
                         "(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"

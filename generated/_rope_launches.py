@@ -37,6 +37,13 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(R, min(gpu.tile, max(512, N * H * R // (2 * gpu.sms)), 256))",
                         "fit(R, min(gpu.tile, max(512, N * H * R // (2 * gpu.sms)), 64))",
+                        (
+                            "fit(R, min(gpu.tile, max(512, N * H * R // (2 * gpu.sms)), 64"
+                            " if 8 * R >= 448 * cdiv(R, 64) else 32 if 8 * R >= 224 * cdiv(R, 32) else 16)"
+                            " if 5 * R < 4 * fit(R, min(gpu.tile, max(512, N * H * R // (2 * gpu.sms)))) *"
+                            " cdiv(R, fit(R, min(gpu.tile, max(512, N * H * R // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * H * R // (2 * gpu.sms))))"
+                        ),
                     ),
                 ),
                 runtime.Knob(

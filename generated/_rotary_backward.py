@@ -45,6 +45,99 @@ def rotary_backward(
     return KERNEL((dy, x, cos, sin, dx, dcos, dsin), (), (want_dx, want_dcos, want_dsin))
 
 
+@triton.jit(do_not_specialize=["L", "H"])
+def rotary_backward_tiled(
+    dy_ptr, cos_ptr, sin_ptr, dx_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2, dy_stride_3,
+    cos_stride_0, cos_stride_1, cos_stride_2,
+    sin_stride_0, sin_stride_1, sin_stride_2,
+    dx_stride_0, dx_stride_1, dx_stride_2, dx_stride_3,
+    i_tiles, h_tiles, t_tiles, R, L, H,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_I: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I_SECTORS: tl.constexpr, EVICT: tl.constexpr,
+    HAS_DX: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Each program computes one tile. Writes dx."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // i_tiles // h_tiles // t_tiles
+    pid_t = pid // i_tiles // h_tiles % t_tiles
+    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+    t_mask = t < L
+    pid_h = pid // i_tiles % h_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h_mask = h < H
+    pid_i = pid % i_tiles
+    i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
+    i_mask = (i < kl.multiple_of(R, ALIGN)) | EVEN_I
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i_sector = pid_i * BLOCK_I + tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
+            i_sector_term = kl.multiple_of(R, ALIGN) + i_sector
+            dy_ptrs = (
+                dy_ptr + kl.multiple_of(b * dy_stride_0 + t * dy_stride_1 + h * dy_stride_2, ALIGN)
+                + i_sector_term * dy_stride_3
+            )
+            i_sector_test = i_sector < kl.multiple_of(R, ALIGN)
+            dy_mask = t_mask & h_mask & i_sector_test
+            kl.prefetch(dy_ptrs, dy_mask)
+            sin_ptrs = (
+                sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_sector_term * sin_stride_2
+            )
+            mask = t_mask & i_sector_test & (pid_h == 0)
+            kl.prefetch(sin_ptrs, mask)
+            dy_ptrs = (
+                dy_ptr + kl.multiple_of(b * dy_stride_0 + t * dy_stride_1 + h * dy_stride_2, ALIGN)
+                + i_sector * dy_stride_3
+            )
+            kl.prefetch(dy_ptrs, dy_mask)
+            cos_ptrs = cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_sector * cos_stride_2
+            mask_2 = t_mask & i_sector_test & (pid_h == 0)
+            kl.prefetch(cos_ptrs, mask_2)
+            cos_ptrs = (
+                cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_sector_term * cos_stride_2
+            )
+            kl.prefetch(cos_ptrs, mask_2)
+            sin_ptrs = sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_sector * sin_stride_2
+            kl.prefetch(sin_ptrs, mask)
+    kl.pdl_wait(OVERLAP)
+
+    # dx[b, t, h, R + i] = dy[b, t, h, R + i] * cos[b, t, R + i] - dy[b, t, h, i] * sin[b, t, i]
+    i_term = kl.multiple_of(R, ALIGN) + i
+    dy_ptrs = dy_ptr + kl.multiple_of(b * dy_stride_0 + t * dy_stride_1 + h * dy_stride_2, ALIGN) + i_term * dy_stride_3
+    dy_mask = t_mask & h_mask & i_mask
+    dy = tl.load(dy_ptrs, dy_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # dx[b, t, h, i] = dy[b, t, h, R + i] * sin[b, t, R + i] + dy[b, t, h, i] * cos[b, t, i]
+    sin_ptrs = sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_term * sin_stride_2
+    sin = tl.load(sin_ptrs, t_mask & i_mask).to(tl.float32)
+
+    # dx[b, t, h, R + i] = dy[b, t, h, R + i] * cos[b, t, R + i] - dy[b, t, h, i] * sin[b, t, i]
+    dy_ptrs = dy_ptr + kl.multiple_of(b * dy_stride_0 + t * dy_stride_1 + h * dy_stride_2, ALIGN) + i * dy_stride_3
+    dy_2 = tl.load(dy_ptrs, dy_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # dx[b, t, h, i] = dy[b, t, h, R + i] * sin[b, t, R + i] + dy[b, t, h, i] * cos[b, t, i]
+    cos_ptrs = cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i * cos_stride_2
+    cos = tl.load(cos_ptrs, t_mask & i_mask).to(tl.float32)
+
+    # dx[b, t, h, R + i] = dy[b, t, h, R + i] * cos[b, t, R + i] - dy[b, t, h, i] * sin[b, t, i]
+    cos_ptrs = cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_term * cos_stride_2
+    cos_2 = tl.load(cos_ptrs, t_mask & i_mask).to(tl.float32)
+    sin_ptrs = sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i * sin_stride_2
+    sin_2 = tl.load(sin_ptrs, t_mask & i_mask).to(tl.float32)
+    if HAS_DX:
+        # dx[b, t, h, i] = dy[b, t, h, R + i] * sin[b, t, R + i] + dy[b, t, h, i] * cos[b, t, i]
+        dx_ptrs = dx_ptr + kl.multiple_of(b * dx_stride_0 + t * dx_stride_1 + h * dx_stride_2, ALIGN) + i * dx_stride_3
+        dx_mask = t_mask & h_mask & i_mask
+        tl.store(dx_ptrs, (dy * sin + dy_2 * cos).to(T), dx_mask, eviction_policy=EVICT_STORES)
+    if HAS_DX:
+        # dx[b, t, h, R + i] = dy[b, t, h, R + i] * cos[b, t, R + i] - dy[b, t, h, i] * sin[b, t, i]
+        dx_ptrs = (
+            dx_ptr + kl.multiple_of(b * dx_stride_0 + t * dx_stride_1 + h * dx_stride_2, ALIGN) + i_term * dx_stride_3
+        )
+        dx_mask = t_mask & h_mask & i_mask
+        tl.store(dx_ptrs, (dy * cos_2 - dy_2 * sin_2).to(T), dx_mask, eviction_policy=EVICT_STORES)
+
+
 @triton.jit(do_not_specialize=["B", "L", "H", "split_h"])
 def rotary_backward_columns_partials(
     dy_ptr, x_ptr, cos_ptr, sin_ptr, dx_ptr, partial_sum_ptr, partial_sum_2_ptr, partial_sum_3_ptr, partial_sum_4_ptr,
@@ -296,9 +389,12 @@ def rotary_backward_columns_merge(
 
 @triton.jit(do_not_specialize=["B", "L", "H", "split_h"])
 def rotary_backward_split_partials(
-    dy_ptr, x_ptr, partial_sum_ptr, partial_sum_2_ptr, partial_sum_3_ptr, partial_sum_4_ptr,
+    dy_ptr, x_ptr, cos_ptr, sin_ptr, dx_ptr, partial_sum_ptr, partial_sum_2_ptr, partial_sum_3_ptr, partial_sum_4_ptr,
     dy_stride_0, dy_stride_1, dy_stride_2, dy_stride_3,
     x_stride_0, x_stride_1, x_stride_2, x_stride_3,
+    cos_stride_0, cos_stride_1, cos_stride_2,
+    sin_stride_0, sin_stride_1, sin_stride_2,
+    dx_stride_0, dx_stride_1, dx_stride_2, dx_stride_3,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
     partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
     partial_sum_3_stride_0, partial_sum_3_stride_1, partial_sum_3_stride_2, partial_sum_3_stride_3,
@@ -306,10 +402,11 @@ def rotary_backward_split_partials(
     h_part_tiles, i_tiles, t_tiles, R, B, L, H, split_h,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_I: tl.constexpr, ALIGN: tl.constexpr,
     EVEN_I: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_H: tl.constexpr, I_SECTORS: tl.constexpr,
-    ONE_H_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+    ONE_H_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DX: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum, partial_sum_2,
-    partial_sum_3, partial_sum_4."""
+    partial_sum_3, partial_sum_4, dx."""
     pid = tl.program_id(0).to(INT)
     pid_t = pid // h_part_tiles // i_tiles
     pid_b = pid_t // t_tiles
@@ -330,12 +427,13 @@ def rotary_backward_split_partials(
             dy_ptr + kl.multiple_of(b * dy_stride_0 + t * dy_stride_1 + h_2 * dy_stride_2, ALIGN)
             + i_sector * dy_stride_3
         )
-        dy_mask_2 = b_mask & t_mask & h_mask_2 & (i_sector < kl.multiple_of(R, ALIGN))
+        i_sector_test = i_sector < kl.multiple_of(R, ALIGN)
+        dy_mask_2 = b_mask & t_mask & h_mask_2 & i_sector_test
         kl.prefetch(dy_ptrs_2, dy_mask_2)
         x_ptrs_2 = (
             x_ptr + kl.multiple_of(b * x_stride_0 + t * x_stride_1 + h_2 * x_stride_2, ALIGN) + i_sector * x_stride_3
         )
-        x_mask_2 = b_mask & t_mask & h_mask_2 & (i_sector < kl.multiple_of(R, ALIGN))
+        x_mask_2 = b_mask & t_mask & h_mask_2 & i_sector_test
         kl.prefetch(x_ptrs_2, x_mask_2)
         i_sector_term = kl.multiple_of(R, ALIGN) + i_sector
         dy_ptrs_2 = (
@@ -348,6 +446,16 @@ def rotary_backward_split_partials(
             + i_sector_term * x_stride_3
         )
         kl.prefetch(x_ptrs_2, x_mask_2)
+        sin_ptrs = sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_sector_term * sin_stride_2
+        sin_mask = b_mask & t_mask & i_sector_test
+        kl.prefetch(sin_ptrs, sin_mask)
+        cos_ptrs = cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_sector * cos_stride_2
+        cos_mask = b_mask & t_mask & i_sector_test
+        kl.prefetch(cos_ptrs, cos_mask)
+        cos_ptrs = cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_sector_term * cos_stride_2
+        kl.prefetch(cos_ptrs, cos_mask)
+        sin_ptrs = sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_sector * sin_stride_2
+        kl.prefetch(sin_ptrs, sin_mask)
     kl.pdl_wait(OVERLAP)
     h_first = h_part * BLOCK_H
     h_end = h_first + BLOCK_H if ONE_H_TILE else H
@@ -356,7 +464,21 @@ def rotary_backward_split_partials(
     total_acc_2 = tl.zeros((BLOCK_B, BLOCK_T, BLOCK_H, BLOCK_I), tl.float32)
     total_acc_3 = tl.zeros((BLOCK_B, BLOCK_T, BLOCK_H, BLOCK_I), tl.float32)
     total_acc_4 = tl.zeros((BLOCK_B, BLOCK_T, BLOCK_H, BLOCK_I), tl.float32)
+
+    # dx[b, t, h, i] = dy[b, t, h, R + i] * sin[b, t, R + i] + dy[b, t, h, i] * cos[b, t, i]
     i_term = kl.multiple_of(R, ALIGN) + i
+    sin_ptrs = sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_term * sin_stride_2
+    sin_mask = b_mask & t_mask & i_mask
+    sin = tl.load(sin_ptrs, sin_mask, eviction_policy=EVICT).to(tl.float32)
+    cos_ptrs = cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i * cos_stride_2
+    cos_mask = b_mask & t_mask & i_mask
+    cos = tl.load(cos_ptrs, cos_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # dx[b, t, h, R + i] = dy[b, t, h, R + i] * cos[b, t, R + i] - dy[b, t, h, i] * sin[b, t, i]
+    cos_ptrs = cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_term * cos_stride_2
+    cos_2 = tl.load(cos_ptrs, cos_mask, eviction_policy=EVICT).to(tl.float32)
+    sin_ptrs = sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i * sin_stride_2
+    sin_2 = tl.load(sin_ptrs, sin_mask, eviction_policy=EVICT).to(tl.float32)
     for h_start in tl.range(h_first, h_end, h_step, num_stages=STAGES):
         h = h_start + tl.arange(0, BLOCK_H).to(INT)[None, None, :, None]
         h_mask = h < H
@@ -392,6 +514,21 @@ def rotary_backward_split_partials(
 
         # dsin[b, t, R + i] = sum(h: dy[b, t, h, R + i] * x[b, t, h, i])
         total_acc_4 = tl.where(h_mask, total_acc_4 + dy_2 * x, total_acc_4)
+        if HAS_DX:
+            # dx[b, t, h, i] = dy[b, t, h, R + i] * sin[b, t, R + i] + dy[b, t, h, i] * cos[b, t, i]
+            dx_ptrs = (
+                dx_ptr + kl.multiple_of(b * dx_stride_0 + t * dx_stride_1 + h * dx_stride_2, ALIGN) + i * dx_stride_3
+            )
+            dx_mask = b_mask & t_mask & h_mask & i_mask
+            tl.store(dx_ptrs, (dy_2 * sin + dy * cos).to(T), dx_mask, eviction_policy=EVICT_STORES)
+        if HAS_DX:
+            # dx[b, t, h, R + i] = dy[b, t, h, R + i] * cos[b, t, R + i] - dy[b, t, h, i] * sin[b, t, i]
+            dx_ptrs = (
+                dx_ptr + kl.multiple_of(b * dx_stride_0 + t * dx_stride_1 + h * dx_stride_2, ALIGN)
+                + i_term * dx_stride_3
+            )
+            dx_mask = b_mask & t_mask & h_mask & i_mask
+            tl.store(dx_ptrs, (dy_2 * cos_2 - dy * sin_2).to(T), dx_mask, eviction_policy=EVICT_STORES)
     total = tl.sum(total_acc, 2, keep_dims=True)
     total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
     total_3 = tl.sum(total_acc_3, 2, keep_dims=True)
@@ -420,99 +557,6 @@ def rotary_backward_split_partials(
         + i * partial_sum_4_stride_3
     )
     tl.store(partial_sum_4_ptrs, total_4, b_mask & t_mask & i_mask)
-
-
-@triton.jit(do_not_specialize=["L", "H"])
-def rotary_backward_split(
-    dy_ptr, cos_ptr, sin_ptr, dx_ptr,
-    dy_stride_0, dy_stride_1, dy_stride_2, dy_stride_3,
-    cos_stride_0, cos_stride_1, cos_stride_2,
-    sin_stride_0, sin_stride_1, sin_stride_2,
-    dx_stride_0, dx_stride_1, dx_stride_2, dx_stride_3,
-    i_tiles, h_tiles, t_tiles, R, L, H,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I_SECTORS: tl.constexpr, EVICT: tl.constexpr,
-    HAS_DX: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-):
-    """Several programs share each row, and their partial results are merged. Writes dx."""
-    pid = tl.program_id(0).to(INT)
-    b = pid // i_tiles // h_tiles // t_tiles
-    pid_t = pid // i_tiles // h_tiles % t_tiles
-    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
-    t_mask = t < L
-    pid_h = pid // i_tiles % h_tiles
-    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
-    h_mask = h < H
-    pid_i = pid % i_tiles
-    i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
-    i_mask = (i < kl.multiple_of(R, ALIGN)) | EVEN_I
-    if OVERLAP == "prefetch":
-        if tl.program_id(0).to(INT) < FIRST_WAVE:
-            i_sector = pid_i * BLOCK_I + tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
-            i_sector_term = kl.multiple_of(R, ALIGN) + i_sector
-            dy_ptrs = (
-                dy_ptr + kl.multiple_of(b * dy_stride_0 + t * dy_stride_1 + h * dy_stride_2, ALIGN)
-                + i_sector_term * dy_stride_3
-            )
-            i_sector_test = i_sector < kl.multiple_of(R, ALIGN)
-            dy_mask = t_mask & h_mask & i_sector_test
-            kl.prefetch(dy_ptrs, dy_mask)
-            sin_ptrs = (
-                sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_sector_term * sin_stride_2
-            )
-            mask = t_mask & i_sector_test & (pid_h == 0)
-            kl.prefetch(sin_ptrs, mask)
-            dy_ptrs = (
-                dy_ptr + kl.multiple_of(b * dy_stride_0 + t * dy_stride_1 + h * dy_stride_2, ALIGN)
-                + i_sector * dy_stride_3
-            )
-            kl.prefetch(dy_ptrs, dy_mask)
-            cos_ptrs = cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_sector * cos_stride_2
-            mask_2 = t_mask & i_sector_test & (pid_h == 0)
-            kl.prefetch(cos_ptrs, mask_2)
-            cos_ptrs = (
-                cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_sector_term * cos_stride_2
-            )
-            kl.prefetch(cos_ptrs, mask_2)
-            sin_ptrs = sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_sector * sin_stride_2
-            kl.prefetch(sin_ptrs, mask)
-    kl.pdl_wait(OVERLAP)
-
-    # dx[b, t, h, R + i] = dy[b, t, h, R + i] * cos[b, t, R + i] - dy[b, t, h, i] * sin[b, t, i]
-    i_term = kl.multiple_of(R, ALIGN) + i
-    dy_ptrs = dy_ptr + kl.multiple_of(b * dy_stride_0 + t * dy_stride_1 + h * dy_stride_2, ALIGN) + i_term * dy_stride_3
-    dy_mask = t_mask & h_mask & i_mask
-    dy = tl.load(dy_ptrs, dy_mask, eviction_policy=EVICT).to(tl.float32)
-
-    # dx[b, t, h, i] = dy[b, t, h, R + i] * sin[b, t, R + i] + dy[b, t, h, i] * cos[b, t, i]
-    sin_ptrs = sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_term * sin_stride_2
-    sin = tl.load(sin_ptrs, t_mask & i_mask).to(tl.float32)
-
-    # dx[b, t, h, R + i] = dy[b, t, h, R + i] * cos[b, t, R + i] - dy[b, t, h, i] * sin[b, t, i]
-    dy_ptrs = dy_ptr + kl.multiple_of(b * dy_stride_0 + t * dy_stride_1 + h * dy_stride_2, ALIGN) + i * dy_stride_3
-    dy_2 = tl.load(dy_ptrs, dy_mask, eviction_policy=EVICT).to(tl.float32)
-
-    # dx[b, t, h, i] = dy[b, t, h, R + i] * sin[b, t, R + i] + dy[b, t, h, i] * cos[b, t, i]
-    cos_ptrs = cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i * cos_stride_2
-    cos = tl.load(cos_ptrs, t_mask & i_mask).to(tl.float32)
-
-    # dx[b, t, h, R + i] = dy[b, t, h, R + i] * cos[b, t, R + i] - dy[b, t, h, i] * sin[b, t, i]
-    cos_ptrs = cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_term * cos_stride_2
-    cos_2 = tl.load(cos_ptrs, t_mask & i_mask).to(tl.float32)
-    sin_ptrs = sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i * sin_stride_2
-    sin_2 = tl.load(sin_ptrs, t_mask & i_mask).to(tl.float32)
-    if HAS_DX:
-        # dx[b, t, h, i] = dy[b, t, h, R + i] * sin[b, t, R + i] + dy[b, t, h, i] * cos[b, t, i]
-        dx_ptrs = dx_ptr + kl.multiple_of(b * dx_stride_0 + t * dx_stride_1 + h * dx_stride_2, ALIGN) + i * dx_stride_3
-        dx_mask = t_mask & h_mask & i_mask
-        tl.store(dx_ptrs, (dy * sin + dy_2 * cos).to(T), dx_mask, eviction_policy=EVICT_STORES)
-    if HAS_DX:
-        # dx[b, t, h, R + i] = dy[b, t, h, R + i] * cos[b, t, R + i] - dy[b, t, h, i] * sin[b, t, i]
-        dx_ptrs = (
-            dx_ptr + kl.multiple_of(b * dx_stride_0 + t * dx_stride_1 + h * dx_stride_2, ALIGN) + i_term * dx_stride_3
-        )
-        dx_mask = t_mask & h_mask & i_mask
-        tl.store(dx_ptrs, (dy * cos_2 - dy_2 * sin_2).to(T), dx_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["B", "L", "H"])
@@ -664,4 +708,4 @@ def rotary_backward_looped(
         tl.store(dsin_ptrs, total_4.to(W), dsin_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rotary_backward, DESCRIPTION, digest="ea74e43b6394")
+KERNEL = runtime.Kernel(rotary_backward, DESCRIPTION, digest="dbeed011a5a3")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rotary_backward",
-    digest="ea74e43b6394",
+    digest="dbeed011a5a3",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -29,9 +29,458 @@ DESCRIPTION = runtime.Description(
     ),
     variants=(
         runtime.Variant(
+            name="tiled",
+            digest="6f552e6bcade",
+            applies="not (want_dcos or want_dsin)",
+            preferred="True",
+            knobs=(
+                runtime.Knob(
+                    "tile.i",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms))))",
+                    alternatives=(
+                        "fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms)), 256))",
+                        "fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms)), 64))",
+                        (
+                            "fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms)), 64"
+                            " if 8 * R >= 448 * cdiv(R, 64) else 32 if 8 * R >= 224 * cdiv(R, 32) else 16)"
+                            " if 5 * R < 4 * fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms)))) *"
+                            " cdiv(R, fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms))))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.h",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(H, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms))) // tile.i)",
+                    alternatives=(
+                        "fit(H, 4 * (min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms))) // tile.i))",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.t",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(L, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms))) // (tile.h * tile.i))",
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                ),
+                runtime.Knob(
+                    "cache",
+                    ("default", "stream", "bypass"),
+                    (
+                        "'stream' if 0.0 + float(min(B * L * H * R, B * L * H * 2 * R) * bytes_of(T)) +"
+                        " float(min(B * L * H * R, B * L * H * 2 * R) * bytes_of(T)) <= rate.l2_bytes else 'default'"
+                    ),
+                ),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if B * cdiv(L, tile.t) * cdiv(H, tile.h) * cdiv(R, tile.i) * tile.t * tile.h * tile.i"
+                        " > 16384 * gpu.sms and B * cdiv(L, tile.t) * cdiv(H, tile.h) * cdiv(R, tile.i) * tile.t *"
+                        " tile.h * tile.i <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part3 + estimate.part3 +"
+                " (0.0 + (estimate.part1 if want_dx else 0.0))) / rate.memory, estimate.part39, estimate.part52,"
+                " (estimate.part53 * (estimate.part54 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part51 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part38) + max(estimate.part53 * estimate.part54 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part55) + fitted.nest_not_overlapped *"
+                " (estimate.part39 + estimate.part52 + estimate.part55) if want_dx else 0.0)"
+            ),
+            terms=(
+                ("launch.elements", "tile.t * tile.h * tile.i"),
+                ("estimate.part0", "B * L * H * R"),
+                ("estimate.part1", "float(min(estimate.part0 + estimate.part0, B * L * H * 2 * R) * bytes_of(T))"),
+                ("estimate.part2", "B * L * 2 * R"),
+                ("estimate.part3", "float(min(B * L * R + B * L * R, estimate.part2) * bytes_of(W))"),
+                ("estimate.part4", "tiles(B, 1) * tiles(L, tile.t) * tiles(H, tile.h) * tiles(R, tile.i)"),
+                ("estimate.part5", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.i))"),
+                ("estimate.part6", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))"),
+                ("estimate.part7", "float(max(L, 1)) / float(cdiv(max(L, 1), tile.t))"),
+                ("estimate.part8", "1.0 * estimate.part5 * estimate.part6 * estimate.part7 * float(bytes_of(T))"),
+                (
+                    "estimate.part9",
+                    (
+                        "estimate.part8 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part7 if stride3.dy == 1 else 1.0), estimate.part6 *"
+                        " (estimate.part7 if estimate.part6 >= float(stride3.dy) else 1.0) if stride2.dy == 1"
+                        " else 1.0), estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part10", "1.0 * estimate.part5 * estimate.part7 * float(bytes_of(W))"),
+                (
+                    "estimate.part11",
+                    (
+                        "fitted.nest_l1_hit if float(min(B * L * R, estimate.part2) * bytes_of(W)) <="
+                        " float(gpu.shared_bytes // 2) else 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    (
+                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part7 if stride2.sin == 1 else 1.0), estimate.part5 *"
+                        " (estimate.part7 if estimate.part5 >= float(stride2.sin) else 1.0) if stride1.sin == 1"
+                        " else 1.0) * float(bytes_of(W)))) * estimate.part11 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part7 if stride2.cos == 1 else 1.0), estimate.part5 *"
+                        " (estimate.part7 if estimate.part5 >= float(stride2.cos) else 1.0) if stride1.cos == 1"
+                        " else 1.0) * float(bytes_of(W)))) * estimate.part11 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "estimate.part8 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part7 if stride3.dx == 1 else 1.0), estimate.part6 *"
+                        " (estimate.part7 if estimate.part6 >= float(stride3.dx) else 1.0) if stride2.dx == 1"
+                        " else 1.0), estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.dx) else 1.0)"
+                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T)))) if want_dx else 0.0"
+                    ),
+                ),
+                ("estimate.part15", "gcd(16, stride4.dy, stride2.dy, stride1.dy, L)"),
+                (
+                    "estimate.part16",
+                    (
+                        "gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride3.sin, stride2.sin, stride3.cos,"
+                        " stride2.cos, stride4.dx if want_dx else 0, stride3.dx if want_dx else 0, stride2.dx"
+                        " if want_dx else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "max(0 if stride1.dy == 1 and stride1.sin == 1 and stride1.cos == 1"
+                        " and (not want_dx or stride1.dx == 1) and R > 0 and R % 2 == 1 else estimate.part16"
+                        " if estimate.part16 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part18", "gcd(16, stride4.dy, stride3.dy, stride1.dy, H)"),
+                (
+                    "estimate.part19",
+                    (
+                        "max(min(min(estimate.part17 if estimate.part15 < 16"
+                        " else estimate.part15, 16, 16 // bytes_of(T)) if stride3.dy == 1 else 1, tile.t),"
+                        " min(min(estimate.part17 if estimate.part18 < 16 else estimate.part18, 16, 16 // bytes_of(T))"
+                        " if stride2.dy == 1 else 1, tile.h))"
+                    ),
+                ),
+                ("estimate.part20", "gcd(16, stride4.dy, stride3.dy, stride2.dy, R)"),
+                ("estimate.part21", "estimate.part17 if estimate.part20 < 16 else estimate.part20"),
+                (
+                    "estimate.part22",
+                    (
+                        "max(estimate.part19, min(min(estimate.part21, gcd(16, R), 16 // bytes_of(T))"
+                        " if stride1.dy == 1 else 1, tile.i))"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    "max(min(estimate.part22, tile.t * tile.h * tile.i // (config.warps * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part24", "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part23)))"),
+                (
+                    "estimate.part25",
+                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part23, tile.h * tile.i)))",
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "estimate.part24 * cdiv(tile.h, min(tile.h,"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part23, tile.i))) * estimate.part25"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "min(min(estimate.part17 if gcd(16, stride3.sin, stride1.sin, L) < 16"
+                        " else gcd(16, stride3.sin, stride1.sin, L), 16, 16 // bytes_of(W)) if stride2.sin == 1"
+                        " else 1, tile.t)"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "estimate.part17 if gcd(16, stride3.sin, stride2.sin, R) < 16"
+                        " else gcd(16, stride3.sin, stride2.sin, R)"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "max(estimate.part27, min(min(estimate.part28, gcd(16, R), 16 // bytes_of(W))"
+                        " if stride1.sin == 1 else 1, tile.i))"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "max(estimate.part19, min(min(estimate.part21, 16, 16 // bytes_of(T)) if stride1.dy == 1"
+                        " else 1, tile.i))"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "min(min(estimate.part17 if gcd(16, stride3.cos, stride1.cos, L) < 16"
+                        " else gcd(16, stride3.cos, stride1.cos, L), 16, 16 // bytes_of(W)) if stride2.cos == 1"
+                        " else 1, tile.t)"
+                    ),
+                ),
+                (
+                    "estimate.part32",
+                    (
+                        "estimate.part17 if gcd(16, stride3.cos, stride2.cos, R) < 16"
+                        " else gcd(16, stride3.cos, stride2.cos, R)"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "max(estimate.part31, min(min(estimate.part32, 16, 16 // bytes_of(W)) if stride1.cos == 1"
+                        " else 1, tile.i))"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    (
+                        "max(estimate.part31, min(min(estimate.part32, gcd(16, R), 16 // bytes_of(W))"
+                        " if stride1.cos == 1 else 1, tile.i))"
+                    ),
+                ),
+                (
+                    "estimate.part35",
+                    (
+                        "max(estimate.part27, min(min(estimate.part28, 16, 16 // bytes_of(W)) if stride1.sin == 1"
+                        " else 1, tile.i))"
+                    ),
+                ),
+                (
+                    "estimate.part36",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part22 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part26) +"
+                        " (float(bytes_of(W)) / 4.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part24 * estimate.part25) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part26) + (float(bytes_of(W)) / 4.0 if estimate.part33 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part24 * estimate.part25) +"
+                        " (float(bytes_of(W)) / 4.0 if estimate.part34 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part24 * estimate.part25) +"
+                        " (float(bytes_of(W)) / 4.0 if estimate.part35 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part24 * estimate.part25) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part26, estimate.part24 * estimate.part25))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part37",
+                    "min(min(estimate.part36, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part38",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part9 + estimate.part12 + estimate.part9 + estimate.part13 +"
+                        " estimate.part13 + estimate.part12 + estimate.part14 + estimate.part14) +"
+                        " fitted.nest_spill_bytes * ((estimate.part36 - estimate.part37) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part39", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part38 / rate.clock"),
+                ("estimate.part40", "cdiv(tile.i * tile.t, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part41",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part24 * estimate.part25)",
+                ),
+                ("estimate.part42", "cdiv(tile.i * tile.h * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part43", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part26)"),
+                (
+                    "estimate.part44",
+                    (
+                        "gcd(16, stride4.dx if want_dx else 0, stride2.dx if want_dx else 0, stride1.dx"
+                        " if want_dx else 0, L)"
+                    ),
+                ),
+                (
+                    "estimate.part45",
+                    (
+                        "gcd(16, stride4.dx if want_dx else 0, stride3.dx if want_dx else 0, stride1.dx"
+                        " if want_dx else 0, H)"
+                    ),
+                ),
+                (
+                    "estimate.part46",
+                    (
+                        "max(min(min(estimate.part17 if estimate.part44 < 16"
+                        " else estimate.part44, 16, 16 // bytes_of(T)) if stride3.dx == 1 else 1, tile.t),"
+                        " min(min(estimate.part17 if estimate.part45 < 16 else estimate.part45, 16, 16 // bytes_of(T))"
+                        " if stride2.dx == 1 else 1, tile.h))"
+                    ),
+                ),
+                (
+                    "estimate.part47",
+                    (
+                        "gcd(16, stride4.dx if want_dx else 0, stride3.dx if want_dx else 0, stride2.dx"
+                        " if want_dx else 0, R)"
+                    ),
+                ),
+                ("estimate.part48", "estimate.part17 if estimate.part47 < 16 else estimate.part47"),
+                (
+                    "estimate.part49",
+                    (
+                        "max(estimate.part46, min(min(estimate.part48, 16, 16 // bytes_of(T)) if stride1.dx == 1"
+                        " else 1, tile.i))"
+                    ),
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "max(estimate.part46, min(min(estimate.part48, gcd(16, R), 16 // bytes_of(T))"
+                        " if stride1.dx == 1 else 1, tile.i))"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part24 + estimate.part26 * 8 + estimate.part24 *"
+                        " estimate.part25 * 4) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part26, estimate.part22)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25, estimate.part29)) +"
+                        " (0.0 if min(estimate.part29, estimate.part40) == estimate.part23 else estimate.part41)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part26, estimate.part30)) +"
+                        " (0.0 if min(estimate.part30, estimate.part42) == estimate.part23 else estimate.part43)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25, estimate.part33))"
+                        " + (0.0 if min(estimate.part33, estimate.part40) == estimate.part23 else estimate.part41)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25, estimate.part34))"
+                        " + (0.0 if min(estimate.part34, estimate.part40) == estimate.part23 else estimate.part41)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25, estimate.part35))"
+                        " + (0.0 if min(estimate.part35, estimate.part40) == estimate.part23 else estimate.part41)) /"
+                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part26, estimate.part49)) +"
+                        " (0.0 if min(estimate.part49, estimate.part42) == estimate.part23 else estimate.part43)) /"
+                        " 1.0 if want_dx else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part26, estimate.part50)) +"
+                        " (0.0 if min(estimate.part50, estimate.part42) == estimate.part23 else estimate.part43)) /"
+                        " 1.0 if want_dx else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    (
+                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part51 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part37, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part8 + estimate.part10 + estimate.part8 + estimate.part10 +"
+                        " estimate.part10 + estimate.part10), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part54", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part55", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("invariance.batch", "B + L + H"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "R"),
+            ),
+            legal=(
+                "max(launch.elements, 1) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.i <= next_power_of_2(R)",
+                "tile.h <= next_power_of_2(H)",
+                "tile.t <= next_power_of_2(L)",
+                "min(64, next_power_of_2(R) * next_power_of_2(H) * next_power_of_2(L)) <= launch.elements",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            launches=(
+                runtime.Launch(
+                    "rotary_backward_tiled",
+                    programs="tiles(B, 1) * tiles(L, tile.t) * tiles(H, tile.h) * tiles(R, tile.i) if want_dx else 0",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dy", "cos", "sin", "dx"),
+                    scalars=(),
+                    values=(
+                        "tiles(R, tile.i)",
+                        "tiles(H, tile.h)",
+                        "tiles(L, tile.t)",
+                        "R",
+                        "L",
+                        "H",
+                        "dtype(call.int)",
+                        "tile.t",
+                        "tile.h",
+                        "tile.i",
+                        (
+                            "0 if stride1.dy == 1 and stride1.sin == 1 and stride1.cos == 1"
+                            " and (not want_dx or stride1.dx == 1) and R > 0 and R % 2 == 1"
+                            " else gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride3.sin, stride2.sin,"
+                            " stride3.cos, stride2.cos, stride4.dx if want_dx else 0, stride3.dx if want_dx"
+                            " else 0, stride2.dx if want_dx else 0)"
+                            " if gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride3.sin, stride2.sin, stride3.cos,"
+                            " stride2.cos, stride4.dx if want_dx else 0, stride3.dx if want_dx else 0, stride2.dx"
+                            " if want_dx else 0) < 16 else 1"
+                        ),
+                        "divides(tile.i, R)",
+                        "config.overlap",
+                        "gpu.sms * (64 // config.warps)",
+                        "cdiv(tile.i, 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "want_dx",
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
             name="columns",
             digest="e3a67f73f565",
-            preferred="True",
+            preferred="want_dcos or want_dsin",
             knobs=(
                 runtime.Knob(
                     "tile.i",
@@ -78,8 +527,8 @@ DESCRIPTION = runtime.Description(
                     "fit(cdiv(H, tile.h), 4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i), 1))",
                     alternatives=(
                         (
-                            "fit(cdiv(H, tile.h), 4 * gpu.sms //"
-                            " max(cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i), 1) // 2)"
+                            "fit(cdiv(H, tile.h), min(4 * gpu.sms //"
+                            " max(cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i), 1), gpu.sms))"
                         ),
                     ),
                     splits_batch=True,
@@ -99,7 +548,10 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4),
-                    "3 if launch.elements <= 2048 else 1",
+                    (
+                        "3 if launch.elements <= 2048 or 3 * (bytes_of(T) + bytes_of(T) + bytes_of(T) + bytes_of(T)) *"
+                        " launch.elements <= gpu.shared_bytes else 1"
+                    ),
                     alternatives=(
                         "1",
                     ),
@@ -1152,8 +1604,8 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="4fb8b602d1e4",
-            preferred="B * L * cdiv(R, 256) < 4 * gpu.sms and H > 128",
+            digest="c48d4a890c48",
+            preferred="B * L * cdiv(R, 256) < 4 * gpu.sms and H > 128 and (want_dcos or want_dsin)",
             knobs=(
                 runtime.Knob(
                     "tile.i",
@@ -1238,38 +1690,30 @@ DESCRIPTION = runtime.Description(
                 ),
             ),
             estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part3 + estimate.part3 +"
-                " (0.0 + estimate.part6 + estimate.part6 + estimate.part6 + estimate.part6)) / rate.memory,"
-                " estimate.part48, estimate.part72,"
-                " (estimate.part73 * (estimate.part75 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part34)) * 1.0 + log2(float(estimate.part34)) * 1.0 +"
-                " log2(float(estimate.part34)) * 1.0 + log2(float(estimate.part34)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part71 * estimate.part76 + estimate.part47) +"
-                " max(estimate.part73 * estimate.part75 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part77) + fitted.nest_not_overlapped *"
-                " (estimate.part48 + estimate.part72 + estimate.part77)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part79 * max(1.0 - estimate.part5 / max(estimate.part79, 1.0), 0.0) +"
-                " estimate.part81 + estimate.part81 + (0.0 + (estimate.part79 if want_dx else 0.0))) / rate.memory,"
-                " estimate.part109, estimate.part122,"
-                " (estimate.part123 * (estimate.part124 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part121 * estimate.part76 + estimate.part108) +"
-                " max(estimate.part123 * estimate.part124 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part125) + fitted.nest_not_overlapped *"
-                " (estimate.part109 + estimate.part122 + estimate.part125) if want_dx else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part130) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part132 + estimate.part132 + estimate.part132 +"
-                " estimate.part132 + (0.0 + (estimate.part81 if want_dcos else 0.0) +"
-                " (estimate.part81 if want_dsin else 0.0))) / rate.memory, estimate.part158, estimate.part180,"
-                " (estimate.part181 * (estimate.part124 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part147)) * 1.0 + log2(float(estimate.part147)) * 1.0 +"
-                " log2(float(estimate.part147)) * 1.0 + log2(float(estimate.part147)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part179 *"
-                " max(estimate.part130 / 4.0, fitted.nest_instruction_latency) + estimate.part157) +"
-                " max(estimate.part181 * estimate.part124 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part182) + fitted.nest_not_overlapped *"
-                " (estimate.part158 + estimate.part180 + estimate.part182) if want_dcos or want_dsin else 0.0)"
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 + estimate.part3 +"
+                " estimate.part3 + (0.0 + (estimate.part1 if want_dx else 0.0) + estimate.part5 + estimate.part5 +"
+                " estimate.part5 + estimate.part5)) / rate.memory, estimate.part56, estimate.part88,"
+                " (estimate.part89 * (estimate.part91 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0 + log2(float(estimate.part42)) * 1.0 +"
+                " log2(float(estimate.part42)) * 1.0 + log2(float(estimate.part42)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part87 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part55) +"
+                " max(estimate.part89 * estimate.part91 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part92) + fitted.nest_not_overlapped *"
+                " (estimate.part56 + estimate.part88 + estimate.part92)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part97) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part99 + estimate.part99 + estimate.part99 +"
+                " estimate.part99 + (0.0 + (estimate.part3 if want_dcos else 0.0) +"
+                " (estimate.part3 if want_dsin else 0.0))) / rate.memory, estimate.part125, estimate.part147,"
+                " (estimate.part148 * ((0.0 + estimate.part90) * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part114)) * 1.0 + log2(float(estimate.part114)) * 1.0 +"
+                " log2(float(estimate.part114)) * 1.0 + log2(float(estimate.part114)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part146 *"
+                " max(estimate.part97 / 4.0, fitted.nest_instruction_latency) + estimate.part124) +"
+                " max(estimate.part148 * (0.0 + estimate.part90) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part149) + fitted.nest_not_overlapped *"
+                " (estimate.part125 + estimate.part147 + estimate.part149) if want_dcos or want_dsin else 0.0)"
             ),
             terms=(
                 ("stride4.partial_sum", "B * L * R if split.h > 1 else 0"),
@@ -1288,962 +1732,843 @@ DESCRIPTION = runtime.Description(
                 ("stride3.partial_sum_4", "L * R if B > 1 else 0"),
                 ("stride2.partial_sum_4", "R if L > 1 else 0"),
                 ("stride1.partial_sum_4", "1 if R > 1 else 0"),
-                ("launch.elements", "max(tile.b * tile.t * tile.h * tile.i, tile.t * tile.h * tile.i)"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "B * L * R * H"),
-                ("estimate.part2", "B * L * H * 2 * R"),
-                ("estimate.part3", "float(min(estimate.part1 + estimate.part1, estimate.part2) * bytes_of(T))"),
+                ("launch.elements", "tile.b * tile.t * tile.h * tile.i"),
+                ("estimate.part0", "B * L * R * H"),
+                ("estimate.part1", "float(min(estimate.part0 + estimate.part0, B * L * H * 2 * R) * bytes_of(T))"),
+                ("estimate.part2", "B * L * 2 * R"),
+                ("estimate.part3", "float(min(B * L * R + B * L * R, estimate.part2) * bytes_of(W))"),
                 ("estimate.part4", "split.h * B * L * R"),
                 (
                     "estimate.part5",
                     (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                        "float(estimate.part4 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
+                        " max(float(estimate.part4 * 4), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part6", "tiles(B, tile.b) * tiles(L, tile.t) * tiles(R, tile.i) * tiles(split.h, 1)"),
+                ("estimate.part7", "float(cdiv(cdiv(H, tile.h), split.h))"),
+                ("estimate.part8", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.i))"),
+                ("estimate.part9", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))"),
+                ("estimate.part10", "float(max(L, 1)) / float(cdiv(max(L, 1), tile.t))"),
+                ("estimate.part11", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
+                (
+                    "estimate.part12",
+                    "1.0 * estimate.part8 * estimate.part9 * estimate.part10 * estimate.part11 * float(bytes_of(T))",
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "estimate.part12 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(max(1.0, estimate.part11 if stride4.dy == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part11 if estimate.part10 >= float(stride4.dy) else 1.0) if stride3.dy == 1"
+                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.dy)"
+                        " else 1.0) if stride2.dy == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part6",
-                    "float(estimate.part4 * 4) * max(1.0 - estimate.part5 / max(float(estimate.part4 * 4), 1.0), 0.0)",
+                    "estimate.part14",
+                    (
+                        "estimate.part12 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(max(1.0, estimate.part11 if stride4.x == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part11 if estimate.part10 >= float(stride4.x) else 1.0) if stride3.x == 1"
+                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.x) else 1.0)"
+                        " if stride2.x == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0)"
+                        " * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
                 ),
-                ("estimate.part7", "tiles(B, tile.b) * tiles(L, tile.t) * tiles(R, tile.i) * tiles(split.h, 1)"),
-                ("estimate.part8", "float(cdiv(cdiv(H, tile.h), split.h))"),
-                ("estimate.part9", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.i))"),
-                ("estimate.part10", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))"),
-                ("estimate.part11", "float(max(L, 1)) / float(cdiv(max(L, 1), tile.t))"),
-                ("estimate.part12", "1.0 * estimate.part9 * estimate.part10 * estimate.part11"),
-                ("estimate.part13", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part14", "estimate.part12 * estimate.part13 * float(bytes_of(T))"),
                 (
                     "estimate.part15",
                     (
-                        "estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.dy) else 1.0)"
-                        " if stride2.dy == 1 else 1.0"
+                        "estimate.part12 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(max(1.0, estimate.part11 if stride4.dx == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part11 if estimate.part10 >= float(stride4.dx) else 1.0) if stride3.dx == 1"
+                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.dx)"
+                        " else 1.0) if stride2.dx == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(stride2.dx) else 1.0) if stride1.dx == 1"
+                        " else 1.0) * float(bytes_of(T)))) if want_dx else 0.0"
                     ),
                 ),
-                (
-                    "estimate.part16",
-                    (
-                        "estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0"
-                    ),
-                ),
+                ("estimate.part16", "1.0 * estimate.part8 * estimate.part10 * estimate.part11"),
                 (
                     "estimate.part17",
                     (
-                        "estimate.part14 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, estimate.part13 if stride4.dy == 1 else 1.0), estimate.part11 *"
-                        " (estimate.part13 if estimate.part11 >= float(stride4.dy) else 1.0) if stride3.dy == 1"
-                        " else 1.0), estimate.part15), estimate.part16) * float(bytes_of(T)))) * 1.0 / 1.0"
+                        "fitted.nest_l1_hit if float(min(B * L * R, estimate.part2) * bytes_of(W)) <="
+                        " float(gpu.shared_bytes // 2) else 1.0"
                     ),
                 ),
                 (
                     "estimate.part18",
                     (
-                        "estimate.part14 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, estimate.part13 if stride4.x == 1 else 1.0), estimate.part11 *"
-                        " (estimate.part13 if estimate.part11 >= float(stride4.x) else 1.0) if stride3.x == 1"
-                        " else 1.0), estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.x)"
-                        " else 1.0) if stride2.x == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * 1.0 / 1.0"
+                        "estimate.part16 * float(bytes_of(W)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11 if stride3.sin == 1"
+                        " else 1.0), estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.sin)"
+                        " else 1.0) if stride2.sin == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part10 if estimate.part8 >= float(stride2.sin) else 1.0) if stride1.sin == 1"
+                        " else 1.0) * float(bytes_of(W)))) * estimate.part17 / 1.0"
                     ),
                 ),
-                ("estimate.part19", "1.0 * estimate.part9 * estimate.part11 * estimate.part13 * 4.0"),
-                ("estimate.part20", "gcd(16, stride3.dy, stride2.dy, stride1.dy, B)"),
+                (
+                    "estimate.part19",
+                    (
+                        "estimate.part16 * float(bytes_of(W)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11 if stride3.cos == 1"
+                        " else 1.0), estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.cos)"
+                        " else 1.0) if stride2.cos == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part10 if estimate.part8 >= float(stride2.cos) else 1.0) if stride1.cos == 1"
+                        " else 1.0) * float(bytes_of(W)))) * estimate.part17 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    (
+                        "gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride4.x, stride3.x, stride2.x, stride3.sin,"
+                        " stride2.sin, stride3.cos, stride2.cos, stride4.partial_sum, stride3.partial_sum,"
+                        " stride2.partial_sum, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2,"
+                        " stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, stride4.partial_sum_4,"
+                        " stride3.partial_sum_4, stride2.partial_sum_4, stride4.dx if want_dx else 0, stride3.dx"
+                        " if want_dx else 0, stride2.dx if want_dx else 0)"
+                    ),
+                ),
                 (
                     "estimate.part21",
                     (
-                        "gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride4.x, stride3.x, stride2.x,"
-                        " stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride4.partial_sum_2,"
-                        " stride3.partial_sum_2, stride2.partial_sum_2, stride4.partial_sum_3, stride3.partial_sum_3,"
-                        " stride2.partial_sum_3, stride4.partial_sum_4, stride3.partial_sum_4, stride2.partial_sum_4)"
+                        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.sin == 1 and stride1.cos == 1"
+                        " and stride1.partial_sum == 1 and stride1.partial_sum_2 == 1"
+                        " and stride1.partial_sum_3 == 1 and stride1.partial_sum_4 == 1"
+                        " and (not want_dx or stride1.dx == 1) and R > 0 and R % 2 == 1 else estimate.part20"
+                        " if estimate.part20 < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part22",
                     (
-                        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.partial_sum == 1"
-                        " and stride1.partial_sum_2 == 1 and stride1.partial_sum_3 == 1"
-                        " and stride1.partial_sum_4 == 1 and R > 0 and R % 2 == 1 else estimate.part21"
-                        " if estimate.part21 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part23", "gcd(16, stride4.dy, stride2.dy, stride1.dy, L)"),
-                ("estimate.part24", "gcd(16, stride4.dy, stride3.dy, stride1.dy, H)"),
-                (
-                    "estimate.part25",
-                    (
-                        "max(min(min(estimate.part22 if estimate.part20 < 16"
-                        " else estimate.part20, 16, 16 // bytes_of(T)) if stride4.dy == 1 else 1, tile.b),"
-                        " min(min(estimate.part22 if estimate.part23 < 16 else estimate.part23, 16, 16 // bytes_of(T))"
-                        " if stride3.dy == 1 else 1, tile.t),"
-                        " min(min(estimate.part22 if estimate.part24 < 16 else estimate.part24, 16, 16 // bytes_of(T))"
-                        " if stride2.dy == 1 else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part26", "gcd(16, stride4.dy, stride3.dy, stride2.dy, R)"),
-                ("estimate.part27", "estimate.part22 if estimate.part26 < 16 else estimate.part26"),
-                (
-                    "estimate.part28",
-                    (
-                        "max(estimate.part25, min(min(estimate.part27, 16, 16 // bytes_of(T)) if stride1.dy == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    "max(min(estimate.part28, tile.b * tile.t * tile.h * tile.i // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part30", "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part29)))"),
-                (
-                    "estimate.part31",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part29, tile.h * tile.i)))",
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part29, tile.t * tile.h"
-                        " * tile.i)))"
-                    ),
-                ),
-                ("estimate.part33", "float(estimate.part30 * estimate.part31 * estimate.part32)"),
-                ("estimate.part34", "min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part29, tile.i))"),
-                (
-                    "estimate.part35",
-                    "estimate.part30 * cdiv(tile.h, estimate.part34) * estimate.part31 * estimate.part32",
-                ),
-                ("estimate.part36", "gcd(16, stride3.x, stride2.x, stride1.x, B)"),
-                ("estimate.part37", "gcd(16, stride4.x, stride2.x, stride1.x, L)"),
-                ("estimate.part38", "gcd(16, stride4.x, stride3.x, stride1.x, H)"),
-                (
-                    "estimate.part39",
-                    (
-                        "max(min(min(estimate.part22 if estimate.part36 < 16"
-                        " else estimate.part36, 16, 16 // bytes_of(T)) if stride4.x == 1 else 1, tile.b),"
-                        " min(min(estimate.part22 if estimate.part37 < 16 else estimate.part37, 16, 16 // bytes_of(T))"
-                        " if stride3.x == 1 else 1, tile.t),"
-                        " min(min(estimate.part22 if estimate.part38 < 16 else estimate.part38, 16, 16 // bytes_of(T))"
-                        " if stride2.x == 1 else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part40", "gcd(16, stride4.x, stride3.x, stride2.x, R)"),
-                ("estimate.part41", "estimate.part22 if estimate.part40 < 16 else estimate.part40"),
-                (
-                    "estimate.part42",
-                    (
-                        "max(estimate.part39, min(min(estimate.part41, 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "max(estimate.part25, min(min(estimate.part27, gcd(16, R), 16 // bytes_of(T))"
-                        " if stride1.dy == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "max(estimate.part39, min(min(estimate.part41, gcd(16, R), 16 // bytes_of(T))"
-                        " if stride1.x == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * estimate.part33) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part35) + (float(bytes_of(T)) / 4.0 if estimate.part42 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part35) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part35) + (float(bytes_of(T)) / 4.0 if estimate.part44 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part35) +"
-                        " float(estimate.part35 + estimate.part35 + estimate.part35 + estimate.part35) +"
-                        " fitted.nest_registers * float(estimate.part35))"
-                    ),
-                ),
-                ("estimate.part46", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part47",
-                    (
-                        "(0.0 + estimate.part8 * (0.0 + estimate.part17 + estimate.part18 + estimate.part17 +"
-                        " estimate.part18) + 1.0 * (0.0 + estimate.part19 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part13"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part11 *"
-                        " (estimate.part13 if estimate.part11 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part11 if estimate.part9 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) + estimate.part19 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part13"
-                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part11 *"
-                        " (estimate.part13 if estimate.part11 >= float(stride3.partial_sum_2) else 1.0)"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part11 if estimate.part9 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) + estimate.part19 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part13"
-                        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part11 *"
-                        " (estimate.part13 if estimate.part11 >= float(stride3.partial_sum_3) else 1.0)"
-                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part11 if estimate.part9 >= float(stride2.partial_sum_3) else 1.0)"
-                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) + estimate.part19 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part13"
-                        " if stride3.partial_sum_4 == 1 else 1.0), estimate.part11 *"
-                        " (estimate.part13 if estimate.part11 >= float(stride3.partial_sum_4) else 1.0)"
-                        " if stride2.partial_sum_4 == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part11 if estimate.part9 >= float(stride2.partial_sum_4) else 1.0)"
-                        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part45 - min(min(estimate.part45, 255.0), estimate.part46)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(H, tile.h), split.h), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part48", "float(cdiv(estimate.part7, gpu.sms)) * estimate.part47 / rate.clock"),
-                ("estimate.part49", "cdiv(tile.i * tile.h * tile.t * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part50", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part35)"),
-                ("estimate.part51", "config.stages if estimate.part29 > 1 else 1"),
-                ("estimate.part52", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part53", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, L)"),
-                ("estimate.part54", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, R)"),
-                (
-                    "estimate.part55",
-                    (
-                        "max(min(min(estimate.part22 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, tile.b),"
-                        " min(min(estimate.part22 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, tile.t),"
-                        " min(min(estimate.part22 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part56", "cdiv(tile.i * tile.t * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part57", "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, B)"),
-                ("estimate.part58", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, L)"),
-                ("estimate.part59", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, R)"),
-                (
-                    "estimate.part60",
-                    (
-                        "max(min(min(estimate.part22 if estimate.part57 < 16 else estimate.part57, 16, 4)"
-                        " if stride3.partial_sum_2 == 1 else 1, tile.b),"
-                        " min(min(estimate.part22 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, tile.t),"
-                        " min(min(estimate.part22 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part61", "gcd(16, stride4.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, B)"),
-                ("estimate.part62", "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride1.partial_sum_3, L)"),
-                ("estimate.part63", "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, R)"),
-                (
-                    "estimate.part64",
-                    (
-                        "max(min(min(estimate.part22 if estimate.part61 < 16 else estimate.part61, 16, 4)"
-                        " if stride3.partial_sum_3 == 1 else 1, tile.b),"
-                        " min(min(estimate.part22 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride2.partial_sum_3 == 1 else 1, tile.t),"
-                        " min(min(estimate.part22 if estimate.part63 < 16 else estimate.part63, 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part65", "gcd(16, stride4.partial_sum_4, stride2.partial_sum_4, stride1.partial_sum_4, B)"),
-                ("estimate.part66", "gcd(16, stride4.partial_sum_4, stride3.partial_sum_4, stride1.partial_sum_4, L)"),
-                ("estimate.part67", "gcd(16, stride4.partial_sum_4, stride3.partial_sum_4, stride2.partial_sum_4, R)"),
-                (
-                    "estimate.part68",
-                    (
-                        "max(min(min(estimate.part22 if estimate.part65 < 16 else estimate.part65, 16, 4)"
-                        " if stride3.partial_sum_4 == 1 else 1, tile.b),"
-                        " min(min(estimate.part22 if estimate.part66 < 16 else estimate.part66, 16, 4)"
-                        " if stride2.partial_sum_4 == 1 else 1, tile.t),"
-                        " min(min(estimate.part22 if estimate.part67 < 16 else estimate.part67, 16, 4)"
-                        " if stride1.partial_sum_4 == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part69", "min(tile.h, cdiv(gpu.warp_size * estimate.part29, tile.i))"),
-                (
-                    "estimate.part70",
-                    (
-                        "estimate.part33 * (fitted.nest_shuffle * log2(float(estimate.part69)) +"
-                        " (fitted.nest_across_warps if estimate.part34 > estimate.part69 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part8 *"
-                        " (fitted.nest_issue * float(estimate.part35 * 16) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part35, estimate.part28)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part35, estimate.part42)) +"
-                        " (0.0 if min(estimate.part42, estimate.part49) == estimate.part29 else estimate.part50)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part35, estimate.part43)) +"
-                        " (0.0 if min(estimate.part43, estimate.part49) == estimate.part29 else estimate.part50)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part35, estimate.part44)) +"
-                        " (0.0 if min(estimate.part44, estimate.part49) == estimate.part29 else estimate.part50)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 4.0 if estimate.part51 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part30) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part30 * estimate.part31 * estimate.part32,"
-                        " estimate.part55)) + (0.0 if min(estimate.part55, estimate.part56) == estimate.part29"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part33)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part30 * estimate.part31 * estimate.part32,"
-                        " estimate.part60)) + (0.0 if min(estimate.part60, estimate.part56) == estimate.part29"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part33)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part30 * estimate.part31 * estimate.part32,"
-                        " estimate.part64)) + (0.0 if min(estimate.part64, estimate.part56) == estimate.part29"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part33)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part30 * estimate.part31 * estimate.part32,"
-                        " estimate.part68)) + (0.0 if min(estimate.part68, estimate.part56) == estimate.part29"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part33)) / 1.0) +"
-                        " (0.0 + estimate.part70 + estimate.part70 + estimate.part70 + estimate.part70) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "float(cdiv(estimate.part7, gpu.sms) * config.warps * gpu.warp_size) * estimate.part71 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "max(float(cdiv(estimate.part7, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part45, 255.0), estimate.part46),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part51 - 1) *"
-                        " (0.0 + estimate.part14 + estimate.part14 + estimate.part14 + estimate.part14), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part74", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part75",
-                    (
-                        "0.0 + estimate.part8 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part51 - 1)))) + 1.0 * (0.0 / estimate.part74)"
-                    ),
-                ),
-                ("estimate.part76", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part77", "float(estimate.part7) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part78", "B * L * H * R"),
-                ("estimate.part79", "float(min(estimate.part78 + estimate.part78, estimate.part2) * bytes_of(T))"),
-                ("estimate.part80", "B * L * 2 * R"),
-                ("estimate.part81", "float(min(B * L * R + B * L * R, estimate.part80) * bytes_of(W))"),
-                ("estimate.part82", "tiles(B, 1) * tiles(L, tile.t) * tiles(H, tile.h) * tiles(R, tile.i)"),
-                (
-                    "estimate.part83",
-                    (
-                        "estimate.part12 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11 if stride3.dy == 1"
-                        " else 1.0), estimate.part15), estimate.part16) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part84", "1.0 * estimate.part9 * estimate.part11 * float(bytes_of(W))"),
-                (
-                    "estimate.part85",
-                    (
-                        "fitted.nest_l1_hit if float(min(B * L * R, estimate.part80) * bytes_of(W)) <="
-                        " float(gpu.shared_bytes // 2) else 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part86",
-                    (
-                        "estimate.part84 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part11 if stride2.sin == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part11 if estimate.part9 >= float(stride2.sin) else 1.0) if stride1.sin == 1"
-                        " else 1.0) * float(bytes_of(W)))) * estimate.part85 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part87",
-                    (
-                        "estimate.part84 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part11 if stride2.cos == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part11 if estimate.part9 >= float(stride2.cos) else 1.0) if stride1.cos == 1"
-                        " else 1.0) * float(bytes_of(W)))) * estimate.part85 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part88",
-                    (
-                        "estimate.part12 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part11 if stride3.dx == 1"
-                        " else 1.0), estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.dx)"
-                        " else 1.0) if stride2.dx == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(stride2.dx) else 1.0) if stride1.dx == 1"
-                        " else 1.0) * float(bytes_of(T)))) if want_dx else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part89",
-                    (
-                        "gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride3.sin, stride2.sin, stride3.cos,"
-                        " stride2.cos, stride4.dx if want_dx else 0, stride3.dx if want_dx else 0, stride2.dx"
-                        " if want_dx else 0)"
-                    ),
-                ),
-                (
-                    "estimate.part90",
-                    (
-                        "max(0 if stride1.dy == 1 and stride1.sin == 1 and stride1.cos == 1"
-                        " and (not want_dx or stride1.dx == 1) and R > 0 and R % 2 == 1 else estimate.part89"
-                        " if estimate.part89 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part91",
-                    (
-                        "max(min(min(estimate.part90 if estimate.part23 < 16"
-                        " else estimate.part23, 16, 16 // bytes_of(T)) if stride3.dy == 1 else 1, tile.t),"
-                        " min(min(estimate.part90 if estimate.part24 < 16 else estimate.part24, 16, 16 // bytes_of(T))"
-                        " if stride2.dy == 1 else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part92", "estimate.part90 if estimate.part26 < 16 else estimate.part26"),
-                (
-                    "estimate.part93",
-                    (
-                        "max(estimate.part91, min(min(estimate.part92, gcd(16, R), 16 // bytes_of(T))"
-                        " if stride1.dy == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part94",
-                    "max(min(estimate.part93, tile.t * tile.h * tile.i // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part95", "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part94)))"),
-                (
-                    "estimate.part96",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part94, tile.h * tile.i)))",
-                ),
-                (
-                    "estimate.part97",
-                    (
-                        "estimate.part95 * cdiv(tile.h, min(tile.h,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part94, tile.i))) * estimate.part96"
-                    ),
-                ),
-                (
-                    "estimate.part98",
-                    (
-                        "min(min(estimate.part90 if gcd(16, stride3.sin, stride1.sin, L) < 16"
+                        "max(min(min(estimate.part21 if gcd(16, stride2.sin, stride1.sin, B) < 16"
+                        " else gcd(16, stride2.sin, stride1.sin, B), 16, 16 // bytes_of(W)) if stride3.sin == 1"
+                        " else 1, tile.b), min(min(estimate.part21 if gcd(16, stride3.sin, stride1.sin, L) < 16"
                         " else gcd(16, stride3.sin, stride1.sin, L), 16, 16 // bytes_of(W)) if stride2.sin == 1"
-                        " else 1, tile.t)"
+                        " else 1, tile.t))"
                     ),
                 ),
                 (
-                    "estimate.part99",
+                    "estimate.part23",
                     (
-                        "estimate.part90 if gcd(16, stride3.sin, stride2.sin, R) < 16"
+                        "estimate.part21 if gcd(16, stride3.sin, stride2.sin, R) < 16"
                         " else gcd(16, stride3.sin, stride2.sin, R)"
                     ),
                 ),
                 (
-                    "estimate.part100",
+                    "estimate.part24",
                     (
-                        "max(estimate.part98, min(min(estimate.part99, gcd(16, R), 16 // bytes_of(W))"
+                        "max(estimate.part22, min(min(estimate.part23, gcd(16, R), 16 // bytes_of(W))"
                         " if stride1.sin == 1 else 1, tile.i))"
                     ),
                 ),
+                ("estimate.part25", "gcd(16, stride3.dy, stride2.dy, stride1.dy, B)"),
+                ("estimate.part26", "gcd(16, stride4.dy, stride2.dy, stride1.dy, L)"),
+                ("estimate.part27", "gcd(16, stride4.dy, stride3.dy, stride1.dy, H)"),
                 (
-                    "estimate.part101",
+                    "estimate.part28",
                     (
-                        "max(estimate.part91, min(min(estimate.part92, 16, 16 // bytes_of(T)) if stride1.dy == 1"
+                        "max(min(min(estimate.part21 if estimate.part25 < 16"
+                        " else estimate.part25, 16, 16 // bytes_of(T)) if stride4.dy == 1 else 1, tile.b),"
+                        " min(min(estimate.part21 if estimate.part26 < 16 else estimate.part26, 16, 16 // bytes_of(T))"
+                        " if stride3.dy == 1 else 1, tile.t),"
+                        " min(min(estimate.part21 if estimate.part27 < 16 else estimate.part27, 16, 16 // bytes_of(T))"
+                        " if stride2.dy == 1 else 1, tile.h))"
+                    ),
+                ),
+                ("estimate.part29", "gcd(16, stride4.dy, stride3.dy, stride2.dy, R)"),
+                ("estimate.part30", "estimate.part21 if estimate.part29 < 16 else estimate.part29"),
+                (
+                    "estimate.part31",
+                    (
+                        "max(estimate.part28, min(min(estimate.part30, 16, 16 // bytes_of(T)) if stride1.dy == 1"
                         " else 1, tile.i))"
                     ),
                 ),
                 (
-                    "estimate.part102",
+                    "estimate.part32",
+                    "max(min(estimate.part31, tile.b * tile.t * tile.h * tile.i // (config.warps * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part33", "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part32)))"),
+                (
+                    "estimate.part34",
+                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part32, tile.h * tile.i)))",
+                ),
+                (
+                    "estimate.part35",
                     (
-                        "min(min(estimate.part90 if gcd(16, stride3.cos, stride1.cos, L) < 16"
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part32, tile.t * tile.h"
+                        " * tile.i)))"
+                    ),
+                ),
+                ("estimate.part36", "float(estimate.part33 * estimate.part34 * estimate.part35)"),
+                (
+                    "estimate.part37",
+                    (
+                        "max(min(min(estimate.part21 if gcd(16, stride2.cos, stride1.cos, B) < 16"
+                        " else gcd(16, stride2.cos, stride1.cos, B), 16, 16 // bytes_of(W)) if stride3.cos == 1"
+                        " else 1, tile.b), min(min(estimate.part21 if gcd(16, stride3.cos, stride1.cos, L) < 16"
                         " else gcd(16, stride3.cos, stride1.cos, L), 16, 16 // bytes_of(W)) if stride2.cos == 1"
-                        " else 1, tile.t)"
+                        " else 1, tile.t))"
                     ),
                 ),
                 (
-                    "estimate.part103",
+                    "estimate.part38",
                     (
-                        "estimate.part90 if gcd(16, stride3.cos, stride2.cos, R) < 16"
+                        "estimate.part21 if gcd(16, stride3.cos, stride2.cos, R) < 16"
                         " else gcd(16, stride3.cos, stride2.cos, R)"
                     ),
                 ),
                 (
-                    "estimate.part104",
+                    "estimate.part39",
                     (
-                        "max(estimate.part102, min(min(estimate.part103, 16, 16 // bytes_of(W))"
-                        " if stride1.cos == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part105",
-                    (
-                        "max(estimate.part102, min(min(estimate.part103, gcd(16, R), 16 // bytes_of(W))"
-                        " if stride1.cos == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part106",
-                    (
-                        "max(estimate.part98, min(min(estimate.part99, 16, 16 // bytes_of(W)) if stride1.sin == 1"
+                        "max(estimate.part37, min(min(estimate.part38, 16, 16 // bytes_of(W)) if stride1.cos == 1"
                         " else 1, tile.i))"
                     ),
                 ),
                 (
-                    "estimate.part107",
+                    "estimate.part40",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part93 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part97) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part100 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part95 * estimate.part96) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part101 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part97) + (float(bytes_of(W)) / 4.0 if estimate.part104 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part95 * estimate.part96) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part105 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part95 * estimate.part96) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part106 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part95 * estimate.part96) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part97, estimate.part95 * estimate.part96))) + 1.0"
+                        "max(estimate.part37, min(min(estimate.part38, gcd(16, R), 16 // bytes_of(W))"
+                        " if stride1.cos == 1 else 1, tile.i))"
                     ),
                 ),
                 (
-                    "estimate.part108",
+                    "estimate.part41",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part83 + estimate.part86 + estimate.part83 + estimate.part87 +"
-                        " estimate.part87 + estimate.part86 + estimate.part88 + estimate.part88) +"
-                        " fitted.nest_spill_bytes * ((estimate.part107 -"
-                        " min(min(estimate.part107, 255.0), estimate.part46)) * float(config.warps * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
+                        "max(estimate.part22, min(min(estimate.part23, 16, 16 // bytes_of(W)) if stride1.sin == 1"
+                        " else 1, tile.i))"
                     ),
                 ),
-                ("estimate.part109", "float(cdiv(estimate.part82, gpu.sms)) * estimate.part108 / rate.clock"),
-                ("estimate.part110", "cdiv(tile.i * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part42", "min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part32, tile.i))"),
                 (
-                    "estimate.part111",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part95 * estimate.part96)",
+                    "estimate.part43",
+                    "estimate.part33 * cdiv(tile.h, estimate.part42) * estimate.part34 * estimate.part35",
                 ),
-                ("estimate.part112", "cdiv(tile.i * tile.h * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part113", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part97)"),
+                ("estimate.part44", "gcd(16, stride3.x, stride2.x, stride1.x, B)"),
+                ("estimate.part45", "gcd(16, stride4.x, stride2.x, stride1.x, L)"),
+                ("estimate.part46", "gcd(16, stride4.x, stride3.x, stride1.x, H)"),
                 (
-                    "estimate.part114",
+                    "estimate.part47",
+                    (
+                        "max(min(min(estimate.part21 if estimate.part44 < 16"
+                        " else estimate.part44, 16, 16 // bytes_of(T)) if stride4.x == 1 else 1, tile.b),"
+                        " min(min(estimate.part21 if estimate.part45 < 16 else estimate.part45, 16, 16 // bytes_of(T))"
+                        " if stride3.x == 1 else 1, tile.t),"
+                        " min(min(estimate.part21 if estimate.part46 < 16 else estimate.part46, 16, 16 // bytes_of(T))"
+                        " if stride2.x == 1 else 1, tile.h))"
+                    ),
+                ),
+                ("estimate.part48", "gcd(16, stride4.x, stride3.x, stride2.x, R)"),
+                ("estimate.part49", "estimate.part21 if estimate.part48 < 16 else estimate.part48"),
+                (
+                    "estimate.part50",
+                    (
+                        "max(estimate.part47, min(min(estimate.part49, 16, 16 // bytes_of(T)) if stride1.x == 1"
+                        " else 1, tile.i))"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "max(estimate.part28, min(min(estimate.part30, gcd(16, R), 16 // bytes_of(T))"
+                        " if stride1.dy == 1 else 1, tile.i))"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    (
+                        "max(estimate.part47, min(min(estimate.part49, gcd(16, R), 16 // bytes_of(T))"
+                        " if stride1.x == 1 else 1, tile.i))"
+                    ),
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(W)) / 4.0 if estimate.part24 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part36 +"
+                        " (float(bytes_of(W)) / 4.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part36 + (float(bytes_of(W)) / 4.0 if estimate.part40 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part36 +"
+                        " (float(bytes_of(W)) / 4.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part36 + 0.0 + fitted.nest_registers * estimate.part36) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part43) + (float(bytes_of(T)) / 4.0 if estimate.part50 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part43) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part43) + (float(bytes_of(T)) / 4.0 if estimate.part52 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part43) +"
+                        " float(estimate.part43 + estimate.part43 + estimate.part43 + estimate.part43) +"
+                        " fitted.nest_registers * float(estimate.part43))"
+                    ),
+                ),
+                (
+                    "estimate.part54",
+                    "min(min(estimate.part53, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part55",
+                    (
+                        "(0.0 + estimate.part7 * (0.0 + estimate.part13 + estimate.part14 + estimate.part13 +"
+                        " estimate.part14 + estimate.part15 + estimate.part15) + 1.0 *"
+                        " (0.0 + estimate.part18 + estimate.part19 + estimate.part19 + estimate.part18 +"
+                        " estimate.part16 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part11 if stride3.partial_sum == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part11 if estimate.part10 >= float(stride3.partial_sum) else 1.0)"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part10 if estimate.part8 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) + estimate.part16 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part11"
+                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part11 if estimate.part10 >= float(stride3.partial_sum_2) else 1.0)"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part10 if estimate.part8 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) + estimate.part16 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part11"
+                        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part11 if estimate.part10 >= float(stride3.partial_sum_3) else 1.0)"
+                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part10 if estimate.part8 >= float(stride2.partial_sum_3) else 1.0)"
+                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) + estimate.part16 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part11"
+                        " if stride3.partial_sum_4 == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part11 if estimate.part10 >= float(stride3.partial_sum_4) else 1.0)"
+                        " if stride2.partial_sum_4 == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part10 if estimate.part8 >= float(stride2.partial_sum_4) else 1.0)"
+                        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part53 - estimate.part54) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(H, tile.h), split.h), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part56", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part55 / rate.clock"),
+                ("estimate.part57", "cdiv(tile.i * tile.h * tile.t * tile.b, config.warps * gpu.warp_size)"),
+                ("estimate.part58", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part43)"),
+                (
+                    "estimate.part59",
+                    (
+                        "gcd(16, stride3.dx if want_dx else 0, stride2.dx if want_dx else 0, stride1.dx"
+                        " if want_dx else 0, B)"
+                    ),
+                ),
+                (
+                    "estimate.part60",
                     (
                         "gcd(16, stride4.dx if want_dx else 0, stride2.dx if want_dx else 0, stride1.dx"
                         " if want_dx else 0, L)"
                     ),
                 ),
                 (
-                    "estimate.part115",
+                    "estimate.part61",
                     (
                         "gcd(16, stride4.dx if want_dx else 0, stride3.dx if want_dx else 0, stride1.dx"
                         " if want_dx else 0, H)"
                     ),
                 ),
                 (
-                    "estimate.part116",
+                    "estimate.part62",
                     (
-                        "max(min(min(estimate.part90 if estimate.part114 < 16"
-                        " else estimate.part114, 16, 16 // bytes_of(T)) if stride3.dx == 1 else 1, tile.t),"
-                        " min(min(estimate.part90 if estimate.part115 < 16"
-                        " else estimate.part115, 16, 16 // bytes_of(T)) if stride2.dx == 1 else 1, tile.h))"
+                        "max(min(min(estimate.part21 if estimate.part59 < 16"
+                        " else estimate.part59, 16, 16 // bytes_of(T)) if stride4.dx == 1 else 1, tile.b),"
+                        " min(min(estimate.part21 if estimate.part60 < 16 else estimate.part60, 16, 16 // bytes_of(T))"
+                        " if stride3.dx == 1 else 1, tile.t),"
+                        " min(min(estimate.part21 if estimate.part61 < 16 else estimate.part61, 16, 16 // bytes_of(T))"
+                        " if stride2.dx == 1 else 1, tile.h))"
                     ),
                 ),
                 (
-                    "estimate.part117",
+                    "estimate.part63",
                     (
                         "gcd(16, stride4.dx if want_dx else 0, stride3.dx if want_dx else 0, stride2.dx"
                         " if want_dx else 0, R)"
                     ),
                 ),
-                ("estimate.part118", "estimate.part90 if estimate.part117 < 16 else estimate.part117"),
+                ("estimate.part64", "estimate.part21 if estimate.part63 < 16 else estimate.part63"),
+                (
+                    "estimate.part65",
+                    (
+                        "max(estimate.part62, min(min(estimate.part64, 16, 16 // bytes_of(T)) if stride1.dx == 1"
+                        " else 1, tile.i))"
+                    ),
+                ),
+                (
+                    "estimate.part66",
+                    (
+                        "max(estimate.part62, min(min(estimate.part64, gcd(16, R), 16 // bytes_of(T))"
+                        " if stride1.dx == 1 else 1, tile.i))"
+                    ),
+                ),
+                ("estimate.part67", "config.stages if estimate.part32 > 1 else 1"),
+                ("estimate.part68", "cdiv(tile.i * tile.t * tile.b, config.warps * gpu.warp_size)"),
+                ("estimate.part69", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
+                ("estimate.part70", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, L)"),
+                ("estimate.part71", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, R)"),
+                (
+                    "estimate.part72",
+                    (
+                        "max(min(min(estimate.part21 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, tile.b),"
+                        " min(min(estimate.part21 if estimate.part70 < 16 else estimate.part70, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, tile.t),"
+                        " min(min(estimate.part21 if estimate.part71 < 16 else estimate.part71, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, tile.i))"
+                    ),
+                ),
+                ("estimate.part73", "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, B)"),
+                ("estimate.part74", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, L)"),
+                ("estimate.part75", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, R)"),
+                (
+                    "estimate.part76",
+                    (
+                        "max(min(min(estimate.part21 if estimate.part73 < 16 else estimate.part73, 16, 4)"
+                        " if stride3.partial_sum_2 == 1 else 1, tile.b),"
+                        " min(min(estimate.part21 if estimate.part74 < 16 else estimate.part74, 16, 4)"
+                        " if stride2.partial_sum_2 == 1 else 1, tile.t),"
+                        " min(min(estimate.part21 if estimate.part75 < 16 else estimate.part75, 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, tile.i))"
+                    ),
+                ),
+                ("estimate.part77", "gcd(16, stride4.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, B)"),
+                ("estimate.part78", "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride1.partial_sum_3, L)"),
+                ("estimate.part79", "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, R)"),
+                (
+                    "estimate.part80",
+                    (
+                        "max(min(min(estimate.part21 if estimate.part77 < 16 else estimate.part77, 16, 4)"
+                        " if stride3.partial_sum_3 == 1 else 1, tile.b),"
+                        " min(min(estimate.part21 if estimate.part78 < 16 else estimate.part78, 16, 4)"
+                        " if stride2.partial_sum_3 == 1 else 1, tile.t),"
+                        " min(min(estimate.part21 if estimate.part79 < 16 else estimate.part79, 16, 4)"
+                        " if stride1.partial_sum_3 == 1 else 1, tile.i))"
+                    ),
+                ),
+                ("estimate.part81", "gcd(16, stride4.partial_sum_4, stride2.partial_sum_4, stride1.partial_sum_4, B)"),
+                ("estimate.part82", "gcd(16, stride4.partial_sum_4, stride3.partial_sum_4, stride1.partial_sum_4, L)"),
+                ("estimate.part83", "gcd(16, stride4.partial_sum_4, stride3.partial_sum_4, stride2.partial_sum_4, R)"),
+                (
+                    "estimate.part84",
+                    (
+                        "max(min(min(estimate.part21 if estimate.part81 < 16 else estimate.part81, 16, 4)"
+                        " if stride3.partial_sum_4 == 1 else 1, tile.b),"
+                        " min(min(estimate.part21 if estimate.part82 < 16 else estimate.part82, 16, 4)"
+                        " if stride2.partial_sum_4 == 1 else 1, tile.t),"
+                        " min(min(estimate.part21 if estimate.part83 < 16 else estimate.part83, 16, 4)"
+                        " if stride1.partial_sum_4 == 1 else 1, tile.i))"
+                    ),
+                ),
+                ("estimate.part85", "min(tile.h, cdiv(gpu.warp_size * estimate.part32, tile.i))"),
+                (
+                    "estimate.part86",
+                    (
+                        "estimate.part36 * (fitted.nest_shuffle * log2(float(estimate.part85)) +"
+                        " (fitted.nest_across_warps if estimate.part42 > estimate.part85 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part87",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part7 *"
+                        " (fitted.nest_issue * float(estimate.part43 * 22) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part43, estimate.part31)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part43, estimate.part50)) +"
+                        " (0.0 if min(estimate.part50, estimate.part57) == estimate.part32 else estimate.part58)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part51)) +"
+                        " (0.0 if min(estimate.part51, estimate.part57) == estimate.part32 else estimate.part58)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part52)) +"
+                        " (0.0 if min(estimate.part52, estimate.part57) == estimate.part32 else estimate.part58)) /"
+                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part43, estimate.part65)) +"
+                        " (0.0 if min(estimate.part65, estimate.part57) == estimate.part32 else estimate.part58)) /"
+                        " 1.0 if want_dx else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part43, estimate.part66)) +"
+                        " (0.0 if min(estimate.part66, estimate.part57) == estimate.part32 else estimate.part58)) /"
+                        " 1.0 if want_dx else 0.0)) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part67 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * float(estimate.part33 + estimate.part33 * estimate.part34 *"
+                        " estimate.part35 * 4) + (0.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part33 * estimate.part34 * estimate.part35, estimate.part24)) +"
+                        " (0.0 if min(estimate.part24, estimate.part68) == estimate.part32"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35,"
+                        " estimate.part39)) + (0.0 if min(estimate.part39, estimate.part68) == estimate.part32"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35,"
+                        " estimate.part40)) + (0.0 if min(estimate.part40, estimate.part68) == estimate.part32"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35,"
+                        " estimate.part41)) + (0.0 if min(estimate.part41, estimate.part68) == estimate.part32"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35,"
+                        " estimate.part72)) + (0.0 if min(estimate.part72, estimate.part68) == estimate.part32"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35,"
+                        " estimate.part76)) + (0.0 if min(estimate.part76, estimate.part68) == estimate.part32"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35,"
+                        " estimate.part80)) + (0.0 if min(estimate.part80, estimate.part68) == estimate.part32"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35,"
+                        " estimate.part84)) + (0.0 if min(estimate.part84, estimate.part68) == estimate.part32"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0) +"
+                        " (0.0 + estimate.part86 + estimate.part86 + estimate.part86 + estimate.part86) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part88",
+                    (
+                        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part87 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part89",
+                    (
+                        "max(float(cdiv(estimate.part6, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part54, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part67 - 1) *"
+                        " (0.0 + estimate.part12 + estimate.part12 + estimate.part12 + estimate.part12), 0.0 *"
+                        " (0.0 + estimate.part16 * float(bytes_of(W)) + estimate.part16 * float(bytes_of(W)) +"
+                        " estimate.part16 * float(bytes_of(W)) + estimate.part16 * float(bytes_of(W)))), 1.0)), 32.0),"
+                        " 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part90", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part91",
+                    (
+                        "0.0 + estimate.part7 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part67 - 1)))) + estimate.part90"
+                    ),
+                ),
+                ("estimate.part92", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part93", "fit(R, min(4096 // next_power_of_2(split.h), config.merge))"),
+                ("estimate.part94", "fit(L, 4096 // (next_power_of_2(split.h) * estimate.part93))"),
+                ("estimate.part95", "fit(B, 4096 // (next_power_of_2(split.h) * estimate.part94 * estimate.part93))"),
+                ("estimate.part96", "next_power_of_2(split.h) * estimate.part95 * estimate.part94 * estimate.part93"),
+                ("estimate.part97", "float(fit(8, estimate.part96 // 512))"),
+                ("estimate.part98", "float(min(B * L * R * split.h, estimate.part4) * 4)"),
+                (
+                    "estimate.part99",
+                    (
+                        "estimate.part98 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part98, 1.0),"
+                        " 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part100",
+                    "tiles(B, estimate.part95) * tiles(L, estimate.part94) * tiles(R, estimate.part93)",
+                ),
+                ("estimate.part101", "float(max(R, 1)) / float(cdiv(max(R, 1), estimate.part93))"),
+                ("estimate.part102", "float(max(L, 1)) / float(cdiv(max(L, 1), estimate.part94))"),
+                ("estimate.part103", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part95))"),
+                ("estimate.part104", "1.0 * estimate.part101 * estimate.part102 * estimate.part103"),
+                ("estimate.part105", "estimate.part104 * float(max(split.h, 1)) * 4.0"),
+                (
+                    "estimate.part106",
+                    (
+                        "estimate.part104 * float(bytes_of(W)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part103 if stride3.dcos == 1"
+                        " else 1.0), estimate.part102 * (estimate.part103"
+                        " if estimate.part102 >= float(stride3.dcos) else 1.0) if stride2.dcos == 1 else 1.0),"
+                        " estimate.part101 * (estimate.part102 if estimate.part101 >= float(stride2.dcos) else 1.0)"
+                        " if stride1.dcos == 1 else 1.0) * float(bytes_of(W)))) if want_dcos else 0.0"
+                    ),
+                ),
+                (
+                    "estimate.part107",
+                    (
+                        "estimate.part104 * float(bytes_of(W)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part103 if stride3.dsin == 1"
+                        " else 1.0), estimate.part102 * (estimate.part103"
+                        " if estimate.part102 >= float(stride3.dsin) else 1.0) if stride2.dsin == 1 else 1.0),"
+                        " estimate.part101 * (estimate.part102 if estimate.part101 >= float(stride2.dsin) else 1.0)"
+                        " if stride1.dsin == 1 else 1.0) * float(bytes_of(W)))) if want_dsin else 0.0"
+                    ),
+                ),
+                ("estimate.part108", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.h)"),
+                (
+                    "estimate.part109",
+                    (
+                        "max(min(min(1 if estimate.part108 < 16 else estimate.part108, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.h)),"
+                        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part95),"
+                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, estimate.part94),"
+                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part93))"
+                    ),
+                ),
+                ("estimate.part110", "fit(8, estimate.part96 // 512) * gpu.warp_size"),
+                ("estimate.part111", "max(min(estimate.part109, estimate.part96 // estimate.part110), 1)"),
+                (
+                    "estimate.part112",
+                    "cdiv(estimate.part93, min(estimate.part110, cdiv(estimate.part93, estimate.part111)))",
+                ),
+                (
+                    "estimate.part113",
+                    (
+                        "estimate.part112 * cdiv(estimate.part94,"
+                        " min(estimate.part94, cdiv(estimate.part110 * estimate.part111, estimate.part93))) *"
+                        " cdiv(estimate.part95, min(estimate.part95,"
+                        " cdiv(estimate.part110 * estimate.part111, estimate.part94 * estimate.part93)))"
+                    ),
+                ),
+                (
+                    "estimate.part114",
+                    (
+                        "min(next_power_of_2(split.h), cdiv(estimate.part110 * estimate.part111, estimate.part95 *"
+                        " estimate.part94 * estimate.part93))"
+                    ),
+                ),
+                ("estimate.part115", "estimate.part113 * cdiv(next_power_of_2(split.h), estimate.part114)"),
+                (
+                    "estimate.part116",
+                    "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.h)",
+                ),
+                (
+                    "estimate.part117",
+                    (
+                        "max(min(min(1 if estimate.part116 < 16 else estimate.part116, 16, 4)"
+                        " if stride4.partial_sum_2 == 1 else 1, next_power_of_2(split.h)),"
+                        " min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4)"
+                        " if stride3.partial_sum_2 == 1 else 1, estimate.part95),"
+                        " min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 4)"
+                        " if stride2.partial_sum_2 == 1 else 1, estimate.part94),"
+                        " min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, estimate.part93))"
+                    ),
+                ),
+                (
+                    "estimate.part118",
+                    "gcd(16, stride3.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, split.h)",
+                ),
                 (
                     "estimate.part119",
                     (
-                        "max(estimate.part116, min(min(estimate.part118, 16, 16 // bytes_of(T))"
-                        " if stride1.dx == 1 else 1, tile.i))"
+                        "max(min(min(1 if estimate.part118 < 16 else estimate.part118, 16, 4)"
+                        " if stride4.partial_sum_3 == 1 else 1, next_power_of_2(split.h)),"
+                        " min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
+                        " if stride3.partial_sum_3 == 1 else 1, estimate.part95),"
+                        " min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4)"
+                        " if stride2.partial_sum_3 == 1 else 1, estimate.part94),"
+                        " min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4)"
+                        " if stride1.partial_sum_3 == 1 else 1, estimate.part93))"
                     ),
                 ),
                 (
                     "estimate.part120",
-                    (
-                        "max(estimate.part116, min(min(estimate.part118, gcd(16, R), 16 // bytes_of(T))"
-                        " if stride1.dx == 1 else 1, tile.i))"
-                    ),
+                    "gcd(16, stride3.partial_sum_4, stride2.partial_sum_4, stride1.partial_sum_4, split.h)",
                 ),
                 (
                     "estimate.part121",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part95 + estimate.part97 * 8 + estimate.part95 *"
-                        " estimate.part96 * 4) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part97, estimate.part93)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part95 * estimate.part96, estimate.part100)) +"
-                        " (0.0 if min(estimate.part100, estimate.part110) == estimate.part94 else estimate.part111)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part97, estimate.part101)) +"
-                        " (0.0 if min(estimate.part101, estimate.part112) == estimate.part94 else estimate.part113)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part95 * estimate.part96, estimate.part104))"
-                        " + (0.0 if min(estimate.part104, estimate.part110) == estimate.part94 else estimate.part111))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part95 * estimate.part96,"
-                        " estimate.part105)) + (0.0 if min(estimate.part105, estimate.part110) == estimate.part94"
-                        " else estimate.part111)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part95 * estimate.part96, estimate.part106)) +"
-                        " (0.0 if min(estimate.part106, estimate.part110) == estimate.part94 else estimate.part111)) /"
-                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part97, estimate.part119)) +"
-                        " (0.0 if min(estimate.part119, estimate.part112) == estimate.part94 else estimate.part113)) /"
-                        " 1.0 if want_dx else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part97, estimate.part120)) +"
-                        " (0.0 if min(estimate.part120, estimate.part112) == estimate.part94 else estimate.part113)) /"
-                        " 1.0 if want_dx else 0.0)) + 0.0 + 0.0))"
+                        "max(min(min(1 if estimate.part120 < 16 else estimate.part120, 16, 4)"
+                        " if stride4.partial_sum_4 == 1 else 1, next_power_of_2(split.h)),"
+                        " min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 4)"
+                        " if stride3.partial_sum_4 == 1 else 1, estimate.part95),"
+                        " min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 4)"
+                        " if stride2.partial_sum_4 == 1 else 1, estimate.part94),"
+                        " min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 4)"
+                        " if stride1.partial_sum_4 == 1 else 1, estimate.part93))"
                     ),
                 ),
                 (
                     "estimate.part122",
                     (
-                        "float(cdiv(estimate.part82, gpu.sms) * config.warps * gpu.warp_size) * estimate.part121 /"
-                        " rate.lanes / rate.clock"
+                        "16.0 + (0.0 + (1.0 if estimate.part109 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part115) + (1.0 if estimate.part117 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part115) + (1.0 if estimate.part119 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part115) + (1.0 if estimate.part121 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part115) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part115, estimate.part113))) + 1.0"
                     ),
                 ),
+                ("estimate.part123", "min(min(estimate.part122, 255.0), rate.registers / float(estimate.part110))"),
                 (
-                    "estimate.part123",
+                    "estimate.part124",
                     (
-                        "max(float(cdiv(estimate.part82, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part107, 255.0), estimate.part46),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part12 * float(bytes_of(T)) + estimate.part84 + estimate.part12 *"
-                        " float(bytes_of(T)) + estimate.part84 + estimate.part84 + estimate.part84), 1.0)), 32.0),"
-                        " 1.0), 1.0)"
+                        "(0.0 + 1.0 * (0.0 + estimate.part105 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.h, 1))"
+                        " if stride4.partial_sum == 1 else 1.0), estimate.part103 *"
+                        " (float(max(split.h, 1)) if estimate.part103 >= float(stride4.partial_sum) else 1.0)"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part102 *"
+                        " (estimate.part103 if estimate.part102 >= float(stride3.partial_sum) else 1.0)"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part101 *"
+                        " (estimate.part102 if estimate.part101 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part105 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.h, 1))"
+                        " if stride4.partial_sum_2 == 1 else 1.0), estimate.part103 *"
+                        " (float(max(split.h, 1)) if estimate.part103 >= float(stride4.partial_sum_2) else 1.0)"
+                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part102 *"
+                        " (estimate.part103 if estimate.part102 >= float(stride3.partial_sum_2) else 1.0)"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part101 *"
+                        " (estimate.part102 if estimate.part101 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part105 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.h, 1))"
+                        " if stride4.partial_sum_3 == 1 else 1.0), estimate.part103 *"
+                        " (float(max(split.h, 1)) if estimate.part103 >= float(stride4.partial_sum_3) else 1.0)"
+                        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part102 *"
+                        " (estimate.part103 if estimate.part102 >= float(stride3.partial_sum_3) else 1.0)"
+                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part101 *"
+                        " (estimate.part102 if estimate.part101 >= float(stride2.partial_sum_3) else 1.0)"
+                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part105 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.h, 1))"
+                        " if stride4.partial_sum_4 == 1 else 1.0), estimate.part103 *"
+                        " (float(max(split.h, 1)) if estimate.part103 >= float(stride4.partial_sum_4) else 1.0)"
+                        " if stride3.partial_sum_4 == 1 else 1.0), estimate.part102 *"
+                        " (estimate.part103 if estimate.part102 >= float(stride3.partial_sum_4) else 1.0)"
+                        " if stride2.partial_sum_4 == 1 else 1.0), estimate.part101 *"
+                        " (estimate.part102 if estimate.part101 >= float(stride2.partial_sum_4) else 1.0)"
+                        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part106 +"
+                        " estimate.part106 + estimate.part107 + estimate.part107) + fitted.nest_spill_bytes *"
+                        " ((estimate.part122 - estimate.part123) * float(estimate.part110) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part124", "0.0 + 1.0 * (1.0 / estimate.part74)"),
-                ("estimate.part125", "float(estimate.part82) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part126", "fit(R, min(4096 // next_power_of_2(split.h), config.merge))"),
-                ("estimate.part127", "fit(L, 4096 // (next_power_of_2(split.h) * estimate.part126))"),
+                ("estimate.part125", "float(cdiv(estimate.part100, gpu.sms)) * estimate.part124 / rate.clock"),
                 (
-                    "estimate.part128",
-                    "fit(B, 4096 // (next_power_of_2(split.h) * estimate.part127 * estimate.part126))",
-                ),
-                (
-                    "estimate.part129",
-                    "next_power_of_2(split.h) * estimate.part128 * estimate.part127 * estimate.part126",
-                ),
-                ("estimate.part130", "float(fit(8, estimate.part129 // 512))"),
-                ("estimate.part131", "float(min(B * L * R * split.h, estimate.part4) * 4)"),
-                (
-                    "estimate.part132",
+                    "estimate.part126",
                     (
-                        "estimate.part131 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part131, 1.0), 0.0)"
+                        "cdiv(estimate.part93 * estimate.part94 * estimate.part95 * next_power_of_2(split.h),"
+                        " estimate.part110)"
                     ),
                 ),
+                ("estimate.part127", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part115)"),
+                ("estimate.part128", "gcd(16, stride2.dcos if want_dcos else 0, stride1.dcos if want_dcos else 0, B)"),
+                ("estimate.part129", "gcd(16, stride3.dcos if want_dcos else 0, stride1.dcos if want_dcos else 0, L)"),
+                (
+                    "estimate.part130",
+                    (
+                        "max(min(min(1 if estimate.part128 < 16 else estimate.part128, 16, 16 // bytes_of(W))"
+                        " if stride3.dcos == 1 else 1, estimate.part95),"
+                        " min(min(1 if estimate.part129 < 16 else estimate.part129, 16, 16 // bytes_of(W))"
+                        " if stride2.dcos == 1 else 1, estimate.part94))"
+                    ),
+                ),
+                ("estimate.part131", "gcd(16, stride3.dcos if want_dcos else 0, stride2.dcos if want_dcos else 0, R)"),
+                ("estimate.part132", "1 if estimate.part131 < 16 else estimate.part131"),
                 (
                     "estimate.part133",
-                    "tiles(B, estimate.part128) * tiles(L, estimate.part127) * tiles(R, estimate.part126)",
+                    (
+                        "max(estimate.part130, min(min(estimate.part132, 16, 16 // bytes_of(W))"
+                        " if stride1.dcos == 1 else 1, estimate.part93))"
+                    ),
                 ),
-                ("estimate.part134", "float(max(R, 1)) / float(cdiv(max(R, 1), estimate.part126))"),
-                ("estimate.part135", "float(max(L, 1)) / float(cdiv(max(L, 1), estimate.part127))"),
-                ("estimate.part136", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part128))"),
-                ("estimate.part137", "1.0 * estimate.part134 * estimate.part135 * estimate.part136"),
-                ("estimate.part138", "estimate.part137 * float(max(split.h, 1)) * 4.0"),
+                ("estimate.part134", "cdiv(estimate.part93 * estimate.part94 * estimate.part95, estimate.part110)"),
+                ("estimate.part135", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part113)"),
+                (
+                    "estimate.part136",
+                    (
+                        "max(estimate.part130, min(min(estimate.part132, gcd(16, R), 16 // bytes_of(W))"
+                        " if stride1.dcos == 1 else 1, estimate.part93))"
+                    ),
+                ),
+                ("estimate.part137", "gcd(16, stride2.dsin if want_dsin else 0, stride1.dsin if want_dsin else 0, B)"),
+                ("estimate.part138", "gcd(16, stride3.dsin if want_dsin else 0, stride1.dsin if want_dsin else 0, L)"),
                 (
                     "estimate.part139",
                     (
-                        "estimate.part137 * float(bytes_of(W)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part136 if stride3.dcos == 1"
-                        " else 1.0), estimate.part135 * (estimate.part136"
-                        " if estimate.part135 >= float(stride3.dcos) else 1.0) if stride2.dcos == 1 else 1.0),"
-                        " estimate.part134 * (estimate.part135 if estimate.part134 >= float(stride2.dcos) else 1.0)"
-                        " if stride1.dcos == 1 else 1.0) * float(bytes_of(W)))) if want_dcos else 0.0"
+                        "max(min(min(1 if estimate.part137 < 16 else estimate.part137, 16, 16 // bytes_of(W))"
+                        " if stride3.dsin == 1 else 1, estimate.part95),"
+                        " min(min(1 if estimate.part138 < 16 else estimate.part138, 16, 16 // bytes_of(W))"
+                        " if stride2.dsin == 1 else 1, estimate.part94))"
                     ),
                 ),
-                (
-                    "estimate.part140",
-                    (
-                        "estimate.part137 * float(bytes_of(W)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part136 if stride3.dsin == 1"
-                        " else 1.0), estimate.part135 * (estimate.part136"
-                        " if estimate.part135 >= float(stride3.dsin) else 1.0) if stride2.dsin == 1 else 1.0),"
-                        " estimate.part134 * (estimate.part135 if estimate.part134 >= float(stride2.dsin) else 1.0)"
-                        " if stride1.dsin == 1 else 1.0) * float(bytes_of(W)))) if want_dsin else 0.0"
-                    ),
-                ),
-                ("estimate.part141", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.h)"),
+                ("estimate.part140", "gcd(16, stride3.dsin if want_dsin else 0, stride2.dsin if want_dsin else 0, R)"),
+                ("estimate.part141", "1 if estimate.part140 < 16 else estimate.part140"),
                 (
                     "estimate.part142",
                     (
-                        "max(min(min(1 if estimate.part141 < 16 else estimate.part141, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.h)),"
-                        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part128),"
-                        " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, estimate.part127),"
-                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part126))"
+                        "max(estimate.part139, min(min(estimate.part141, 16, 16 // bytes_of(W))"
+                        " if stride1.dsin == 1 else 1, estimate.part93))"
                     ),
                 ),
-                ("estimate.part143", "fit(8, estimate.part129 // 512) * gpu.warp_size"),
-                ("estimate.part144", "max(min(estimate.part142, estimate.part129 // estimate.part143), 1)"),
+                (
+                    "estimate.part143",
+                    (
+                        "max(estimate.part139, min(min(estimate.part141, gcd(16, R), 16 // bytes_of(W))"
+                        " if stride1.dsin == 1 else 1, estimate.part93))"
+                    ),
+                ),
+                (
+                    "estimate.part144",
+                    (
+                        "min(next_power_of_2(split.h), cdiv(gpu.warp_size * estimate.part111, estimate.part95 *"
+                        " estimate.part94 * estimate.part93))"
+                    ),
+                ),
                 (
                     "estimate.part145",
-                    "cdiv(estimate.part126, min(estimate.part143, cdiv(estimate.part126, estimate.part144)))",
+                    (
+                        "float(estimate.part113) * (fitted.nest_shuffle * log2(float(estimate.part144)) +"
+                        " (fitted.nest_across_warps if estimate.part114 > estimate.part144 else 0.0)) * 1.0"
+                    ),
                 ),
                 (
                     "estimate.part146",
                     (
-                        "estimate.part145 * cdiv(estimate.part127,"
-                        " min(estimate.part127, cdiv(estimate.part143 * estimate.part144, estimate.part126))) *"
-                        " cdiv(estimate.part128, min(estimate.part128,"
-                        " cdiv(estimate.part143 * estimate.part144, estimate.part127 * estimate.part126)))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part112 + estimate.part115 * 12 + estimate.part113) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part115, estimate.part109)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part115, estimate.part117)) +"
+                        " (0.0 if min(estimate.part117, estimate.part126) == estimate.part111 else estimate.part127))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part115, estimate.part119)) +"
+                        " (0.0 if min(estimate.part119, estimate.part126) == estimate.part111 else estimate.part127))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part115, estimate.part121)) +"
+                        " (0.0 if min(estimate.part121, estimate.part126) == estimate.part111 else estimate.part127))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part113, estimate.part133)) +"
+                        " (0.0 if min(estimate.part133, estimate.part134) == estimate.part111 else estimate.part135))"
+                        " / 1.0 if want_dcos else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part113, estimate.part136)) +"
+                        " (0.0 if min(estimate.part136, estimate.part134) == estimate.part111 else estimate.part135))"
+                        " / 1.0 if want_dcos else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part113, estimate.part142)) +"
+                        " (0.0 if min(estimate.part142, estimate.part134) == estimate.part111 else estimate.part135))"
+                        " / 1.0 if want_dsin else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part113, estimate.part143)) +"
+                        " (0.0 if min(estimate.part143, estimate.part134) == estimate.part111 else estimate.part135))"
+                        " / 1.0 if want_dsin else 0.0)) +"
+                        " (0.0 + estimate.part145 + estimate.part145 + estimate.part145 + estimate.part145) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part147",
                     (
-                        "min(next_power_of_2(split.h), cdiv(estimate.part143 * estimate.part144, estimate.part128 *"
-                        " estimate.part127 * estimate.part126))"
-                    ),
-                ),
-                ("estimate.part148", "estimate.part146 * cdiv(next_power_of_2(split.h), estimate.part147)"),
-                (
-                    "estimate.part149",
-                    "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.h)",
-                ),
-                (
-                    "estimate.part150",
-                    (
-                        "max(min(min(1 if estimate.part149 < 16 else estimate.part149, 16, 4)"
-                        " if stride4.partial_sum_2 == 1 else 1, next_power_of_2(split.h)),"
-                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
-                        " if stride3.partial_sum_2 == 1 else 1, estimate.part128),"
-                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, estimate.part127),"
-                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, estimate.part126))"
-                    ),
-                ),
-                (
-                    "estimate.part151",
-                    "gcd(16, stride3.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, split.h)",
-                ),
-                (
-                    "estimate.part152",
-                    (
-                        "max(min(min(1 if estimate.part151 < 16 else estimate.part151, 16, 4)"
-                        " if stride4.partial_sum_3 == 1 else 1, next_power_of_2(split.h)),"
-                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
-                        " if stride3.partial_sum_3 == 1 else 1, estimate.part128),"
-                        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride2.partial_sum_3 == 1 else 1, estimate.part127),"
-                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, estimate.part126))"
-                    ),
-                ),
-                (
-                    "estimate.part153",
-                    "gcd(16, stride3.partial_sum_4, stride2.partial_sum_4, stride1.partial_sum_4, split.h)",
-                ),
-                (
-                    "estimate.part154",
-                    (
-                        "max(min(min(1 if estimate.part153 < 16 else estimate.part153, 16, 4)"
-                        " if stride4.partial_sum_4 == 1 else 1, next_power_of_2(split.h)),"
-                        " min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 4)"
-                        " if stride3.partial_sum_4 == 1 else 1, estimate.part128),"
-                        " min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4)"
-                        " if stride2.partial_sum_4 == 1 else 1, estimate.part127),"
-                        " min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
-                        " if stride1.partial_sum_4 == 1 else 1, estimate.part126))"
-                    ),
-                ),
-                (
-                    "estimate.part155",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part142 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part148) + (1.0 if estimate.part150 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part148) + (1.0 if estimate.part152 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part148) + (1.0 if estimate.part154 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part148) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part148, estimate.part146))) + 1.0"
-                    ),
-                ),
-                ("estimate.part156", "min(min(estimate.part155, 255.0), rate.registers / float(estimate.part143))"),
-                (
-                    "estimate.part157",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part138 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.h, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part136 *"
-                        " (float(max(split.h, 1)) if estimate.part136 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part135 *"
-                        " (estimate.part136 if estimate.part135 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part134 *"
-                        " (estimate.part135 if estimate.part134 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part138 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.h, 1))"
-                        " if stride4.partial_sum_2 == 1 else 1.0), estimate.part136 *"
-                        " (float(max(split.h, 1)) if estimate.part136 >= float(stride4.partial_sum_2) else 1.0)"
-                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part135 *"
-                        " (estimate.part136 if estimate.part135 >= float(stride3.partial_sum_2) else 1.0)"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part134 *"
-                        " (estimate.part135 if estimate.part134 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part138 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.h, 1))"
-                        " if stride4.partial_sum_3 == 1 else 1.0), estimate.part136 *"
-                        " (float(max(split.h, 1)) if estimate.part136 >= float(stride4.partial_sum_3) else 1.0)"
-                        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part135 *"
-                        " (estimate.part136 if estimate.part135 >= float(stride3.partial_sum_3) else 1.0)"
-                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part134 *"
-                        " (estimate.part135 if estimate.part134 >= float(stride2.partial_sum_3) else 1.0)"
-                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part138 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.h, 1))"
-                        " if stride4.partial_sum_4 == 1 else 1.0), estimate.part136 *"
-                        " (float(max(split.h, 1)) if estimate.part136 >= float(stride4.partial_sum_4) else 1.0)"
-                        " if stride3.partial_sum_4 == 1 else 1.0), estimate.part135 *"
-                        " (estimate.part136 if estimate.part135 >= float(stride3.partial_sum_4) else 1.0)"
-                        " if stride2.partial_sum_4 == 1 else 1.0), estimate.part134 *"
-                        " (estimate.part135 if estimate.part134 >= float(stride2.partial_sum_4) else 1.0)"
-                        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part139 +"
-                        " estimate.part139 + estimate.part140 + estimate.part140) + fitted.nest_spill_bytes *"
-                        " ((estimate.part155 - estimate.part156) * float(estimate.part143) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part158", "float(cdiv(estimate.part133, gpu.sms)) * estimate.part157 / rate.clock"),
-                (
-                    "estimate.part159",
-                    (
-                        "cdiv(estimate.part126 * estimate.part127 * estimate.part128 * next_power_of_2(split.h),"
-                        " estimate.part143)"
-                    ),
-                ),
-                ("estimate.part160", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part148)"),
-                ("estimate.part161", "gcd(16, stride2.dcos if want_dcos else 0, stride1.dcos if want_dcos else 0, B)"),
-                ("estimate.part162", "gcd(16, stride3.dcos if want_dcos else 0, stride1.dcos if want_dcos else 0, L)"),
-                (
-                    "estimate.part163",
-                    (
-                        "max(min(min(1 if estimate.part161 < 16 else estimate.part161, 16, 16 // bytes_of(W))"
-                        " if stride3.dcos == 1 else 1, estimate.part128),"
-                        " min(min(1 if estimate.part162 < 16 else estimate.part162, 16, 16 // bytes_of(W))"
-                        " if stride2.dcos == 1 else 1, estimate.part127))"
-                    ),
-                ),
-                ("estimate.part164", "gcd(16, stride3.dcos if want_dcos else 0, stride2.dcos if want_dcos else 0, R)"),
-                ("estimate.part165", "1 if estimate.part164 < 16 else estimate.part164"),
-                (
-                    "estimate.part166",
-                    (
-                        "max(estimate.part163, min(min(estimate.part165, 16, 16 // bytes_of(W))"
-                        " if stride1.dcos == 1 else 1, estimate.part126))"
-                    ),
-                ),
-                ("estimate.part167", "cdiv(estimate.part126 * estimate.part127 * estimate.part128, estimate.part143)"),
-                ("estimate.part168", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part146)"),
-                (
-                    "estimate.part169",
-                    (
-                        "max(estimate.part163, min(min(estimate.part165, gcd(16, R), 16 // bytes_of(W))"
-                        " if stride1.dcos == 1 else 1, estimate.part126))"
-                    ),
-                ),
-                ("estimate.part170", "gcd(16, stride2.dsin if want_dsin else 0, stride1.dsin if want_dsin else 0, B)"),
-                ("estimate.part171", "gcd(16, stride3.dsin if want_dsin else 0, stride1.dsin if want_dsin else 0, L)"),
-                (
-                    "estimate.part172",
-                    (
-                        "max(min(min(1 if estimate.part170 < 16 else estimate.part170, 16, 16 // bytes_of(W))"
-                        " if stride3.dsin == 1 else 1, estimate.part128),"
-                        " min(min(1 if estimate.part171 < 16 else estimate.part171, 16, 16 // bytes_of(W))"
-                        " if stride2.dsin == 1 else 1, estimate.part127))"
-                    ),
-                ),
-                ("estimate.part173", "gcd(16, stride3.dsin if want_dsin else 0, stride2.dsin if want_dsin else 0, R)"),
-                ("estimate.part174", "1 if estimate.part173 < 16 else estimate.part173"),
-                (
-                    "estimate.part175",
-                    (
-                        "max(estimate.part172, min(min(estimate.part174, 16, 16 // bytes_of(W))"
-                        " if stride1.dsin == 1 else 1, estimate.part126))"
-                    ),
-                ),
-                (
-                    "estimate.part176",
-                    (
-                        "max(estimate.part172, min(min(estimate.part174, gcd(16, R), 16 // bytes_of(W))"
-                        " if stride1.dsin == 1 else 1, estimate.part126))"
-                    ),
-                ),
-                (
-                    "estimate.part177",
-                    (
-                        "min(next_power_of_2(split.h), cdiv(gpu.warp_size * estimate.part144, estimate.part128 *"
-                        " estimate.part127 * estimate.part126))"
-                    ),
-                ),
-                (
-                    "estimate.part178",
-                    (
-                        "float(estimate.part146) * (fitted.nest_shuffle * log2(float(estimate.part177)) +"
-                        " (fitted.nest_across_warps if estimate.part147 > estimate.part177 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part179",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part145 + estimate.part148 * 12 + estimate.part146) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part148, estimate.part142)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part148, estimate.part150)) +"
-                        " (0.0 if min(estimate.part150, estimate.part159) == estimate.part144 else estimate.part160))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part148, estimate.part152)) +"
-                        " (0.0 if min(estimate.part152, estimate.part159) == estimate.part144 else estimate.part160))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part148, estimate.part154)) +"
-                        " (0.0 if min(estimate.part154, estimate.part159) == estimate.part144 else estimate.part160))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part146, estimate.part166)) +"
-                        " (0.0 if min(estimate.part166, estimate.part167) == estimate.part144 else estimate.part168))"
-                        " / 1.0 if want_dcos else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part146, estimate.part169)) +"
-                        " (0.0 if min(estimate.part169, estimate.part167) == estimate.part144 else estimate.part168))"
-                        " / 1.0 if want_dcos else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part146, estimate.part175)) +"
-                        " (0.0 if min(estimate.part175, estimate.part167) == estimate.part144 else estimate.part168))"
-                        " / 1.0 if want_dsin else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part146, estimate.part176)) +"
-                        " (0.0 if min(estimate.part176, estimate.part167) == estimate.part144 else estimate.part168))"
-                        " / 1.0 if want_dsin else 0.0)) +"
-                        " (0.0 + estimate.part178 + estimate.part178 + estimate.part178 + estimate.part178) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part180",
-                    (
-                        "float(cdiv(estimate.part133, gpu.sms) * estimate.part143) * estimate.part179 / rate.lanes /"
+                        "float(cdiv(estimate.part100, gpu.sms) * estimate.part110) * estimate.part146 / rate.lanes /"
                         " rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part181",
+                    "estimate.part148",
                     (
-                        "max(float(cdiv(estimate.part133, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part156, rate.threads) / float(estimate.part143),"
+                        "max(float(cdiv(estimate.part100, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part123, rate.threads) / float(estimate.part110),"
                         " float(gpu.shared_bytes) / max(0.0 *"
-                        " (0.0 + estimate.part138 + estimate.part138 + estimate.part138 + estimate.part138), 1.0)),"
+                        " (0.0 + estimate.part105 + estimate.part105 + estimate.part105 + estimate.part105), 1.0)),"
                         " 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part182", "float(estimate.part133) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part149", "float(estimate.part100) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_l2_bypassed", "1.85"),
                 ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_conversion", "8.58"),
@@ -2257,7 +2582,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_l1_hit", "0.235"),
                 ("invariance.batch", "B + L + H"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "R"),
@@ -2292,7 +2616,9 @@ DESCRIPTION = runtime.Description(
                     programs="tiles(B, tile.b) * tiles(L, tile.t) * tiles(R, tile.i) * tiles(split.h, 1)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "partial_sum", "partial_sum_2", "partial_sum_3", "partial_sum_4"),
+                    tensors=(
+                        "dy", "x", "cos", "sin", "dx", "partial_sum", "partial_sum_2", "partial_sum_3", "partial_sum_4",
+                    ),
                     scalars=(),
                     values=(
                         "tiles(split.h, 1)",
@@ -2308,61 +2634,31 @@ DESCRIPTION = runtime.Description(
                         "tile.t",
                         "tile.i",
                         (
-                            "0 if stride1.dy == 1 and stride1.x == 1 and stride1.partial_sum == 1"
-                            " and stride1.partial_sum_2 == 1 and stride1.partial_sum_3 == 1"
-                            " and stride1.partial_sum_4 == 1 and R > 0 and R % 2 == 1"
+                            "0 if stride1.dy == 1 and stride1.x == 1 and stride1.sin == 1 and stride1.cos == 1"
+                            " and stride1.partial_sum == 1 and stride1.partial_sum_2 == 1"
+                            " and stride1.partial_sum_3 == 1 and stride1.partial_sum_4 == 1"
+                            " and (not want_dx or stride1.dx == 1) and R > 0 and R % 2 == 1"
                             " else gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride4.x, stride3.x, stride2.x,"
-                            " stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride4.partial_sum_2,"
-                            " stride3.partial_sum_2, stride2.partial_sum_2, stride4.partial_sum_3,"
-                            " stride3.partial_sum_3, stride2.partial_sum_3, stride4.partial_sum_4,"
-                            " stride3.partial_sum_4, stride2.partial_sum_4)"
+                            " stride3.sin, stride2.sin, stride3.cos, stride2.cos, stride4.partial_sum,"
+                            " stride3.partial_sum, stride2.partial_sum, stride4.partial_sum_2, stride3.partial_sum_2,"
+                            " stride2.partial_sum_2, stride4.partial_sum_3, stride3.partial_sum_3,"
+                            " stride2.partial_sum_3, stride4.partial_sum_4, stride3.partial_sum_4,"
+                            " stride2.partial_sum_4, stride4.dx if want_dx else 0, stride3.dx if want_dx"
+                            " else 0, stride2.dx if want_dx else 0)"
                             " if gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride4.x, stride3.x, stride2.x,"
-                            " stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride4.partial_sum_2,"
-                            " stride3.partial_sum_2, stride2.partial_sum_2, stride4.partial_sum_3,"
-                            " stride3.partial_sum_3, stride2.partial_sum_3, stride4.partial_sum_4,"
-                            " stride3.partial_sum_4, stride2.partial_sum_4) < 16 else 1"
+                            " stride3.sin, stride2.sin, stride3.cos, stride2.cos, stride4.partial_sum,"
+                            " stride3.partial_sum, stride2.partial_sum, stride4.partial_sum_2, stride3.partial_sum_2,"
+                            " stride2.partial_sum_2, stride4.partial_sum_3, stride3.partial_sum_3,"
+                            " stride2.partial_sum_3, stride4.partial_sum_4, stride3.partial_sum_4,"
+                            " stride2.partial_sum_4, stride4.dx if want_dx else 0, stride3.dx if want_dx"
+                            " else 0, stride2.dx if want_dx else 0) < 16 else 1"
                         ),
                         "divides(tile.i, R)",
-                        "config.overlap",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.h",
                         "cdiv(tile.i, 16)",
                         "tiles(H, tile.h) == split.h",
                         "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "rotary_backward_split",
-                    programs="tiles(B, 1) * tiles(L, tile.t) * tiles(H, tile.h) * tiles(R, tile.i) if want_dx else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "cos", "sin", "dx"),
-                    scalars=(),
-                    values=(
-                        "tiles(R, tile.i)",
-                        "tiles(H, tile.h)",
-                        "tiles(L, tile.t)",
-                        "R",
-                        "L",
-                        "H",
-                        "dtype(call.int)",
-                        "tile.t",
-                        "tile.h",
-                        "tile.i",
-                        (
-                            "0 if stride1.dy == 1 and stride1.sin == 1 and stride1.cos == 1"
-                            " and (not want_dx or stride1.dx == 1) and R > 0 and R % 2 == 1"
-                            " else gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride3.sin, stride2.sin,"
-                            " stride3.cos, stride2.cos, stride4.dx if want_dx else 0, stride3.dx if want_dx"
-                            " else 0, stride2.dx if want_dx else 0)"
-                            " if gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride3.sin, stride2.sin, stride3.cos,"
-                            " stride2.cos, stride4.dx if want_dx else 0, stride3.dx if want_dx else 0, stride2.dx"
-                            " if want_dx else 0) < 16 else 1"
-                        ),
-                        "divides(tile.i, R)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "cdiv(tile.i, 16)",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "want_dx",
                         "dtype(T)",
@@ -2429,7 +2725,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="b7ff42ea93c7",
-            preferred="True",
+            preferred="want_dcos or want_dsin",
             knobs=(
                 runtime.Knob(
                     "tile.i",

@@ -38,33 +38,43 @@ def sample(
     return KERNEL((logits, seed, temperature, top_k, top_p, min_p, token), (), ())
 
 
-@triton.jit(do_not_specialize=["B"])
+@triton.jit(do_not_specialize=["B", "V", "logits_stride_0"])
 def sample_row(
     logits_ptr, seed_ptr, temperature_ptr, top_k_ptr, top_p_ptr, min_p_ptr, token_ptr,
     logits_stride_0, logits_stride_1, temperature_stride_0, top_k_stride_0, top_p_stride_0, min_p_stride_0,
     token_stride_0,
-    V, B,
-    INT: tl.constexpr, BLOCK_B: tl.constexpr, PEEL: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_V: tl.constexpr, USED_V: tl.constexpr, OVERLAP: tl.constexpr, HAS_TEMPERATURE: tl.constexpr,
-    V_SECTORS: tl.constexpr, HAS_TOP_K: tl.constexpr, HAS_TOP_P: tl.constexpr, HAS_MIN_P: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, V_IN_FOURS: tl.constexpr, EVICT_STORES: tl.constexpr,
+    B, V,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_G: tl.constexpr, ALIGN: tl.constexpr, EVEN_G: tl.constexpr,
+    BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr, FULL_V: tl.constexpr, USED_V: tl.constexpr, BLOCK_I: tl.constexpr,
+    EVEN_I: tl.constexpr, FULL_I: tl.constexpr, USED_I: tl.constexpr, BLOCK_J: tl.constexpr, EVEN_J: tl.constexpr,
+    OVERLAP: tl.constexpr, HAS_TEMPERATURE: tl.constexpr, V_SECTORS: tl.constexpr, I_SECTORS: tl.constexpr,
+    HAS_TOP_K: tl.constexpr, HAS_TOP_P: tl.constexpr, HAS_MIN_P: tl.constexpr, EVICT: tl.constexpr,
+    EVICT_STORES: tl.constexpr, HAS_CHECK: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes token."""
     pid_b = tl.program_id(0).to(INT)
-    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, :, None]
     b_mask = b < B
-    v = tl.arange(0, BLOCK_V).to(INT)[None, :]
-    logits_offset = b * logits_stride_0
-    v_shift = logits_offset % PEEL
-    v_2 = v - v_shift if PEEL > 1 else v
-    mask = ((v < kl.multiple_of(V, ALIGN)) | EVEN_V) & (v < USED_V)
-    v_mask, v_tile = kl.peel(mask, 0, v, v_shift, kl.multiple_of(V, ALIGN), PEEL)
+    g = tl.arange(0, BLOCK_G).to(INT)[:, None, None]
+    g_mask = (g < tl.cdiv(kl.multiple_of(V, ALIGN), 128)) | EVEN_G
+    v = tl.arange(0, BLOCK_V).to(INT)[None, None, :]
+    v_mask = ((v < kl.multiple_of(V, ALIGN)) | EVEN_V | (v < FULL_V)) & (v < USED_V)
+    i = tl.arange(0, BLOCK_I).to(INT)[None, None, :]
+    i_mask = ((i < 128) | EVEN_I | (i < FULL_I)) & (i < USED_I)
+    j = tl.arange(0, BLOCK_J).to(INT)[None, None, :]
+    j_mask = (j < 128) | EVEN_J
     if OVERLAP == "prefetch":
         if HAS_TEMPERATURE:
             kl.prefetch(temperature_ptr + b * temperature_stride_0, b_mask)
-        v_sector = tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
+        logits_offset = b * logits_stride_0
+        v_sector = tl.arange(0, V_SECTORS).to(INT)[None, None, :] * 16
         logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + v_sector * logits_stride_1
         kl.prefetch(logits_ptrs, b_mask & (v_sector < kl.multiple_of(V, ALIGN)))
+        i_sector = tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
+        logits_index = 128 * g + i_sector
+        logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + logits_index * logits_stride_1
+        logits_mask = g_mask & b_mask & (i_sector < 128) & (logits_index < kl.multiple_of(V, ALIGN))
+        kl.prefetch(logits_ptrs, logits_mask)
         if HAS_TOP_K:
             kl.prefetch(top_k_ptr + b * top_k_stride_0, b_mask)
         if HAS_TOP_P:
@@ -78,8 +88,14 @@ def sample_row(
     temperature = tl.load(temperature_ptr + b * temperature_stride_0, b_mask) if HAS_TEMPERATURE else 0.0
 
     # let z = logits[b, v]
-    logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ROW_ALIGN) + v * logits_stride_1
-    z = kl.load_row(logits_ptrs, b_mask, v_tile, EVICT).to(tl.float32)
+    logits_offset = b * logits_stride_0
+    logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + v * logits_stride_1
+    z = tl.load(logits_ptrs, b_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
+    logits_index = 128 * g + i
+    logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + logits_index * logits_stride_1
+    mask = logits_index < kl.multiple_of(V, ALIGN)
+    logits_mask = g_mask & b_mask & i_mask & mask
+    z_2 = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
     top_k = tl.load(top_k_ptr + b * top_k_stride_0, b_mask, other=0).to(INT) if HAS_TOP_K else 0
@@ -90,360 +106,374 @@ def sample_row(
     # let in_min_p = exp(s) >= minimum(min_p[b], 1) ?? true
     min_p = tl.load(min_p_ptr + b * min_p_stride_0, b_mask) if HAS_MIN_P else 0.0
 
-    # let drawn = s - log(-log(uniform(seed, b, v))) if in_top_k and in_top_p and in_min_p else -inf
+    # let group = argmax(g < cdiv(V, 128): total / -log(uniform(seed, b, -1 - g)) if is_drawn else minimum(total, 1))
     seed = tl.load(seed_ptr)
 
     # let heat = temperature[b] ?? 1
     heat = temperature if HAS_TEMPERATURE else 1.0
 
     # let greatest = max(v: z)
-    greatest = kl.max(tl.where(v_mask, z, float("-inf")), 1, keep_dims=True)
+    greatest = kl.as_scalar_if_one(kl.max(tl.where(v_mask, z, float("-inf")), 2, keep_dims=True))
+
+    # let is_drawn = heat > 0 and abs(greatest) < inf
+    is_drawn = (heat > 0.0) & (tl.abs(greatest) < float("inf"))
     z_int = tl.cast(kl.order_key(z), INT)
     keys = tl.where(v_mask, z_int, kl.lowest(INT))
-    selected = kl.search(keys, 1, tl.cast(top_k, tl.int64) - 1, 1, (BLOCK_B, 1))
+    selected = kl.search_bits(keys, tl.cast(top_k, tl.int64) - 1, 2, (1, BLOCK_B, 1))
 
     # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
-    in_top_k = z >= kl.from_order_key(selected) if HAS_TOP_K else True
-    keys = tl.where(v_mask & in_top_k, z_int, kl.lowest(INT))
+    selected_from_order_key = kl.from_order_key(selected)
+    in_top_k = z_2 >= selected_from_order_key if HAS_TOP_K else True
+    in_top_k_2 = z >= selected_from_order_key if HAS_TOP_K else True
+    keys = tl.where(v_mask & in_top_k_2, z_int, kl.lowest(INT))
 
     # let s = (z - greatest) / heat
     s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
 
     # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
-    total = tl.sum(tl.where(v_mask & in_top_k, tl.exp(s), 0.0), 1, keep_dims=True)
+    s_term = tl.where(v_mask & in_top_k_2, tl.exp(s), 0.0)
+    total = kl.as_scalar_if_one(tl.sum(s_term, 2, keep_dims=True))
     mass = tl.where(top_p >= 1.0, float("inf"), top_p * total)
     weights = kl.fixed_point(tl.exp(s), mass)
     selected = tl.maximum(kl.fixed_point(mass, mass), 1) - 1
-    selected = kl.search(keys, weights, selected, 1, (BLOCK_B, 1))
+    selected = kl.search(keys, weights, selected, 2, (1, BLOCK_B, 1))
 
     # let in_top_p = z >= cutoff(v if in_top_k: z, exp(s), mass) ?? true
-    in_top_p = z >= kl.from_order_key(selected) if HAS_TOP_P else True
+    selected_from_order_key_2 = kl.from_order_key(selected)
+    in_top_p = z_2 >= selected_from_order_key_2 if HAS_TOP_P else True
+
+    # let s = (z - greatest) / heat
+    s = (z_2 - greatest) / temperature if HAS_TEMPERATURE else z_2 - greatest
 
     # let in_min_p = exp(s) >= minimum(min_p[b], 1) ?? true
-    in_min_p = tl.exp(s) >= kl.minimum(min_p, 1.0) if HAS_MIN_P else True
+    min_p_minimum = kl.minimum(min_p, 1.0)
+    in_min_p = tl.exp(s) >= min_p_minimum if HAS_MIN_P else True
 
-    # let drawn = s - log(-log(uniform(seed, b, v))) if in_top_k and in_top_p and in_min_p else -inf
-    drawn = s - tl.log(-tl.log(kl.uniform4x(seed, v_2, (b,), 1 if V_IN_FOURS else None)))
-    drawn = tl.where(in_top_k & in_top_p & in_min_p, drawn, float("-inf"))
-    drawn_or_z = tl.where((heat > 0.0) & (tl.abs(greatest) < float("inf")), drawn, z)
-    row_max = kl.max(tl.where(v_mask, drawn_or_z, float("-inf")), 1, keep_dims=True)
-    mask = v_mask & ((drawn_or_z == row_max) | (drawn_or_z != drawn_or_z))
-    row_min = kl.min(tl.where(mask, tl.cast(v_2, INT), kl.highest(INT)), 1, keep_dims=True)
+    # let weight[v] = (exp(s) if in_top_k and in_top_p and in_min_p else 0) if is_drawn else f32(z == greatest or z !=
+    # z)
+    weight = tl.where(in_top_k & in_top_p & in_min_p, tl.exp(s), 0.0)
+    weight = tl.where(is_drawn, weight, kl.narrow((z_2 == greatest) | (z_2 != z_2), tl.float32))
 
-    # token[b] = argmax(v: drawn if heat > 0 and abs(greatest) < inf else z)
-    token_out = tl.where(kl.multiple_of(V, ALIGN) > 0, row_min, -1).to(tl.int64)
+    # let total = sum(i < 128 if 128 * g + i < V: weight[128 * g + i])
+    total = tl.sum(tl.where(i_mask & mask, weight, 0.0), 2, keep_dims=True)
+    total_over_seed = total / -tl.log(kl.uniform(seed, -1 - g, (b,)))
+    total_term = tl.where(is_drawn, total_over_seed, kl.minimum(total, 1.0))
+    row_max = kl.max(tl.where(g_mask, total_term, float("-inf")), 0, keep_dims=True)
+    mask = g_mask & ((total_term == row_max) | (total_term != total_term))
+    row_min = kl.min(tl.where(mask, tl.cast(g, INT), kl.highest(INT)), 0, keep_dims=True)
+
+    # let group = argmax(g < cdiv(V, 128): total / -log(uniform(seed, b, -1 - g)) if is_drawn else minimum(total, 1))
+    group = tl.where(tl.cdiv(kl.multiple_of(V, ALIGN), 128) > 0, row_min, -1)
+
+    # let own = 128 * group + j
+    own = 128 * group + j
+    is_outside = own < kl.multiple_of(V, ALIGN)
+    mask = j_mask & is_outside
+    total = kl.as_scalar_if_one(tl.sum(tl.where(mask, tl.cast(1, INT), 0), 2, keep_dims=True))
+
+    # let z = logits[b, v]
+    logits_own_ptrs = logits_ptr + logits_offset + own * logits_stride_1
+    logits_own_mask = b_mask & j_mask & (own >= 0) & is_outside
+    z = tl.load(logits_own_ptrs, logits_own_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
+    in_top_k = z >= selected_from_order_key if HAS_TOP_K else True
+
+    # let in_top_p = z >= cutoff(v if in_top_k: z, exp(s), mass) ?? true
+    in_top_p = z >= selected_from_order_key_2 if HAS_TOP_P else True
+
+    # let s = (z - greatest) / heat
+    s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
+
+    # let in_min_p = exp(s) >= minimum(min_p[b], 1) ?? true
+    in_min_p = tl.exp(s) >= min_p_minimum if HAS_MIN_P else True
+
+    # let weight[v] = (exp(s) if in_top_k and in_top_p and in_min_p else 0) if is_drawn else f32(z == greatest or z !=
+    # z)
+    weight = tl.where(in_top_k & in_top_p & in_min_p, tl.exp(s), 0.0)
+    weight = tl.where(is_drawn, weight, kl.narrow((z == greatest) | (z != z), tl.float32))
+    weight_over_is_drawn = weight / tl.where(is_drawn, -tl.log(kl.uniform4x(seed, j, (b,), 2)), 1.0)
+    weight_term = tl.where(mask, weight_over_is_drawn, float("-inf"))
+    row_max = kl.as_scalar_if_one(kl.max(weight_term, 2, keep_dims=True))
+    mask = (weight_over_is_drawn == row_max) | (weight_over_is_drawn != weight_over_is_drawn)
+    j_term = tl.where(j_mask & is_outside & mask, tl.cast(j, INT), kl.highest(INT))
+    row_min = kl.as_scalar_if_one(kl.min(j_term, 2, keep_dims=True))
+
+    # token[b] = 128 * group + argmax(j < 128 if own < V: weight[own] / (-log(uniform(seed, b, j)) if is_drawn else 1))
+    token_out = (128 * group + tl.where(total > 0, row_min, -1)).to(tl.int64)
     tl.store(token_ptr + b * token_stride_0, token_out, b_mask, eviction_policy=EVICT_STORES)
+    if HAS_CHECK:
+        is_drawn_test = ~is_drawn | is_drawn & in_top_k & in_top_p & (in_min_p | HAS_MIN_P)
+        is_drawn_test = is_drawn_test | is_drawn & in_top_k & HAS_TOP_P | is_drawn & HAS_TOP_K
+        in_range = ~(b_mask & j_mask & is_outside & is_drawn_test & (own < 0))
+        tl.device_assert(
+            in_range,
+            "sample: a subscript of logits[b, 128 * argmax(g: ...) + j] is out of range; check the values of"
+            " 'temperature' and 'logits' and 'top_k' and 'top_p' and 'min_p' and 'seed'"
+        )
 
 
 @triton.jit(do_not_specialize=["B"])
-def sample_radix(
-    logits_ptr, sample_ptr,
-    logits_stride_0, logits_stride_1, sample_stride_0, sample_stride_1,
-    v_in_sample_tiles, V, B,
-    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_V_IN_SAMPLE: tl.constexpr, EVEN_V_IN_SAMPLE: tl.constexpr,
-    BLOCK_V_SAMPLE: tl.constexpr, EVEN_V_SAMPLE: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
-    V_IN_SAMPLE_SECTORS: tl.constexpr, EVICT: tl.constexpr, HAS_SAMPLE: tl.constexpr,
+def sample_filtered_merge(
+    logits_ptr, top_k_ptr, window_low_ptr, window_high_ptr, candidates_ptr, above_window_ptr,
+    logits_stride_0, logits_stride_1, top_k_stride_0, window_low_stride_0, window_high_stride_0, candidates_stride_0,
+    above_window_stride_0,
+    B,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_PLACE: tl.constexpr, sample: tl.constexpr, EVEN_PLACE: tl.constexpr,
+    BLOCK_DRAWN: tl.constexpr, EVEN_DRAWN: tl.constexpr, OVERLAP: tl.constexpr, HAS_TOP_K: tl.constexpr,
+    V: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr, HAS_WINDOW_LOW: tl.constexpr,
+    HAS_WINDOW_HIGH: tl.constexpr, HAS_CANDIDATES: tl.constexpr, HAS_ABOVE_WINDOW: tl.constexpr,
 ):
-    """Programs share each row, and find the key at a rank one digit at a time. Writes sample."""
-    pid = tl.program_id(0).to(INT)
-    pid_b = pid // v_in_sample_tiles
-    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
+    """Merges the partial results. Writes window_low, window_high, candidates, above_window."""
+    pid_b = tl.program_id(0).to(INT)
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
     b_mask = b < B
-    pid_v_in_sample = pid % v_in_sample_tiles
-    pid_v_in_sample_term = pid_v_in_sample * BLOCK_V_IN_SAMPLE
-    v_in_sample = pid_v_in_sample_term + tl.arange(0, BLOCK_V_IN_SAMPLE).to(INT)[None, None, :]
-    v_in_sample_mask = (v_in_sample < 4096) | EVEN_V_IN_SAMPLE
-    v_sample = tl.arange(0, BLOCK_V_SAMPLE).to(INT)[None, :, None]
-    v_sample_mask = (v_sample < tl.minimum(tl.cdiv(V, 4096), 8)) | EVEN_V_SAMPLE
+    place = tl.arange(0, BLOCK_PLACE).to(INT)[None, :]
+    place_mask = (place < sample) | EVEN_PLACE
+    drawn = tl.arange(0, BLOCK_DRAWN).to(INT)[None, :]
+    drawn_mask = (drawn < sample) | EVEN_DRAWN
     if OVERLAP == "prefetch":
-        v_in_sample_sector = pid_v_in_sample_term + tl.arange(0, V_IN_SAMPLE_SECTORS).to(INT)[None, None, :] * 16
-        logits_index = v_sample * 4096 + v_in_sample_sector
-        logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + logits_index * logits_stride_1
-        logits_mask = b_mask & v_sample_mask & (v_in_sample_sector < 4096) & (logits_index < V)
+        if HAS_TOP_K:
+            kl.prefetch(top_k_ptr + b * top_k_stride_0, b_mask)
+        logits_index = kl.floor_div((drawn * 499 + 40503) * drawn, 8)
+        logits_index = kl.floor_mod(logits_index, tl.maximum(kl.ceil_div(tl.cast(V, INT), sample), 1))
+        logits_index = drawn * tl.maximum(kl.ceil_div(tl.cast(V, INT), sample), 1) + logits_index
+        logits_ptrs = logits_ptr + b * logits_stride_0 + logits_index * logits_stride_1
+        logits_mask = b_mask & drawn_mask & (logits_index < V)
         kl.prefetch(logits_ptrs, logits_mask)
     kl.pdl_wait(OVERLAP)
-    logits_index = v_sample * 4096 + v_in_sample
+
+    # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
+    top_k = tl.load(top_k_ptr + b * top_k_stride_0, b_mask, other=0).to(INT) if HAS_TOP_K else 0
+    logits_index = kl.floor_div((drawn * 499 + 40503) * drawn, 8)
+    logits_index = kl.floor_mod(logits_index, tl.maximum(kl.ceil_div(tl.cast(V, INT), sample), 1))
+    logits_index = drawn * tl.maximum(kl.ceil_div(tl.cast(V, INT), sample), 1) + logits_index
+
+    # let z = logits[b, v]
+    logits_ptrs = logits_ptr + b * logits_stride_0 + logits_index * logits_stride_1
+    logits_mask = b_mask & drawn_mask & (logits_index < V)
+    z = tl.load(logits_ptrs, logits_mask).to(tl.float32)
+    place_float32 = place.to(tl.float32)
+    top_k_float32 = (tl.cast(top_k, tl.int64) - 1).to(tl.float32)
+    top_k_term = top_k_float32 / tl.maximum(kl.ceil_div(tl.cast(V, INT), sample), 1).to(tl.float32)
+    top_k_term_2 = top_k_term * (1.0 - top_k_term / tl.cast(sample, tl.float32))
+    top_k_term_2 = 4.0 * tl.sqrt(kl.maximum(top_k_term_2, 0.0)) + 3.0
+    mask = place_mask & (place_float32 >= top_k_term + top_k_term_2)
+    mask_2 = drawn_mask & (logits_index < V)
+    keys = tl.where(mask_2, tl.cast(kl.order_key(z), INT), kl.lowest(INT))
+    keys_best_of = kl.best_of(keys, 1, (BLOCK_B, BEST), 1)
+    if RANKS > 0:
+        selected = kl.extract(keys, tl.arange(0, BLOCK_DRAWN).to(INT)[None, :], place, 1, RANKS)
+    else:
+        selected = kl.at_rank(keys_best_of, None if ALL_RANKS else place, 1, (BLOCK_B, BLOCK_PLACE))
+    selected_int = tl.cast(selected, INT)
+    selected_term = tl.where(mask, selected_int, kl.lowest(INT))
+    row_max = kl.as_scalar_if_one(kl.max(selected_term, 1, keep_dims=True))
+    mask = place_mask & (place_float32 < top_k_term - top_k_term_2)
+    selected_term = tl.where(mask, selected_int, kl.highest(INT))
+    row_min = kl.as_scalar_if_one(kl.min(selected_term, 1, keep_dims=True))
+    if HAS_WINDOW_LOW:
+        tl.store(window_low_ptr + b * window_low_stride_0, row_max.to(INT), b_mask)
+    if HAS_WINDOW_HIGH:
+        tl.store(window_high_ptr + b * window_high_stride_0, row_min.to(INT), b_mask)
+    if HAS_CANDIDATES:
+        tl.store(candidates_ptr + b * candidates_stride_0, tl.cast(0, INT).to(INT), b_mask)
+    if HAS_ABOVE_WINDOW:
+        tl.store(above_window_ptr + b * above_window_stride_0, tl.cast(0, INT).to(tl.int64), b_mask)
+
+
+@triton.jit(do_not_specialize=["B"])
+def sample_filtered(
+    logits_ptr, window_high_ptr, window_low_ptr, marks_ptr, above_window_ptr,
+    logits_stride_0, logits_stride_1, window_high_stride_0, window_low_stride_0,
+    marks_stride_0, marks_stride_1, marks_stride_2,
+    above_window_stride_0,
+    v_tile_tiles, V, B,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_V_TILE: tl.constexpr, lines: tl.constexpr,
+    BLOCK_COLUMN: tl.constexpr, EVEN_COLUMN: tl.constexpr, FULL_COLUMN: tl.constexpr, USED_COLUMN: tl.constexpr,
+    BLOCK_LINE: tl.constexpr, EVEN_LINE: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
+    COLUMN_SECTORS: tl.constexpr, HAS_WINDOW_HIGH: tl.constexpr, HAS_WINDOW_LOW: tl.constexpr, HAS_MARKS: tl.constexpr,
+    HAS_ABOVE_WINDOW: tl.constexpr,
+):
+    """Programs share each row and list its likely keys, and one selects among those. Writes marks, above_window."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // v_tile_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None, None]
+    b_mask = b < B
+    pid_v_tile = pid % v_tile_tiles
+    v_tile = pid_v_tile * BLOCK_V_TILE + tl.arange(0, BLOCK_V_TILE).to(INT)[None, :, None, None]
+    v_tile_mask = v_tile < kl.ceil_div(tl.cast(V, INT), lines * 128)
+    column = tl.arange(0, BLOCK_COLUMN).to(INT)[None, None, None, :]
+    column_mask = ((column < 128) | EVEN_COLUMN | (column < FULL_COLUMN)) & (column < USED_COLUMN)
+    line = tl.arange(0, BLOCK_LINE).to(INT)[None, None, :, None]
+    line_mask = (line < lines) | EVEN_LINE
+    if OVERLAP == "prefetch":
+        line_term = (v_tile * lines + line) * 128
+        column_sector = tl.arange(0, COLUMN_SECTORS).to(INT)[None, None, None, :] * 16
+        logits_index = line_term + column_sector
+        logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + logits_index * logits_stride_1
+        logits_mask = b_mask & v_tile_mask & line_mask & (column_sector < 128) & (logits_index < V)
+        kl.prefetch(logits_ptrs, logits_mask)
+    kl.pdl_wait(OVERLAP)
+    line_term = (v_tile * lines + line) * 128
+    logits_index = line_term + column
 
     # let z = logits[b, v]
     logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + logits_index * logits_stride_1
-    logits_mask = b_mask & v_sample_mask & v_in_sample_mask & (logits_index < V)
-    z = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
-    mask = v_sample_mask & (logits_index < V)
-    z_term = tl.where(mask, tl.cast(kl.order_key(z), INT), kl.lowest(INT))
-    row_max = kl.max(z_term, 1, keep_dims=True)
-    if HAS_SAMPLE:
-        sample_ptrs = sample_ptr + kl.multiple_of(b * sample_stride_0, ALIGN) + v_in_sample * sample_stride_1
-        tl.store(sample_ptrs, row_max.to(INT), b_mask & v_in_sample_mask)
-
-
-@triton.jit(do_not_specialize=["B"])
-def sample_radix_merge(
-    top_k_ptr, sample_ptr, bound_ptr,
-    top_k_stride_0, sample_stride_0, sample_stride_1, bound_stride_0,
-    B,
-    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_V_IN_SAMPLE: tl.constexpr, EVEN_V_IN_SAMPLE: tl.constexpr,
-    USED_V_IN_SAMPLE: tl.constexpr, OVERLAP: tl.constexpr, HAS_TOP_K: tl.constexpr, HAS_SAMPLE: tl.constexpr,
-    HAS_BOUND: tl.constexpr,
-):
-    """Merges the partial results. Writes bound."""
-    pid_b = tl.program_id(0).to(INT)
-    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
-    b_mask = b < B
-    v_in_sample = tl.arange(0, BLOCK_V_IN_SAMPLE).to(INT)[None, :]
-    v_in_sample_mask = ((v_in_sample < 4096) | EVEN_V_IN_SAMPLE) & (v_in_sample < USED_V_IN_SAMPLE)
-    if OVERLAP == "prefetch":
-        if HAS_TOP_K:
-            kl.prefetch(top_k_ptr + b * top_k_stride_0, b_mask)
-    kl.pdl_wait(OVERLAP)
-    sample_offset = v_in_sample * sample_stride_1
-    if HAS_SAMPLE:
-        sample = tl.load(sample_ptr + b * sample_stride_0 + sample_offset, b_mask & v_in_sample_mask, other=0).to(INT)
-    else:
-        sample = 0
-
-    # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
-    top_k = tl.load(top_k_ptr + b * top_k_stride_0, b_mask, other=0).to(INT) if HAS_TOP_K else 0
-    sample_term = tl.where(v_in_sample_mask, tl.cast(sample, INT), kl.lowest(INT))
-    keys = tl.broadcast_to(sample_term, (BLOCK_B, BLOCK_V_IN_SAMPLE))
-    selected = kl.search(keys, 1, tl.cast(top_k, tl.int64) - 1, 1, (BLOCK_B, 1))
-    if HAS_BOUND:
-        tl.store(bound_ptr + b * bound_stride_0, selected.to(INT), b_mask)
-
-
-@triton.jit(do_not_specialize=["B", "V", "logits_stride_0"])
-def sample_radix_2(
-    logits_ptr, bound_ptr, histograms_ptr,
-    logits_stride_0, logits_stride_1, bound_stride_0,
-    histograms_stride_0, histograms_stride_1, histograms_stride_2,
-    v_tiles, B, V,
-    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
-    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, V_SECTORS: tl.constexpr, EVICT: tl.constexpr,
-    HAS_BOUND: tl.constexpr, HAS_HISTOGRAMS: tl.constexpr,
-):
-    """Programs share each row, and find the key at a rank one digit at a time. Writes histograms."""
-    pid = tl.program_id(0).to(INT)
-    pid_b = pid // v_tiles
-    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
-    b_mask = b < B
-    pid_v = pid % v_tiles
-    v = pid_v * BLOCK_V + tl.arange(0, BLOCK_V).to(INT)[None, :]
-    v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
-    if OVERLAP == "prefetch":
-        if tl.program_id(0).to(INT) < FIRST_WAVE:
-            v_sector = pid_v * BLOCK_V + tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
-            logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + v_sector * logits_stride_1
-            kl.prefetch(logits_ptrs, b_mask & (v_sector < kl.multiple_of(V, ALIGN)))
-    kl.pdl_wait(OVERLAP)
-
-    # let z = logits[b, v]
-    logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + v * logits_stride_1
-    z = tl.load(logits_ptrs, b_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
-    bound = tl.load(bound_ptr + b * bound_stride_0, b_mask, other=0).to(INT) if HAS_BOUND else 0
-    if HAS_HISTOGRAMS:
-        histograms_ptrs = (
-            histograms_ptr + b * histograms_stride_0 + (v & 7) * histograms_stride_1
-            + (1023 - (kl.order_key(z) >> 21) & 2047) * histograms_stride_2
-        )
-        tl.atomic_add(
-            histograms_ptrs, tl.cast(1, INT).to(INT), b_mask & v_mask & (kl.order_key(z) >= bound), sem="relaxed"
-        )
-
-
-@triton.jit(do_not_specialize=["B"])
-def sample_radix_merge_2(
-    top_k_ptr, histograms_ptr, prefix_ptr, rank_left_ptr,
-    top_k_stride_0,
-    histograms_stride_0, histograms_stride_1, histograms_stride_2,
-    prefix_stride_0, rank_left_stride_0,
-    B,
-    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_BIN: tl.constexpr, EVEN_BIN: tl.constexpr, USED_BIN: tl.constexpr,
-    BLOCK_COPY: tl.constexpr, EVEN_COPY: tl.constexpr, OVERLAP: tl.constexpr, HAS_TOP_K: tl.constexpr,
-    HAS_HISTOGRAMS: tl.constexpr, HAS_PREFIX: tl.constexpr, HAS_RANK_LEFT: tl.constexpr,
-):
-    """Merges the partial results. Writes prefix, rank_left."""
-    pid_b = tl.program_id(0).to(INT)
-    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
-    b_mask = b < B
-    bin = tl.arange(0, BLOCK_BIN).to(INT)[None, None, :]
-    bin_mask = ((bin < 2048) | EVEN_BIN) & (bin < USED_BIN)
-    copy = tl.arange(0, BLOCK_COPY).to(INT)[None, :, None]
-    copy_mask = (copy < 8) | EVEN_COPY
-    if OVERLAP == "prefetch":
-        if HAS_TOP_K:
-            kl.prefetch(top_k_ptr + b * top_k_stride_0, b_mask)
-    kl.pdl_wait(OVERLAP)
-    histograms_mask = b_mask & copy_mask & bin_mask
-    if HAS_HISTOGRAMS:
-        histograms = tl.load(
-            histograms_ptr + b * histograms_stride_0 + copy * histograms_stride_1 + bin * histograms_stride_2,
-            histograms_mask, other=0
-        ).to(INT)
-    else:
-        histograms = 0
-
-    # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
-    top_k = tl.load(top_k_ptr + b * top_k_stride_0, b_mask, other=0).to(INT) if HAS_TOP_K else 0
-    total = tl.sum(tl.where(copy_mask, tl.cast(histograms, INT), 0), 1, keep_dims=True)
-    top_k_term = tl.cast(top_k, tl.int64) - 1
-    mask = bin_mask & (kl.sum_before(total, bin) + total <= top_k_term) & (bin < 2047)
+    logits_mask = b_mask & v_tile_mask & line_mask & column_mask & (logits_index < V)
+    z = tl.load(logits_ptrs, logits_mask).to(tl.float32)
+    window_high = tl.load(window_high_ptr + b * window_high_stride_0, b_mask, other=0).to(INT) if HAS_WINDOW_HIGH else 0
+    window_low = tl.load(window_low_ptr + b * window_low_stride_0, b_mask, other=0).to(INT) if HAS_WINDOW_LOW else 0
+    z_test = z <= kl.from_order_key(tl.minimum(window_high, 2139095040))
+    mask = z >= kl.from_order_key(tl.minimum(window_low, 2139095040))
+    mask = line_mask & (logits_index < V) & z_test & mask
+    total = tl.sum(tl.where(mask, tl.cast((1 << line) + 65536, INT), 0), 2, keep_dims=True)
+    mask = line_mask & (logits_index < V) & ~z_test
     total_2 = tl.sum(tl.where(mask, tl.cast(1, INT), 0), 2, keep_dims=True)
-    total = tl.sum(tl.where(mask, tl.cast(total, INT), 0), 2, keep_dims=True)
-    if HAS_PREFIX:
-        tl.store(prefix_ptr + b * prefix_stride_0, (1023 - total_2).to(INT), b_mask)
-    if HAS_RANK_LEFT:
-        tl.store(rank_left_ptr + b * rank_left_stride_0, (top_k_term - total).to(tl.int64), b_mask)
-
-
-@triton.jit(do_not_specialize=["B", "V", "logits_stride_0"])
-def sample_radix_3(
-    logits_ptr, bound_ptr, prefix_ptr, histograms_ptr,
-    logits_stride_0, logits_stride_1, bound_stride_0, prefix_stride_0,
-    histograms_stride_0, histograms_stride_1, histograms_stride_2,
-    v_tiles, B, V,
-    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
-    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, V_SECTORS: tl.constexpr, EVICT: tl.constexpr,
-    HAS_BOUND: tl.constexpr, HAS_PREFIX: tl.constexpr, HAS_HISTOGRAMS: tl.constexpr,
-):
-    """Programs share each row, and find the key at a rank one digit at a time. Writes histograms."""
-    pid = tl.program_id(0).to(INT)
-    pid_b = pid // v_tiles
-    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
-    b_mask = b < B
-    pid_v = pid % v_tiles
-    v = pid_v * BLOCK_V + tl.arange(0, BLOCK_V).to(INT)[None, :]
-    v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
-    if OVERLAP == "prefetch":
-        if tl.program_id(0).to(INT) < FIRST_WAVE:
-            v_sector = pid_v * BLOCK_V + tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
-            logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + v_sector * logits_stride_1
-            kl.prefetch(logits_ptrs, b_mask & (v_sector < kl.multiple_of(V, ALIGN)))
-    kl.pdl_wait(OVERLAP)
-
-    # let z = logits[b, v]
-    logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + v * logits_stride_1
-    z = tl.load(logits_ptrs, b_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
-    bound = tl.load(bound_ptr + b * bound_stride_0, b_mask, other=0).to(INT) if HAS_BOUND else 0
-    prefix = tl.load(prefix_ptr + b * prefix_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX else 0
-    if HAS_HISTOGRAMS:
-        histograms_ptrs = (
-            histograms_ptr + b * histograms_stride_0 + 8 * histograms_stride_1
-            + ((prefix << 11) + 2047 - (kl.order_key(z) >> 10) & 2047) * histograms_stride_2
+    total_2 = tl.sum(tl.where(column_mask, tl.cast(total_2, INT), 0), 3, keep_dims=True)
+    if HAS_MARKS:
+        marks_ptrs = (
+            marks_ptr + kl.multiple_of(b * marks_stride_0 + v_tile * marks_stride_1, ALIGN) + column * marks_stride_2
         )
-        histograms_mask = b_mask & v_mask & (kl.order_key(z) >= bound) & (kl.order_key(z) >> 21 == prefix)
-        tl.atomic_add(histograms_ptrs, tl.cast(1, INT).to(INT), histograms_mask, sem="relaxed")
+        tl.store(marks_ptrs, total.to(INT), b_mask & v_tile_mask & column_mask)
+    if HAS_ABOVE_WINDOW:
+        above_window_ptrs = above_window_ptr + b * above_window_stride_0
+        above_window_ptrs = tl.broadcast_to(above_window_ptrs, (BLOCK_B, BLOCK_V_TILE, 1, 1))
+        tl.atomic_add(above_window_ptrs, total_2.to(tl.int64), b_mask & v_tile_mask, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["B"])
-def sample_radix_merge_3(
-    prefix_ptr, histograms_ptr, rank_left_ptr, prefix_2_ptr, rank_left_2_ptr,
-    prefix_stride_0,
-    histograms_stride_0, histograms_stride_1, histograms_stride_2,
-    rank_left_stride_0, prefix_2_stride_0, rank_left_2_stride_0,
-    B,
-    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_BIN: tl.constexpr, EVEN_BIN: tl.constexpr, USED_BIN: tl.constexpr,
-    OVERLAP: tl.constexpr, HAS_PREFIX: tl.constexpr, HAS_HISTOGRAMS: tl.constexpr, HAS_RANK_LEFT: tl.constexpr,
-    HAS_PREFIX_2: tl.constexpr, HAS_RANK_LEFT_2: tl.constexpr,
+@triton.jit
+def sample_filtered_2(
+    logits_ptr, marks_ptr, candidates_ptr, candidate_keys_ptr,
+    logits_stride_0, logits_stride_1,
+    marks_stride_0, marks_stride_1, marks_stride_2,
+    candidates_stride_0, candidate_keys_stride_0, candidate_keys_stride_1,
+    v_tile_tiles, V,
+    INT: tl.constexpr, BLOCK_COLUMN: tl.constexpr, EVEN_COLUMN: tl.constexpr, FULL_COLUMN: tl.constexpr,
+    USED_COLUMN: tl.constexpr, OVERLAP: tl.constexpr, HAS_MARKS: tl.constexpr, ALIGN: tl.constexpr,
+    HAS_TOP_K: tl.constexpr, HAS_TOP_P: tl.constexpr, BLOCK_VISIT: tl.constexpr, lines: tl.constexpr,
+    HAS_CANDIDATE_KEYS: tl.constexpr,
 ):
-    """Merges the partial results. Writes prefix_2, rank_left_2."""
-    pid_b = tl.program_id(0).to(INT)
-    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
-    b_mask = b < B
-    bin = tl.arange(0, BLOCK_BIN).to(INT)[None, :]
-    bin_mask = ((bin < 2048) | EVEN_BIN) & (bin < USED_BIN)
-    kl.pdl_wait(OVERLAP)
-    prefix = tl.load(prefix_ptr + b * prefix_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX else 0
-    if HAS_HISTOGRAMS:
-        histograms = tl.load(
-            histograms_ptr + b * histograms_stride_0 + 8 * histograms_stride_1 + bin * histograms_stride_2,
-            b_mask & bin_mask, other=0
-        ).to(INT)
-    else:
-        histograms = 0
-    rank_left = tl.load(rank_left_ptr + b * rank_left_stride_0, b_mask, other=0) if HAS_RANK_LEFT else 0
-    mask = bin_mask & (kl.sum_before(histograms, bin) + histograms <= rank_left) & (bin < 2047)
-    total = tl.sum(tl.where(mask, tl.cast(1, INT), 0), 1, keep_dims=True)
-    total_2 = tl.sum(tl.where(mask, tl.cast(histograms, INT), 0), 1, keep_dims=True)
-    if HAS_PREFIX_2:
-        tl.store(prefix_2_ptr + b * prefix_2_stride_0, ((prefix << 11) + 2047 - total).to(INT), b_mask)
-    if HAS_RANK_LEFT_2:
-        tl.store(rank_left_2_ptr + b * rank_left_2_stride_0, (rank_left - total_2).to(tl.int64), b_mask)
-
-
-@triton.jit(do_not_specialize=["B", "V", "logits_stride_0"])
-def sample_radix_4(
-    logits_ptr, bound_ptr, prefix_2_ptr, histograms_ptr,
-    logits_stride_0, logits_stride_1, bound_stride_0, prefix_2_stride_0,
-    histograms_stride_0, histograms_stride_1, histograms_stride_2,
-    v_tiles, B, V,
-    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
-    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, V_SECTORS: tl.constexpr, EVICT: tl.constexpr,
-    HAS_BOUND: tl.constexpr, HAS_PREFIX_2: tl.constexpr, HAS_HISTOGRAMS: tl.constexpr,
-):
-    """Programs share each row, and find the key at a rank one digit at a time. Writes histograms."""
+    """Programs share each row and list its likely keys, and one selects among those. Writes candidate_keys."""
     pid = tl.program_id(0).to(INT)
-    pid_b = pid // v_tiles
-    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
-    b_mask = b < B
-    pid_v = pid % v_tiles
-    v = pid_v * BLOCK_V + tl.arange(0, BLOCK_V).to(INT)[None, :]
-    v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
-    if OVERLAP == "prefetch":
-        if tl.program_id(0).to(INT) < FIRST_WAVE:
-            v_sector = pid_v * BLOCK_V + tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
-            logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + v_sector * logits_stride_1
-            kl.prefetch(logits_ptrs, b_mask & (v_sector < kl.multiple_of(V, ALIGN)))
+    b = pid // v_tile_tiles
+    v_tile = pid % v_tile_tiles
+    column = tl.arange(0, BLOCK_COLUMN).to(INT)[:, None]
+    column_mask = ((column < 128) | EVEN_COLUMN | (column < FULL_COLUMN)) & (column < USED_COLUMN)
     kl.pdl_wait(OVERLAP)
-
-    # let z = logits[b, v]
-    logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + v * logits_stride_1
-    z = tl.load(logits_ptrs, b_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
-    bound = tl.load(bound_ptr + b * bound_stride_0, b_mask, other=0).to(INT) if HAS_BOUND else 0
-    prefix_2 = tl.load(prefix_2_ptr + b * prefix_2_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX_2 else 0
-    if HAS_HISTOGRAMS:
-        histograms_ptrs = (
-            histograms_ptr + b * histograms_stride_0 + 9 * histograms_stride_1
-            + ((prefix_2 << 10) + 1023 - kl.order_key(z) & 1023) * histograms_stride_2
-        )
-        histograms_mask = b_mask & v_mask & (kl.order_key(z) >= bound) & (kl.order_key(z) >> 10 == prefix_2)
-        tl.atomic_add(histograms_ptrs, tl.cast(1, INT).to(INT), histograms_mask, sem="relaxed")
-
-
-@triton.jit(do_not_specialize=["B"])
-def sample_radix_merge_4(
-    prefix_2_ptr, histograms_ptr, rank_left_2_ptr, prefix_3_ptr,
-    prefix_2_stride_0,
-    histograms_stride_0, histograms_stride_1, histograms_stride_2,
-    rank_left_2_stride_0, prefix_3_stride_0,
-    B,
-    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_BIN: tl.constexpr, EVEN_BIN: tl.constexpr, USED_BIN: tl.constexpr,
-    OVERLAP: tl.constexpr, HAS_PREFIX_2: tl.constexpr, HAS_HISTOGRAMS: tl.constexpr, HAS_RANK_LEFT_2: tl.constexpr,
-    HAS_PREFIX_3: tl.constexpr,
-):
-    """Merges the partial results. Writes prefix_3."""
-    pid_b = tl.program_id(0).to(INT)
-    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
-    b_mask = b < B
-    bin = tl.arange(0, BLOCK_BIN).to(INT)[None, :]
-    bin_mask = ((bin < 1024) | EVEN_BIN) & (bin < USED_BIN)
-    kl.pdl_wait(OVERLAP)
-    prefix_2 = tl.load(prefix_2_ptr + b * prefix_2_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX_2 else 0
-    if HAS_HISTOGRAMS:
-        histograms = tl.load(
-            histograms_ptr + b * histograms_stride_0 + 9 * histograms_stride_1 + bin * histograms_stride_2,
-            b_mask & bin_mask, other=0
-        ).to(INT)
+    b_multiple_of = kl.multiple_of(b * marks_stride_0 + v_tile * marks_stride_1, ALIGN)
+    if HAS_MARKS:
+        marks = tl.load(marks_ptr + b_multiple_of + column * marks_stride_2, column_mask, other=0).to(INT)
     else:
-        histograms = 0
-    rank_left_2 = tl.load(rank_left_2_ptr + b * rank_left_2_stride_0, b_mask, other=0) if HAS_RANK_LEFT_2 else 0
-    mask = bin_mask & (kl.sum_before(histograms, bin) + histograms <= rank_left_2) & (bin < 1023)
-    total = tl.sum(tl.where(mask, tl.cast(1, INT), 0), 1, keep_dims=True)
-    if HAS_PREFIX_3:
-        prefix_3_out = ((prefix_2 << 10) + 1023 - total).to(INT)
-        tl.store(prefix_3_ptr + b * prefix_3_stride_0, prefix_3_out, b_mask)
+        marks = 0
+    visit_hi = marks >> 16
+    visit_end = kl.loop_end(0, visit_hi, column_mask & (HAS_TOP_K or HAS_TOP_P), INT)
+    first_slot = kl.claim_slots(candidates_ptr + b * candidates_stride_0, marks >> 16)
+    for visit_start in range(0, visit_end, BLOCK_VISIT):
+        visit = visit_start + tl.arange(0, BLOCK_VISIT).to(INT)[None, :]
+        visit_mask = visit < visit_hi
+        logits_index = (v_tile * lines + kl.nth_set_bit(marks, visit)) * 128 + column
+
+        # let z = logits[b, v]
+        logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + logits_index * logits_stride_1
+        logits_mask = column_mask & visit_mask & (logits_index >= 0) & (logits_index < V)
+        z = tl.load(logits_ptrs, logits_mask).to(tl.float32)
+        candidate_keys_index = first_slot + visit
+        if HAS_CANDIDATE_KEYS:
+            candidate_keys_ptrs = (
+                candidate_keys_ptr + kl.multiple_of(b * candidate_keys_stride_0, ALIGN)
+                + candidate_keys_index * candidate_keys_stride_1
+            )
+            candidate_keys_ptrs = tl.broadcast_to(candidate_keys_ptrs, (BLOCK_COLUMN, BLOCK_VISIT))
+            candidate_keys_index_test = candidate_keys_index < kl.ceil_div(tl.cast(V, INT), lines * 128) * lines * 128
+            candidate_keys_mask = column_mask & visit_mask & (candidate_keys_index >= 0) & candidate_keys_index_test
+            tl.store(candidate_keys_ptrs, kl.order_key(z).to(INT), candidate_keys_mask)
+
+
+@triton.jit
+def sample_filtered_merge_2(
+    logits_ptr, top_k_ptr, above_window_ptr, window_low_ptr, candidates_ptr, candidate_keys_ptr, selected_ptr,
+    logits_stride_0, logits_stride_1, top_k_stride_0, above_window_stride_0, window_low_stride_0, candidates_stride_0,
+    candidate_keys_stride_0, candidate_keys_stride_1, selected_stride_0,
+    V, lines,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, HAS_TOP_K: tl.constexpr, HAS_ABOVE_WINDOW: tl.constexpr,
+    HAS_WINDOW_LOW: tl.constexpr, HAS_CANDIDATES: tl.constexpr, BLOCK_CANDIDATE: tl.constexpr,
+    HAS_CANDIDATE_KEYS: tl.constexpr, BLOCK_AGAIN: tl.constexpr, HAS_SELECTED: tl.constexpr,
+):
+    """Merges the partial results. Writes selected."""
+    b = tl.program_id(0).to(INT)
+    if OVERLAP == "prefetch":
+        if HAS_TOP_K:
+            kl.prefetch(top_k_ptr + b * top_k_stride_0, True)
+    kl.pdl_wait(OVERLAP)
+
+    # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
+    top_k = tl.load(top_k_ptr + b * top_k_stride_0).to(INT) if HAS_TOP_K else 0
+    above_window = tl.load(above_window_ptr + b * above_window_stride_0) if HAS_ABOVE_WINDOW else 0
+    window_low = tl.load(window_low_ptr + b * window_low_stride_0).to(INT) if HAS_WINDOW_LOW else 0
+    candidates = tl.load(candidates_ptr + b * candidates_stride_0).to(INT) if HAS_CANDIDATES else 0
+    candidate_hi = kl.ceil_div(candidates, 16) * 16
+
+    # The key that is wanted lies between low and high.
+    top_k_term = tl.cast(top_k, tl.int64) - 1
+    low, high, surplus, deficit = kl.whole_range(top_k_term - above_window, (1,), INT)
+    while kl.any(low < high):
+        pivot = kl.next_pivot(low, high, surplus, deficit)
+        weight = tl.zeros((BLOCK_CANDIDATE,), INT)
+        above = tl.full((BLOCK_CANDIDATE,), kl.highest(INT), INT)
+        below = tl.full((BLOCK_CANDIDATE,), kl.lowest(INT), INT)
+        candidate_keys_offset_2 = b * candidate_keys_stride_0
+        for candidate_start in range(0, candidate_hi, BLOCK_CANDIDATE):
+            candidate = candidate_start + tl.arange(0, BLOCK_CANDIDATE).to(INT)
+            candidate_mask = candidate < candidate_hi
+            candidate_keys_offset = candidate * candidate_keys_stride_1
+            candidate_keys_mask = candidate_mask & (candidate < kl.ceil_div(tl.cast(V, INT), lines * 128) * lines * 128)
+            if HAS_CANDIDATE_KEYS:
+                candidate_keys = tl.load(
+                    candidate_keys_ptr + candidate_keys_offset_2 + candidate_keys_offset, candidate_keys_mask, other=0
+                ).to(INT)
+            else:
+                candidate_keys = 0
+            mask = candidate_mask & (candidate < candidates)
+            keys = tl.where(mask, tl.cast(candidate_keys, INT), kl.lowest(INT))
+            weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
+        weight_sum = tl.sum(weight, 0, keep_dims=True)
+        above_min = tl.min(above, 0, keep_dims=True)
+        below_max = tl.max(below, 0, keep_dims=True)
+        low, high, surplus, deficit = kl.narrowed_range(
+            low, high, surplus, deficit, weight_sum, top_k_term - above_window, above_min, below_max
+        )
+    mask = (top_k_term >= 0) & ((top_k_term - above_window < 0) | (low < window_low))
+    again_hi = tl.where(mask, V, 0)
+    again_end = kl.loop_end(0, again_hi, True, INT)
+    low_2, high, surplus, deficit = kl.whole_range(top_k_term, (1,), INT)
+    while kl.any(low_2 < high):
+        pivot = kl.next_pivot(low_2, high, surplus, deficit)
+        weight = tl.zeros((BLOCK_AGAIN,), INT)
+        above = tl.full((BLOCK_AGAIN,), kl.highest(INT), INT)
+        below = tl.full((BLOCK_AGAIN,), kl.lowest(INT), INT)
+        for again_start in range(0, again_end, BLOCK_AGAIN):
+            again = again_start + tl.arange(0, BLOCK_AGAIN).to(INT)
+            again_mask = again < again_hi
+
+            # let z = logits[b, v]
+            logits_ptrs = logits_ptr + b * logits_stride_0 + again * logits_stride_1
+            z = tl.load(logits_ptrs, again_mask).to(tl.float32)
+            keys = tl.where(again_mask & (again < V), tl.cast(kl.order_key(z), INT), kl.lowest(INT))
+            weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
+        weight_sum = tl.sum(weight, 0, keep_dims=True)
+        above_min = tl.min(above, 0, keep_dims=True)
+        below_max = tl.max(below, 0, keep_dims=True)
+        low_2, high, surplus, deficit = kl.narrowed_range(
+            low_2, high, surplus, deficit, weight_sum, top_k_term, above_min, below_max
+        )
+    if HAS_SELECTED:
+        selected_ptrs = selected_ptr + b * selected_stride_0
+        tl.store(tl.broadcast_to(selected_ptrs, (1,)), tl.where(mask, low_2, low).to(INT))
 
 
 @triton.jit(do_not_specialize=["B", "split_v", "partial_max_stride_0"])
-def sample_radix_partials(
+def sample_filtered_partials(
     logits_ptr, partial_max_ptr,
     logits_stride_0, logits_stride_1, partial_max_stride_0, partial_max_stride_1,
     v_part_tiles, V, B, split_v,
@@ -451,7 +481,7 @@ def sample_radix_partials(
     V_SECTORS: tl.constexpr, ONE_V_TILE: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_V: tl.constexpr,
     ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
 ):
-    """Programs share each row, and find the key at a rank one digit at a time. Writes partial_max."""
+    """Programs share each row and list its likely keys, and one selects among those. Writes partial_max."""
     pid = tl.program_id(0).to(INT)
     pid_b = pid // v_part_tiles
     b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
@@ -490,17 +520,1157 @@ def sample_radix_partials(
 
 
 @triton.jit(do_not_specialize=["B", "split_v", "partial_max_stride_0", "partial_sum_stride_0"])
-def sample_radix_partials_2(
-    logits_ptr, temperature_ptr, top_k_ptr, prefix_3_ptr, partial_max_ptr, partial_sum_ptr,
-    logits_stride_0, logits_stride_1, temperature_stride_0, top_k_stride_0, prefix_3_stride_0, partial_max_stride_0,
+def sample_filtered_partials_2(
+    logits_ptr, temperature_ptr, selected_ptr, partial_max_ptr, partial_sum_ptr,
+    logits_stride_0, logits_stride_1, temperature_stride_0, selected_stride_0, partial_max_stride_0,
     partial_max_stride_1, partial_sum_stride_0, partial_sum_stride_1,
+    v_part_tiles, V, B, split_v,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_V_PARTS: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
+    BLOCK_V: tl.constexpr, V_SECTORS: tl.constexpr, HAS_TEMPERATURE: tl.constexpr, ONE_V_TILE: tl.constexpr,
+    PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_V: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
+    HAS_SELECTED: tl.constexpr, HAS_TOP_K: tl.constexpr,
+):
+    """Programs share each row and list its likely keys, and one selects among those. Writes partial_sum."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // v_part_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
+    b_mask = b < B
+    v_part = pid % v_part_tiles
+    v_parts = tl.arange(0, BLOCK_V_PARTS).to(INT)[None, :]
+    v_parts_mask = v_parts < split_v
+    if OVERLAP == "prefetch":
+        logits_offset = b * logits_stride_0
+        v_sector = v_part * BLOCK_V + tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
+        logits_ptrs_2 = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + v_sector * logits_stride_1
+        kl.prefetch(logits_ptrs_2, b_mask & (v_sector < kl.multiple_of(V, ALIGN)))
+        if HAS_TEMPERATURE:
+            kl.prefetch(temperature_ptr + b * temperature_stride_0, b_mask)
+    kl.pdl_wait(OVERLAP)
+    v_first = v_part * BLOCK_V
+    v_end = v_first + BLOCK_V if ONE_V_TILE else kl.multiple_of(V, ALIGN) + (PEEL - 1)
+    v_step = BLOCK_V if ONE_V_TILE else split_v * BLOCK_V
+    total_acc = tl.zeros((BLOCK_B, BLOCK_V), tl.float32)
+    v_lanes = tl.arange(0, BLOCK_V).to(INT)[None, :]
+    logits_offset = b * logits_stride_0
+    v_shift = logits_offset % PEEL
+    selected = tl.load(selected_ptr + b * selected_stride_0, b_mask, other=0).to(INT) if HAS_SELECTED else 0
+    partial_max_ptrs = partial_max_ptr + v_parts * partial_max_stride_0 + b * partial_max_stride_1
+    partial_max = tl.load(partial_max_ptrs, b_mask & v_parts_mask)
+
+    # let heat = temperature[b] ?? 1
+    temperature = tl.load(temperature_ptr + b * temperature_stride_0, b_mask) if HAS_TEMPERATURE else 0.0
+
+    # let greatest = max(v: z)
+    greatest = kl.max(tl.where(v_parts_mask, partial_max, float("-inf")), 1, keep_dims=True)
+    for v_start in tl.range(v_first, v_end, v_step, num_stages=STAGES):
+        v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
+        v_test = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+        v_mask, v_tile = kl.peel(v_test, v_start, v_lanes, v_shift, kl.multiple_of(V, ALIGN), PEEL)
+
+        # let z = logits[b, v]
+        logits_ptrs = (
+            logits_ptr + (kl.multiple_of(logits_offset, ROW_ALIGN) + v_start * logits_stride_1)
+            + v_lanes * logits_stride_1
+        )
+        z = kl.load_row(logits_ptrs, b_mask, v_tile, EVICT).to(tl.float32)
+
+        # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
+        in_top_k = z >= kl.from_order_key(selected) if HAS_TOP_K else True
+
+        # let s = (z - greatest) / heat
+        s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
+
+        # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
+        total_acc = tl.where(v_mask & in_top_k, total_acc + tl.exp(s), total_acc)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    partial_sum_ptrs = partial_sum_ptr + v_part * partial_sum_stride_0 + b * partial_sum_stride_1
+    tl.store(partial_sum_ptrs, total, b_mask)
+
+
+@triton.jit(do_not_specialize=["B", "split_v", "partial_max_stride_0", "partial_sum_stride_0"])
+def sample_filtered_merge_3(
+    partial_max_ptr, partial_sum_ptr, greatest_ptr, row_sum_ptr,
+    partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0, partial_sum_stride_1, greatest_stride_0,
+    row_sum_stride_0,
+    B, split_v,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, BLOCK_V_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+    HAS_ROW_SUM: tl.constexpr,
+):
+    """Merges the partial results. Writes greatest, row_sum."""
+    pid_b = tl.program_id(0).to(INT)
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, :]
+    b_mask = (b < B) | EVEN_B
+    v_parts = tl.arange(0, BLOCK_V_PARTS).to(INT)[:, None]
+    v_parts_mask = v_parts < split_v
+    kl.pdl_wait(OVERLAP)
+    partial_max_ptrs = partial_max_ptr + v_parts * partial_max_stride_0 + b * partial_max_stride_1
+    partial_max = tl.load(partial_max_ptrs, v_parts_mask & b_mask)
+    partial_sum_ptrs = partial_sum_ptr + v_parts * partial_sum_stride_0 + b * partial_sum_stride_1
+    partial_sum = tl.load(partial_sum_ptrs, v_parts_mask & b_mask)
+
+    # let greatest = max(v: z)
+    greatest = kl.max(tl.where(v_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
+
+    # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
+    total = tl.sum(tl.where(v_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+    tl.store(greatest_ptr + b * greatest_stride_0, greatest, b_mask)
+    if HAS_ROW_SUM:
+        tl.store(row_sum_ptr + b * row_sum_stride_0, total, b_mask)
+
+
+@triton.jit(do_not_specialize=["B"])
+def sample_filtered_3(
+    logits_ptr, temperature_ptr, top_p_ptr, selected_ptr, greatest_ptr, row_sum_ptr, tile_weights_ptr,
+    logits_stride_0, logits_stride_1, temperature_stride_0, top_p_stride_0, selected_stride_0, greatest_stride_0,
+    row_sum_stride_0, tile_weights_stride_0, tile_weights_stride_1,
+    v_tile_tiles, V, B,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_V_TILE: tl.constexpr, lines_2: tl.constexpr,
+    BLOCK_COLUMN: tl.constexpr, EVEN_COLUMN: tl.constexpr, FULL_COLUMN: tl.constexpr, USED_COLUMN: tl.constexpr,
+    BLOCK_LINE: tl.constexpr, EVEN_LINE: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
+    COLUMN_SECTORS: tl.constexpr, HAS_TEMPERATURE: tl.constexpr, HAS_TOP_P: tl.constexpr, HAS_SELECTED: tl.constexpr,
+    HAS_ROW_SUM: tl.constexpr, HAS_TOP_K: tl.constexpr, HAS_TILE_WEIGHTS: tl.constexpr,
+):
+    """Programs share each row and list its likely keys, and one selects among those. Writes tile_weights."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // v_tile_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None, None]
+    b_mask = b < B
+    pid_v_tile = pid % v_tile_tiles
+    v_tile = pid_v_tile * BLOCK_V_TILE + tl.arange(0, BLOCK_V_TILE).to(INT)[None, :, None, None]
+    v_tile_mask = v_tile < kl.ceil_div(tl.cast(V, INT), lines_2 * 128)
+    column = tl.arange(0, BLOCK_COLUMN).to(INT)[None, None, None, :]
+    column_mask = ((column < 128) | EVEN_COLUMN | (column < FULL_COLUMN)) & (column < USED_COLUMN)
+    line = tl.arange(0, BLOCK_LINE).to(INT)[None, None, :, None]
+    line_mask = (line < lines_2) | EVEN_LINE
+    if OVERLAP == "prefetch":
+        line_term = (v_tile * lines_2 + line) * 128
+        column_sector = tl.arange(0, COLUMN_SECTORS).to(INT)[None, None, None, :] * 16
+        logits_index = line_term + column_sector
+        logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + logits_index * logits_stride_1
+        logits_mask = b_mask & v_tile_mask & line_mask & (column_sector < 128) & (logits_index < V)
+        kl.prefetch(logits_ptrs, logits_mask)
+        if HAS_TEMPERATURE:
+            mask = b_mask & (pid_v_tile == 0)
+            kl.prefetch(temperature_ptr + b * temperature_stride_0, mask)
+        if HAS_TOP_P:
+            mask = b_mask & (pid_v_tile == 0)
+            kl.prefetch(top_p_ptr + b * top_p_stride_0, mask)
+    kl.pdl_wait(OVERLAP)
+    line_term = (v_tile * lines_2 + line) * 128
+    logits_index = line_term + column
+
+    # let z = logits[b, v]
+    logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + logits_index * logits_stride_1
+    logits_mask = b_mask & v_tile_mask & line_mask & column_mask & (logits_index < V)
+    z = tl.load(logits_ptrs, logits_mask).to(tl.float32)
+    selected = tl.load(selected_ptr + b * selected_stride_0, b_mask, other=0).to(INT) if HAS_SELECTED else 0
+
+    # let greatest = max(v: z)
+    greatest = tl.load(greatest_ptr + b * greatest_stride_0, b_mask)
+
+    # let heat = temperature[b] ?? 1
+    temperature = tl.load(temperature_ptr + b * temperature_stride_0, b_mask) if HAS_TEMPERATURE else 0.0
+
+    # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
+    top_p = tl.load(top_p_ptr + b * top_p_stride_0, b_mask) if HAS_TOP_P else 0.0
+    row_sum = tl.load(row_sum_ptr + b * row_sum_stride_0, b_mask) if HAS_ROW_SUM else 0.0
+
+    # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
+    in_top_k = z >= kl.from_order_key(selected) if HAS_TOP_K else True
+    mask = line_mask & (logits_index < V) & in_top_k
+    temperature_exp = tl.exp((z - greatest) / temperature if HAS_TEMPERATURE else z - greatest)
+    top_p_term = tl.where(top_p >= 1.0, float("inf"), top_p * row_sum)
+    top_p_term = tl.where(mask, tl.cast(kl.fixed_point(temperature_exp, top_p_term), tl.int64), 0)
+    total = tl.sum(top_p_term, 2, keep_dims=True)
+    total = tl.sum(tl.where(column_mask, tl.cast(total, tl.int64), 0), 3, keep_dims=True)
+    if HAS_TILE_WEIGHTS:
+        tile_weights_ptrs = tile_weights_ptr + b * tile_weights_stride_0 + v_tile * tile_weights_stride_1
+        tl.store(tile_weights_ptrs, total.to(tl.int64), b_mask & v_tile_mask)
+
+
+@triton.jit(do_not_specialize=["B"])
+def sample_filtered_merge_4(
+    logits_ptr, temperature_ptr, top_p_ptr, selected_ptr, greatest_ptr, row_sum_ptr, tile_weights_ptr, window_low_2_ptr,
+    window_high_2_ptr, candidates_2_ptr, above_window_2_ptr,
+    logits_stride_0, logits_stride_1, temperature_stride_0, top_p_stride_0, selected_stride_0, greatest_stride_0,
+    row_sum_stride_0, tile_weights_stride_0, tile_weights_stride_1, window_low_2_stride_0, window_high_2_stride_0,
+    candidates_2_stride_0, above_window_2_stride_0,
+    B,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_PLACE: tl.constexpr, sample_2: tl.constexpr,
+    EVEN_PLACE: tl.constexpr, BLOCK_DRAWN: tl.constexpr, EVEN_DRAWN: tl.constexpr, OVERLAP: tl.constexpr,
+    V: tl.constexpr, HAS_TEMPERATURE: tl.constexpr, HAS_TOP_P: tl.constexpr, HAS_SELECTED: tl.constexpr,
+    HAS_ROW_SUM: tl.constexpr, BLOCK_V_TILE: tl.constexpr, lines_2: tl.constexpr, EVEN_V_TILE: tl.constexpr,
+    HAS_TILE_WEIGHTS: tl.constexpr, RANKS: tl.constexpr, HAS_TOP_K: tl.constexpr, BEST: tl.constexpr,
+    ALL_RANKS: tl.constexpr, HAS_WINDOW_LOW_2: tl.constexpr, HAS_WINDOW_HIGH_2: tl.constexpr,
+    HAS_CANDIDATES_2: tl.constexpr, HAS_ABOVE_WINDOW_2: tl.constexpr,
+):
+    """Merges the partial results. Writes window_low_2, window_high_2, candidates_2, above_window_2."""
+    pid_b = tl.program_id(0).to(INT)
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
+    b_mask = b < B
+    place = tl.arange(0, BLOCK_PLACE).to(INT)[None, :]
+    place_mask = (place < sample_2) | EVEN_PLACE
+    drawn = tl.arange(0, BLOCK_DRAWN).to(INT)[None, :]
+    drawn_mask = (drawn < sample_2) | EVEN_DRAWN
+    if OVERLAP == "prefetch":
+        logits_index = kl.floor_div((drawn * 499 + 40503) * drawn, 8)
+        logits_index = kl.floor_mod(logits_index, tl.maximum(kl.ceil_div(tl.cast(V, INT), sample_2), 1))
+        logits_index = drawn * tl.maximum(kl.ceil_div(tl.cast(V, INT), sample_2), 1) + logits_index
+        logits_ptrs = logits_ptr + b * logits_stride_0 + logits_index * logits_stride_1
+        logits_mask = b_mask & drawn_mask & (logits_index < V)
+        kl.prefetch(logits_ptrs, logits_mask)
+        if HAS_TEMPERATURE:
+            kl.prefetch(temperature_ptr + b * temperature_stride_0, b_mask)
+        if HAS_TOP_P:
+            kl.prefetch(top_p_ptr + b * top_p_stride_0, b_mask)
+    kl.pdl_wait(OVERLAP)
+    logits_index = kl.floor_div((drawn * 499 + 40503) * drawn, 8)
+    logits_index = kl.floor_mod(logits_index, tl.maximum(kl.ceil_div(tl.cast(V, INT), sample_2), 1))
+    logits_index = drawn * tl.maximum(kl.ceil_div(tl.cast(V, INT), sample_2), 1) + logits_index
+
+    # let z = logits[b, v]
+    logits_ptrs = logits_ptr + b * logits_stride_0 + logits_index * logits_stride_1
+    logits_mask = b_mask & drawn_mask & (logits_index < V)
+    z = tl.load(logits_ptrs, logits_mask).to(tl.float32)
+    selected = tl.load(selected_ptr + b * selected_stride_0, b_mask, other=0).to(INT) if HAS_SELECTED else 0
+
+    # let greatest = max(v: z)
+    greatest = tl.load(greatest_ptr + b * greatest_stride_0, b_mask)
+
+    # let heat = temperature[b] ?? 1
+    temperature = tl.load(temperature_ptr + b * temperature_stride_0, b_mask) if HAS_TEMPERATURE else 0.0
+
+    # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
+    top_p = tl.load(top_p_ptr + b * top_p_stride_0, b_mask) if HAS_TOP_P else 0.0
+    row_sum = tl.load(row_sum_ptr + b * row_sum_stride_0, b_mask) if HAS_ROW_SUM else 0.0
+    total_acc = tl.zeros((BLOCK_B, BLOCK_V_TILE), tl.int64)
+    for v_tile_start in range(0, kl.ceil_div(tl.cast(V, INT), lines_2 * 128), BLOCK_V_TILE):
+        v_tile = v_tile_start + tl.arange(0, BLOCK_V_TILE).to(INT)[None, :]
+        v_tile_mask = (v_tile < kl.ceil_div(tl.cast(V, INT), lines_2 * 128)) | EVEN_V_TILE
+        tile_weights_offset = v_tile * tile_weights_stride_1
+        if HAS_TILE_WEIGHTS:
+            tile_weights = tl.load(
+                tile_weights_ptr + b * tile_weights_stride_0 + tile_weights_offset, b_mask & v_tile_mask, other=0
+            )
+        else:
+            tile_weights = 0
+        total_acc = tl.where(v_tile_mask, total_acc + tl.cast(tile_weights, tl.int64), total_acc)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+
+    # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
+    in_top_k = z >= kl.from_order_key(selected) if HAS_TOP_K else True
+    keys = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
+    top_p_term = tl.where(top_p >= 1.0, float("inf"), top_p * row_sum)
+    keys = kl.fixed_point(tl.exp(keys), top_p_term)
+    mask = drawn_mask & (logits_index < V) & in_top_k & (keys > 0)
+    keys = keys.to(tl.float32).to(tl.float32).to(tl.int32, bitcast=True).to(INT)
+    keys = tl.cast(tl.cast(~kl.order_key(z), tl.int64) << 31 | keys, tl.int64)
+    keys = tl.where(mask, keys, kl.lowest(tl.int64))
+    keys_best_of = kl.best_of(keys, 1, (BLOCK_B, BEST), 1)
+    if RANKS > 0:
+        selected = kl.extract(keys, tl.arange(0, BLOCK_DRAWN).to(INT)[None, :], place, 1, RANKS)
+    else:
+        selected = kl.at_rank(keys_best_of, None if ALL_RANKS else place, 1, (BLOCK_B, BLOCK_PLACE))
+    mask_2 = place_mask & (selected > tl.full((), -9223372036854775808, tl.int64))
+    selected_float32 = (selected & 2147483647).to(tl.int32).to(tl.float32, bitcast=True)
+    selected_sum_before = kl.sum_before(selected_float32, place)
+    place_maximum = kl.maximum(kl.sum_before(selected_float32 * selected_float32, place), 0.0)
+    place_plus_selected = 4.0 * tl.sqrt(place_maximum) + 3.0 * selected_float32
+    total_minus_top_p = total - (tl.maximum(kl.fixed_point(top_p_term, top_p_term), 1) - 1)
+    total_narrow = kl.narrow(total_minus_top_p - 1, tl.float32)
+    total_term = total_narrow / tl.maximum(kl.ceil_div(tl.cast(V, INT), sample_2), 1).to(tl.float32)
+    mask = mask_2 & (selected_sum_before + place_plus_selected <= total_term)
+    selected_int = tl.cast((~(selected >> 31)).to(INT).to(INT), INT)
+    selected_term = tl.where(mask, selected_int, kl.lowest(INT))
+    row_max = kl.as_scalar_if_one(kl.max(selected_term, 1, keep_dims=True))
+    mask = mask_2 & (selected_sum_before - place_plus_selected > total_term)
+    selected_term = tl.where(mask, selected_int, kl.highest(INT))
+    row_min = kl.as_scalar_if_one(kl.min(selected_term, 1, keep_dims=True))
+    if HAS_WINDOW_LOW_2:
+        tl.store(window_low_2_ptr + b * window_low_2_stride_0, row_max.to(INT), b_mask)
+    if HAS_WINDOW_HIGH_2:
+        tl.store(window_high_2_ptr + b * window_high_2_stride_0, row_min.to(INT), b_mask)
+    if HAS_CANDIDATES_2:
+        tl.store(candidates_2_ptr + b * candidates_2_stride_0, tl.cast(0, INT).to(INT), b_mask)
+    if HAS_ABOVE_WINDOW_2:
+        tl.store(above_window_2_ptr + b * above_window_2_stride_0, tl.cast(0, INT).to(tl.int64), b_mask)
+
+
+@triton.jit(do_not_specialize=["B"])
+def sample_filtered_4(
+    logits_ptr, temperature_ptr, top_p_ptr, selected_ptr, window_high_2_ptr, window_low_2_ptr, greatest_ptr,
+    row_sum_ptr, marks_2_ptr, above_window_2_ptr,
+    logits_stride_0, logits_stride_1, temperature_stride_0, top_p_stride_0, selected_stride_0, window_high_2_stride_0,
+    window_low_2_stride_0, greatest_stride_0, row_sum_stride_0,
+    marks_2_stride_0, marks_2_stride_1, marks_2_stride_2,
+    above_window_2_stride_0,
+    v_tile_tiles, V, B,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_V_TILE: tl.constexpr, lines_2: tl.constexpr,
+    BLOCK_COLUMN: tl.constexpr, EVEN_COLUMN: tl.constexpr, FULL_COLUMN: tl.constexpr, USED_COLUMN: tl.constexpr,
+    BLOCK_LINE: tl.constexpr, EVEN_LINE: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
+    COLUMN_SECTORS: tl.constexpr, HAS_TEMPERATURE: tl.constexpr, HAS_TOP_P: tl.constexpr, HAS_SELECTED: tl.constexpr,
+    HAS_WINDOW_HIGH_2: tl.constexpr, HAS_WINDOW_LOW_2: tl.constexpr, HAS_ROW_SUM: tl.constexpr, HAS_TOP_K: tl.constexpr,
+    HAS_MARKS_2: tl.constexpr, HAS_ABOVE_WINDOW_2: tl.constexpr,
+):
+    """Programs share each row and list its likely keys, and one selects among those. Writes marks_2, above_window_2."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // v_tile_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None, None]
+    b_mask = b < B
+    pid_v_tile = pid % v_tile_tiles
+    v_tile = pid_v_tile * BLOCK_V_TILE + tl.arange(0, BLOCK_V_TILE).to(INT)[None, :, None, None]
+    v_tile_mask = v_tile < kl.ceil_div(tl.cast(V, INT), lines_2 * 128)
+    column = tl.arange(0, BLOCK_COLUMN).to(INT)[None, None, None, :]
+    column_mask = ((column < 128) | EVEN_COLUMN | (column < FULL_COLUMN)) & (column < USED_COLUMN)
+    line = tl.arange(0, BLOCK_LINE).to(INT)[None, None, :, None]
+    line_mask = (line < lines_2) | EVEN_LINE
+    if OVERLAP == "prefetch":
+        line_term = (v_tile * lines_2 + line) * 128
+        column_sector = tl.arange(0, COLUMN_SECTORS).to(INT)[None, None, None, :] * 16
+        logits_index = line_term + column_sector
+        logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + logits_index * logits_stride_1
+        logits_mask = b_mask & v_tile_mask & line_mask & (column_sector < 128) & (logits_index < V)
+        kl.prefetch(logits_ptrs, logits_mask)
+        if HAS_TEMPERATURE:
+            mask = b_mask & (pid_v_tile == 0)
+            kl.prefetch(temperature_ptr + b * temperature_stride_0, mask)
+        if HAS_TOP_P:
+            mask = b_mask & (pid_v_tile == 0)
+            kl.prefetch(top_p_ptr + b * top_p_stride_0, mask)
+    kl.pdl_wait(OVERLAP)
+    line_term = (v_tile * lines_2 + line) * 128
+    logits_index = line_term + column
+
+    # let z = logits[b, v]
+    logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + logits_index * logits_stride_1
+    logits_mask = b_mask & v_tile_mask & line_mask & column_mask & (logits_index < V)
+    z = tl.load(logits_ptrs, logits_mask).to(tl.float32)
+    selected = tl.load(selected_ptr + b * selected_stride_0, b_mask, other=0).to(INT) if HAS_SELECTED else 0
+    if HAS_WINDOW_HIGH_2:
+        window_high_2 = tl.load(window_high_2_ptr + b * window_high_2_stride_0, b_mask, other=0).to(INT)
+    else:
+        window_high_2 = 0
+    if HAS_WINDOW_LOW_2:
+        window_low_2 = tl.load(window_low_2_ptr + b * window_low_2_stride_0, b_mask, other=0).to(INT)
+    else:
+        window_low_2 = 0
+
+    # let greatest = max(v: z)
+    greatest = tl.load(greatest_ptr + b * greatest_stride_0, b_mask)
+
+    # let heat = temperature[b] ?? 1
+    temperature = tl.load(temperature_ptr + b * temperature_stride_0, b_mask) if HAS_TEMPERATURE else 0.0
+
+    # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
+    top_p = tl.load(top_p_ptr + b * top_p_stride_0, b_mask) if HAS_TOP_P else 0.0
+    row_sum = tl.load(row_sum_ptr + b * row_sum_stride_0, b_mask) if HAS_ROW_SUM else 0.0
+
+    # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
+    in_top_k = z >= kl.from_order_key(selected) if HAS_TOP_K else True
+    z_test = z <= kl.from_order_key(tl.minimum(window_high_2, 2139095040))
+    mask = z >= kl.from_order_key(tl.minimum(window_low_2, 2139095040))
+    mask = line_mask & (logits_index < V) & in_top_k & z_test & mask
+    temperature_exp = tl.exp((z - greatest) / temperature if HAS_TEMPERATURE else z - greatest)
+    temperature_fixed_point = kl.fixed_point(temperature_exp, tl.where(top_p >= 1.0, float("inf"), top_p * row_sum))
+    mask &= temperature_fixed_point > 0
+    total = tl.sum(tl.where(mask, tl.cast((1 << line) + 65536, INT), 0), 2, keep_dims=True)
+    mask = line_mask & (logits_index < V) & in_top_k & ~z_test
+    top_p_term = tl.where(mask, tl.cast(temperature_fixed_point, tl.int64), 0)
+    total_2 = tl.sum(top_p_term, 2, keep_dims=True)
+    total_2 = tl.sum(tl.where(column_mask, tl.cast(total_2, tl.int64), 0), 3, keep_dims=True)
+    if HAS_MARKS_2:
+        marks_2_ptrs = (
+            marks_2_ptr + kl.multiple_of(b * marks_2_stride_0 + v_tile * marks_2_stride_1, ALIGN)
+            + column * marks_2_stride_2
+        )
+        tl.store(marks_2_ptrs, total.to(INT), b_mask & v_tile_mask & column_mask)
+    if HAS_ABOVE_WINDOW_2:
+        above_window_2_ptrs = above_window_2_ptr + b * above_window_2_stride_0
+        above_window_2_ptrs = tl.broadcast_to(above_window_2_ptrs, (BLOCK_B, BLOCK_V_TILE, 1, 1))
+        tl.atomic_add(above_window_2_ptrs, total_2.to(tl.int64), b_mask & v_tile_mask, sem="relaxed")
+
+
+@triton.jit
+def sample_filtered_5(
+    logits_ptr, temperature_ptr, top_p_ptr, marks_2_ptr, greatest_ptr, row_sum_ptr, candidates_2_ptr,
+    candidate_keys_2_ptr, candidate_weights_ptr,
+    logits_stride_0, logits_stride_1, temperature_stride_0, top_p_stride_0,
+    marks_2_stride_0, marks_2_stride_1, marks_2_stride_2,
+    greatest_stride_0, row_sum_stride_0, candidates_2_stride_0, candidate_keys_2_stride_0, candidate_keys_2_stride_1,
+    candidate_weights_stride_0, candidate_weights_stride_1,
+    v_tile_tiles, V,
+    INT: tl.constexpr, BLOCK_COLUMN: tl.constexpr, EVEN_COLUMN: tl.constexpr, FULL_COLUMN: tl.constexpr,
+    USED_COLUMN: tl.constexpr, OVERLAP: tl.constexpr, HAS_MARKS_2: tl.constexpr, ALIGN: tl.constexpr,
+    HAS_TOP_K: tl.constexpr, HAS_TOP_P: tl.constexpr, BLOCK_VISIT: tl.constexpr, HAS_TEMPERATURE: tl.constexpr,
+    HAS_ROW_SUM: tl.constexpr, lines_2: tl.constexpr, HAS_CANDIDATE_KEYS_2: tl.constexpr,
+    HAS_CANDIDATE_WEIGHTS: tl.constexpr,
+):
+    """Programs share each row and list its likely keys, and one selects among those. Writes candidate_keys_2,
+    candidate_weights."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // v_tile_tiles
+    v_tile = pid % v_tile_tiles
+    column = tl.arange(0, BLOCK_COLUMN).to(INT)[:, None]
+    column_mask = ((column < 128) | EVEN_COLUMN | (column < FULL_COLUMN)) & (column < USED_COLUMN)
+    kl.pdl_wait(OVERLAP)
+    b_multiple_of = kl.multiple_of(b * marks_2_stride_0 + v_tile * marks_2_stride_1, ALIGN)
+    if HAS_MARKS_2:
+        marks_2 = tl.load(marks_2_ptr + b_multiple_of + column * marks_2_stride_2, column_mask, other=0).to(INT)
+    else:
+        marks_2 = 0
+    visit_hi = marks_2 >> 16
+    visit_end = kl.loop_end(0, visit_hi, column_mask & (HAS_TOP_K or HAS_TOP_P), INT)
+
+    # let greatest = max(v: z)
+    greatest = tl.load(greatest_ptr + b * greatest_stride_0)
+
+    # let heat = temperature[b] ?? 1
+    temperature = tl.load(temperature_ptr + b * temperature_stride_0) if HAS_TEMPERATURE else 0.0
+
+    # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
+    top_p = tl.load(top_p_ptr + b * top_p_stride_0) if HAS_TOP_P else 0.0
+    row_sum = tl.load(row_sum_ptr + b * row_sum_stride_0) if HAS_ROW_SUM else 0.0
+    first_slot = kl.claim_slots(candidates_2_ptr + b * candidates_2_stride_0, marks_2 >> 16)
+    top_p_term = tl.where(top_p >= 1.0, float("inf"), top_p * row_sum)
+    for visit_start in range(0, visit_end, BLOCK_VISIT):
+        visit = visit_start + tl.arange(0, BLOCK_VISIT).to(INT)[None, :]
+        visit_mask = visit < visit_hi
+        logits_index = (v_tile * lines_2 + kl.nth_set_bit(marks_2, visit)) * 128 + column
+
+        # let z = logits[b, v]
+        logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + logits_index * logits_stride_1
+        logits_mask = column_mask & visit_mask & (logits_index >= 0) & (logits_index < V)
+        z = tl.load(logits_ptrs, logits_mask).to(tl.float32)
+        candidate_keys_2_index = first_slot + visit
+        if HAS_CANDIDATE_KEYS_2:
+            candidate_keys_2_ptrs = (
+                candidate_keys_2_ptr + kl.multiple_of(b * candidate_keys_2_stride_0, ALIGN)
+                + candidate_keys_2_index * candidate_keys_2_stride_1
+            )
+            candidate_keys_2_ptrs = tl.broadcast_to(candidate_keys_2_ptrs, (BLOCK_COLUMN, BLOCK_VISIT))
+            candidate_keys_2_index_test = (
+                candidate_keys_2_index < kl.ceil_div(tl.cast(V, INT), lines_2 * 128) * lines_2 * 128
+            )
+            candidate_keys_2_mask = (
+                column_mask & visit_mask & (candidate_keys_2_index >= 0) & candidate_keys_2_index_test
+            )
+            tl.store(candidate_keys_2_ptrs, kl.order_key(z).to(INT), candidate_keys_2_mask)
+        if HAS_CANDIDATE_WEIGHTS:
+            candidate_weights_ptrs = (
+                candidate_weights_ptr + kl.multiple_of(b * candidate_weights_stride_0, ALIGN)
+                + candidate_keys_2_index * candidate_weights_stride_1
+            )
+            candidate_weights_ptrs = tl.broadcast_to(candidate_weights_ptrs, (BLOCK_COLUMN, BLOCK_VISIT))
+            candidate_weights = tl.exp((z - greatest) / temperature if HAS_TEMPERATURE else z - greatest)
+            candidate_weights_out = kl.fixed_point(candidate_weights, top_p_term).to(tl.int64)
+            candidate_keys_2_index_test = (
+                candidate_keys_2_index < kl.ceil_div(tl.cast(V, INT), lines_2 * 128) * lines_2 * 128
+            )
+            candidate_weights_mask = (
+                column_mask & visit_mask & (candidate_keys_2_index >= 0) & candidate_keys_2_index_test
+            )
+            tl.store(candidate_weights_ptrs, candidate_weights_out, candidate_weights_mask)
+
+
+@triton.jit
+def sample_filtered_merge_5(
+    logits_ptr, temperature_ptr, top_p_ptr, row_sum_ptr, above_window_2_ptr, window_low_2_ptr, candidates_2_ptr,
+    candidate_keys_2_ptr, candidate_weights_ptr, selected_ptr, greatest_ptr, selected_2_ptr,
+    logits_stride_0, logits_stride_1, temperature_stride_0, top_p_stride_0, row_sum_stride_0, above_window_2_stride_0,
+    window_low_2_stride_0, candidates_2_stride_0, candidate_keys_2_stride_0, candidate_keys_2_stride_1,
+    candidate_weights_stride_0, candidate_weights_stride_1, selected_stride_0, greatest_stride_0, selected_2_stride_0,
+    V, lines_2,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, HAS_TOP_P: tl.constexpr, HAS_ROW_SUM: tl.constexpr,
+    HAS_ABOVE_WINDOW_2: tl.constexpr, HAS_WINDOW_LOW_2: tl.constexpr, HAS_CANDIDATES_2: tl.constexpr,
+    BLOCK_CANDIDATE: tl.constexpr, HAS_CANDIDATE_KEYS_2: tl.constexpr, HAS_CANDIDATE_WEIGHTS: tl.constexpr,
+    BLOCK_AGAIN: tl.constexpr, HAS_SELECTED: tl.constexpr, HAS_TEMPERATURE: tl.constexpr, HAS_TOP_K: tl.constexpr,
+    HAS_SELECTED_2: tl.constexpr,
+):
+    """Merges the partial results. Writes selected_2."""
+    b = tl.program_id(0).to(INT)
+    if OVERLAP == "prefetch":
+        if HAS_TOP_P:
+            kl.prefetch(top_p_ptr + b * top_p_stride_0, True)
+    kl.pdl_wait(OVERLAP)
+
+    # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
+    top_p = tl.load(top_p_ptr + b * top_p_stride_0) if HAS_TOP_P else 0.0
+    row_sum = tl.load(row_sum_ptr + b * row_sum_stride_0) if HAS_ROW_SUM else 0.0
+    above_window_2 = tl.load(above_window_2_ptr + b * above_window_2_stride_0) if HAS_ABOVE_WINDOW_2 else 0
+    window_low_2 = tl.load(window_low_2_ptr + b * window_low_2_stride_0).to(INT) if HAS_WINDOW_LOW_2 else 0
+    candidates_2 = tl.load(candidates_2_ptr + b * candidates_2_stride_0).to(INT) if HAS_CANDIDATES_2 else 0
+    candidate_hi = kl.ceil_div(candidates_2, 16) * 16
+
+    # The key that is wanted lies between low and high.
+    top_p_term = tl.where(top_p >= 1.0, float("inf"), top_p * row_sum)
+    top_p_term_2 = tl.maximum(kl.fixed_point(top_p_term, top_p_term), 1) - 1
+    top_p_minus_above_window_2 = top_p_term_2 - above_window_2
+    low, high, surplus, deficit = kl.whole_range(top_p_minus_above_window_2, (1,), INT)
+    while kl.any(low < high):
+        pivot = kl.next_pivot(low, high, surplus, deficit)
+        weight = tl.zeros((BLOCK_CANDIDATE,), tl.int64)
+        above = tl.full((BLOCK_CANDIDATE,), kl.highest(INT), INT)
+        below = tl.full((BLOCK_CANDIDATE,), kl.lowest(INT), INT)
+        candidate_keys_2_offset_2 = b * candidate_keys_2_stride_0
+        candidate_weights_offset_2 = b * candidate_weights_stride_0
+        for candidate_start in range(0, candidate_hi, BLOCK_CANDIDATE):
+            candidate = candidate_start + tl.arange(0, BLOCK_CANDIDATE).to(INT)
+            candidate_mask = candidate < candidate_hi
+            candidate_keys_2_offset = candidate * candidate_keys_2_stride_1
+            candidate_test = candidate < kl.ceil_div(tl.cast(V, INT), lines_2 * 128) * lines_2 * 128
+            candidate_keys_2_mask = candidate_mask & candidate_test
+            if HAS_CANDIDATE_KEYS_2:
+                candidate_keys_2 = tl.load(
+                    candidate_keys_2_ptr + candidate_keys_2_offset_2 + candidate_keys_2_offset, candidate_keys_2_mask,
+                    other=0
+                ).to(INT)
+            else:
+                candidate_keys_2 = 0
+            candidate_weights_offset = candidate * candidate_weights_stride_1
+            candidate_weights_mask = candidate_mask & candidate_test
+            if HAS_CANDIDATE_WEIGHTS:
+                candidate_weights = tl.load(
+                    candidate_weights_ptr + candidate_weights_offset_2 + candidate_weights_offset,
+                    candidate_weights_mask, other=0
+                )
+            else:
+                candidate_weights = 0
+            mask = candidate_mask & (candidate < candidates_2)
+            keys = tl.where(mask, tl.cast(candidate_keys_2, INT), kl.lowest(INT))
+            weight, above, below = kl.add_sides(weight, above, below, keys, candidate_weights, pivot)
+        weight_sum = tl.sum(weight, 0, keep_dims=True)
+        above_min = tl.min(above, 0, keep_dims=True)
+        below_max = tl.max(below, 0, keep_dims=True)
+        low, high, surplus, deficit = kl.narrowed_range(
+            low, high, surplus, deficit, weight_sum, top_p_minus_above_window_2, above_min, below_max
+        )
+    mask_2 = (top_p_term_2 >= 0) & ((top_p_minus_above_window_2 < 0) | (low < window_low_2))
+    again_hi = tl.where(mask_2, V, 0)
+    again_end = kl.loop_end(0, again_hi, True, INT)
+    low_2, high, surplus, deficit = kl.whole_range(top_p_term_2, (1,), INT)
+    while kl.any(low_2 < high):
+        pivot = kl.next_pivot(low_2, high, surplus, deficit)
+        weight = tl.zeros((BLOCK_AGAIN,), tl.int64)
+        above = tl.full((BLOCK_AGAIN,), kl.highest(INT), INT)
+        below = tl.full((BLOCK_AGAIN,), kl.lowest(INT), INT)
+        selected = tl.load(selected_ptr + b * selected_stride_0).to(INT) if HAS_SELECTED else 0
+
+        # let greatest = max(v: z)
+        greatest = tl.load(greatest_ptr + b * greatest_stride_0)
+
+        # let heat = temperature[b] ?? 1
+        temperature = tl.load(temperature_ptr + b * temperature_stride_0) if HAS_TEMPERATURE else 0.0
+        for again_start in range(0, again_end, BLOCK_AGAIN):
+            again = again_start + tl.arange(0, BLOCK_AGAIN).to(INT)
+            again_mask = again < again_hi
+
+            # let z = logits[b, v]
+            logits_ptrs = logits_ptr + b * logits_stride_0 + again * logits_stride_1
+            z = tl.load(logits_ptrs, again_mask).to(tl.float32)
+
+            # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
+            in_top_k = z >= kl.from_order_key(selected) if HAS_TOP_K else True
+            mask = again_mask & (again < V) & in_top_k
+            keys = tl.where(mask, tl.cast(kl.order_key(z), INT), kl.lowest(INT))
+            weights = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
+            weights = kl.fixed_point(tl.exp(weights), top_p_term)
+            weight, above, below = kl.add_sides(weight, above, below, keys, weights, pivot)
+        weight_sum = tl.sum(weight, 0, keep_dims=True)
+        above_min = tl.min(above, 0, keep_dims=True)
+        below_max = tl.max(below, 0, keep_dims=True)
+        low_2, high, surplus, deficit = kl.narrowed_range(
+            low_2, high, surplus, deficit, weight_sum, top_p_term_2, above_min, below_max
+        )
+    if HAS_SELECTED_2:
+        selected_2_ptrs = selected_2_ptr + b * selected_2_stride_0
+        tl.store(tl.broadcast_to(selected_2_ptrs, (1,)), tl.where(mask_2, low_2, low).to(INT))
+
+
+@triton.jit(do_not_specialize=["B", "split_g", "partial_max_2_stride_0", "partial_first_at_max_stride_0"])
+def sample_filtered_partials_3(
+    logits_ptr, seed_ptr, temperature_ptr, min_p_ptr, greatest_ptr, selected_ptr, selected_2_ptr, partial_max_2_ptr,
+    partial_first_at_max_ptr,
+    logits_stride_0, logits_stride_1, temperature_stride_0, min_p_stride_0, greatest_stride_0, selected_stride_0,
+    selected_2_stride_0, partial_max_2_stride_0, partial_max_2_stride_1, partial_first_at_max_stride_0,
+    partial_first_at_max_stride_1,
+    g_part_tiles, V, B, split_g,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_G: tl.constexpr, ONE_G_TILE: tl.constexpr,
+    HAS_TEMPERATURE: tl.constexpr, BLOCK_I: tl.constexpr, STAGES: tl.constexpr, EVEN_I: tl.constexpr,
+    ALIGN: tl.constexpr, EVICT: tl.constexpr, HAS_SELECTED: tl.constexpr, HAS_SELECTED_2: tl.constexpr,
+    HAS_MIN_P: tl.constexpr, HAS_TOP_K: tl.constexpr, HAS_TOP_P: tl.constexpr,
+):
+    """Programs share each row and list its likely keys, and one selects among those. Writes partial_max_2,
+    partial_first_at_max."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // g_part_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
+    b_mask = b < B
+    g_part = pid % g_part_tiles
+    kl.pdl_wait(OVERLAP)
+    g_first = g_part * BLOCK_G
+    g_end = g_first + BLOCK_G if ONE_G_TILE else tl.cdiv(V, 128)
+    g_step = BLOCK_G if ONE_G_TILE else split_g * BLOCK_G
+    row_max_acc = tl.full((BLOCK_B, BLOCK_G, 1), float("-inf"), tl.float32)
+    position_acc = tl.full((BLOCK_B, BLOCK_G, 1), kl.highest(INT), INT)
+    best = tl.full((BLOCK_B, BLOCK_G, 1), kl.lowest(tl.float32), tl.float32)
+
+    # let heat = temperature[b] ?? 1
+    temperature = tl.load(temperature_ptr + b * temperature_stride_0, b_mask) if HAS_TEMPERATURE else 0.0
+
+    # let greatest = max(v: z)
+    greatest = tl.load(greatest_ptr + b * greatest_stride_0, b_mask)
+
+    # let group = argmax(g < cdiv(V, 128): total / -log(uniform(seed, b, -1 - g)) if is_drawn else minimum(total, 1))
+    seed = tl.load(seed_ptr)
+    selected = tl.load(selected_ptr + b * selected_stride_0, b_mask, other=0).to(INT) if HAS_SELECTED else 0
+    selected_2 = tl.load(selected_2_ptr + b * selected_2_stride_0, b_mask, other=0).to(INT) if HAS_SELECTED_2 else 0
+
+    # let in_min_p = exp(s) >= minimum(min_p[b], 1) ?? true
+    min_p = tl.load(min_p_ptr + b * min_p_stride_0, b_mask) if HAS_MIN_P else 0.0
+
+    # let heat = temperature[b] ?? 1
+    heat = temperature if HAS_TEMPERATURE else 1.0
+
+    # let is_drawn = heat > 0 and abs(greatest) < inf
+    is_drawn = (heat > 0.0) & (tl.abs(greatest) < float("inf"))
+    for g_start in range(g_first, g_end, g_step):
+        g = g_start + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
+        g_mask = g < tl.cdiv(V, 128)
+        total_acc = tl.zeros((BLOCK_B, BLOCK_G, BLOCK_I), tl.float32)
+        for i_start in tl.range(0, 128, BLOCK_I, num_stages=STAGES):
+            i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
+            i_mask = (i < 128) | EVEN_I
+            logits_index = 128 * g + i
+
+            # let z = logits[b, v]
+            logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + logits_index * logits_stride_1
+            logits_mask = b_mask & g_mask & i_mask & (logits_index < V)
+            z = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+
+            # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
+            in_top_k = z >= kl.from_order_key(selected) if HAS_TOP_K else True
+
+            # let in_top_p = z >= cutoff(v if in_top_k: z, exp(s), mass) ?? true
+            in_top_p = z >= kl.from_order_key(selected_2) if HAS_TOP_P else True
+
+            # let s = (z - greatest) / heat
+            s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
+
+            # let in_min_p = exp(s) >= minimum(min_p[b], 1) ?? true
+            in_min_p = tl.exp(s) >= kl.minimum(min_p, 1.0) if HAS_MIN_P else True
+
+            # let weight[v] = (exp(s) if in_top_k and in_top_p and in_min_p else 0) if is_drawn else f32(z == greatest
+            # or z != z)
+            weight = tl.where(in_top_k & in_top_p & in_min_p, tl.exp(s), 0.0)
+            weight = tl.where(is_drawn, weight, kl.narrow((z == greatest) | (z != z), tl.float32))
+
+            # let total = sum(i < 128 if 128 * g + i < V: weight[128 * g + i])
+            total_acc = tl.where(i_mask & (logits_index < V), total_acc + weight, total_acc)
+        total = tl.sum(total_acc, 2, keep_dims=True)
+        total_over_seed = total / -tl.log(kl.uniform(seed, -1 - g, (b,)))
+        total_term = tl.where(is_drawn, total_over_seed, kl.minimum(total, 1.0))
+        row_max_acc = tl.where(g_mask, kl.maximum(row_max_acc, total_term), row_max_acc)
+        best, position_acc = kl.keep_best(best, position_acc, total_term, g, g_mask)
+    row_max = kl.max(row_max_acc, 1, keep_dims=True)
+    position = kl.first_best(best, position_acc, 1)
+    partial_max_2_ptrs = partial_max_2_ptr + g_part * partial_max_2_stride_0 + b * partial_max_2_stride_1
+    tl.store(partial_max_2_ptrs, row_max, b_mask)
+    partial_first_at_max_ptrs = (
+        partial_first_at_max_ptr + g_part * partial_first_at_max_stride_0 + b * partial_first_at_max_stride_1
+    )
+    tl.store(partial_first_at_max_ptrs, position.to(INT), b_mask)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "B", "split_g", "split_j", "partial_max_2_stride_0", "partial_first_at_max_stride_0", "partial_sum_2_stride_0",
+        "partial_max_3_stride_0", "partial_first_at_max_2_stride_0"
+    ]
+)
+def sample_filtered_partials_4(
+    logits_ptr, seed_ptr, temperature_ptr, min_p_ptr, partial_max_2_ptr, partial_first_at_max_ptr, greatest_ptr,
+    selected_ptr, selected_2_ptr, partial_sum_2_ptr, partial_max_3_ptr, partial_first_at_max_2_ptr,
+    logits_stride_0, logits_stride_1, temperature_stride_0, min_p_stride_0, partial_max_2_stride_0,
+    partial_max_2_stride_1, partial_first_at_max_stride_0, partial_first_at_max_stride_1, greatest_stride_0,
+    selected_stride_0, selected_2_stride_0, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_max_3_stride_0,
+    partial_max_3_stride_1, partial_first_at_max_2_stride_0, partial_first_at_max_2_stride_1,
+    j_part_tiles, V, B, split_g, split_j,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_G_PARTS: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr,
+    ONE_J_TILE: tl.constexpr, STAGES: tl.constexpr, EVEN_J: tl.constexpr, HAS_TEMPERATURE: tl.constexpr,
+    HAS_SELECTED: tl.constexpr, HAS_SELECTED_2: tl.constexpr, HAS_MIN_P: tl.constexpr, HAS_TOP_K: tl.constexpr,
+    ALIGN: tl.constexpr, EVICT: tl.constexpr, HAS_TOP_P: tl.constexpr,
+):
+    """Programs share each row and list its likely keys, and one selects among those. Writes partial_sum_2,
+    partial_max_3, partial_first_at_max_2."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // j_part_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
+    b_mask = b < B
+    j_part = pid % j_part_tiles
+    g_parts = tl.arange(0, BLOCK_G_PARTS).to(INT)[None, :]
+    g_parts_mask = g_parts < split_g
+    kl.pdl_wait(OVERLAP)
+    j_first = j_part * BLOCK_J
+    j_end = j_first + BLOCK_J if ONE_J_TILE else 128
+    j_step = BLOCK_J if ONE_J_TILE else split_j * BLOCK_J
+    total_acc = tl.zeros((BLOCK_B, BLOCK_J), INT)
+    row_max_acc = tl.full((BLOCK_B, BLOCK_J), float("-inf"), tl.float32)
+    position_acc = tl.full((BLOCK_B, BLOCK_J), kl.highest(INT), INT)
+    best = tl.full((BLOCK_B, BLOCK_J), kl.lowest(tl.float32), tl.float32)
+    partial_max_2_ptrs = partial_max_2_ptr + g_parts * partial_max_2_stride_0 + b * partial_max_2_stride_1
+    partial_max_2 = tl.load(partial_max_2_ptrs, b_mask & g_parts_mask)
+    partial_first_at_max_ptrs = (
+        partial_first_at_max_ptr + g_parts * partial_first_at_max_stride_0 + b * partial_first_at_max_stride_1
+    )
+    partial_first_at_max = tl.load(partial_first_at_max_ptrs, b_mask & g_parts_mask, other=0).to(INT)
+
+    # let heat = temperature[b] ?? 1
+    temperature = tl.load(temperature_ptr + b * temperature_stride_0, b_mask) if HAS_TEMPERATURE else 0.0
+
+    # let greatest = max(v: z)
+    greatest = tl.load(greatest_ptr + b * greatest_stride_0, b_mask)
+    selected = tl.load(selected_ptr + b * selected_stride_0, b_mask, other=0).to(INT) if HAS_SELECTED else 0
+    selected_2 = tl.load(selected_2_ptr + b * selected_2_stride_0, b_mask, other=0).to(INT) if HAS_SELECTED_2 else 0
+
+    # let in_min_p = exp(s) >= minimum(min_p[b], 1) ?? true
+    min_p = tl.load(min_p_ptr + b * min_p_stride_0, b_mask) if HAS_MIN_P else 0.0
+
+    # let group = argmax(g < cdiv(V, 128): total / -log(uniform(seed, b, -1 - g)) if is_drawn else minimum(total, 1))
+    seed = tl.load(seed_ptr)
+    row_max = kl.max(tl.where(g_parts_mask, partial_max_2, float("-inf")), 1, keep_dims=True)
+    mask = g_parts_mask & ((partial_max_2 == row_max) | (partial_max_2 != partial_max_2))
+    partial_first_at_max_term = tl.where(mask, tl.cast(partial_first_at_max, INT), kl.highest(INT))
+    row_min = kl.min(partial_first_at_max_term, 1, keep_dims=True)
+    group = tl.where(tl.cdiv(V, 128) > 0, row_min, -1)
+
+    # let heat = temperature[b] ?? 1
+    heat = temperature if HAS_TEMPERATURE else 1.0
+
+    # let is_drawn = heat > 0 and abs(greatest) < inf
+    is_drawn = (heat > 0.0) & (tl.abs(greatest) < float("inf"))
+    for j_start in tl.range(j_first, j_end, j_step, num_stages=STAGES):
+        j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+        j_mask = (j < 128) | EVEN_J
+
+        # let own = 128 * group + j
+        own = 128 * group + j
+        total_acc = tl.where(j_mask & (own < V), total_acc + tl.cast(1, INT), total_acc)
+
+        # let z = logits[b, v]
+        logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + own * logits_stride_1
+        logits_mask = b_mask & j_mask & (own >= 0) & (own < V)
+        z = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+
+        # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
+        in_top_k = z >= kl.from_order_key(selected) if HAS_TOP_K else True
+
+        # let in_top_p = z >= cutoff(v if in_top_k: z, exp(s), mass) ?? true
+        in_top_p = z >= kl.from_order_key(selected_2) if HAS_TOP_P else True
+
+        # let s = (z - greatest) / heat
+        s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
+
+        # let in_min_p = exp(s) >= minimum(min_p[b], 1) ?? true
+        in_min_p = tl.exp(s) >= kl.minimum(min_p, 1.0) if HAS_MIN_P else True
+
+        # let weight[v] = (exp(s) if in_top_k and in_top_p and in_min_p else 0) if is_drawn else f32(z == greatest or z
+        # != z)
+        weight = tl.where(in_top_k & in_top_p & in_min_p, tl.exp(s), 0.0)
+        weight = tl.where(is_drawn, weight, kl.narrow((z == greatest) | (z != z), tl.float32))
+        weight_over_is_drawn = weight / tl.where(is_drawn, -tl.log(kl.uniform4x(seed, j, (b,), 1)), 1.0)
+        row_max_acc = tl.where(j_mask & (own < V), kl.maximum(row_max_acc, weight_over_is_drawn), row_max_acc)
+        best, position_acc = kl.keep_best(best, position_acc, weight_over_is_drawn, j, j_mask & (own < V))
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    row_max = kl.max(row_max_acc, 1, keep_dims=True)
+    position = kl.first_best(best, position_acc, 1)
+    partial_sum_2_ptrs = partial_sum_2_ptr + j_part * partial_sum_2_stride_0 + b * partial_sum_2_stride_1
+    tl.store(partial_sum_2_ptrs, total.to(INT), b_mask)
+    partial_max_3_ptrs = partial_max_3_ptr + j_part * partial_max_3_stride_0 + b * partial_max_3_stride_1
+    tl.store(partial_max_3_ptrs, row_max, b_mask)
+    partial_first_at_max_2_ptrs = (
+        partial_first_at_max_2_ptr + j_part * partial_first_at_max_2_stride_0 + b * partial_first_at_max_2_stride_1
+    )
+    tl.store(partial_first_at_max_2_ptrs, position.to(INT), b_mask)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "B", "split_g", "split_j", "partial_max_2_stride_0", "partial_first_at_max_stride_0", "partial_sum_2_stride_0",
+        "partial_max_3_stride_0", "partial_first_at_max_2_stride_0"
+    ]
+)
+def sample_filtered_merge_6(
+    token_ptr, partial_max_2_ptr, partial_first_at_max_ptr, partial_sum_2_ptr, partial_max_3_ptr,
+    partial_first_at_max_2_ptr,
+    token_stride_0, partial_max_2_stride_0, partial_max_2_stride_1, partial_first_at_max_stride_0,
+    partial_first_at_max_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_max_3_stride_0,
+    partial_max_3_stride_1, partial_first_at_max_2_stride_0, partial_first_at_max_2_stride_1,
+    V, B, split_g, split_j,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, BLOCK_G_PARTS: tl.constexpr,
+    BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+):
+    """Merges the partial results. Writes token."""
+    pid_b = tl.program_id(0).to(INT)
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, :]
+    b_mask = (b < B) | EVEN_B
+    g_parts = tl.arange(0, BLOCK_G_PARTS).to(INT)[:, None]
+    g_parts_mask = g_parts < split_g
+    j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None]
+    j_parts_mask = j_parts < split_j
+    kl.pdl_wait(OVERLAP)
+    partial_max_2_ptrs = partial_max_2_ptr + g_parts * partial_max_2_stride_0 + b * partial_max_2_stride_1
+    partial_max_2 = tl.load(partial_max_2_ptrs, g_parts_mask & b_mask)
+    partial_first_at_max_ptrs = (
+        partial_first_at_max_ptr + g_parts * partial_first_at_max_stride_0 + b * partial_first_at_max_stride_1
+    )
+    partial_first_at_max = tl.load(partial_first_at_max_ptrs, g_parts_mask & b_mask, other=0).to(INT)
+    partial_sum_2_ptrs = partial_sum_2_ptr + j_parts * partial_sum_2_stride_0 + b * partial_sum_2_stride_1
+    partial_sum_2 = tl.load(partial_sum_2_ptrs, j_parts_mask & b_mask, other=0).to(INT)
+    partial_max_3_ptrs = partial_max_3_ptr + j_parts * partial_max_3_stride_0 + b * partial_max_3_stride_1
+    partial_max_3 = tl.load(partial_max_3_ptrs, j_parts_mask & b_mask)
+    partial_first_at_max_2_ptrs = (
+        partial_first_at_max_2_ptr + j_parts * partial_first_at_max_2_stride_0 + b * partial_first_at_max_2_stride_1
+    )
+    partial_first_at_max_2 = tl.load(partial_first_at_max_2_ptrs, j_parts_mask & b_mask, other=0).to(INT)
+    row_max = kl.max(tl.where(g_parts_mask, partial_max_2, float("-inf")), 0, keep_dims=True)
+    mask = g_parts_mask & ((partial_max_2 == row_max) | (partial_max_2 != partial_max_2))
+    partial_first_at_max_term = tl.where(mask, tl.cast(partial_first_at_max, INT), kl.highest(INT))
+    row_min = kl.min(partial_first_at_max_term, 0, keep_dims=True)
+
+    # let group = argmax(g < cdiv(V, 128): total / -log(uniform(seed, b, -1 - g)) if is_drawn else minimum(total, 1))
+    group = tl.where(tl.cdiv(V, 128) > 0, row_min, -1)
+    total = tl.sum(tl.where(j_parts_mask, tl.cast(partial_sum_2, INT), 0), 0, keep_dims=True)
+    row_max = kl.max(tl.where(j_parts_mask, partial_max_3, float("-inf")), 0, keep_dims=True)
+    mask = j_parts_mask & ((partial_max_3 == row_max) | (partial_max_3 != partial_max_3))
+    partial_first_at_max_2_term = tl.where(mask, tl.cast(partial_first_at_max_2, INT), kl.highest(INT))
+    row_min = kl.min(partial_first_at_max_2_term, 0, keep_dims=True)
+
+    # token[b] = 128 * group + argmax(j < 128 if own < V: weight[own] / (-log(uniform(seed, b, j)) if is_drawn else 1))
+    token_out = (128 * group + tl.where(total > 0, row_min, -1)).to(tl.int64)
+    tl.store(token_ptr + b * token_stride_0, token_out, b_mask)
+
+
+@triton.jit(do_not_specialize=["B", "V", "logits_stride_0"])
+def sample_radix(
+    logits_ptr, histograms_ptr,
+    logits_stride_0, logits_stride_1,
+    histograms_stride_0, histograms_stride_1, histograms_stride_2,
+    v_tiles, B, V,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
+    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, V_SECTORS: tl.constexpr, EVICT: tl.constexpr,
+    HAS_HISTOGRAMS: tl.constexpr,
+):
+    """Programs share each row, and find the key at a rank one digit at a time. Writes histograms."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // v_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
+    b_mask = b < B
+    pid_v = pid % v_tiles
+    v = pid_v * BLOCK_V + tl.arange(0, BLOCK_V).to(INT)[None, :]
+    v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            v_sector = pid_v * BLOCK_V + tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
+            logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + v_sector * logits_stride_1
+            kl.prefetch(logits_ptrs, b_mask & (v_sector < kl.multiple_of(V, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+
+    # let z = logits[b, v]
+    logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + v * logits_stride_1
+    z = tl.load(logits_ptrs, b_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
+    if HAS_HISTOGRAMS:
+        z_term = 1023 - (kl.order_key(z) >> 21) & 2047
+        histograms_ptrs = (
+            histograms_ptr + b * histograms_stride_0 + (v & 7) * histograms_stride_1
+            + ((z_term << 4 | z_term >> 7) & 2047) * histograms_stride_2
+        )
+        tl.atomic_add(histograms_ptrs, tl.cast(1, INT).to(INT), b_mask & v_mask, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["B"])
+def sample_radix_2(
+    histograms_ptr, histogram_ptr,
+    histograms_stride_0, histograms_stride_1, histograms_stride_2,
+    histogram_stride_0, histogram_stride_1,
+    bins_tiles, B,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_BINS: tl.constexpr, BLOCK_IN_BINS: tl.constexpr,
+    EVEN_IN_BINS: tl.constexpr, FULL_IN_BINS: tl.constexpr, USED_IN_BINS: tl.constexpr, BLOCK_COPY: tl.constexpr,
+    EVEN_COPY: tl.constexpr, OVERLAP: tl.constexpr, HAS_HISTOGRAMS: tl.constexpr, ALIGN: tl.constexpr,
+    HAS_HISTOGRAM: tl.constexpr,
+):
+    """Programs share each row, and find the key at a rank one digit at a time. Writes histogram."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // bins_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None, None]
+    b_mask = b < B
+    pid_bins = pid % bins_tiles
+    bins = pid_bins * BLOCK_BINS + tl.arange(0, BLOCK_BINS).to(INT)[None, None, :, None]
+    bins_mask = bins < 16
+    in_bins = tl.arange(0, BLOCK_IN_BINS).to(INT)[None, None, None, :]
+    in_bins_mask = ((in_bins < 128) | EVEN_IN_BINS | (in_bins < FULL_IN_BINS)) & (in_bins < USED_IN_BINS)
+    copy = tl.arange(0, BLOCK_COPY).to(INT)[None, :, None, None]
+    copy_mask = (copy < 8) | EVEN_COPY
+    kl.pdl_wait(OVERLAP)
+    b_multiple_of = kl.multiple_of(b * histograms_stride_0 + copy * histograms_stride_1, ALIGN)
+    bins_plus_in_bins = bins * 128 + in_bins
+    histograms_offset = bins_plus_in_bins * histograms_stride_2
+    histograms_mask = b_mask & copy_mask & bins_mask & in_bins_mask
+    if HAS_HISTOGRAMS:
+        histograms = tl.load(histograms_ptr + b_multiple_of + histograms_offset, histograms_mask, other=0).to(INT)
+    else:
+        histograms = 0
+    total = tl.sum(tl.where(copy_mask, tl.cast(histograms, INT), 0), 1, keep_dims=True)
+    if HAS_HISTOGRAM:
+        histogram_ptrs = (
+            histogram_ptr + b * histogram_stride_0
+            + ((bins_plus_in_bins << 7 | bins_plus_in_bins >> 4) & 2047) * histogram_stride_1
+        )
+        tl.store(histogram_ptrs, total.to(INT), b_mask & bins_mask & in_bins_mask)
+
+
+@triton.jit(do_not_specialize=["B"])
+def sample_radix_merge(
+    top_k_ptr, histogram_ptr, prefix_ptr, rank_left_ptr,
+    top_k_stride_0, histogram_stride_0, histogram_stride_1, prefix_stride_0, rank_left_stride_0,
+    B,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_BIN: tl.constexpr, EVEN_BIN: tl.constexpr, FULL_BIN: tl.constexpr,
+    USED_BIN: tl.constexpr, OVERLAP: tl.constexpr, HAS_TOP_K: tl.constexpr, HAS_HISTOGRAM: tl.constexpr,
+    HAS_PREFIX: tl.constexpr, HAS_RANK_LEFT: tl.constexpr,
+):
+    """Merges the partial results. Writes prefix, rank_left."""
+    pid_b = tl.program_id(0).to(INT)
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
+    b_mask = b < B
+    bin = tl.arange(0, BLOCK_BIN).to(INT)[None, :]
+    bin_mask = ((bin < 2048) | EVEN_BIN | (bin < FULL_BIN)) & (bin < USED_BIN)
+    if OVERLAP == "prefetch":
+        if HAS_TOP_K:
+            kl.prefetch(top_k_ptr + b * top_k_stride_0, b_mask)
+    kl.pdl_wait(OVERLAP)
+    if HAS_HISTOGRAM:
+        histogram = tl.load(
+            histogram_ptr + b * histogram_stride_0 + bin * histogram_stride_1, b_mask & bin_mask, other=0
+        ).to(INT)
+    else:
+        histogram = 0
+
+    # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
+    top_k = tl.load(top_k_ptr + b * top_k_stride_0, b_mask, other=0).to(INT) if HAS_TOP_K else 0
+    top_k_term = tl.cast(top_k, tl.int64) - 1
+    mask = bin_mask & (kl.sum_before(histogram, bin) + histogram <= top_k_term) & (bin < 2047)
+    total = tl.sum(tl.where(mask, tl.cast(1, INT), 0), 1, keep_dims=True)
+    total_2 = tl.sum(tl.where(mask, tl.cast(histogram, INT), 0), 1, keep_dims=True)
+    if HAS_PREFIX:
+        tl.store(prefix_ptr + b * prefix_stride_0, (1023 - total).to(INT), b_mask)
+    if HAS_RANK_LEFT:
+        tl.store(rank_left_ptr + b * rank_left_stride_0, (top_k_term - total_2).to(tl.int64), b_mask)
+
+
+@triton.jit(do_not_specialize=["B", "V", "logits_stride_0"])
+def sample_radix_3(
+    logits_ptr, prefix_ptr, histograms_ptr,
+    logits_stride_0, logits_stride_1, prefix_stride_0,
+    histograms_stride_0, histograms_stride_1, histograms_stride_2,
+    v_tiles, B, V,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
+    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, V_SECTORS: tl.constexpr, EVICT: tl.constexpr,
+    HAS_PREFIX: tl.constexpr, HAS_HISTOGRAMS: tl.constexpr,
+):
+    """Programs share each row, and find the key at a rank one digit at a time. Writes histograms."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // v_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
+    b_mask = b < B
+    pid_v = pid % v_tiles
+    v = pid_v * BLOCK_V + tl.arange(0, BLOCK_V).to(INT)[None, :]
+    v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            v_sector = pid_v * BLOCK_V + tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
+            logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + v_sector * logits_stride_1
+            kl.prefetch(logits_ptrs, b_mask & (v_sector < kl.multiple_of(V, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+
+    # let z = logits[b, v]
+    logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + v * logits_stride_1
+    z = tl.load(logits_ptrs, b_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
+    prefix = tl.load(prefix_ptr + b * prefix_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX else 0
+    if HAS_HISTOGRAMS:
+        histograms_ptrs = (
+            histograms_ptr + b * histograms_stride_0 + 8 * histograms_stride_1
+            + ((prefix << 11) + 2047 - (kl.order_key(z) >> 10) & 2047) * histograms_stride_2
+        )
+        histograms_mask = b_mask & v_mask & (kl.order_key(z) >> 21 == prefix)
+        tl.atomic_add(histograms_ptrs, tl.cast(1, INT).to(INT), histograms_mask, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["B"])
+def sample_radix_merge_2(
+    prefix_ptr, histograms_ptr, rank_left_ptr, prefix_2_ptr, rank_left_2_ptr,
+    prefix_stride_0,
+    histograms_stride_0, histograms_stride_1, histograms_stride_2,
+    rank_left_stride_0, prefix_2_stride_0, rank_left_2_stride_0,
+    B,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_BIN: tl.constexpr, EVEN_BIN: tl.constexpr, FULL_BIN: tl.constexpr,
+    USED_BIN: tl.constexpr, OVERLAP: tl.constexpr, HAS_PREFIX: tl.constexpr, HAS_HISTOGRAMS: tl.constexpr,
+    HAS_RANK_LEFT: tl.constexpr, HAS_PREFIX_2: tl.constexpr, HAS_RANK_LEFT_2: tl.constexpr,
+):
+    """Merges the partial results. Writes prefix_2, rank_left_2."""
+    pid_b = tl.program_id(0).to(INT)
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
+    b_mask = b < B
+    bin = tl.arange(0, BLOCK_BIN).to(INT)[None, :]
+    bin_mask = ((bin < 2048) | EVEN_BIN | (bin < FULL_BIN)) & (bin < USED_BIN)
+    kl.pdl_wait(OVERLAP)
+    prefix = tl.load(prefix_ptr + b * prefix_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX else 0
+    if HAS_HISTOGRAMS:
+        histograms = tl.load(
+            histograms_ptr + b * histograms_stride_0 + 8 * histograms_stride_1 + bin * histograms_stride_2,
+            b_mask & bin_mask, other=0
+        ).to(INT)
+    else:
+        histograms = 0
+    rank_left = tl.load(rank_left_ptr + b * rank_left_stride_0, b_mask, other=0) if HAS_RANK_LEFT else 0
+    mask = bin_mask & (kl.sum_before(histograms, bin) + histograms <= rank_left) & (bin < 2047)
+    total = tl.sum(tl.where(mask, tl.cast(1, INT), 0), 1, keep_dims=True)
+    total_2 = tl.sum(tl.where(mask, tl.cast(histograms, INT), 0), 1, keep_dims=True)
+    if HAS_PREFIX_2:
+        tl.store(prefix_2_ptr + b * prefix_2_stride_0, ((prefix << 11) + 2047 - total).to(INT), b_mask)
+    if HAS_RANK_LEFT_2:
+        tl.store(rank_left_2_ptr + b * rank_left_2_stride_0, (rank_left - total_2).to(tl.int64), b_mask)
+
+
+@triton.jit(do_not_specialize=["B", "V", "logits_stride_0"])
+def sample_radix_4(
+    logits_ptr, prefix_2_ptr, histograms_ptr,
+    logits_stride_0, logits_stride_1, prefix_2_stride_0,
+    histograms_stride_0, histograms_stride_1, histograms_stride_2,
+    v_tiles, B, V,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
+    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, V_SECTORS: tl.constexpr, EVICT: tl.constexpr,
+    HAS_PREFIX_2: tl.constexpr, HAS_HISTOGRAMS: tl.constexpr,
+):
+    """Programs share each row, and find the key at a rank one digit at a time. Writes histograms."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // v_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
+    b_mask = b < B
+    pid_v = pid % v_tiles
+    v = pid_v * BLOCK_V + tl.arange(0, BLOCK_V).to(INT)[None, :]
+    v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            v_sector = pid_v * BLOCK_V + tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
+            logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + v_sector * logits_stride_1
+            kl.prefetch(logits_ptrs, b_mask & (v_sector < kl.multiple_of(V, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+
+    # let z = logits[b, v]
+    logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + v * logits_stride_1
+    z = tl.load(logits_ptrs, b_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
+    prefix_2 = tl.load(prefix_2_ptr + b * prefix_2_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX_2 else 0
+    if HAS_HISTOGRAMS:
+        histograms_ptrs = (
+            histograms_ptr + b * histograms_stride_0 + 9 * histograms_stride_1
+            + ((prefix_2 << 10) + 1023 - kl.order_key(z) & 1023) * histograms_stride_2
+        )
+        histograms_mask = b_mask & v_mask & (kl.order_key(z) >> 10 == prefix_2)
+        tl.atomic_add(histograms_ptrs, tl.cast(1, INT).to(INT), histograms_mask, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["B"])
+def sample_radix_merge_3(
+    prefix_2_ptr, histograms_ptr, rank_left_2_ptr, prefix_3_ptr,
+    prefix_2_stride_0,
+    histograms_stride_0, histograms_stride_1, histograms_stride_2,
+    rank_left_2_stride_0, prefix_3_stride_0,
+    B,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_BIN: tl.constexpr, EVEN_BIN: tl.constexpr, FULL_BIN: tl.constexpr,
+    USED_BIN: tl.constexpr, OVERLAP: tl.constexpr, HAS_PREFIX_2: tl.constexpr, HAS_HISTOGRAMS: tl.constexpr,
+    HAS_RANK_LEFT_2: tl.constexpr, HAS_PREFIX_3: tl.constexpr,
+):
+    """Merges the partial results. Writes prefix_3."""
+    pid_b = tl.program_id(0).to(INT)
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
+    b_mask = b < B
+    bin = tl.arange(0, BLOCK_BIN).to(INT)[None, :]
+    bin_mask = ((bin < 1024) | EVEN_BIN | (bin < FULL_BIN)) & (bin < USED_BIN)
+    kl.pdl_wait(OVERLAP)
+    prefix_2 = tl.load(prefix_2_ptr + b * prefix_2_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX_2 else 0
+    if HAS_HISTOGRAMS:
+        histograms = tl.load(
+            histograms_ptr + b * histograms_stride_0 + 9 * histograms_stride_1 + bin * histograms_stride_2,
+            b_mask & bin_mask, other=0
+        ).to(INT)
+    else:
+        histograms = 0
+    rank_left_2 = tl.load(rank_left_2_ptr + b * rank_left_2_stride_0, b_mask, other=0) if HAS_RANK_LEFT_2 else 0
+    mask = bin_mask & (kl.sum_before(histograms, bin) + histograms <= rank_left_2) & (bin < 1023)
+    total = tl.sum(tl.where(mask, tl.cast(1, INT), 0), 1, keep_dims=True)
+    if HAS_PREFIX_3:
+        prefix_3_out = ((prefix_2 << 10) + 1023 - total).to(INT)
+        tl.store(prefix_3_ptr + b * prefix_3_stride_0, prefix_3_out, b_mask)
+
+
+@triton.jit(do_not_specialize=["B", "split_v", "partial_max_4_stride_0"])
+def sample_radix_partials(
+    logits_ptr, partial_max_4_ptr,
+    logits_stride_0, logits_stride_1, partial_max_4_stride_0, partial_max_4_stride_1,
+    v_part_tiles, V, B, split_v,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_V: tl.constexpr,
+    V_SECTORS: tl.constexpr, ONE_V_TILE: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_V: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Programs share each row, and find the key at a rank one digit at a time. Writes partial_max_4."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // v_part_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
+    b_mask = b < B
+    v_part = pid % v_part_tiles
+    if OVERLAP == "prefetch":
+        logits_offset = b * logits_stride_0
+        v_sector = v_part * BLOCK_V + tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
+        logits_ptrs_2 = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + v_sector * logits_stride_1
+        kl.prefetch(logits_ptrs_2, b_mask & (v_sector < kl.multiple_of(V, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    v_first = v_part * BLOCK_V
+    v_end = v_first + BLOCK_V if ONE_V_TILE else kl.multiple_of(V, ALIGN) + (PEEL - 1)
+    v_step = BLOCK_V if ONE_V_TILE else split_v * BLOCK_V
+    greatest_acc = tl.full((BLOCK_B, BLOCK_V), float("-inf"), tl.float32)
+    v_lanes = tl.arange(0, BLOCK_V).to(INT)[None, :]
+    logits_offset = b * logits_stride_0
+    v_shift = logits_offset % PEEL
+    for v_start in tl.range(v_first, v_end, v_step, num_stages=STAGES):
+        v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
+        v_test = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+        v_mask, v_tile = kl.peel(v_test, v_start, v_lanes, v_shift, kl.multiple_of(V, ALIGN), PEEL)
+
+        # let z = logits[b, v]
+        logits_ptrs = (
+            logits_ptr + (kl.multiple_of(logits_offset, ROW_ALIGN) + v_start * logits_stride_1)
+            + v_lanes * logits_stride_1
+        )
+        z = kl.load_row(logits_ptrs, b_mask, v_tile, EVICT).to(tl.float32)
+
+        # let greatest = max(v: z)
+        greatest_acc = tl.where(v_mask, kl.maximum(greatest_acc, z), greatest_acc)
+    greatest = kl.max(greatest_acc, 1, keep_dims=True)
+    partial_max_4_ptrs = partial_max_4_ptr + v_part * partial_max_4_stride_0 + b * partial_max_4_stride_1
+    tl.store(partial_max_4_ptrs, greatest, b_mask)
+
+
+@triton.jit(do_not_specialize=["B", "split_v", "partial_max_4_stride_0", "partial_sum_3_stride_0"])
+def sample_radix_partials_2(
+    logits_ptr, temperature_ptr, top_k_ptr, prefix_3_ptr, partial_max_4_ptr, partial_sum_3_ptr,
+    logits_stride_0, logits_stride_1, temperature_stride_0, top_k_stride_0, prefix_3_stride_0, partial_max_4_stride_0,
+    partial_max_4_stride_1, partial_sum_3_stride_0, partial_sum_3_stride_1,
     v_part_tiles, V, B, split_v,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_V_PARTS: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
     BLOCK_V: tl.constexpr, V_SECTORS: tl.constexpr, HAS_TOP_K: tl.constexpr, HAS_TEMPERATURE: tl.constexpr,
     ONE_V_TILE: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_V: tl.constexpr, ROW_ALIGN: tl.constexpr,
     EVICT: tl.constexpr, HAS_PREFIX_3: tl.constexpr,
 ):
-    """Programs share each row, and find the key at a rank one digit at a time. Writes partial_sum."""
+    """Programs share each row, and find the key at a rank one digit at a time. Writes partial_sum_3."""
     pid = tl.program_id(0).to(INT)
     pid_b = pid // v_part_tiles
     b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
@@ -529,15 +1699,15 @@ def sample_radix_partials_2(
     # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
     top_k = tl.load(top_k_ptr + b * top_k_stride_0, b_mask, other=0).to(INT) if HAS_TOP_K else 0
     prefix_3 = tl.load(prefix_3_ptr + b * prefix_3_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX_3 else 0
-    partial_max_ptrs = partial_max_ptr + v_parts * partial_max_stride_0 + b * partial_max_stride_1
-    partial_max = tl.load(partial_max_ptrs, b_mask & v_parts_mask)
+    partial_max_4_ptrs = partial_max_4_ptr + v_parts * partial_max_4_stride_0 + b * partial_max_4_stride_1
+    partial_max_4 = tl.load(partial_max_4_ptrs, b_mask & v_parts_mask)
 
     # let heat = temperature[b] ?? 1
     temperature = tl.load(temperature_ptr + b * temperature_stride_0, b_mask) if HAS_TEMPERATURE else 0.0
 
     # let greatest = max(v: z)
     prefix_3_term = tl.where(tl.cast(top_k, tl.int64) - 1 >= 0, prefix_3, -2147483648)
-    greatest = kl.max(tl.where(v_parts_mask, partial_max, float("-inf")), 1, keep_dims=True)
+    greatest = kl.max(tl.where(v_parts_mask, partial_max_4, float("-inf")), 1, keep_dims=True)
     for v_start in tl.range(v_first, v_end, v_step, num_stages=STAGES):
         v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
         v_test = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
@@ -559,53 +1729,52 @@ def sample_radix_partials_2(
         # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
         total_acc = tl.where(v_mask & in_top_k, total_acc + tl.exp(s), total_acc)
     total = tl.sum(total_acc, 1, keep_dims=True)
-    partial_sum_ptrs = partial_sum_ptr + v_part * partial_sum_stride_0 + b * partial_sum_stride_1
-    tl.store(partial_sum_ptrs, total, b_mask)
+    partial_sum_3_ptrs = partial_sum_3_ptr + v_part * partial_sum_3_stride_0 + b * partial_sum_3_stride_1
+    tl.store(partial_sum_3_ptrs, total, b_mask)
 
 
-@triton.jit(do_not_specialize=["B", "split_v", "partial_max_stride_0", "partial_sum_stride_0"])
-def sample_radix_merge_5(
-    partial_max_ptr, partial_sum_ptr, greatest_ptr, row_sum_ptr,
-    partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0, partial_sum_stride_1, greatest_stride_0,
-    row_sum_stride_0,
+@triton.jit(do_not_specialize=["B", "split_v", "partial_max_4_stride_0", "partial_sum_3_stride_0"])
+def sample_radix_merge_4(
+    partial_max_4_ptr, partial_sum_3_ptr, greatest_2_ptr, row_sum_2_ptr,
+    partial_max_4_stride_0, partial_max_4_stride_1, partial_sum_3_stride_0, partial_sum_3_stride_1, greatest_2_stride_0,
+    row_sum_2_stride_0,
     B, split_v,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, BLOCK_V_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
-    HAS_GREATEST: tl.constexpr, HAS_ROW_SUM: tl.constexpr,
+    HAS_ROW_SUM_2: tl.constexpr,
 ):
-    """Merges the partial results. Writes greatest, row_sum."""
+    """Merges the partial results. Writes greatest_2, row_sum_2."""
     pid_b = tl.program_id(0).to(INT)
     b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, :]
     b_mask = (b < B) | EVEN_B
     v_parts = tl.arange(0, BLOCK_V_PARTS).to(INT)[:, None]
     v_parts_mask = v_parts < split_v
     kl.pdl_wait(OVERLAP)
-    partial_max_ptrs = partial_max_ptr + v_parts * partial_max_stride_0 + b * partial_max_stride_1
-    partial_max = tl.load(partial_max_ptrs, v_parts_mask & b_mask)
-    partial_sum_ptrs = partial_sum_ptr + v_parts * partial_sum_stride_0 + b * partial_sum_stride_1
-    partial_sum = tl.load(partial_sum_ptrs, v_parts_mask & b_mask)
+    partial_max_4_ptrs = partial_max_4_ptr + v_parts * partial_max_4_stride_0 + b * partial_max_4_stride_1
+    partial_max_4 = tl.load(partial_max_4_ptrs, v_parts_mask & b_mask)
+    partial_sum_3_ptrs = partial_sum_3_ptr + v_parts * partial_sum_3_stride_0 + b * partial_sum_3_stride_1
+    partial_sum_3 = tl.load(partial_sum_3_ptrs, v_parts_mask & b_mask)
 
     # let greatest = max(v: z)
-    greatest = kl.max(tl.where(v_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
+    greatest = kl.max(tl.where(v_parts_mask, partial_max_4, float("-inf")), 0, keep_dims=True)
 
     # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
-    total = tl.sum(tl.where(v_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
-    if HAS_GREATEST:
-        tl.store(greatest_ptr + b * greatest_stride_0, greatest, b_mask)
-    if HAS_ROW_SUM:
-        tl.store(row_sum_ptr + b * row_sum_stride_0, total, b_mask)
+    total = tl.sum(tl.where(v_parts_mask, partial_sum_3, 0.0), 0, keep_dims=True)
+    tl.store(greatest_2_ptr + b * greatest_2_stride_0, greatest, b_mask)
+    if HAS_ROW_SUM_2:
+        tl.store(row_sum_2_ptr + b * row_sum_2_stride_0, total, b_mask)
 
 
 @triton.jit(do_not_specialize=["B", "V", "logits_stride_0"])
 def sample_radix_5(
-    logits_ptr, temperature_ptr, top_k_ptr, top_p_ptr, prefix_3_ptr, greatest_ptr, row_sum_ptr, histograms_2_ptr,
+    logits_ptr, temperature_ptr, top_k_ptr, top_p_ptr, prefix_3_ptr, greatest_2_ptr, row_sum_2_ptr, histograms_2_ptr,
     logits_stride_0, logits_stride_1, temperature_stride_0, top_k_stride_0, top_p_stride_0, prefix_3_stride_0,
-    greatest_stride_0, row_sum_stride_0,
+    greatest_2_stride_0, row_sum_2_stride_0,
     histograms_2_stride_0, histograms_2_stride_1, histograms_2_stride_2,
     v_tiles, B, V,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
     OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, V_SECTORS: tl.constexpr, HAS_TOP_K: tl.constexpr,
     HAS_TEMPERATURE: tl.constexpr, HAS_TOP_P: tl.constexpr, EVICT: tl.constexpr, HAS_PREFIX_3: tl.constexpr,
-    HAS_GREATEST: tl.constexpr, HAS_ROW_SUM: tl.constexpr, HAS_HISTOGRAMS_2: tl.constexpr,
+    HAS_ROW_SUM_2: tl.constexpr, HAS_HISTOGRAMS_2: tl.constexpr,
 ):
     """Programs share each row, and find the key at a rank one digit at a time. Writes histograms_2."""
     pid = tl.program_id(0).to(INT)
@@ -637,94 +1806,126 @@ def sample_radix_5(
     prefix_3 = tl.load(prefix_3_ptr + b * prefix_3_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX_3 else 0
 
     # let greatest = max(v: z)
-    greatest = tl.load(greatest_ptr + b * greatest_stride_0, b_mask) if HAS_GREATEST else 0.0
+    greatest = tl.load(greatest_2_ptr + b * greatest_2_stride_0, b_mask)
 
     # let heat = temperature[b] ?? 1
     temperature = tl.load(temperature_ptr + b * temperature_stride_0, b_mask) if HAS_TEMPERATURE else 0.0
 
     # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
     top_p = tl.load(top_p_ptr + b * top_p_stride_0, b_mask) if HAS_TOP_P else 0.0
-    row_sum = tl.load(row_sum_ptr + b * row_sum_stride_0, b_mask) if HAS_ROW_SUM else 0.0
-
-    # let s = (z - greatest) / heat
-    s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
+    row_sum_2 = tl.load(row_sum_2_ptr + b * row_sum_2_stride_0, b_mask) if HAS_ROW_SUM_2 else 0.0
 
     # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
     prefix_3_term = tl.where(tl.cast(top_k, tl.int64) - 1 >= 0, prefix_3, -2147483648)
     in_top_k = z >= kl.from_order_key(prefix_3_term) if HAS_TOP_K else True
     if HAS_HISTOGRAMS_2:
+        z_term = 1023 - (kl.order_key(z) >> 21) & 2047
         histograms_2_ptrs = (
             histograms_2_ptr + b * histograms_2_stride_0 + (v & 7) * histograms_2_stride_1
-            + (1023 - (kl.order_key(z) >> 21) & 2047) * histograms_2_stride_2
+            + ((z_term << 4 | z_term >> 7) & 2047) * histograms_2_stride_2
         )
-        histograms_2 = kl.fixed_point(tl.exp(s), tl.where(top_p >= 1.0, float("inf"), top_p * row_sum))
-        histograms_2_mask = kl.fixed_point(tl.exp(s), tl.where(top_p >= 1.0, float("inf"), top_p * row_sum)) > 0
-        histograms_2_mask = b_mask & v_mask & in_top_k & histograms_2_mask
+        temperature_exp = tl.exp((z - greatest) / temperature if HAS_TEMPERATURE else z - greatest)
+        top_p_term = tl.where(top_p >= 1.0, float("inf"), top_p * row_sum_2)
+        histograms_2 = kl.fixed_point(temperature_exp, top_p_term)
+        histograms_2_mask = b_mask & v_mask & in_top_k & (kl.fixed_point(temperature_exp, top_p_term) > 0)
         tl.atomic_add(histograms_2_ptrs, histograms_2.to(tl.int64), histograms_2_mask, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["B"])
-def sample_radix_merge_6(
-    top_p_ptr, histograms_2_ptr, row_sum_ptr, prefix_4_ptr, rank_left_3_ptr,
-    top_p_stride_0,
+def sample_radix_6(
+    histograms_2_ptr, histogram_2_ptr,
     histograms_2_stride_0, histograms_2_stride_1, histograms_2_stride_2,
-    row_sum_stride_0, prefix_4_stride_0, rank_left_3_stride_0,
+    histogram_2_stride_0, histogram_2_stride_1,
+    bins_tiles, B,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_BINS: tl.constexpr, BLOCK_IN_BINS: tl.constexpr,
+    EVEN_IN_BINS: tl.constexpr, FULL_IN_BINS: tl.constexpr, USED_IN_BINS: tl.constexpr, BLOCK_COPY: tl.constexpr,
+    EVEN_COPY: tl.constexpr, OVERLAP: tl.constexpr, HAS_HISTOGRAMS_2: tl.constexpr, ALIGN: tl.constexpr,
+    HAS_HISTOGRAM_2: tl.constexpr,
+):
+    """Programs share each row, and find the key at a rank one digit at a time. Writes histogram_2."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // bins_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None, None]
+    b_mask = b < B
+    pid_bins = pid % bins_tiles
+    bins = pid_bins * BLOCK_BINS + tl.arange(0, BLOCK_BINS).to(INT)[None, None, :, None]
+    bins_mask = bins < 16
+    in_bins = tl.arange(0, BLOCK_IN_BINS).to(INT)[None, None, None, :]
+    in_bins_mask = ((in_bins < 128) | EVEN_IN_BINS | (in_bins < FULL_IN_BINS)) & (in_bins < USED_IN_BINS)
+    copy = tl.arange(0, BLOCK_COPY).to(INT)[None, :, None, None]
+    copy_mask = (copy < 8) | EVEN_COPY
+    kl.pdl_wait(OVERLAP)
+    b_multiple_of = kl.multiple_of(b * histograms_2_stride_0 + copy * histograms_2_stride_1, ALIGN)
+    bins_plus_in_bins = bins * 128 + in_bins
+    histograms_2_offset = bins_plus_in_bins * histograms_2_stride_2
+    histograms_2_mask = b_mask & copy_mask & bins_mask & in_bins_mask
+    if HAS_HISTOGRAMS_2:
+        histograms_2 = tl.load(histograms_2_ptr + b_multiple_of + histograms_2_offset, histograms_2_mask, other=0)
+    else:
+        histograms_2 = 0
+    total = tl.sum(tl.where(copy_mask, tl.cast(histograms_2, tl.int64), 0), 1, keep_dims=True)
+    if HAS_HISTOGRAM_2:
+        histogram_2_ptrs = (
+            histogram_2_ptr + b * histogram_2_stride_0
+            + ((bins_plus_in_bins << 7 | bins_plus_in_bins >> 4) & 2047) * histogram_2_stride_1
+        )
+        tl.store(histogram_2_ptrs, total.to(tl.int64), b_mask & bins_mask & in_bins_mask)
+
+
+@triton.jit(do_not_specialize=["B"])
+def sample_radix_merge_5(
+    top_p_ptr, histogram_2_ptr, row_sum_2_ptr, prefix_4_ptr, rank_left_3_ptr,
+    top_p_stride_0, histogram_2_stride_0, histogram_2_stride_1, row_sum_2_stride_0, prefix_4_stride_0,
+    rank_left_3_stride_0,
     B,
-    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_BIN: tl.constexpr, EVEN_BIN: tl.constexpr, USED_BIN: tl.constexpr,
-    BLOCK_COPY: tl.constexpr, EVEN_COPY: tl.constexpr, OVERLAP: tl.constexpr, HAS_TOP_P: tl.constexpr,
-    HAS_HISTOGRAMS_2: tl.constexpr, HAS_ROW_SUM: tl.constexpr, HAS_PREFIX_4: tl.constexpr,
-    HAS_RANK_LEFT_3: tl.constexpr,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_BIN: tl.constexpr, EVEN_BIN: tl.constexpr, FULL_BIN: tl.constexpr,
+    USED_BIN: tl.constexpr, OVERLAP: tl.constexpr, HAS_TOP_P: tl.constexpr, HAS_HISTOGRAM_2: tl.constexpr,
+    HAS_ROW_SUM_2: tl.constexpr, HAS_PREFIX_4: tl.constexpr, HAS_RANK_LEFT_3: tl.constexpr,
 ):
     """Merges the partial results. Writes prefix_4, rank_left_3."""
     pid_b = tl.program_id(0).to(INT)
-    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
     b_mask = b < B
-    bin = tl.arange(0, BLOCK_BIN).to(INT)[None, None, :]
-    bin_mask = ((bin < 2048) | EVEN_BIN) & (bin < USED_BIN)
-    copy = tl.arange(0, BLOCK_COPY).to(INT)[None, :, None]
-    copy_mask = (copy < 8) | EVEN_COPY
+    bin = tl.arange(0, BLOCK_BIN).to(INT)[None, :]
+    bin_mask = ((bin < 2048) | EVEN_BIN | (bin < FULL_BIN)) & (bin < USED_BIN)
     if OVERLAP == "prefetch":
         if HAS_TOP_P:
             kl.prefetch(top_p_ptr + b * top_p_stride_0, b_mask)
     kl.pdl_wait(OVERLAP)
-    histograms_2_offset = copy * histograms_2_stride_1
-    histograms_2_offset_2 = bin * histograms_2_stride_2
-    histograms_2_mask = b_mask & copy_mask & bin_mask
-    if HAS_HISTOGRAMS_2:
-        histograms_2 = tl.load(
-            histograms_2_ptr + b * histograms_2_stride_0 + histograms_2_offset + histograms_2_offset_2,
-            histograms_2_mask, other=0
+    if HAS_HISTOGRAM_2:
+        histogram_2 = tl.load(
+            histogram_2_ptr + b * histogram_2_stride_0 + bin * histogram_2_stride_1, b_mask & bin_mask, other=0
         )
     else:
-        histograms_2 = 0
+        histogram_2 = 0
 
     # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
     top_p = tl.load(top_p_ptr + b * top_p_stride_0, b_mask) if HAS_TOP_P else 0.0
-    row_sum = tl.load(row_sum_ptr + b * row_sum_stride_0, b_mask) if HAS_ROW_SUM else 0.0
-    total = tl.sum(tl.where(copy_mask, tl.cast(histograms_2, tl.int64), 0), 1, keep_dims=True)
-    top_p_term = tl.where(top_p >= 1.0, float("inf"), top_p * row_sum)
+    row_sum_2 = tl.load(row_sum_2_ptr + b * row_sum_2_stride_0, b_mask) if HAS_ROW_SUM_2 else 0.0
+    top_p_term = tl.where(top_p >= 1.0, float("inf"), top_p * row_sum_2)
     top_p_term = tl.maximum(kl.fixed_point(top_p_term, top_p_term), 1) - 1
-    mask = bin_mask & (kl.sum_before(total, bin) + total <= top_p_term) & (bin < 2047)
-    total_2 = tl.sum(tl.where(mask, tl.cast(1, INT), 0), 2, keep_dims=True)
-    total = tl.sum(tl.where(mask, tl.cast(total, tl.int64), 0), 2, keep_dims=True)
+    mask = kl.sum_before(histogram_2, bin) + histogram_2 <= top_p_term
+    mask = bin_mask & mask & (bin < 2047)
+    total = tl.sum(tl.where(mask, tl.cast(1, INT), 0), 1, keep_dims=True)
+    total_2 = tl.sum(tl.where(mask, tl.cast(histogram_2, tl.int64), 0), 1, keep_dims=True)
     if HAS_PREFIX_4:
-        tl.store(prefix_4_ptr + b * prefix_4_stride_0, (1023 - total_2).to(INT), b_mask)
+        tl.store(prefix_4_ptr + b * prefix_4_stride_0, (1023 - total).to(INT), b_mask)
     if HAS_RANK_LEFT_3:
-        tl.store(rank_left_3_ptr + b * rank_left_3_stride_0, (top_p_term - total).to(tl.int64), b_mask)
+        tl.store(rank_left_3_ptr + b * rank_left_3_stride_0, (top_p_term - total_2).to(tl.int64), b_mask)
 
 
 @triton.jit(do_not_specialize=["B", "V", "logits_stride_0"])
-def sample_radix_6(
-    logits_ptr, temperature_ptr, top_k_ptr, top_p_ptr, prefix_3_ptr, greatest_ptr, row_sum_ptr, prefix_4_ptr,
+def sample_radix_7(
+    logits_ptr, temperature_ptr, top_k_ptr, top_p_ptr, prefix_3_ptr, greatest_2_ptr, row_sum_2_ptr, prefix_4_ptr,
     histograms_2_ptr,
     logits_stride_0, logits_stride_1, temperature_stride_0, top_k_stride_0, top_p_stride_0, prefix_3_stride_0,
-    greatest_stride_0, row_sum_stride_0, prefix_4_stride_0,
+    greatest_2_stride_0, row_sum_2_stride_0, prefix_4_stride_0,
     histograms_2_stride_0, histograms_2_stride_1, histograms_2_stride_2,
     v_tiles, B, V,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
     OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, V_SECTORS: tl.constexpr, HAS_TOP_K: tl.constexpr,
     HAS_TEMPERATURE: tl.constexpr, HAS_TOP_P: tl.constexpr, EVICT: tl.constexpr, HAS_PREFIX_3: tl.constexpr,
-    HAS_GREATEST: tl.constexpr, HAS_ROW_SUM: tl.constexpr, HAS_PREFIX_4: tl.constexpr, HAS_HISTOGRAMS_2: tl.constexpr,
+    HAS_ROW_SUM_2: tl.constexpr, HAS_PREFIX_4: tl.constexpr, HAS_HISTOGRAMS_2: tl.constexpr,
 ):
     """Programs share each row, and find the key at a rank one digit at a time. Writes histograms_2."""
     pid = tl.program_id(0).to(INT)
@@ -756,18 +1957,15 @@ def sample_radix_6(
     prefix_3 = tl.load(prefix_3_ptr + b * prefix_3_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX_3 else 0
 
     # let greatest = max(v: z)
-    greatest = tl.load(greatest_ptr + b * greatest_stride_0, b_mask) if HAS_GREATEST else 0.0
+    greatest = tl.load(greatest_2_ptr + b * greatest_2_stride_0, b_mask)
 
     # let heat = temperature[b] ?? 1
     temperature = tl.load(temperature_ptr + b * temperature_stride_0, b_mask) if HAS_TEMPERATURE else 0.0
 
     # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
     top_p = tl.load(top_p_ptr + b * top_p_stride_0, b_mask) if HAS_TOP_P else 0.0
-    row_sum = tl.load(row_sum_ptr + b * row_sum_stride_0, b_mask) if HAS_ROW_SUM else 0.0
+    row_sum_2 = tl.load(row_sum_2_ptr + b * row_sum_2_stride_0, b_mask) if HAS_ROW_SUM_2 else 0.0
     prefix_4 = tl.load(prefix_4_ptr + b * prefix_4_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX_4 else 0
-
-    # let s = (z - greatest) / heat
-    s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
 
     # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
     prefix_3_term = tl.where(tl.cast(top_k, tl.int64) - 1 >= 0, prefix_3, -2147483648)
@@ -777,29 +1975,31 @@ def sample_radix_6(
             histograms_2_ptr + b * histograms_2_stride_0 + 8 * histograms_2_stride_1
             + ((prefix_4 << 11) + 2047 - (kl.order_key(z) >> 10) & 2047) * histograms_2_stride_2
         )
-        histograms_2 = kl.fixed_point(tl.exp(s), tl.where(top_p >= 1.0, float("inf"), top_p * row_sum))
-        histograms_2_mask = kl.fixed_point(tl.exp(s), tl.where(top_p >= 1.0, float("inf"), top_p * row_sum)) > 0
-        histograms_2_mask = b_mask & v_mask & in_top_k & histograms_2_mask & (kl.order_key(z) >> 21 == prefix_4)
+        temperature_exp = tl.exp((z - greatest) / temperature if HAS_TEMPERATURE else z - greatest)
+        top_p_term = tl.where(top_p >= 1.0, float("inf"), top_p * row_sum_2)
+        histograms_2 = kl.fixed_point(temperature_exp, top_p_term)
+        histograms_2_mask = b_mask & v_mask & in_top_k & (kl.fixed_point(temperature_exp, top_p_term) > 0)
+        histograms_2_mask &= kl.order_key(z) >> 21 == prefix_4
         tl.atomic_add(histograms_2_ptrs, histograms_2.to(tl.int64), histograms_2_mask, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["B"])
-def sample_radix_merge_7(
+def sample_radix_merge_6(
     prefix_4_ptr, histograms_2_ptr, rank_left_3_ptr, prefix_5_ptr, rank_left_4_ptr,
     prefix_4_stride_0,
     histograms_2_stride_0, histograms_2_stride_1, histograms_2_stride_2,
     rank_left_3_stride_0, prefix_5_stride_0, rank_left_4_stride_0,
     B,
-    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_BIN: tl.constexpr, EVEN_BIN: tl.constexpr, USED_BIN: tl.constexpr,
-    OVERLAP: tl.constexpr, HAS_PREFIX_4: tl.constexpr, HAS_HISTOGRAMS_2: tl.constexpr, HAS_RANK_LEFT_3: tl.constexpr,
-    HAS_PREFIX_5: tl.constexpr, HAS_RANK_LEFT_4: tl.constexpr,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_BIN: tl.constexpr, EVEN_BIN: tl.constexpr, FULL_BIN: tl.constexpr,
+    USED_BIN: tl.constexpr, OVERLAP: tl.constexpr, HAS_PREFIX_4: tl.constexpr, HAS_HISTOGRAMS_2: tl.constexpr,
+    HAS_RANK_LEFT_3: tl.constexpr, HAS_PREFIX_5: tl.constexpr, HAS_RANK_LEFT_4: tl.constexpr,
 ):
     """Merges the partial results. Writes prefix_5, rank_left_4."""
     pid_b = tl.program_id(0).to(INT)
     b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
     b_mask = b < B
     bin = tl.arange(0, BLOCK_BIN).to(INT)[None, :]
-    bin_mask = ((bin < 2048) | EVEN_BIN) & (bin < USED_BIN)
+    bin_mask = ((bin < 2048) | EVEN_BIN | (bin < FULL_BIN)) & (bin < USED_BIN)
     kl.pdl_wait(OVERLAP)
     prefix_4 = tl.load(prefix_4_ptr + b * prefix_4_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX_4 else 0
     histograms_2_offset = bin * histograms_2_stride_2
@@ -823,17 +2023,17 @@ def sample_radix_merge_7(
 
 
 @triton.jit(do_not_specialize=["B", "V", "logits_stride_0"])
-def sample_radix_7(
-    logits_ptr, temperature_ptr, top_k_ptr, top_p_ptr, prefix_3_ptr, greatest_ptr, row_sum_ptr, prefix_5_ptr,
+def sample_radix_8(
+    logits_ptr, temperature_ptr, top_k_ptr, top_p_ptr, prefix_3_ptr, greatest_2_ptr, row_sum_2_ptr, prefix_5_ptr,
     histograms_2_ptr,
     logits_stride_0, logits_stride_1, temperature_stride_0, top_k_stride_0, top_p_stride_0, prefix_3_stride_0,
-    greatest_stride_0, row_sum_stride_0, prefix_5_stride_0,
+    greatest_2_stride_0, row_sum_2_stride_0, prefix_5_stride_0,
     histograms_2_stride_0, histograms_2_stride_1, histograms_2_stride_2,
     v_tiles, B, V,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
     OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, V_SECTORS: tl.constexpr, HAS_TOP_K: tl.constexpr,
     HAS_TEMPERATURE: tl.constexpr, HAS_TOP_P: tl.constexpr, EVICT: tl.constexpr, HAS_PREFIX_3: tl.constexpr,
-    HAS_GREATEST: tl.constexpr, HAS_ROW_SUM: tl.constexpr, HAS_PREFIX_5: tl.constexpr, HAS_HISTOGRAMS_2: tl.constexpr,
+    HAS_ROW_SUM_2: tl.constexpr, HAS_PREFIX_5: tl.constexpr, HAS_HISTOGRAMS_2: tl.constexpr,
 ):
     """Programs share each row, and find the key at a rank one digit at a time. Writes histograms_2."""
     pid = tl.program_id(0).to(INT)
@@ -865,18 +2065,15 @@ def sample_radix_7(
     prefix_3 = tl.load(prefix_3_ptr + b * prefix_3_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX_3 else 0
 
     # let greatest = max(v: z)
-    greatest = tl.load(greatest_ptr + b * greatest_stride_0, b_mask) if HAS_GREATEST else 0.0
+    greatest = tl.load(greatest_2_ptr + b * greatest_2_stride_0, b_mask)
 
     # let heat = temperature[b] ?? 1
     temperature = tl.load(temperature_ptr + b * temperature_stride_0, b_mask) if HAS_TEMPERATURE else 0.0
 
     # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
     top_p = tl.load(top_p_ptr + b * top_p_stride_0, b_mask) if HAS_TOP_P else 0.0
-    row_sum = tl.load(row_sum_ptr + b * row_sum_stride_0, b_mask) if HAS_ROW_SUM else 0.0
+    row_sum_2 = tl.load(row_sum_2_ptr + b * row_sum_2_stride_0, b_mask) if HAS_ROW_SUM_2 else 0.0
     prefix_5 = tl.load(prefix_5_ptr + b * prefix_5_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX_5 else 0
-
-    # let s = (z - greatest) / heat
-    s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
 
     # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
     prefix_3_term = tl.where(tl.cast(top_k, tl.int64) - 1 >= 0, prefix_3, -2147483648)
@@ -886,29 +2083,31 @@ def sample_radix_7(
             histograms_2_ptr + b * histograms_2_stride_0 + 9 * histograms_2_stride_1
             + ((prefix_5 << 10) + 1023 - kl.order_key(z) & 1023) * histograms_2_stride_2
         )
-        histograms_2 = kl.fixed_point(tl.exp(s), tl.where(top_p >= 1.0, float("inf"), top_p * row_sum))
-        histograms_2_mask = kl.fixed_point(tl.exp(s), tl.where(top_p >= 1.0, float("inf"), top_p * row_sum)) > 0
-        histograms_2_mask = b_mask & v_mask & in_top_k & histograms_2_mask & (kl.order_key(z) >> 10 == prefix_5)
+        temperature_exp = tl.exp((z - greatest) / temperature if HAS_TEMPERATURE else z - greatest)
+        top_p_term = tl.where(top_p >= 1.0, float("inf"), top_p * row_sum_2)
+        histograms_2 = kl.fixed_point(temperature_exp, top_p_term)
+        histograms_2_mask = b_mask & v_mask & in_top_k & (kl.fixed_point(temperature_exp, top_p_term) > 0)
+        histograms_2_mask &= kl.order_key(z) >> 10 == prefix_5
         tl.atomic_add(histograms_2_ptrs, histograms_2.to(tl.int64), histograms_2_mask, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["B"])
-def sample_radix_merge_8(
+def sample_radix_merge_7(
     prefix_5_ptr, histograms_2_ptr, rank_left_4_ptr, prefix_6_ptr,
     prefix_5_stride_0,
     histograms_2_stride_0, histograms_2_stride_1, histograms_2_stride_2,
     rank_left_4_stride_0, prefix_6_stride_0,
     B,
-    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_BIN: tl.constexpr, EVEN_BIN: tl.constexpr, USED_BIN: tl.constexpr,
-    OVERLAP: tl.constexpr, HAS_PREFIX_5: tl.constexpr, HAS_HISTOGRAMS_2: tl.constexpr, HAS_RANK_LEFT_4: tl.constexpr,
-    HAS_PREFIX_6: tl.constexpr,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_BIN: tl.constexpr, EVEN_BIN: tl.constexpr, FULL_BIN: tl.constexpr,
+    USED_BIN: tl.constexpr, OVERLAP: tl.constexpr, HAS_PREFIX_5: tl.constexpr, HAS_HISTOGRAMS_2: tl.constexpr,
+    HAS_RANK_LEFT_4: tl.constexpr, HAS_PREFIX_6: tl.constexpr,
 ):
     """Merges the partial results. Writes prefix_6."""
     pid_b = tl.program_id(0).to(INT)
     b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
     b_mask = b < B
     bin = tl.arange(0, BLOCK_BIN).to(INT)[None, :]
-    bin_mask = ((bin < 1024) | EVEN_BIN) & (bin < USED_BIN)
+    bin_mask = ((bin < 1024) | EVEN_BIN | (bin < FULL_BIN)) & (bin < USED_BIN)
     kl.pdl_wait(OVERLAP)
     prefix_5 = tl.load(prefix_5_ptr + b * prefix_5_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX_5 else 0
     histograms_2_offset = bin * histograms_2_stride_2
@@ -928,57 +2127,42 @@ def sample_radix_merge_8(
         tl.store(prefix_6_ptr + b * prefix_6_stride_0, prefix_6_out, b_mask)
 
 
-@triton.jit(do_not_specialize=["B", "split_v", "partial_max_2_stride_0", "partial_first_at_max_stride_0"])
+@triton.jit(do_not_specialize=["B", "split_g", "partial_max_5_stride_0", "partial_first_at_max_3_stride_0"])
 def sample_radix_partials_3(
-    logits_ptr, seed_ptr, temperature_ptr, top_k_ptr, top_p_ptr, min_p_ptr, greatest_ptr, prefix_3_ptr, row_sum_ptr,
-    prefix_6_ptr, partial_max_2_ptr, partial_first_at_max_ptr,
+    logits_ptr, seed_ptr, temperature_ptr, top_k_ptr, top_p_ptr, min_p_ptr, greatest_2_ptr, prefix_3_ptr, row_sum_2_ptr,
+    prefix_6_ptr, partial_max_5_ptr, partial_first_at_max_3_ptr,
     logits_stride_0, logits_stride_1, temperature_stride_0, top_k_stride_0, top_p_stride_0, min_p_stride_0,
-    greatest_stride_0, prefix_3_stride_0, row_sum_stride_0, prefix_6_stride_0, partial_max_2_stride_0,
-    partial_max_2_stride_1, partial_first_at_max_stride_0, partial_first_at_max_stride_1,
-    v_part_tiles, V, B, split_v,
-    INT: tl.constexpr, BLOCK_B: tl.constexpr, OVERLAP: tl.constexpr, HAS_TEMPERATURE: tl.constexpr, ALIGN: tl.constexpr,
-    BLOCK_V: tl.constexpr, V_SECTORS: tl.constexpr, HAS_TOP_K: tl.constexpr, HAS_TOP_P: tl.constexpr,
-    HAS_MIN_P: tl.constexpr, ONE_V_TILE: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_V: tl.constexpr,
-    HAS_GREATEST: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, HAS_PREFIX_3: tl.constexpr,
-    HAS_ROW_SUM: tl.constexpr, HAS_PREFIX_6: tl.constexpr, V_IN_FOURS: tl.constexpr,
+    greatest_2_stride_0, prefix_3_stride_0, row_sum_2_stride_0, prefix_6_stride_0, partial_max_5_stride_0,
+    partial_max_5_stride_1, partial_first_at_max_3_stride_0, partial_first_at_max_3_stride_1,
+    g_part_tiles, V, B, split_g,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_G: tl.constexpr, ONE_G_TILE: tl.constexpr,
+    HAS_TEMPERATURE: tl.constexpr, BLOCK_I: tl.constexpr, STAGES: tl.constexpr, EVEN_I: tl.constexpr,
+    ALIGN: tl.constexpr, EVICT: tl.constexpr, HAS_TOP_K: tl.constexpr, HAS_PREFIX_3: tl.constexpr,
+    HAS_TOP_P: tl.constexpr, HAS_ROW_SUM_2: tl.constexpr, HAS_PREFIX_6: tl.constexpr, HAS_MIN_P: tl.constexpr,
 ):
-    """Programs share each row, and find the key at a rank one digit at a time. Writes partial_max_2,
-    partial_first_at_max."""
+    """Programs share each row, and find the key at a rank one digit at a time. Writes partial_max_5,
+    partial_first_at_max_3."""
     pid = tl.program_id(0).to(INT)
-    pid_b = pid // v_part_tiles
-    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
+    pid_b = pid // g_part_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
     b_mask = b < B
-    v_part = pid % v_part_tiles
-    if OVERLAP == "prefetch":
-        if HAS_TEMPERATURE:
-            kl.prefetch(temperature_ptr + b * temperature_stride_0, b_mask)
-        logits_offset = b * logits_stride_0
-        v_sector = v_part * BLOCK_V + tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
-        logits_ptrs_2 = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + v_sector * logits_stride_1
-        kl.prefetch(logits_ptrs_2, b_mask & (v_sector < kl.multiple_of(V, ALIGN)))
-        if HAS_TOP_K:
-            kl.prefetch(top_k_ptr + b * top_k_stride_0, b_mask)
-        if HAS_TOP_P:
-            kl.prefetch(top_p_ptr + b * top_p_stride_0, b_mask)
-        if HAS_MIN_P:
-            kl.prefetch(min_p_ptr + b * min_p_stride_0, b_mask)
-        kl.prefetch(seed_ptr, (pid_b == 0) & (v_part == 0))
+    g_part = pid % g_part_tiles
     kl.pdl_wait(OVERLAP)
-    v_first = v_part * BLOCK_V
-    v_end = v_first + BLOCK_V if ONE_V_TILE else kl.multiple_of(V, ALIGN) + (PEEL - 1)
-    v_step = BLOCK_V if ONE_V_TILE else split_v * BLOCK_V
-    row_max_acc = tl.full((BLOCK_B, BLOCK_V), float("-inf"), tl.float32)
-    position_acc = tl.full((BLOCK_B, BLOCK_V), kl.highest(INT), INT)
-    best = tl.full((BLOCK_B, BLOCK_V), kl.lowest(tl.float32), tl.float32)
-    logits_offset = b * logits_stride_0
-    v_shift = logits_offset % PEEL
-    v_lanes = tl.arange(0, BLOCK_V).to(INT)[None, :]
+    g_first = g_part * BLOCK_G
+    g_end = g_first + BLOCK_G if ONE_G_TILE else tl.cdiv(V, 128)
+    g_step = BLOCK_G if ONE_G_TILE else split_g * BLOCK_G
+    row_max_acc = tl.full((BLOCK_B, BLOCK_G, 1), float("-inf"), tl.float32)
+    position_acc = tl.full((BLOCK_B, BLOCK_G, 1), kl.highest(INT), INT)
+    best = tl.full((BLOCK_B, BLOCK_G, 1), kl.lowest(tl.float32), tl.float32)
 
     # let heat = temperature[b] ?? 1
     temperature = tl.load(temperature_ptr + b * temperature_stride_0, b_mask) if HAS_TEMPERATURE else 0.0
 
     # let greatest = max(v: z)
-    greatest = tl.load(greatest_ptr + b * greatest_stride_0, b_mask) if HAS_GREATEST else 0.0
+    greatest = tl.load(greatest_2_ptr + b * greatest_2_stride_0, b_mask)
+
+    # let group = argmax(g < cdiv(V, 128): total / -log(uniform(seed, b, -1 - g)) if is_drawn else minimum(total, 1))
+    seed = tl.load(seed_ptr)
 
     # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
     top_k = tl.load(top_k_ptr + b * top_k_stride_0, b_mask, other=0).to(INT) if HAS_TOP_K else 0
@@ -986,32 +2170,160 @@ def sample_radix_partials_3(
 
     # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
     top_p = tl.load(top_p_ptr + b * top_p_stride_0, b_mask) if HAS_TOP_P else 0.0
-    row_sum = tl.load(row_sum_ptr + b * row_sum_stride_0, b_mask) if HAS_ROW_SUM else 0.0
+    row_sum_2 = tl.load(row_sum_2_ptr + b * row_sum_2_stride_0, b_mask) if HAS_ROW_SUM_2 else 0.0
     prefix_6 = tl.load(prefix_6_ptr + b * prefix_6_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX_6 else 0
 
     # let in_min_p = exp(s) >= minimum(min_p[b], 1) ?? true
     min_p = tl.load(min_p_ptr + b * min_p_stride_0, b_mask) if HAS_MIN_P else 0.0
 
-    # let drawn = s - log(-log(uniform(seed, b, v))) if in_top_k and in_top_p and in_min_p else -inf
+    # let heat = temperature[b] ?? 1
+    heat = temperature if HAS_TEMPERATURE else 1.0
+
+    # let is_drawn = heat > 0 and abs(greatest) < inf
+    is_drawn = (heat > 0.0) & (tl.abs(greatest) < float("inf"))
+    prefix_3_term = tl.where(tl.cast(top_k, tl.int64) - 1 >= 0, prefix_3, -2147483648)
+    top_p_term = tl.where(top_p >= 1.0, float("inf"), top_p * row_sum_2)
+    top_p_test = tl.maximum(kl.fixed_point(top_p_term, top_p_term), 1) - 1 >= 0
+    for g_start in range(g_first, g_end, g_step):
+        g = g_start + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
+        g_mask = g < tl.cdiv(V, 128)
+        total_acc = tl.zeros((BLOCK_B, BLOCK_G, BLOCK_I), tl.float32)
+        for i_start in tl.range(0, 128, BLOCK_I, num_stages=STAGES):
+            i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
+            i_mask = (i < 128) | EVEN_I
+            logits_index = 128 * g + i
+
+            # let z = logits[b, v]
+            logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + logits_index * logits_stride_1
+            logits_mask = b_mask & g_mask & i_mask & (logits_index < V)
+            z = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+
+            # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
+            in_top_k = z >= kl.from_order_key(prefix_3_term) if HAS_TOP_K else True
+
+            # let in_top_p = z >= cutoff(v if in_top_k: z, exp(s), mass) ?? true
+            in_top_p = z >= kl.from_order_key(tl.where(top_p_test, prefix_6, -2147483648)) if HAS_TOP_P else True
+
+            # let s = (z - greatest) / heat
+            s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
+
+            # let in_min_p = exp(s) >= minimum(min_p[b], 1) ?? true
+            in_min_p = tl.exp(s) >= kl.minimum(min_p, 1.0) if HAS_MIN_P else True
+
+            # let weight[v] = (exp(s) if in_top_k and in_top_p and in_min_p else 0) if is_drawn else f32(z == greatest
+            # or z != z)
+            weight = tl.where(in_top_k & in_top_p & in_min_p, tl.exp(s), 0.0)
+            weight = tl.where(is_drawn, weight, kl.narrow((z == greatest) | (z != z), tl.float32))
+
+            # let total = sum(i < 128 if 128 * g + i < V: weight[128 * g + i])
+            total_acc = tl.where(i_mask & (logits_index < V), total_acc + weight, total_acc)
+        total = tl.sum(total_acc, 2, keep_dims=True)
+        total_over_seed = total / -tl.log(kl.uniform(seed, -1 - g, (b,)))
+        total_term = tl.where(is_drawn, total_over_seed, kl.minimum(total, 1.0))
+        row_max_acc = tl.where(g_mask, kl.maximum(row_max_acc, total_term), row_max_acc)
+        best, position_acc = kl.keep_best(best, position_acc, total_term, g, g_mask)
+    row_max = kl.max(row_max_acc, 1, keep_dims=True)
+    position = kl.first_best(best, position_acc, 1)
+    partial_max_5_ptrs = partial_max_5_ptr + g_part * partial_max_5_stride_0 + b * partial_max_5_stride_1
+    tl.store(partial_max_5_ptrs, row_max, b_mask)
+    partial_first_at_max_3_ptrs = (
+        partial_first_at_max_3_ptr + g_part * partial_first_at_max_3_stride_0 + b * partial_first_at_max_3_stride_1
+    )
+    tl.store(partial_first_at_max_3_ptrs, position.to(INT), b_mask)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "B", "split_g", "split_j", "partial_max_5_stride_0", "partial_first_at_max_3_stride_0",
+        "partial_sum_4_stride_0", "partial_max_6_stride_0", "partial_first_at_max_4_stride_0"
+    ]
+)
+def sample_radix_partials_4(
+    logits_ptr, seed_ptr, temperature_ptr, top_k_ptr, top_p_ptr, min_p_ptr, partial_max_5_ptr,
+    partial_first_at_max_3_ptr, greatest_2_ptr, prefix_3_ptr, row_sum_2_ptr, prefix_6_ptr, partial_sum_4_ptr,
+    partial_max_6_ptr, partial_first_at_max_4_ptr,
+    logits_stride_0, logits_stride_1, temperature_stride_0, top_k_stride_0, top_p_stride_0, min_p_stride_0,
+    partial_max_5_stride_0, partial_max_5_stride_1, partial_first_at_max_3_stride_0, partial_first_at_max_3_stride_1,
+    greatest_2_stride_0, prefix_3_stride_0, row_sum_2_stride_0, prefix_6_stride_0, partial_sum_4_stride_0,
+    partial_sum_4_stride_1, partial_max_6_stride_0, partial_max_6_stride_1, partial_first_at_max_4_stride_0,
+    partial_first_at_max_4_stride_1,
+    j_part_tiles, V, B, split_g, split_j,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_G_PARTS: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr,
+    ONE_J_TILE: tl.constexpr, STAGES: tl.constexpr, EVEN_J: tl.constexpr, HAS_TEMPERATURE: tl.constexpr,
+    HAS_TOP_K: tl.constexpr, HAS_PREFIX_3: tl.constexpr, HAS_TOP_P: tl.constexpr, HAS_ROW_SUM_2: tl.constexpr,
+    HAS_PREFIX_6: tl.constexpr, HAS_MIN_P: tl.constexpr, ALIGN: tl.constexpr, EVICT: tl.constexpr,
+    HAS_CHECK: tl.constexpr,
+):
+    """Programs share each row, and find the key at a rank one digit at a time. Writes partial_sum_4, partial_max_6,
+    partial_first_at_max_4."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // j_part_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
+    b_mask = b < B
+    j_part = pid % j_part_tiles
+    g_parts = tl.arange(0, BLOCK_G_PARTS).to(INT)[None, :]
+    g_parts_mask = g_parts < split_g
+    kl.pdl_wait(OVERLAP)
+    j_first = j_part * BLOCK_J
+    j_end = j_first + BLOCK_J if ONE_J_TILE else 128
+    j_step = BLOCK_J if ONE_J_TILE else split_j * BLOCK_J
+    total_acc = tl.zeros((BLOCK_B, BLOCK_J), INT)
+    row_max_acc = tl.full((BLOCK_B, BLOCK_J), float("-inf"), tl.float32)
+    position_acc = tl.full((BLOCK_B, BLOCK_J), kl.highest(INT), INT)
+    best = tl.full((BLOCK_B, BLOCK_J), kl.lowest(tl.float32), tl.float32)
+    partial_max_5_ptrs = partial_max_5_ptr + g_parts * partial_max_5_stride_0 + b * partial_max_5_stride_1
+    partial_max_5 = tl.load(partial_max_5_ptrs, b_mask & g_parts_mask)
+    partial_first_at_max_3_ptrs = (
+        partial_first_at_max_3_ptr + g_parts * partial_first_at_max_3_stride_0 + b * partial_first_at_max_3_stride_1
+    )
+    partial_first_at_max_3 = tl.load(partial_first_at_max_3_ptrs, b_mask & g_parts_mask, other=0).to(INT)
+
+    # let heat = temperature[b] ?? 1
+    temperature = tl.load(temperature_ptr + b * temperature_stride_0, b_mask) if HAS_TEMPERATURE else 0.0
+
+    # let greatest = max(v: z)
+    greatest = tl.load(greatest_2_ptr + b * greatest_2_stride_0, b_mask)
+
+    # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
+    top_k = tl.load(top_k_ptr + b * top_k_stride_0, b_mask, other=0).to(INT) if HAS_TOP_K else 0
+    prefix_3 = tl.load(prefix_3_ptr + b * prefix_3_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX_3 else 0
+
+    # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
+    top_p = tl.load(top_p_ptr + b * top_p_stride_0, b_mask) if HAS_TOP_P else 0.0
+    row_sum_2 = tl.load(row_sum_2_ptr + b * row_sum_2_stride_0, b_mask) if HAS_ROW_SUM_2 else 0.0
+    prefix_6 = tl.load(prefix_6_ptr + b * prefix_6_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX_6 else 0
+
+    # let in_min_p = exp(s) >= minimum(min_p[b], 1) ?? true
+    min_p = tl.load(min_p_ptr + b * min_p_stride_0, b_mask) if HAS_MIN_P else 0.0
+
+    # let group = argmax(g < cdiv(V, 128): total / -log(uniform(seed, b, -1 - g)) if is_drawn else minimum(total, 1))
     seed = tl.load(seed_ptr)
+    row_max = kl.max(tl.where(g_parts_mask, partial_max_5, float("-inf")), 1, keep_dims=True)
+    mask = g_parts_mask & ((partial_max_5 == row_max) | (partial_max_5 != partial_max_5))
+    partial_first_at_max_3_term = tl.where(mask, tl.cast(partial_first_at_max_3, INT), kl.highest(INT))
+    row_min = kl.min(partial_first_at_max_3_term, 1, keep_dims=True)
+    group = tl.where(tl.cdiv(V, 128) > 0, row_min, -1)
 
     # let heat = temperature[b] ?? 1
     heat = temperature if HAS_TEMPERATURE else 1.0
+
+    # let is_drawn = heat > 0 and abs(greatest) < inf
+    is_drawn = (heat > 0.0) & (tl.abs(greatest) < float("inf"))
     prefix_3_term = tl.where(tl.cast(top_k, tl.int64) - 1 >= 0, prefix_3, -2147483648)
-    top_p_term = tl.where(top_p >= 1.0, float("inf"), top_p * row_sum)
+    top_p_term = tl.where(top_p >= 1.0, float("inf"), top_p * row_sum_2)
     top_p_test = tl.maximum(kl.fixed_point(top_p_term, top_p_term), 1) - 1 >= 0
-    for v_start in tl.range(v_first, v_end, v_step, num_stages=STAGES):
-        v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_2 = v - v_shift if PEEL > 1 else v
-        v_test = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
-        v_mask, v_tile = kl.peel(v_test, v_start, v_lanes, v_shift, kl.multiple_of(V, ALIGN), PEEL)
+    for j_start in tl.range(j_first, j_end, j_step, num_stages=STAGES):
+        j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+        j_mask = (j < 128) | EVEN_J
+
+        # let own = 128 * group + j
+        own = 128 * group + j
+        total_acc = tl.where(j_mask & (own < V), total_acc + tl.cast(1, INT), total_acc)
 
         # let z = logits[b, v]
-        logits_ptrs = (
-            logits_ptr + (kl.multiple_of(logits_offset, ROW_ALIGN) + v_start * logits_stride_1)
-            + v_lanes * logits_stride_1
-        )
-        z = kl.load_row(logits_ptrs, b_mask, v_tile, EVICT).to(tl.float32)
+        logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + own * logits_stride_1
+        logits_mask = b_mask & j_mask & (own >= 0) & (own < V)
+        z = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
         in_top_k = z >= kl.from_order_key(prefix_3_term) if HAS_TOP_K else True
@@ -1025,132 +2337,166 @@ def sample_radix_partials_3(
         # let in_min_p = exp(s) >= minimum(min_p[b], 1) ?? true
         in_min_p = tl.exp(s) >= kl.minimum(min_p, 1.0) if HAS_MIN_P else True
 
-        # let drawn = s - log(-log(uniform(seed, b, v))) if in_top_k and in_top_p and in_min_p else -inf
-        drawn = s - tl.log(-tl.log(kl.uniform4x(seed, v_2, (b,), 1 if V_IN_FOURS else None)))
-        drawn = tl.where(in_top_k & in_top_p & in_min_p, drawn, float("-inf"))
-        drawn_or_z = tl.where((heat > 0.0) & (tl.abs(greatest) < float("inf")), drawn, z)
-        row_max_acc = tl.where(v_mask, kl.maximum(row_max_acc, drawn_or_z), row_max_acc)
-        best, position_acc = kl.keep_best(best, position_acc, drawn_or_z, v_2, v_mask)
+        # let weight[v] = (exp(s) if in_top_k and in_top_p and in_min_p else 0) if is_drawn else f32(z == greatest or z
+        # != z)
+        weight = tl.where(in_top_k & in_top_p & in_min_p, tl.exp(s), 0.0)
+        weight = tl.where(is_drawn, weight, kl.narrow((z == greatest) | (z != z), tl.float32))
+        weight_over_is_drawn = weight / tl.where(is_drawn, -tl.log(kl.uniform4x(seed, j, (b,), 1)), 1.0)
+        row_max_acc = tl.where(j_mask & (own < V), kl.maximum(row_max_acc, weight_over_is_drawn), row_max_acc)
+        best, position_acc = kl.keep_best(best, position_acc, weight_over_is_drawn, j, j_mask & (own < V))
+        if HAS_CHECK:
+            is_drawn_test = ~is_drawn | is_drawn & in_top_k & in_top_p & (in_min_p | HAS_MIN_P)
+            is_drawn_test = is_drawn_test | is_drawn & in_top_k & HAS_TOP_P | is_drawn & HAS_TOP_K
+            in_range = ~(b_mask & j_mask & (own < V) & is_drawn_test & (own < 0))
+            tl.device_assert(
+                in_range,
+                "sample: a subscript of logits[b, 128 * argmax(g: ...) + j] is out of range; check the values of"
+                " 'temperature' and 'logits' and 'top_k' and 'top_p' and 'min_p' and 'seed'"
+            )
+    total = tl.sum(total_acc, 1, keep_dims=True)
     row_max = kl.max(row_max_acc, 1, keep_dims=True)
     position = kl.first_best(best, position_acc, 1)
-    partial_max_2_ptrs = partial_max_2_ptr + v_part * partial_max_2_stride_0 + b * partial_max_2_stride_1
-    tl.store(partial_max_2_ptrs, row_max, b_mask)
-    partial_first_at_max_ptrs = (
-        partial_first_at_max_ptr + v_part * partial_first_at_max_stride_0 + b * partial_first_at_max_stride_1
+    partial_sum_4_ptrs = partial_sum_4_ptr + j_part * partial_sum_4_stride_0 + b * partial_sum_4_stride_1
+    tl.store(partial_sum_4_ptrs, total.to(INT), b_mask)
+    partial_max_6_ptrs = partial_max_6_ptr + j_part * partial_max_6_stride_0 + b * partial_max_6_stride_1
+    tl.store(partial_max_6_ptrs, row_max, b_mask)
+    partial_first_at_max_4_ptrs = (
+        partial_first_at_max_4_ptr + j_part * partial_first_at_max_4_stride_0 + b * partial_first_at_max_4_stride_1
     )
-    tl.store(partial_first_at_max_ptrs, position.to(INT), b_mask)
+    tl.store(partial_first_at_max_4_ptrs, position.to(INT), b_mask)
 
 
-@triton.jit(do_not_specialize=["B", "split_v", "partial_max_2_stride_0", "partial_first_at_max_stride_0"])
-def sample_radix_merge_9(
-    token_ptr, partial_max_2_ptr, partial_first_at_max_ptr,
-    token_stride_0, partial_max_2_stride_0, partial_max_2_stride_1, partial_first_at_max_stride_0,
-    partial_first_at_max_stride_1,
-    V, B, split_v,
-    INT: tl.constexpr, BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, BLOCK_V_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+@triton.jit(
+    do_not_specialize=[
+        "B", "split_g", "split_j", "partial_max_5_stride_0", "partial_first_at_max_3_stride_0",
+        "partial_sum_4_stride_0", "partial_max_6_stride_0", "partial_first_at_max_4_stride_0"
+    ]
+)
+def sample_radix_merge_8(
+    token_ptr, partial_max_5_ptr, partial_first_at_max_3_ptr, partial_sum_4_ptr, partial_max_6_ptr,
+    partial_first_at_max_4_ptr,
+    token_stride_0, partial_max_5_stride_0, partial_max_5_stride_1, partial_first_at_max_3_stride_0,
+    partial_first_at_max_3_stride_1, partial_sum_4_stride_0, partial_sum_4_stride_1, partial_max_6_stride_0,
+    partial_max_6_stride_1, partial_first_at_max_4_stride_0, partial_first_at_max_4_stride_1,
+    V, B, split_g, split_j,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, BLOCK_G_PARTS: tl.constexpr,
+    BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Merges the partial results. Writes token."""
     pid_b = tl.program_id(0).to(INT)
     b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, :]
     b_mask = (b < B) | EVEN_B
-    v_parts = tl.arange(0, BLOCK_V_PARTS).to(INT)[:, None]
-    v_parts_mask = v_parts < split_v
+    g_parts = tl.arange(0, BLOCK_G_PARTS).to(INT)[:, None]
+    g_parts_mask = g_parts < split_g
+    j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None]
+    j_parts_mask = j_parts < split_j
     kl.pdl_wait(OVERLAP)
-    partial_max_2_ptrs = partial_max_2_ptr + v_parts * partial_max_2_stride_0 + b * partial_max_2_stride_1
-    partial_max_2 = tl.load(partial_max_2_ptrs, v_parts_mask & b_mask)
-    partial_first_at_max_ptrs = (
-        partial_first_at_max_ptr + v_parts * partial_first_at_max_stride_0 + b * partial_first_at_max_stride_1
+    partial_max_5_ptrs = partial_max_5_ptr + g_parts * partial_max_5_stride_0 + b * partial_max_5_stride_1
+    partial_max_5 = tl.load(partial_max_5_ptrs, g_parts_mask & b_mask)
+    partial_first_at_max_3_ptrs = (
+        partial_first_at_max_3_ptr + g_parts * partial_first_at_max_3_stride_0 + b * partial_first_at_max_3_stride_1
     )
-    partial_first_at_max = tl.load(partial_first_at_max_ptrs, v_parts_mask & b_mask, other=0).to(INT)
-    row_max = kl.max(tl.where(v_parts_mask, partial_max_2, float("-inf")), 0, keep_dims=True)
-    mask = v_parts_mask & ((partial_max_2 == row_max) | (partial_max_2 != partial_max_2))
-    partial_first_at_max_term = tl.where(mask, tl.cast(partial_first_at_max, INT), kl.highest(INT))
-    row_min = kl.min(partial_first_at_max_term, 0, keep_dims=True)
+    partial_first_at_max_3 = tl.load(partial_first_at_max_3_ptrs, g_parts_mask & b_mask, other=0).to(INT)
+    partial_sum_4_ptrs = partial_sum_4_ptr + j_parts * partial_sum_4_stride_0 + b * partial_sum_4_stride_1
+    partial_sum_4 = tl.load(partial_sum_4_ptrs, j_parts_mask & b_mask, other=0).to(INT)
+    partial_max_6_ptrs = partial_max_6_ptr + j_parts * partial_max_6_stride_0 + b * partial_max_6_stride_1
+    partial_max_6 = tl.load(partial_max_6_ptrs, j_parts_mask & b_mask)
+    partial_first_at_max_4_ptrs = (
+        partial_first_at_max_4_ptr + j_parts * partial_first_at_max_4_stride_0 + b * partial_first_at_max_4_stride_1
+    )
+    partial_first_at_max_4 = tl.load(partial_first_at_max_4_ptrs, j_parts_mask & b_mask, other=0).to(INT)
+    row_max = kl.max(tl.where(g_parts_mask, partial_max_5, float("-inf")), 0, keep_dims=True)
+    mask = g_parts_mask & ((partial_max_5 == row_max) | (partial_max_5 != partial_max_5))
+    partial_first_at_max_3_term = tl.where(mask, tl.cast(partial_first_at_max_3, INT), kl.highest(INT))
+    row_min = kl.min(partial_first_at_max_3_term, 0, keep_dims=True)
 
-    # token[b] = argmax(v: drawn if heat > 0 and abs(greatest) < inf else z)
-    tl.store(token_ptr + b * token_stride_0, tl.where(V > 0, row_min, -1).to(tl.int64), b_mask)
+    # let group = argmax(g < cdiv(V, 128): total / -log(uniform(seed, b, -1 - g)) if is_drawn else minimum(total, 1))
+    group = tl.where(tl.cdiv(V, 128) > 0, row_min, -1)
+    total = tl.sum(tl.where(j_parts_mask, tl.cast(partial_sum_4, INT), 0), 0, keep_dims=True)
+    row_max = kl.max(tl.where(j_parts_mask, partial_max_6, float("-inf")), 0, keep_dims=True)
+    mask = j_parts_mask & ((partial_max_6 == row_max) | (partial_max_6 != partial_max_6))
+    partial_first_at_max_4_term = tl.where(mask, tl.cast(partial_first_at_max_4, INT), kl.highest(INT))
+    row_min = kl.min(partial_first_at_max_4_term, 0, keep_dims=True)
+
+    # token[b] = 128 * group + argmax(j < 128 if own < V: weight[own] / (-log(uniform(seed, b, j)) if is_drawn else 1))
+    token_out = (128 * group + tl.where(total > 0, row_min, -1)).to(tl.int64)
+    tl.store(token_ptr + b * token_stride_0, token_out, b_mask)
 
 
-@triton.jit(do_not_specialize=["B"])
+@triton.jit(do_not_specialize=["B", "V", "logits_stride_0"])
 def sample_looped(
     logits_ptr, seed_ptr, temperature_ptr, top_k_ptr, top_p_ptr, min_p_ptr, token_ptr,
     logits_stride_0, logits_stride_1, temperature_stride_0, top_k_stride_0, top_p_stride_0, min_p_stride_0,
     token_stride_0,
-    V, B,
+    B, V,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, V_SECTORS: tl.constexpr,
-    BLOCK_V: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_V: tl.constexpr, ROW_ALIGN: tl.constexpr,
-    HAS_TOP_K: tl.constexpr, HAS_TEMPERATURE: tl.constexpr, HAS_TOP_P: tl.constexpr, EVICT: tl.constexpr,
-    HAS_MIN_P: tl.constexpr, V_IN_FOURS: tl.constexpr, EVICT_STORES: tl.constexpr,
+    BLOCK_V: tl.constexpr, STAGES: tl.constexpr, EVEN_V: tl.constexpr, HAS_TOP_K: tl.constexpr,
+    HAS_TEMPERATURE: tl.constexpr, HAS_TOP_P: tl.constexpr, BLOCK_G: tl.constexpr, UNROLL_G: tl.constexpr,
+    BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, HAS_MIN_P: tl.constexpr, BLOCK_J: tl.constexpr, UNROLL_J: tl.constexpr,
+    EVICT: tl.constexpr, HAS_CHECK: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes token."""
     pid_b = tl.program_id(0).to(INT)
-    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, :, None]
     b_mask = b < B
     if OVERLAP == "prefetch":
         logits_offset = b * logits_stride_0
-        v_sector = tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
+        v_sector = tl.arange(0, V_SECTORS).to(INT)[None, None, :] * 16
         logits_ptrs_2 = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + v_sector * logits_stride_1
         kl.prefetch(logits_ptrs_2, b_mask & (v_sector < kl.multiple_of(V, ALIGN)))
     kl.pdl_wait(OVERLAP)
-    greatest_acc = tl.full((BLOCK_B, BLOCK_V), float("-inf"), tl.float32)
-    v_lanes = tl.arange(0, BLOCK_V).to(INT)[None, :]
+    greatest_acc = tl.full((1, BLOCK_B, BLOCK_V), float("-inf"), tl.float32)
     logits_offset = b * logits_stride_0
-    v_shift = logits_offset % PEEL
-    b_multiple_of = kl.multiple_of(logits_offset, ROW_ALIGN)
-    logits_offset = v_lanes * logits_stride_1
-    for v_start_2 in tl.range(0, kl.multiple_of(V, ALIGN) + (PEEL - 1), BLOCK_V, num_stages=STAGES):
-        v = v_start_2 + tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_test = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
-        v_mask, v_tile = kl.peel(v_test, v_start_2, v_lanes, v_shift, kl.multiple_of(V, ALIGN), PEEL)
+    for v_start_2 in tl.range(0, kl.multiple_of(V, ALIGN), BLOCK_V, num_stages=STAGES):
+        v = v_start_2 + tl.arange(0, BLOCK_V).to(INT)[None, None, :]
+        v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
 
         # let z = logits[b, v]
-        logits_ptrs = logits_ptr + (b_multiple_of + v_start_2 * logits_stride_1) + logits_offset
-        z = kl.load_row(logits_ptrs, b_mask, v_tile, "").to(tl.float32)
+        logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + v * logits_stride_1
+        z = tl.load(logits_ptrs, b_mask & v_mask).to(tl.float32)
 
         # let greatest = max(v: z)
         greatest_acc = tl.where(v_mask, kl.maximum(greatest_acc, z), greatest_acc)
-    greatest = kl.max(greatest_acc, 1, keep_dims=True)
-
-    # The key that is wanted lies between these two.
-    low = tl.full((BLOCK_B, 1), kl.lowest(INT), INT)
+    greatest = kl.max(greatest_acc, 2, keep_dims=True)
 
     # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
     top_k = tl.load(top_k_ptr + b * top_k_stride_0, b_mask, other=0).to(INT) if HAS_TOP_K else 0
+
+    # The key that is wanted lies between low and high.
     top_k_term = tl.cast(top_k, tl.int64) - 1
-    high = tl.where(
-        top_k_term >= 0, tl.full((BLOCK_B, 1), kl.highest(INT), INT), tl.full((BLOCK_B, 1), kl.lowest(INT), INT)
-    )
+    low, high, surplus, deficit = kl.whole_range(top_k_term, (1, BLOCK_B, 1), INT)
     while kl.any(low < high):
-        pivot = kl.midpoint(low, high)
-        weight = tl.zeros((BLOCK_B, BLOCK_V), INT)
-        above = tl.full((BLOCK_B, BLOCK_V), kl.highest(INT), INT)
-        below = tl.full((BLOCK_B, BLOCK_V), kl.lowest(INT), INT)
-        for v_start in tl.range(0, kl.multiple_of(V, ALIGN) + (PEEL - 1), BLOCK_V, num_stages=STAGES):
-            v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
-            v_test = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
-            v_mask, v_tile = kl.peel(v_test, v_start, v_lanes, v_shift, kl.multiple_of(V, ALIGN), PEEL)
+        pivot = kl.next_pivot(low, high, surplus, deficit)
+        weight = tl.zeros((1, BLOCK_B, BLOCK_V), INT)
+        above = tl.full((1, BLOCK_B, BLOCK_V), kl.highest(INT), INT)
+        below = tl.full((1, BLOCK_B, BLOCK_V), kl.lowest(INT), INT)
+        for v_start in tl.range(0, kl.multiple_of(V, ALIGN), BLOCK_V, num_stages=STAGES):
+            v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, None, :]
+            v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
 
             # let z = logits[b, v]
-            logits_ptrs = logits_ptr + (b_multiple_of + v_start * logits_stride_1) + logits_offset
-            z = kl.load_row(logits_ptrs, b_mask, v_tile, "").to(tl.float32)
+            logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + v * logits_stride_1
+            z = tl.load(logits_ptrs, b_mask & v_mask).to(tl.float32)
             keys = tl.where(v_mask, tl.cast(kl.order_key(z), INT), kl.lowest(INT))
             weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
-        weight_test = tl.sum(weight, 1, keep_dims=True) > top_k_term
-        above_min = tl.min(above, 1, keep_dims=True)
-        low, high = kl.narrowed_bounds(low, high, weight_test, above_min, tl.max(below, 1, keep_dims=True))
-    total_acc = tl.zeros((BLOCK_B, BLOCK_V), tl.float32)
+        weight_sum = tl.sum(weight, 2, keep_dims=True)
+        above_min = tl.min(above, 2, keep_dims=True)
+        below_max = tl.max(below, 2, keep_dims=True)
+        low, high, surplus, deficit = kl.narrowed_range(
+            low, high, surplus, deficit, weight_sum, top_k_term, above_min, below_max
+        )
+    total_acc_2 = tl.zeros((1, BLOCK_B, BLOCK_V), tl.float32)
 
     # let heat = temperature[b] ?? 1
     temperature = tl.load(temperature_ptr + b * temperature_stride_0, b_mask) if HAS_TEMPERATURE else 0.0
     low_from_order_key = kl.from_order_key(low)
-    for v_start_2 in tl.range(0, kl.multiple_of(V, ALIGN) + (PEEL - 1), BLOCK_V, num_stages=STAGES):
-        v = v_start_2 + tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_test = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
-        v_mask, v_tile = kl.peel(v_test, v_start_2, v_lanes, v_shift, kl.multiple_of(V, ALIGN), PEEL)
+    for v_start_2 in tl.range(0, kl.multiple_of(V, ALIGN), BLOCK_V, num_stages=STAGES):
+        v = v_start_2 + tl.arange(0, BLOCK_V).to(INT)[None, None, :]
+        v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
 
         # let z = logits[b, v]
-        logits_ptrs = logits_ptr + (b_multiple_of + v_start_2 * logits_stride_1) + logits_offset
-        z = kl.load_row(logits_ptrs, b_mask, v_tile, "").to(tl.float32)
+        logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + v * logits_stride_1
+        z = tl.load(logits_ptrs, b_mask & v_mask).to(tl.float32)
 
         # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
         in_top_k = z >= low_from_order_key if HAS_TOP_K else True
@@ -1159,32 +2505,28 @@ def sample_looped(
         s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
 
         # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
-        total_acc = tl.where(v_mask & in_top_k, total_acc + tl.exp(s), total_acc)
-    total = tl.sum(total_acc, 1, keep_dims=True)
-
-    # The key that is wanted lies between these two.
-    low = tl.full((BLOCK_B, 1), kl.lowest(INT), INT)
+        total_acc_2 = tl.where(v_mask & in_top_k, total_acc_2 + tl.exp(s), total_acc_2)
+    total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
 
     # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
     top_p = tl.load(top_p_ptr + b * top_p_stride_0, b_mask) if HAS_TOP_P else 0.0
-    mass = tl.where(top_p >= 1.0, float("inf"), top_p * total)
+    mass = tl.where(top_p >= 1.0, float("inf"), top_p * total_2)
+
+    # The key that is wanted lies between low and high.
     mass_term = tl.maximum(kl.fixed_point(mass, mass), 1) - 1
-    high = tl.where(
-        mass_term >= 0, tl.full((BLOCK_B, 1), kl.highest(INT), INT), tl.full((BLOCK_B, 1), kl.lowest(INT), INT)
-    )
+    low, high, surplus, deficit = kl.whole_range(mass_term, (1, BLOCK_B, 1), INT)
     while kl.any(low < high):
-        pivot = kl.midpoint(low, high)
-        weight = tl.zeros((BLOCK_B, BLOCK_V), tl.int64)
-        above = tl.full((BLOCK_B, BLOCK_V), kl.highest(INT), INT)
-        below = tl.full((BLOCK_B, BLOCK_V), kl.lowest(INT), INT)
-        for v_start in tl.range(0, kl.multiple_of(V, ALIGN) + (PEEL - 1), BLOCK_V, num_stages=STAGES):
-            v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
-            v_test = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
-            v_mask, v_tile = kl.peel(v_test, v_start, v_lanes, v_shift, kl.multiple_of(V, ALIGN), PEEL)
+        pivot = kl.next_pivot(low, high, surplus, deficit)
+        weight = tl.zeros((1, BLOCK_B, BLOCK_V), tl.int64)
+        above = tl.full((1, BLOCK_B, BLOCK_V), kl.highest(INT), INT)
+        below = tl.full((1, BLOCK_B, BLOCK_V), kl.lowest(INT), INT)
+        for v_start in tl.range(0, kl.multiple_of(V, ALIGN), BLOCK_V, num_stages=STAGES):
+            v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, None, :]
+            v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
 
             # let z = logits[b, v]
-            logits_ptrs = logits_ptr + (b_multiple_of + v_start * logits_stride_1) + logits_offset
-            z = kl.load_row(logits_ptrs, b_mask, v_tile, "").to(tl.float32)
+            logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + v * logits_stride_1
+            z = tl.load(logits_ptrs, b_mask & v_mask).to(tl.float32)
 
             # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
             in_top_k = z >= low_from_order_key if HAS_TOP_K else True
@@ -1194,52 +2536,358 @@ def sample_looped(
             s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
             weights = kl.fixed_point(tl.exp(s), mass)
             weight, above, below = kl.add_sides(weight, above, below, keys, weights, pivot)
-        weight_test = tl.sum(weight, 1, keep_dims=True) > mass_term
-        above_min = tl.min(above, 1, keep_dims=True)
-        low, high = kl.narrowed_bounds(low, high, weight_test, above_min, tl.max(below, 1, keep_dims=True))
-    position_acc = tl.full((BLOCK_B, BLOCK_V), kl.highest(INT), INT)
-    best = tl.full((BLOCK_B, BLOCK_V), kl.lowest(tl.float32), tl.float32)
+        weight_sum = tl.sum(weight, 2, keep_dims=True)
+        above_min = tl.min(above, 2, keep_dims=True)
+        below_max = tl.max(below, 2, keep_dims=True)
+        low, high, surplus, deficit = kl.narrowed_range(
+            low, high, surplus, deficit, weight_sum, mass_term, above_min, below_max
+        )
+    position_acc = tl.full((BLOCK_G, BLOCK_B, 1), kl.highest(INT), INT)
+    best = tl.full((BLOCK_G, BLOCK_B, 1), kl.lowest(tl.float32), tl.float32)
+
+    # let group = argmax(g < cdiv(V, 128): total / -log(uniform(seed, b, -1 - g)) if is_drawn else minimum(total, 1))
+    seed = tl.load(seed_ptr)
 
     # let in_min_p = exp(s) >= minimum(min_p[b], 1) ?? true
     min_p = tl.load(min_p_ptr + b * min_p_stride_0, b_mask) if HAS_MIN_P else 0.0
 
-    # let drawn = s - log(-log(uniform(seed, b, v))) if in_top_k and in_top_p and in_min_p else -inf
-    seed = tl.load(seed_ptr)
-
     # let heat = temperature[b] ?? 1
     heat = temperature if HAS_TEMPERATURE else 1.0
-    for v_start in tl.range(0, kl.multiple_of(V, ALIGN) + (PEEL - 1), BLOCK_V, num_stages=STAGES):
-        v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_2 = v - v_shift if PEEL > 1 else v
-        v_test = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
-        v_mask, v_tile = kl.peel(v_test, v_start, v_lanes, v_shift, kl.multiple_of(V, ALIGN), PEEL)
+
+    # let is_drawn = heat > 0 and abs(greatest) < inf
+    is_drawn = (heat > 0.0) & (tl.abs(greatest) < float("inf"))
+    low_from_order_key_2 = kl.from_order_key(low)
+    min_p_minimum = kl.minimum(min_p, 1.0)
+    for g_start in tl.range(
+        0, UNROLL_G if UNROLL_G > 1 else tl.cdiv(kl.multiple_of(V, ALIGN), 128), BLOCK_G, loop_unroll_factor=UNROLL_G
+    ):
+        g = g_start + tl.arange(0, BLOCK_G).to(INT)[:, None, None]
+        g_mask = (g < tl.cdiv(kl.multiple_of(V, ALIGN), 128)) | (UNROLL_G > 1)
+        total_acc = tl.zeros((BLOCK_G, BLOCK_B, BLOCK_I), tl.float32)
+        for i_start in tl.range(0, 128, BLOCK_I, num_stages=STAGES):
+            i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
+            i_mask = (i < 128) | EVEN_I
+            logits_index = 128 * g + i
+
+            # let z = logits[b, v]
+            logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + logits_index * logits_stride_1
+            mask = logits_index < kl.multiple_of(V, ALIGN)
+            z = tl.load(logits_ptrs, g_mask & b_mask & i_mask & mask).to(tl.float32)
+
+            # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
+            in_top_k = z >= low_from_order_key if HAS_TOP_K else True
+
+            # let in_top_p = z >= cutoff(v if in_top_k: z, exp(s), mass) ?? true
+            in_top_p = z >= low_from_order_key_2 if HAS_TOP_P else True
+
+            # let s = (z - greatest) / heat
+            s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
+
+            # let in_min_p = exp(s) >= minimum(min_p[b], 1) ?? true
+            in_min_p = tl.exp(s) >= min_p_minimum if HAS_MIN_P else True
+
+            # let weight[v] = (exp(s) if in_top_k and in_top_p and in_min_p else 0) if is_drawn else f32(z == greatest
+            # or z != z)
+            weight = tl.where(in_top_k & in_top_p & in_min_p, tl.exp(s), 0.0)
+            weight = tl.where(is_drawn, weight, kl.narrow((z == greatest) | (z != z), tl.float32))
+
+            # let total = sum(i < 128 if 128 * g + i < V: weight[128 * g + i])
+            total_acc = tl.where(i_mask & mask, total_acc + weight, total_acc)
+        total = tl.sum(total_acc, 2, keep_dims=True)
+        total_over_seed = total / -tl.log(kl.uniform(seed, -1 - g, (b,)))
+        total_term = tl.where(is_drawn, total_over_seed, kl.minimum(total, 1.0))
+        best, position_acc = kl.keep_best(best, position_acc, total_term, g, g_mask)
+    position = kl.first_best(best, position_acc, 0)
+    total_acc = tl.zeros((1, BLOCK_B, BLOCK_J), INT)
+    position_acc = tl.full((1, BLOCK_B, BLOCK_J), kl.highest(INT), INT)
+    best = tl.full((1, BLOCK_B, BLOCK_J), kl.lowest(tl.float32), tl.float32)
+
+    # let group = argmax(g < cdiv(V, 128): total / -log(uniform(seed, b, -1 - g)) if is_drawn else minimum(total, 1))
+    group = tl.where(tl.cdiv(kl.multiple_of(V, ALIGN), 128) > 0, position, -1)
+    for j_start in tl.range(
+        0, UNROLL_J if UNROLL_J > 1 else 128, BLOCK_J, num_stages=STAGES, loop_unroll_factor=UNROLL_J
+    ):
+        j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :]
+        j_mask = (j < 128) | (UNROLL_J > 1)
+
+        # let own = 128 * group + j
+        own = 128 * group + j
+        logits_own_mask = own < kl.multiple_of(V, ALIGN)
+        mask = j_mask & logits_own_mask
+        total_acc = tl.where(mask, total_acc + tl.cast(1, INT), total_acc)
 
         # let z = logits[b, v]
-        logits_ptrs = logits_ptr + (b_multiple_of + v_start * logits_stride_1) + logits_offset
-        z = kl.load_row(logits_ptrs, b_mask, v_tile, EVICT).to(tl.float32)
+        logits_own_ptrs = logits_ptr + logits_offset + own * logits_stride_1
+        logits_own_mask = b_mask & j_mask & (own >= 0) & logits_own_mask
+        z = tl.load(logits_own_ptrs, logits_own_mask).to(tl.float32)
 
         # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
         in_top_k = z >= low_from_order_key if HAS_TOP_K else True
 
         # let in_top_p = z >= cutoff(v if in_top_k: z, exp(s), mass) ?? true
-        in_top_p = z >= kl.from_order_key(low) if HAS_TOP_P else True
+        in_top_p = z >= low_from_order_key_2 if HAS_TOP_P else True
 
         # let s = (z - greatest) / heat
         s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
 
         # let in_min_p = exp(s) >= minimum(min_p[b], 1) ?? true
-        in_min_p = tl.exp(s) >= kl.minimum(min_p, 1.0) if HAS_MIN_P else True
+        in_min_p = tl.exp(s) >= min_p_minimum if HAS_MIN_P else True
 
-        # let drawn = s - log(-log(uniform(seed, b, v))) if in_top_k and in_top_p and in_min_p else -inf
-        drawn = s - tl.log(-tl.log(kl.uniform4x(seed, v_2, (b,), 1 if V_IN_FOURS else None)))
-        drawn = tl.where(in_top_k & in_top_p & in_min_p, drawn, float("-inf"))
-        drawn_or_z = tl.where((heat > 0.0) & (tl.abs(greatest) < float("inf")), drawn, z)
-        best, position_acc = kl.keep_best(best, position_acc, drawn_or_z, v_2, v_mask)
-    position = kl.first_best(best, position_acc, 1)
+        # let weight[v] = (exp(s) if in_top_k and in_top_p and in_min_p else 0) if is_drawn else f32(z == greatest or z
+        # != z)
+        weight = tl.where(in_top_k & in_top_p & in_min_p, tl.exp(s), 0.0)
+        weight = tl.where(is_drawn, weight, kl.narrow((z == greatest) | (z != z), tl.float32))
+        weight_over_is_drawn = weight / tl.where(is_drawn, -tl.log(kl.uniform4x(seed, j, (b,), 2)), 1.0)
+        best, position_acc = kl.keep_best(best, position_acc, weight_over_is_drawn, j, mask)
+    total = tl.sum(total_acc, 2, keep_dims=True)
+    position = kl.first_best(best, position_acc, 2)
+    for j_start in tl.range(
+        0, UNROLL_J if UNROLL_J > 1 else 128, BLOCK_J, num_stages=STAGES, loop_unroll_factor=UNROLL_J
+    ):
+        j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :]
+        j_mask = (j < 128) | (UNROLL_J > 1)
 
-    # token[b] = argmax(v: drawn if heat > 0 and abs(greatest) < inf else z)
-    token_out = tl.where(kl.multiple_of(V, ALIGN) > 0, position, -1).to(tl.int64)
+        # let own = 128 * group + j
+        own = 128 * group + j
+
+        # let z = logits[b, v]
+        logits_own_ptrs = logits_ptr + logits_offset + own * logits_stride_1
+        is_outside = own < kl.multiple_of(V, ALIGN)
+        logits_own_mask = b_mask & j_mask & (own >= 0) & is_outside
+        z = tl.load(logits_own_ptrs, logits_own_mask, eviction_policy=EVICT).to(tl.float32)
+
+        # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
+        in_top_k = z >= low_from_order_key if HAS_TOP_K else True
+
+        # let in_top_p = z >= cutoff(v if in_top_k: z, exp(s), mass) ?? true
+        in_top_p = z >= low_from_order_key_2 if HAS_TOP_P else True
+
+        # let s = (z - greatest) / heat
+        s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
+
+        # let in_min_p = exp(s) >= minimum(min_p[b], 1) ?? true
+        in_min_p = tl.exp(s) >= min_p_minimum if HAS_MIN_P else True
+        if HAS_CHECK:
+            is_drawn_test = ~is_drawn | is_drawn & in_top_k & in_top_p & (in_min_p | HAS_MIN_P)
+            is_drawn_test = is_drawn_test | is_drawn & in_top_k & HAS_TOP_P | is_drawn & HAS_TOP_K
+            in_range = ~(b_mask & j_mask & is_outside & is_drawn_test & (own < 0))
+            tl.device_assert(
+                in_range,
+                "sample: a subscript of logits[b, 128 * argmax(g: ...) + j] is out of range; check the values of"
+                " 'temperature' and 'logits' and 'top_k' and 'top_p' and 'min_p' and 'seed'"
+            )
+
+    # token[b] = 128 * group + argmax(j < 128 if own < V: weight[own] / (-log(uniform(seed, b, j)) if is_drawn else 1))
+    token_out = (128 * group + tl.where(total > 0, position, -1)).to(tl.int64)
     tl.store(token_ptr + b * token_stride_0, token_out, b_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sample, DESCRIPTION, digest="ed6813e38c0f")
+@triton.jit(do_not_specialize=["B", "V", "logits_stride_0"])
+def sample_check(
+    logits_ptr, seed_ptr, temperature_ptr, top_k_ptr, top_p_ptr, min_p_ptr,
+    logits_stride_0, logits_stride_1, temperature_stride_0, top_k_stride_0, top_p_stride_0, min_p_stride_0,
+    B, V,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, V_SECTORS: tl.constexpr,
+    BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr, HAS_TOP_K: tl.constexpr, HAS_TEMPERATURE: tl.constexpr,
+    HAS_TOP_P: tl.constexpr, BLOCK_G: tl.constexpr, UNROLL_G: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr,
+    HAS_MIN_P: tl.constexpr, BLOCK_J: tl.constexpr, EVEN_J: tl.constexpr, HAS_CHECK: tl.constexpr,
+):
+    """Asserts that the subscripts are in range."""
+    pid_b = tl.program_id(0).to(INT)
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, :, None]
+    b_mask = b < B
+    if OVERLAP == "prefetch":
+        v_sector = tl.arange(0, V_SECTORS).to(INT)[None, None, :] * 16
+        logits_ptrs_2 = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + v_sector * logits_stride_1
+        kl.prefetch(logits_ptrs_2, b_mask & (v_sector < kl.multiple_of(V, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    greatest_acc = tl.full((1, BLOCK_B, BLOCK_V), float("-inf"), tl.float32)
+    for v_start_2 in range(0, kl.multiple_of(V, ALIGN), BLOCK_V):
+        v = v_start_2 + tl.arange(0, BLOCK_V).to(INT)[None, None, :]
+        v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+
+        # let z = logits[b, v]
+        logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + v * logits_stride_1
+        z = tl.load(logits_ptrs, b_mask & v_mask).to(tl.float32)
+
+        # let greatest = max(v: z)
+        greatest_acc = tl.where(v_mask, kl.maximum(greatest_acc, z), greatest_acc)
+    greatest = kl.max(greatest_acc, 2, keep_dims=True)
+
+    # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
+    top_k = tl.load(top_k_ptr + b * top_k_stride_0, b_mask, other=0).to(INT) if HAS_TOP_K else 0
+
+    # The key that is wanted lies between low and high.
+    top_k_term = tl.cast(top_k, tl.int64) - 1
+    low, high, surplus, deficit = kl.whole_range(top_k_term, (1, BLOCK_B, 1), INT)
+    while kl.any(low < high):
+        pivot = kl.next_pivot(low, high, surplus, deficit)
+        weight = tl.zeros((1, BLOCK_B, BLOCK_V), INT)
+        above = tl.full((1, BLOCK_B, BLOCK_V), kl.highest(INT), INT)
+        below = tl.full((1, BLOCK_B, BLOCK_V), kl.lowest(INT), INT)
+        for v_start in range(0, kl.multiple_of(V, ALIGN), BLOCK_V):
+            v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, None, :]
+            v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+
+            # let z = logits[b, v]
+            logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + v * logits_stride_1
+            z = tl.load(logits_ptrs, b_mask & v_mask).to(tl.float32)
+            keys = tl.where(v_mask, tl.cast(kl.order_key(z), INT), kl.lowest(INT))
+            weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
+        weight_sum = tl.sum(weight, 2, keep_dims=True)
+        above_min = tl.min(above, 2, keep_dims=True)
+        below_max = tl.max(below, 2, keep_dims=True)
+        low, high, surplus, deficit = kl.narrowed_range(
+            low, high, surplus, deficit, weight_sum, top_k_term, above_min, below_max
+        )
+    total_acc_2 = tl.zeros((1, BLOCK_B, BLOCK_V), tl.float32)
+
+    # let heat = temperature[b] ?? 1
+    temperature = tl.load(temperature_ptr + b * temperature_stride_0, b_mask) if HAS_TEMPERATURE else 0.0
+    low_from_order_key = kl.from_order_key(low)
+    for v_start_2 in range(0, kl.multiple_of(V, ALIGN), BLOCK_V):
+        v = v_start_2 + tl.arange(0, BLOCK_V).to(INT)[None, None, :]
+        v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+
+        # let z = logits[b, v]
+        logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + v * logits_stride_1
+        z = tl.load(logits_ptrs, b_mask & v_mask).to(tl.float32)
+
+        # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
+        in_top_k = z >= low_from_order_key if HAS_TOP_K else True
+
+        # let s = (z - greatest) / heat
+        s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
+
+        # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
+        total_acc_2 = tl.where(v_mask & in_top_k, total_acc_2 + tl.exp(s), total_acc_2)
+    total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
+
+    # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
+    top_p = tl.load(top_p_ptr + b * top_p_stride_0, b_mask) if HAS_TOP_P else 0.0
+    mass = tl.where(top_p >= 1.0, float("inf"), top_p * total_2)
+
+    # The key that is wanted lies between low and high.
+    mass_term = tl.maximum(kl.fixed_point(mass, mass), 1) - 1
+    low, high, surplus, deficit = kl.whole_range(mass_term, (1, BLOCK_B, 1), INT)
+    while kl.any(low < high):
+        pivot = kl.next_pivot(low, high, surplus, deficit)
+        weight = tl.zeros((1, BLOCK_B, BLOCK_V), tl.int64)
+        above = tl.full((1, BLOCK_B, BLOCK_V), kl.highest(INT), INT)
+        below = tl.full((1, BLOCK_B, BLOCK_V), kl.lowest(INT), INT)
+        for v_start in range(0, kl.multiple_of(V, ALIGN), BLOCK_V):
+            v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, None, :]
+            v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+
+            # let z = logits[b, v]
+            logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + v * logits_stride_1
+            z = tl.load(logits_ptrs, b_mask & v_mask).to(tl.float32)
+
+            # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
+            in_top_k = z >= low_from_order_key if HAS_TOP_K else True
+            keys = tl.where(v_mask & in_top_k, tl.cast(kl.order_key(z), INT), kl.lowest(INT))
+
+            # let s = (z - greatest) / heat
+            s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
+            weights = kl.fixed_point(tl.exp(s), mass)
+            weight, above, below = kl.add_sides(weight, above, below, keys, weights, pivot)
+        weight_sum = tl.sum(weight, 2, keep_dims=True)
+        above_min = tl.min(above, 2, keep_dims=True)
+        below_max = tl.max(below, 2, keep_dims=True)
+        low, high, surplus, deficit = kl.narrowed_range(
+            low, high, surplus, deficit, weight_sum, mass_term, above_min, below_max
+        )
+    position_acc = tl.full((BLOCK_G, BLOCK_B, 1), kl.highest(INT), INT)
+    best = tl.full((BLOCK_G, BLOCK_B, 1), kl.lowest(tl.float32), tl.float32)
+
+    # let group = argmax(g < cdiv(V, 128): total / -log(uniform(seed, b, -1 - g)) if is_drawn else minimum(total, 1))
+    seed = tl.load(seed_ptr)
+
+    # let in_min_p = exp(s) >= minimum(min_p[b], 1) ?? true
+    min_p = tl.load(min_p_ptr + b * min_p_stride_0, b_mask) if HAS_MIN_P else 0.0
+
+    # let heat = temperature[b] ?? 1
+    heat = temperature if HAS_TEMPERATURE else 1.0
+
+    # let is_drawn = heat > 0 and abs(greatest) < inf
+    is_drawn = (heat > 0.0) & (tl.abs(greatest) < float("inf"))
+    low_from_order_key_2 = kl.from_order_key(low)
+    min_p_minimum = kl.minimum(min_p, 1.0)
+    for g_start in tl.range(
+        0, UNROLL_G if UNROLL_G > 1 else tl.cdiv(kl.multiple_of(V, ALIGN), 128), BLOCK_G, loop_unroll_factor=UNROLL_G
+    ):
+        g = g_start + tl.arange(0, BLOCK_G).to(INT)[:, None, None]
+        g_mask = (g < tl.cdiv(kl.multiple_of(V, ALIGN), 128)) | (UNROLL_G > 1)
+        total_acc = tl.zeros((BLOCK_G, BLOCK_B, BLOCK_I), tl.float32)
+        for i_start in range(0, 128, BLOCK_I):
+            i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
+            i_mask = (i < 128) | EVEN_I
+            logits_index = 128 * g + i
+
+            # let z = logits[b, v]
+            logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + logits_index * logits_stride_1
+            mask = logits_index < kl.multiple_of(V, ALIGN)
+            z = tl.load(logits_ptrs, g_mask & b_mask & i_mask & mask).to(tl.float32)
+
+            # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
+            in_top_k = z >= low_from_order_key if HAS_TOP_K else True
+
+            # let in_top_p = z >= cutoff(v if in_top_k: z, exp(s), mass) ?? true
+            in_top_p = z >= low_from_order_key_2 if HAS_TOP_P else True
+
+            # let s = (z - greatest) / heat
+            s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
+
+            # let in_min_p = exp(s) >= minimum(min_p[b], 1) ?? true
+            in_min_p = tl.exp(s) >= min_p_minimum if HAS_MIN_P else True
+
+            # let weight[v] = (exp(s) if in_top_k and in_top_p and in_min_p else 0) if is_drawn else f32(z == greatest
+            # or z != z)
+            weight = tl.where(in_top_k & in_top_p & in_min_p, tl.exp(s), 0.0)
+            weight = tl.where(is_drawn, weight, kl.narrow((z == greatest) | (z != z), tl.float32))
+
+            # let total = sum(i < 128 if 128 * g + i < V: weight[128 * g + i])
+            total_acc = tl.where(i_mask & mask, total_acc + weight, total_acc)
+        total = tl.sum(total_acc, 2, keep_dims=True)
+        total_over_seed = total / -tl.log(kl.uniform(seed, -1 - g, (b,)))
+        total_term = tl.where(is_drawn, total_over_seed, kl.minimum(total, 1.0))
+        best, position_acc = kl.keep_best(best, position_acc, total_term, g, g_mask)
+    position = kl.first_best(best, position_acc, 0)
+
+    # let group = argmax(g < cdiv(V, 128): total / -log(uniform(seed, b, -1 - g)) if is_drawn else minimum(total, 1))
+    group = tl.where(tl.cdiv(kl.multiple_of(V, ALIGN), 128) > 0, position, -1)
+    for j_start in range(0, 128, BLOCK_J):
+        j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :]
+        j_mask = (j < 128) | EVEN_J
+
+        # let own = 128 * group + j
+        own = 128 * group + j
+
+        # let z = logits[b, v]
+        logits_own_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + own * logits_stride_1
+        is_outside = own < kl.multiple_of(V, ALIGN)
+        z = tl.load(logits_own_ptrs, b_mask & j_mask & (own >= 0) & is_outside).to(tl.float32)
+
+        # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
+        in_top_k = z >= low_from_order_key if HAS_TOP_K else True
+
+        # let in_top_p = z >= cutoff(v if in_top_k: z, exp(s), mass) ?? true
+        in_top_p = z >= low_from_order_key_2 if HAS_TOP_P else True
+
+        # let s = (z - greatest) / heat
+        s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
+
+        # let in_min_p = exp(s) >= minimum(min_p[b], 1) ?? true
+        in_min_p = tl.exp(s) >= min_p_minimum if HAS_MIN_P else True
+        if HAS_CHECK:
+            is_drawn_test = ~is_drawn | is_drawn & in_top_k & in_top_p & (in_min_p | HAS_MIN_P)
+            is_drawn_test = is_drawn_test | is_drawn & in_top_k & HAS_TOP_P | is_drawn & HAS_TOP_K
+            in_range = ~(b_mask & j_mask & is_outside & is_drawn_test & (own < 0))
+            tl.device_assert(
+                in_range,
+                "sample: a subscript of logits[b, 128 * argmax(g: ...) + j] is out of range; check the values of"
+                " 'temperature' and 'logits' and 'top_k' and 'top_p' and 'min_p' and 'seed'"
+            )
+
+
+KERNEL = runtime.Kernel(sample, DESCRIPTION, digest="84899bb250e9")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sample",
-    digest="ed6813e38c0f",
+    digest="84899bb250e9",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -21,24 +21,38 @@ DESCRIPTION = runtime.Description(
             runtime.Tensor("token", "i64", ("B",), role="output"),
         ),
         requirements=(
+            ("V >= 1", "it requires V >= 1"),
             ("V <= 2147483648", "'top' takes at most 2 ** 31 values of 'v'"),
             ("V <= 2147483648", "'cutoff' takes at most 2 ** 31 values of 'v'"),
+        ),
+        magnitudes=(
+            "128 * max(abs(cdiv(V, 128)), 1) + 128",
+            "abs(cdiv(V, 128))",
+            "128 * abs(cdiv(V, 128)) + 128",
+            "1 + abs(cdiv(V, 128))",
         ),
     ),
     variants=(
         runtime.Variant(
             name="row",
-            digest="c3730a7c5f4d",
-            preferred="next_power_of_2(V) <= 16384",
+            digest="b05a8931a0f6",
+            preferred="False",
             knobs=(
                 runtime.Knob(
                     "tile.b",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B, min(gpu.tile, max(512, B * V // (2 * gpu.sms))) // next_power_of_2(V))",
+                    (
+                        "fit(B, min(gpu.tile, max(512, B * V // (2 * gpu.sms))) //"
+                        " max(next_power_of_2(V), next_power_of_2(cdiv(V, 128)) * next_power_of_2(128),"
+                        " next_power_of_2(128)))"
+                    ),
                     alternatives=(
                         (
-                            "fit(B, min(min(gpu.tile, max(512, B * V // (2 * gpu.sms))) // next_power_of_2(V),"
-                            " gpu.tile // 2 // next_power_of_2(V)))"
+                            "fit(B, min(min(gpu.tile, max(512, B * V // (2 * gpu.sms))) //"
+                            " max(next_power_of_2(V), next_power_of_2(cdiv(V, 128)) * next_power_of_2(128),"
+                            " next_power_of_2(128)), gpu.tile // 2 //"
+                            " max(next_power_of_2(V), next_power_of_2(cdiv(V, 128)) * next_power_of_2(128),"
+                            " next_power_of_2(128))))"
                         ),
                     ),
                 ),
@@ -47,124 +61,198 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
                     alternatives=(
-                        "fit(16, launch.elements // 512)",
-                        "fit(32, launch.elements // 1024)",
+                        (
+                            "max(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4))),"
+                            " fit(16, launch.elements // 256))"
+                        ),
                     ),
                 ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(B * 8) <= rate.l2_bytes else 'default'",
-                ),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(B, tile.b) * tile.b * next_power_of_2(V) > 16384 * gpu.sms"
-                        " and cdiv(B, tile.b) * tile.b * next_power_of_2(V) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
+                        "('late' if cdiv(B, tile.b) * max(tile.b *"
+                        " cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
+                        " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
+                        " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+                        " if next_power_of_2(V) >= 128 else next_power_of_2(V)), next_power_of_2(cdiv(V, 128)) *"
+                        " tile.b * cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                        " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                        " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128) else 4)"
+                        " if next_power_of_2(128) >= 128 else next_power_of_2(128)), tile.b * next_power_of_2(128)) >"
+                        " 16384 * gpu.sms and cdiv(B, tile.b) *"
+                        " max(tile.b * cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
+                        " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
+                        " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+                        " if next_power_of_2(V) >= 128 else next_power_of_2(V)), next_power_of_2(cdiv(V, 128)) *"
+                        " tile.b * cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                        " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                        " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128) else 4)"
+                        " if next_power_of_2(128) >= 128 else next_power_of_2(128)), tile.b * next_power_of_2(128)) <="
+                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + (float(B * 4) if given.temperature else 0.0) +"
-                " float(B * V * bytes_of(T)) + (float(B * 4) if given.top_k else 0.0) +"
-                " (float(B * 4) if given.top_p else 0.0) + (float(B * 4) if given.min_p else 0.0) + float(8) +"
-                " (0.0 + float(B * 8))) / rate.memory, estimate.part0 * estimate.part17 / rate.clock, estimate.part23,"
-                " (estimate.part24 * (estimate.part25 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part10)) * 1.0 +"
-                " log2(float(estimate.part10)) * 32.0 + log2(float(estimate.part10)) * 32.0 +"
-                " log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part10)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part22 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17) +"
-                " max(estimate.part24 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part26) + fitted.nest_not_overlapped *"
-                " (estimate.part0 * estimate.part17 / rate.clock + estimate.part23 + estimate.part26))"
+                " float(min(B * V + B * cdiv(V, 128) * 128 + B * 128, B * V) * bytes_of(T)) +"
+                " (float(B * 4) if given.top_k else 0.0) + (float(B * 4) if given.top_p else 0.0) +"
+                " (float(B * 4) if given.min_p else 0.0) + float(8) + (0.0 + float(B * 8))) / rate.memory,"
+                " estimate.part0 * estimate.part33 / rate.clock, estimate.part44,"
+                " (estimate.part45 * (estimate.part46 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23)) * 1.0 + log2(float(estimate.part16)) * 1.0 +"
+                " log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part16)) * 32.0 +"
+                " log2(float(estimate.part16)) * (fitted.select_pass_crossings * 12.0) + log2(float(estimate.part16))"
+                " * 1.0 + log2(float(estimate.part23)) * 1.0 + log2(float(estimate.part21)) * 1.0 +"
+                " log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part21)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part43 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part33) +"
+                " max(estimate.part45 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part47) + fitted.nest_not_overlapped *"
+                " (estimate.part0 * estimate.part33 / rate.clock + estimate.part44 + estimate.part47))"
             ),
             terms=(
-                ("launch.elements", "tile.b * next_power_of_2(V)"),
+                (
+                    "launch.elements",
+                    (
+                        "max(tile.b * next_power_of_2(V), next_power_of_2(cdiv(V, 128)) * tile.b *"
+                        " next_power_of_2(128), tile.b * next_power_of_2(128))"
+                    ),
+                ),
                 ("estimate.part0", "float(cdiv(tiles(B, tile.b), gpu.sms))"),
                 ("estimate.part1", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
                 ("estimate.part2", "1.0 * float(max(V, 1)) * estimate.part1 * float(bytes_of(T))"),
-                ("estimate.part3", "min(1 if gcd(16, B) < 16 else gcd(16, B), 16)"),
-                ("estimate.part4", "min(min(estimate.part3, 4) if stride1.temperature == 1 else 1, tile.b)"),
+                ("estimate.part3", "max(1.0, estimate.part1 if stride2.logits == 1 else 1.0)"),
+                ("estimate.part4", "float(max(cdiv(V, 128), 1))"),
+                ("estimate.part5", "128.0 * estimate.part1 * estimate.part4 * float(bytes_of(T))"),
+                ("estimate.part6", "128.0 * estimate.part1 * float(bytes_of(T))"),
+                ("estimate.part7", "min(1 if gcd(16, B) < 16 else gcd(16, B), 16)"),
+                ("estimate.part8", "min(min(estimate.part7, 4) if stride1.temperature == 1 else 1, tile.b)"),
+                ("estimate.part9", "gcd(16, stride1.logits, B) < 16"),
                 (
-                    "estimate.part5",
-                    (
-                        "16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                        " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                        " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                        " and stride2.logits >= 0 else 1"
-                    ),
+                    "estimate.part10",
+                    "max(gcd(16, V, 128, stride2.logits) if gcd(16, V, 128, stride2.logits) < 16 else 1, 1)",
                 ),
-                (
-                    "estimate.part6",
-                    (
-                        "max(1 if estimate.part5 > 1 else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
-                        " else gcd(16, V, stride2.logits) if gcd(16, V, stride2.logits) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.logits, B) < 16"
-                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.b), min(min(estimate.part6 if gcd(16, stride2.logits, V) < 16"
-                        " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, next_power_of_2(V)), min(estimate.part5, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    "max(min(estimate.part7, tile.b * next_power_of_2(V) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part8,"
-                        " next_power_of_2(V))))"
-                    ),
-                ),
-                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(V), estimate.part8))"),
                 (
                     "estimate.part11",
                     (
-                        "cdiv(cdiv(V, cdiv(next_power_of_2(V), 8)) * cdiv(next_power_of_2(V), 8)"
-                        " if next_power_of_2(V) >= 1024 and divides(64, V) and estimate.part5 - 1 == 0"
-                        " else next_power_of_2(V), estimate.part10) * estimate.part9"
+                        "min(min(estimate.part10 if estimate.part9"
+                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
+                        " else 1, tile.b)"
                     ),
                 ),
-                ("estimate.part12", "min(min(estimate.part3, 4) if stride1.top_k == 1 else 1, tile.b)"),
-                ("estimate.part13", "min(min(estimate.part3, 4) if stride1.top_p == 1 else 1, tile.b)"),
-                ("estimate.part14", "min(min(estimate.part3, 4) if stride1.min_p == 1 else 1, tile.b)"),
+                (
+                    "estimate.part12",
+                    (
+                        "max(estimate.part11, min(min(estimate.part10 if gcd(16, stride2.logits, V) < 16"
+                        " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
+                        " else 1, next_power_of_2(V)))"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "max(min(estimate.part12, max(tile.b * next_power_of_2(V), next_power_of_2(cdiv(V, 128)) *"
+                        " tile.b * next_power_of_2(128), tile.b * next_power_of_2(128)) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part13,"
+                        " next_power_of_2(V))))"
+                    ),
+                ),
                 (
                     "estimate.part15",
                     (
-                        "16.0 + (0.0 + ((1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9) if given.temperature else 0.0) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11) + ((1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9) if given.top_k else 0.0) +"
-                        " ((1.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) * float(estimate.part9)"
-                        " if given.top_p else 0.0) + ((1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9) if given.min_p else 0.0) + fitted.nest_scalar_registers * 1.0 + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part9, estimate.part11, 1))) + 1.0"
+                        "cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+                        " if next_power_of_2(V) >= 128 else next_power_of_2(V)"
+                    ),
+                ),
+                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(V), estimate.part13))"),
+                (
+                    "estimate.part17",
+                    "cdiv(cdiv(max(V, 1), estimate.part15) * estimate.part15, estimate.part16) * estimate.part14",
+                ),
+                ("estimate.part18", "gcd(16, stride2.logits, 128) < 16"),
+                (
+                    "estimate.part19",
+                    (
+                        "max(estimate.part11, min(min(estimate.part10 if estimate.part18"
+                        " else gcd(16, stride2.logits, 128), gcd(16, 128), 16 // bytes_of(T))"
+                        " if stride1.logits == 1 else 1, next_power_of_2(128)))"
                     ),
                 ),
                 (
-                    "estimate.part16",
-                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part20",
+                    (
+                        "cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128) else 4)"
+                        " if next_power_of_2(128) >= 128 else next_power_of_2(128)"
+                    ),
+                ),
+                ("estimate.part21", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(128), estimate.part13))"),
+                ("estimate.part22", "cdiv(cdiv(128, estimate.part20) * estimate.part20, estimate.part21)"),
+                (
+                    "estimate.part23",
+                    (
+                        "min(next_power_of_2(cdiv(V, 128)),"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part13, tile.b * next_power_of_2(128)))"
+                    ),
+                ),
+                ("estimate.part24", "cdiv(next_power_of_2(cdiv(V, 128)), estimate.part23)"),
+                ("estimate.part25", "float(estimate.part22 * estimate.part14 * estimate.part24)"),
+                ("estimate.part26", "min(min(estimate.part7, 4) if stride1.top_k == 1 else 1, tile.b)"),
+                ("estimate.part27", "min(min(estimate.part7, 4) if stride1.top_p == 1 else 1, tile.b)"),
+                ("estimate.part28", "min(min(estimate.part7, 4) if stride1.min_p == 1 else 1, tile.b)"),
+                (
+                    "estimate.part29",
+                    (
+                        "max(min(min(1 if estimate.part9 else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T))"
+                        " if stride2.logits == 1 else 1, tile.b),"
+                        " min(min(1 if estimate.part18 else gcd(16, stride2.logits, 128), gcd(16, 128), 16 //"
+                        " bytes_of(T)) if stride1.logits == 1 else 1, next_power_of_2(128)))"
+                    ),
+                ),
+                ("estimate.part30", "cdiv(next_power_of_2(128), estimate.part21) * estimate.part14"),
+                (
+                    "estimate.part31",
+                    (
+                        "16.0 + (0.0 + ((1.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14) if given.temperature else 0.0) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part17) + (float(bytes_of(T)) / 4.0 if estimate.part19 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part25 +"
+                        " ((1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) * float(estimate.part14)"
+                        " if given.top_k else 0.0) + ((1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14) if given.top_p else 0.0) +"
+                        " ((1.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) * float(estimate.part14)"
+                        " if given.min_p else 0.0) + fitted.nest_scalar_registers * 1.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part30) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part14, estimate.part17, estimate.part22 * estimate.part14 *"
+                        " estimate.part24, 1, estimate.part30))) + 1.0"
+                    ),
                 ),
                 (
-                    "estimate.part17",
+                    "estimate.part32",
+                    "min(min(estimate.part31, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part33",
                     (
                         "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part1 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part1 if stride1.temperature == 1 else 1.0)"
                         " * 4.0)) if given.temperature else 0.0) * 1.0 / 1.0 + estimate.part2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part1 if stride2.logits == 1 else 1.0),"
-                        " float(max(V, 1)) * (estimate.part1 if float(max(V, 1)) >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part3, float(max(V, 1)) *"
+                        " (estimate.part1 if float(max(V, 1)) >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part5 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part3, 128.0 * estimate.part4 *"
+                        " (estimate.part1 if 128.0 * estimate.part4 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * fitted.nest_l1_hit / 1.0 +"
                         " (1.0 * estimate.part1 * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part1 if stride1.top_k == 1 else 1.0) * 4.0)) if given.top_k else 0.0) *"
                         " 1.0 / 1.0 + (1.0 * estimate.part1 * 4.0 *"
@@ -173,77 +261,126 @@ DESCRIPTION = runtime.Description(
                         " (1.0 * estimate.part1 * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part1 if stride1.min_p == 1 else 1.0) * 4.0)) if given.min_p else 0.0) *"
                         " 1.0 / 1.0 + 8.0 * (1.0 + fitted.nest_load_run / 8.0) *"
-                        " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0 *"
-                        " estimate.part1 * 8.0 * (1.0 + fitted.nest_store_run /"
+                        " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part6 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part3, 128.0 * (estimate.part1 if 128.0 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 * estimate.part1 *"
+                        " 8.0 * (1.0 + fitted.nest_store_run /"
                         " (max(1.0, estimate.part1 if stride1.token == 1 else 1.0) * 8.0))) + fitted.nest_spill_bytes"
-                        " * ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " * ((estimate.part31 - estimate.part32) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part18", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9)"),
-                ("estimate.part19", "min(min(estimate.part3, 2) if stride1.token == 1 else 1, tile.b)"),
-                ("estimate.part20", "min(gpu.warp_size, cdiv(next_power_of_2(V), estimate.part8))"),
+                ("estimate.part34", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)"),
+                ("estimate.part35", "min(min(estimate.part7, 2) if stride1.token == 1 else 1, tile.b)"),
                 (
-                    "estimate.part21",
+                    "estimate.part36",
                     (
-                        "float(estimate.part9) * (fitted.nest_shuffle * log2(float(estimate.part20)) +"
-                        " (fitted.nest_across_warps if estimate.part10 > estimate.part20 else 0.0))"
+                        "min(next_power_of_2(cdiv(V, 128)),"
+                        " cdiv(gpu.warp_size * estimate.part13, tile.b * next_power_of_2(128)))"
                     ),
                 ),
                 (
-                    "estimate.part22",
+                    "estimate.part37",
+                    (
+                        "float(estimate.part14) * (fitted.nest_shuffle * log2(float(estimate.part36)) +"
+                        " (fitted.nest_across_warps if estimate.part23 > estimate.part36 else 0.0)) * 1.0"
+                    ),
+                ),
+                ("estimate.part38", "min(gpu.warp_size, cdiv(next_power_of_2(V), estimate.part13))"),
+                (
+                    "estimate.part39",
+                    (
+                        "float(estimate.part14) * (fitted.nest_shuffle * log2(float(estimate.part38)) +"
+                        " (fitted.nest_across_warps if estimate.part16 > estimate.part38 else 0.0))"
+                    ),
+                ),
+                ("estimate.part40", "min(gpu.warp_size, cdiv(next_power_of_2(128), estimate.part13))"),
+                (
+                    "estimate.part41",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part40)) +"
+                        " (fitted.nest_across_warps if estimate.part21 > estimate.part40 else 0.0)"
+                    ),
+                ),
+                ("estimate.part42", "float(estimate.part14) * estimate.part41 * 1.0"),
+                (
+                    "estimate.part43",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part9 *"
-                        " (14 + (4 if V > 0 and given.top_k else 0) + (22 if V > 0 and given.top_p else 0)) + 1 +"
-                        " estimate.part11 * ((86 if V > 0 else 0) + 4 + (97 if V > 0 and given.top_k else 0) +"
-                        " (113 if V > 0 and given.top_p else 0) + (8 if V > 0 and given.temperature else 0) +"
-                        " (1 if V > 0 and given.min_p else 0))) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part4)) +"
-                        " (0.0 if min(estimate.part4, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part18)) / 1.0 if given.temperature else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part7)) +"
-                        " (fitted.nest_peeled * float(estimate.part11) if estimate.part5 > 1 else 0.0)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part12)) +"
-                        " (0.0 if min(estimate.part12, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part18)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part13)) +"
-                        " (0.0 if min(estimate.part13, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part18)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part14)) +"
-                        " (0.0 if min(estimate.part14, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part18)) / 1.0 if given.min_p else 0.0) + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part9, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part18)) / 1.0) +"
-                        " (0.0 + estimate.part21 * 1.0 + estimate.part21 * 1.0 + estimate.part21 * 32.0 +"
-                        " estimate.part21 * 32.0 + estimate.part21 * 1.0 + estimate.part21 * 1.0) + 0.0))"
+                        " (fitted.nest_issue * (float(estimate.part14 *"
+                        " (18 + (4 if given.top_k else 0) + (22 if given.top_p else 0)) + 1 + estimate.part14 *"
+                        " estimate.part24 * (54 if cdiv(V, 128) > 0 else 0) + estimate.part24 * 2) +"
+                        " float(estimate.part17) * (9.0 +"
+                        " (0.0 + fitted.select_count * 32.0 * 1.0 if given.top_k else 0.0) +"
+                        " (0.0 + fitted.select_pass * 12.0 * 1.0 + 1.0 + 14.0 + 8.0 + 1.0 + 2.0 if given.top_p"
+                        " else 0.0) + (1.0 if given.top_p and given.top_k else 0.0) +"
+                        " (8.0 if given.top_p and given.temperature else 0.0)) + 0.0 +"
+                        " float(estimate.part22 * estimate.part14 * estimate.part24 *"
+                        " ((18 if cdiv(V, 128) > 0 else 0) + (1 if cdiv(V, 128) > 0 and given.top_k else 0) + 6 +"
+                        " (1 if cdiv(V, 128) > 0 and given.top_p else 0) +"
+                        " (1 if cdiv(V, 128) > 0 and given.min_p else 0) +"
+                        " (8 if cdiv(V, 128) > 0 and given.temperature else 0))) + 0.0 +"
+                        " float(estimate.part22 * estimate.part24 * 2) +"
+                        " float(estimate.part30 * (80 + (1 if given.top_k else 0) + (1 if given.top_p else 0) +"
+                        " (1 if given.min_p else 0) + (8 if given.temperature else 0))) + 0.0) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part8)) +"
+                        " (0.0 if min(estimate.part8, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part34)) / 1.0 if given.temperature else 0.0) + fitted.nest_access *"
+                        " float(cdiv(estimate.part17, estimate.part12)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part22 * estimate.part14 * estimate.part24,"
+                        " estimate.part19)) + (0.0 if min(estimate.part19,"
+                        " cdiv(next_power_of_2(128) * tile.b * next_power_of_2(cdiv(V, 128)), config.warps *"
+                        " gpu.warp_size)) == estimate.part13"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part25)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part26)) +"
+                        " (0.0 if min(estimate.part26, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part34)) / 1.0 if given.top_k else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part27)) +"
+                        " (0.0 if min(estimate.part27, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part34)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part28)) +"
+                        " (0.0 if min(estimate.part28, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part34)) / 1.0 if given.min_p else 0.0) + fitted.nest_access * 1.0 / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part30, estimate.part29)) +"
+                        " (0.0 if min(estimate.part29, cdiv(next_power_of_2(128) * tile.b, config.warps *"
+                        " gpu.warp_size)) == estimate.part13"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part30))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part35)) +"
+                        " (0.0 if min(estimate.part35, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part34)) / 1.0) +"
+                        " (0.0 + estimate.part37 + estimate.part39 * 1.0 + float(estimate.part14 * estimate.part24) *"
+                        " estimate.part41 * 1.0 + estimate.part39 * 32.0 + estimate.part39 *"
+                        " (fitted.select_pass_crossings * 12.0) + estimate.part39 * 1.0 + estimate.part37 +"
+                        " estimate.part42 + estimate.part42 + estimate.part42) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part23",
+                    "estimate.part44",
                     (
-                        "float(cdiv(tiles(B, tile.b), gpu.sms) * config.warps * gpu.warp_size) * estimate.part22 /"
+                        "float(cdiv(tiles(B, tile.b), gpu.sms) * config.warps * gpu.warp_size) * estimate.part43 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part24",
+                    "estimate.part45",
                     (
-                        "max(estimate.part0 / max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
+                        "max(estimate.part0 / max(min(min(min(rate.registers / estimate.part32, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + (1.0 * estimate.part1 * 4.0 if given.temperature else 0.0) + estimate.part2"
-                        " + (1.0 * estimate.part1 * 4.0 if given.top_k else 0.0) +"
+                        " + estimate.part5 + (1.0 * estimate.part1 * 4.0 if given.top_k else 0.0) +"
                         " (1.0 * estimate.part1 * 4.0 if given.top_p else 0.0) +"
-                        " (1.0 * estimate.part1 * 4.0 if given.min_p else 0.0) + 8.0), 1.0)), 32.0), 1.0), 1.0)"
+                        " (1.0 * estimate.part1 * 4.0 if given.min_p else 0.0) + 8.0 + estimate.part6), 1.0)), 32.0),"
+                        " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part25", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part26", "float(tiles(B, tile.b)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part46", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part47", "float(tiles(B, tile.b)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.select_pass_crossings", "8.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
@@ -261,8 +398,9 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
+                ("fitted.select_count", "10.0"),
+                ("fitted.select_pass", "40.0"),
                 ("fitted.nest_access", "7.56"),
-                ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
                 ("invariance.batch", "B"),
@@ -288,1436 +426,950 @@ DESCRIPTION = runtime.Description(
                     tensors=("logits", "seed", "temperature", "top_k", "top_p", "min_p", "token"),
                     scalars=(),
                     values=(
-                        "V",
                         "B",
+                        "V",
                         "dtype(call.int)",
                         "tile.b",
-                        (
-                            "16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and stride2.logits >= 0 else 1"
-                        ),
+                        "next_power_of_2(cdiv(V, 128))",
+                        "gcd(16, V, 128, stride2.logits) if gcd(16, V, 128, stride2.logits) < 16 else 1",
+                        "divides(next_power_of_2(cdiv(V, 128)), cdiv(V, 128))",
                         "next_power_of_2(V)",
                         (
-                            "1 if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and stride2.logits >= 0 else 1) > 1 else 0 if stride1.logits == 1 and V > 0"
-                            " and V % 2 == 1 else gcd(16, V, stride2.logits) if gcd(16, V, stride2.logits) < 16 else 1"
+                            "divides(cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
+                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
+                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+                            " if next_power_of_2(V) >= 128 else next_power_of_2(V)), V)"
                         ),
                         (
-                            "divides(cdiv(V, cdiv(next_power_of_2(V), 8)) * cdiv(next_power_of_2(V), 8)"
-                            " if next_power_of_2(V) >= 1024 and divides(64, V)"
-                            " and (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and stride2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V), V)"
+                            "cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
+                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
+                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+                            " if next_power_of_2(V) >= 128 else next_power_of_2(V)) -"
+                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+                            " if next_power_of_2(V) >= 128 else next_power_of_2(V))"
                         ),
                         (
-                            "cdiv(V, cdiv(next_power_of_2(V), 8)) * cdiv(next_power_of_2(V), 8)"
-                            " if next_power_of_2(V) >= 1024 and divides(64, V)"
-                            " and (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and stride2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V)"
+                            "cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
+                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
+                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+                            " if next_power_of_2(V) >= 128 else next_power_of_2(V))"
                         ),
+                        "next_power_of_2(128)",
+                        (
+                            "divides(cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)), 128)"
+                        ),
+                        (
+                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) -"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
+                        ),
+                        (
+                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
+                        ),
+                        "next_power_of_2(128)",
+                        "divides(next_power_of_2(128), 128)",
                         "config.overlap",
                         "given.temperature",
                         "cdiv(next_power_of_2(V), 16)",
+                        "cdiv(next_power_of_2(128), 16)",
                         "given.top_k",
                         "given.top_p",
                         "given.min_p",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and stride2.logits >= 0 else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and stride2.logits >= 0 else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and stride2.logits >= 0 else 1) > 1 else 0 if stride1.logits == 1 and V > 0"
-                            " and V % 2 == 1 else gcd(16, V, stride2.logits) if gcd(16, V, stride2.logits) < 16 else 1"
-                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and stride2.logits >= 0 else 1) == 1"
-                        ),
                         "'evict_first' if config.cache == 'bypass' else ''",
+                        "(0 if 0 < cdiv(V, 128) else -1) < 0",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
                     ),
                 ),
             ),
         ),
         runtime.Variant(
-            name="radix",
-            digest="65f04b447df3",
+            name="filtered",
+            digest="46ee406b3f6a",
             applies=(
-                "B * 10 * 2048 + B * 4096 + B + B + B + B + B + B + B + B + B * 10 * 2048 + B + B + B + B + B <= 16 *"
+                "B + B + B + B + B * cdiv(V, lines * 128) * 128 + B * cdiv(V, lines * 128) * lines * 128 + B + B + B +"
+                " B + B + B + B + B * cdiv(V, lines_2 * 128) + B * cdiv(V, lines_2 * 128) * 128 + B *"
+                " cdiv(V, lines_2 * 128) * lines_2 * 128 + B * cdiv(V, lines_2 * 128) * lines_2 * 128 + B <= 16 *"
                 " max(B * V + 1 + B, 262144)"
             ),
             preferred="V > 4096",
             knobs=(
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob(
-                    "tile.v_in_sample",
+                    "tile.v",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(4096, min(gpu.tile, max(512, B * 4096 * min(cdiv(V, 4096), 8) // (2 * gpu.sms))) //"
-                        " next_power_of_2(min(cdiv(V, 4096), 8)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(4096, min(min(gpu.tile, max(512, B * 4096 * min(cdiv(V, 4096), 8) // (2 * gpu.sms)))"
-                            " // next_power_of_2(min(cdiv(V, 4096), 8)), 64) if stride1.logits > 1"
-                            " or 16384 < 3 * fit(4096, min(gpu.tile,"
-                            " max(512, B * 4096 * min(cdiv(V, 4096), 8) // (2 * gpu.sms))) //"
-                            " next_power_of_2(min(cdiv(V, 4096), 8))) *"
-                            " cdiv(4096, fit(4096, min(gpu.tile,"
-                            " max(512, B * 4096 * min(cdiv(V, 4096), 8) // (2 * gpu.sms))) //"
-                            " next_power_of_2(min(cdiv(V, 4096), 8))))"
-                            " else min(gpu.tile, max(512, B * 4096 * min(cdiv(V, 4096), 8) // (2 * gpu.sms))) //"
-                            " next_power_of_2(min(cdiv(V, 4096), 8)))"
-                        ),
-                    ),
+                    "min(fit(V, 2 * gpu.tile), 2048)",
                 ),
                 runtime.Knob(
                     "tile.b",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(gpu.tile, max(512, B * 4096 * min(cdiv(V, 4096), 8) // (2 * gpu.sms))) //"
-                        " (next_power_of_2(min(cdiv(V, 4096), 8)) * tile.v_in_sample))"
-                    ),
+                    "fit(B, min(2 * gpu.tile // tile.v, B // (2 * gpu.sms)))",
                     alternatives=(
-                        (
-                            "fit(B, min(min(gpu.tile, max(512, B * 4096 * min(cdiv(V, 4096), 8) // (2 * gpu.sms))) //"
-                            " (next_power_of_2(min(cdiv(V, 4096), 8)) * tile.v_in_sample), gpu.tile // 2 //"
-                            " (next_power_of_2(min(cdiv(V, 4096), 8)) * tile.v_in_sample)))"
-                        ),
+                        "fit(B, min(2 * gpu.tile // tile.v, gpu.tile // 2 // tile.v, B // (2 * gpu.sms)))",
                     ),
-                ),
-                runtime.Knob(
-                    "tile.v",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(V, min(gpu.tile, max(512, B * V // (2 * gpu.sms))) // tile.b)",
                 ),
                 runtime.Knob(
                     "split.v",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(V, tile.v), 4 * gpu.sms // max(cdiv(B, tile.b), 1))",
-                    alternatives=(
-                        "fit(cdiv(V, tile.v), 4 * (4 * gpu.sms // max(cdiv(B, tile.b), 1)))",
-                    ),
+                    "min(fit(cdiv(V, tile.v), 4 * gpu.sms // max(cdiv(B, tile.b), 1)), 128)",
                 ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    "tile.i",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(128, 2 * gpu.tile // tile.b)",
                     alternatives=(
                         (
-                            "max(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4))),"
-                            " fit(16, launch.elements // 256))"
+                            "fit(128, min(2 * gpu.tile // tile.b, 64)"
+                            " if 640 < 4 * fit(128, 2 * gpu.tile // tile.b) *"
+                            " cdiv(128, fit(128, 2 * gpu.tile // tile.b)) else 2 * gpu.tile // tile.b)"
                         ),
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob(
+                    "tile.g",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(cdiv(V, 128), 2 * gpu.tile // (tile.b * tile.i))",
+                    alternatives=(
+                        "fit(cdiv(V, 128), min(2 * gpu.tile // (tile.b * tile.i), gpu.tile // 2 // (tile.b * tile.i)))",
+                    ),
+                ),
+                runtime.Knob(
+                    "split.g",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    "fit(cdiv(cdiv(V, 128), tile.g), 4 * gpu.sms // max(cdiv(B, tile.b), 1))",
+                    alternatives=(
+                        "fit(cdiv(cdiv(V, 128), tile.g), 4 * (4 * gpu.sms // max(cdiv(B, tile.b), 1)))",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.j",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(128, 2 * gpu.tile // tile.b)",
+                ),
+                runtime.Knob(
+                    "split.j",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    "fit(cdiv(128, tile.j), 4 * gpu.sms // max(cdiv(B, tile.b), 1))",
+                    alternatives=(
+                        "fit(cdiv(128, tile.j), 4 * (4 * gpu.sms // max(cdiv(B, tile.b), 1)))",
+                    ),
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
+                        " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                        " and aligned.logits > 0 and stride2.logits >= 0 else 1) > 1 else 3"
+                        " if launch.elements <= 2730 else 1"
+                    ),
+                ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "within", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(B, tile.b) * cdiv(4096, tile.v_in_sample) * tile.b *"
-                        " next_power_of_2(min(cdiv(V, 4096), 8)) * tile.v_in_sample > 16384 * gpu.sms"
-                        " and cdiv(B, tile.b) * cdiv(4096, tile.v_in_sample) * tile.b *"
-                        " next_power_of_2(min(cdiv(V, 4096), 8)) * tile.v_in_sample <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if (cdiv(B, tile.b) * split.v * tile.b * tile.v > 16384 * gpu.sms"
+                        " or cdiv(cdiv(V + ((16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
+                        " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                        " and aligned.logits > 0 and stride2.logits >= 0 else 1) - 1), tile.v), split.v) > 2)"
+                        " and cdiv(B, tile.b) * split.v * tile.b * tile.v <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
-                "0.0 + (estimate.part1 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(min(B * 4096 * min(cdiv(V, 4096), 8), B * V) * bytes_of(T)) +"
-                " (0.0 + (estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0)"
-                " if estimate.part0 else 0.0))) / rate.memory, estimate.part24, estimate.part30,"
-                " (estimate.part31 * (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part18)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part29 * estimate.part34 + estimate.part23) +"
-                " max(estimate.part31 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part35) + fitted.nest_not_overlapped *"
-                " (estimate.part24 + estimate.part30 + estimate.part35) if estimate.part0 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0)"
-                " if estimate.part0 else 0.0) + estimate.part37 + estimate.part40) / rate.memory, estimate.part41 *"
-                " estimate.part54 / rate.clock, estimate.part59,"
-                " (estimate.part61 * (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part46)) * 32.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part58 * max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part54) + max(estimate.part61 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part62) + fitted.nest_not_overlapped *"
-                " (estimate.part41 * estimate.part54 / rate.clock + estimate.part59 + estimate.part62)"
-                " if estimate.part0 else 0.0) + (estimate.part1 +"
-                " overlapped(fitted.nest_dram * (estimate.part65 + estimate.part67) / rate.memory, estimate.part86,"
-                " estimate.part94, (estimate.part96 *"
-                " (estimate.part97 + estimate.part93 * estimate.part34 + estimate.part85) +"
-                " max(estimate.part96 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part98) + fitted.nest_not_overlapped *"
-                " (estimate.part86 + estimate.part94 + estimate.part98) if estimate.part0 else 0.0) +"
-                " (estimate.part100 + overlapped(fitted.nest_dram *"
-                " (0.0 + (float(estimate.part101 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part101 * 4), 1.0), 0.0)"
-                " if estimate.part0 else 0.0) + estimate.part37 + (estimate.part40 + estimate.part102)) / rate.memory,"
-                " estimate.part41 * estimate.part121 / rate.clock, estimate.part130,"
-                " (estimate.part131 * (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part115)) * 1.0 + log2(float(estimate.part116)) * 1.0 +"
-                " log2(float(estimate.part115)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part129 *"
-                " estimate.part132 + estimate.part121) + max(estimate.part131 * estimate.part33 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part62) + fitted.nest_not_overlapped *"
-                " (estimate.part41 * estimate.part121 / rate.clock + estimate.part130 + estimate.part62)"
-                " if estimate.part0 else 0.0) + (estimate.part1 +"
-                " overlapped(estimate.part133, estimate.part136, estimate.part139,"
-                " (estimate.part141 * (estimate.part97 + estimate.part138 * estimate.part34 + estimate.part135) +"
-                " max(estimate.part141 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part98) + fitted.nest_not_overlapped *"
-                " (estimate.part136 + estimate.part139 + estimate.part98) if estimate.part0 else 0.0) +"
-                " (estimate.part143 + overlapped(fitted.nest_dram *"
-                " (estimate.part40 + (float(estimate.part144 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part144 * 4), 1.0), 0.0)"
-                " if estimate.part0 else 0.0) + estimate.part102 + (estimate.part40 + estimate.part102)) /"
-                " rate.memory, estimate.part41 * estimate.part153 / rate.clock, estimate.part163,"
-                " (estimate.part166 * (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part150)) * 1.0 + log2(float(estimate.part150)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part162 * estimate.part167 + estimate.part153) +"
-                " max(estimate.part166 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part62) + fitted.nest_not_overlapped *"
-                " (estimate.part41 * estimate.part153 / rate.clock + estimate.part163 + estimate.part62)"
-                " if estimate.part0 else 0.0) + (estimate.part1 +"
-                " overlapped(estimate.part133, estimate.part170, estimate.part172,"
-                " (estimate.part173 * (estimate.part97 + estimate.part171 * estimate.part34 + estimate.part169) +"
-                " max(estimate.part173 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part98) + fitted.nest_not_overlapped *"
-                " (estimate.part170 + estimate.part172 + estimate.part98) if estimate.part0 else 0.0) +"
-                " (estimate.part175 + overlapped(fitted.nest_dram *"
-                " (estimate.part40 + (float(estimate.part176 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part176 * 4), 1.0), 0.0)"
-                " if estimate.part0 else 0.0) + estimate.part102 + estimate.part40) / rate.memory, estimate.part41 *"
-                " estimate.part186 / rate.clock, estimate.part194,"
-                " (estimate.part195 * (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part183)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part193 * estimate.part196 + estimate.part186) +"
-                " max(estimate.part195 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part62) + fitted.nest_not_overlapped *"
-                " (estimate.part41 * estimate.part186 / rate.clock + estimate.part194 + estimate.part62)"
-                " if estimate.part0 else 0.0) + (estimate.part1 +"
-                " overlapped(fitted.nest_dram * (estimate.part198 + (0.0 + estimate.part200)) / rate.memory,"
-                " estimate.part214, estimate.part223,"
-                " (estimate.part225 * (estimate.part227 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part228)) * fitted.nest_shuffle_latency + estimate.part222 *"
-                " estimate.part34 + estimate.part213) + max(estimate.part225 * estimate.part227 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part229) + fitted.nest_not_overlapped *"
-                " (estimate.part214 + estimate.part223 + estimate.part229) if estimate.part197 else 0.0) +"
-                " (estimate.part1 + overlapped(fitted.nest_dram *"
-                " (estimate.part230 + estimate.part231 * max(1.0 - estimate.part3 / max(estimate.part231, 1.0), 0.0) +"
-                " estimate.part232 + (0.0 + estimate.part200)) / rate.memory, estimate.part251, estimate.part260,"
-                " (estimate.part263 * (estimate.part264 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part247)) * 1.0 + log2(float(estimate.part243)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part259 * estimate.part34 + estimate.part250) +"
-                " max(estimate.part263 * estimate.part264 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part229) + fitted.nest_not_overlapped *"
-                " (estimate.part251 + estimate.part260 + estimate.part229) if estimate.part197 else 0.0) +"
-                " (estimate.part267 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part268 + estimate.part268 +"
-                " (0.0 + (estimate.part39 if V > 0 else 0.0) + estimate.part269)) / rate.memory, estimate.part270 *"
-                " estimate.part281 / rate.clock, estimate.part290,"
-                " (estimate.part292 * (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part276)) * 1.0 + log2(float(estimate.part276)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part289 * estimate.part293 + estimate.part281) +"
-                " max(estimate.part292 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part294) + fitted.nest_not_overlapped *"
-                " (estimate.part270 * estimate.part281 / rate.clock + estimate.part290 + estimate.part294)"
-                " if estimate.part197 else 0.0) + (estimate.part1 +"
-                " overlapped(fitted.nest_dram * (estimate.part230 + estimate.part295 +"
-                " (estimate.part64 if given.temperature else 0.0) + estimate.part296 + estimate.part297 +"
-                " (0.0 + (estimate.part298 * max(1.0 - estimate.part3 / max(estimate.part298, 1.0), 0.0)"
-                " if estimate.part0 else 0.0))) / rate.memory, estimate.part311, estimate.part321,"
-                " (estimate.part326 * (estimate.part97 + estimate.part320 * estimate.part34 + estimate.part310) +"
-                " max(estimate.part326 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part98) + fitted.nest_not_overlapped *"
-                " (estimate.part311 + estimate.part321 + estimate.part98) if estimate.part0 else 0.0) +"
-                " (estimate.part100 + overlapped(fitted.nest_dram *"
-                " (0.0 + (float(estimate.part101 * 8) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part101 * 8), 1.0), 0.0)"
-                " if estimate.part0 else 0.0) + estimate.part296 + estimate.part269 +"
-                " (estimate.part40 + estimate.part102)) / rate.memory, estimate.part41 * estimate.part340 /"
-                " rate.clock, estimate.part348, (estimate.part349 *"
-                " (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part335)) * 1.0 + log2(float(estimate.part336)) * 1.0 +"
-                " log2(float(estimate.part335)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part347 *"
-                " estimate.part132 + estimate.part340) + max(estimate.part349 * estimate.part33 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part62) + fitted.nest_not_overlapped *"
-                " (estimate.part41 * estimate.part340 / rate.clock + estimate.part348 + estimate.part62)"
-                " if estimate.part0 else 0.0) + (estimate.part1 +"
-                " overlapped(estimate.part350, estimate.part354, estimate.part359,"
-                " (estimate.part361 * (estimate.part97 + estimate.part358 * estimate.part34 + estimate.part353) +"
-                " max(estimate.part361 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part98) + fitted.nest_not_overlapped *"
-                " (estimate.part354 + estimate.part359 + estimate.part98) if estimate.part0 else 0.0) +"
-                " (estimate.part143 + overlapped(fitted.nest_dram *"
-                " (estimate.part40 + (float(estimate.part144 * 8) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part144 * 8), 1.0), 0.0)"
-                " if estimate.part0 else 0.0) + estimate.part102 + (estimate.part40 + estimate.part102)) /"
-                " rate.memory, estimate.part41 * estimate.part368 / rate.clock, estimate.part375,"
-                " (estimate.part376 * (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part366)) * 1.0 + log2(float(estimate.part366)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part374 * estimate.part167 + estimate.part368) +"
-                " max(estimate.part376 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part62) + fitted.nest_not_overlapped *"
-                " (estimate.part41 * estimate.part368 / rate.clock + estimate.part375 + estimate.part62)"
-                " if estimate.part0 else 0.0) + (estimate.part1 +"
-                " overlapped(estimate.part350, estimate.part379, estimate.part381,"
-                " (estimate.part382 * (estimate.part97 + estimate.part380 * estimate.part34 + estimate.part378) +"
-                " max(estimate.part382 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part98) + fitted.nest_not_overlapped *"
-                " (estimate.part379 + estimate.part381 + estimate.part98) if estimate.part0 else 0.0) +"
-                " (estimate.part175 + overlapped(fitted.nest_dram *"
-                " (estimate.part40 + (float(estimate.part176 * 8) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part176 * 8), 1.0), 0.0)"
-                " if estimate.part0 else 0.0) + estimate.part102 + estimate.part40) / rate.memory, estimate.part41 *"
-                " estimate.part389 / rate.clock, estimate.part394,"
-                " (estimate.part395 * (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part387)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part393 * estimate.part196 + estimate.part389) +"
-                " max(estimate.part395 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part62) + fitted.nest_not_overlapped *"
-                " (estimate.part41 * estimate.part389 / rate.clock + estimate.part394 + estimate.part62)"
-                " if estimate.part0 else 0.0) + (estimate.part1 +"
-                " overlapped(fitted.nest_dram * (estimate.part198 + (estimate.part64 if given.temperature else 0.0) +"
-                " estimate.part295 + (estimate.part64 if given.top_k else 0.0) +"
-                " (estimate.part64 if estimate.part0 else 0.0) + (estimate.part64 if given.top_p else 0.0) +"
-                " estimate.part297 + (estimate.part64 if estimate.part0 else 0.0) +"
-                " (float(B * 4) if given.min_p else 0.0) + float(8) + (0.0 + estimate.part200 + estimate.part200)) /"
-                " rate.memory, estimate.part399, estimate.part403,"
-                " (estimate.part404 * (estimate.part405 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part228 + estimate.part228)) * fitted.nest_shuffle_latency +"
-                " estimate.part402 * estimate.part34 + estimate.part398) +"
-                " max(estimate.part404 * estimate.part405 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part229) + fitted.nest_not_overlapped *"
-                " (estimate.part399 + estimate.part403 + estimate.part229)) +"
-                " (estimate.part267 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part268 + estimate.part268 + (0.0 + float(B * 8))) / rate.memory, estimate.part270 *"
-                " estimate.part412 / rate.clock, estimate.part417,"
-                " (estimate.part418 * (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part408)) * 1.0 + log2(float(estimate.part408)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part416 * estimate.part293 + estimate.part412) +"
-                " max(estimate.part418 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part294) + fitted.nest_not_overlapped *"
-                " (estimate.part270 * estimate.part412 / rate.clock + estimate.part417 + estimate.part294))"
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part0)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + (float(B * 4) if given.top_k else 0.0) +"
+                " float(min(B * sample, B * V) * bytes_of(T)) + estimate.part5) / rate.memory, estimate.part6 *"
+                " estimate.part24 / rate.clock, estimate.part41,"
+                " (estimate.part42 * (estimate.part44 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part25)) * 1.0 + log2(float(estimate.part20)) *"
+                " estimate.part39 + log2(float(estimate.part25)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part40 * max(float(estimate.part0) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part24) + max(estimate.part42 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part45) + fitted.nest_not_overlapped *"
+                " (estimate.part6 * estimate.part24 / rate.clock + estimate.part41 + estimate.part45)"
+                " if given.top_k or given.top_p else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part46)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(estimate.part47 * lines, B * V) * bytes_of(T)) +"
+                " estimate.part3 + estimate.part3 +"
+                " (0.0 + (float(estimate.part47 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part47 * 4), 1.0), 0.0)"
+                " if given.top_k or given.top_p else 0.0) + estimate.part4)) / rate.memory, estimate.part69,"
+                " estimate.part81, (estimate.part83 *"
+                " (estimate.part44 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part63)) * 1.0 + log2(float(estimate.part61)) * 1.0 +"
+                " log2(float(estimate.part63)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part80 *"
+                " max(float(estimate.part46) / 4.0, fitted.nest_instruction_latency) + estimate.part68) +"
+                " max(estimate.part83 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part84) + fitted.nest_not_overlapped *"
+                " (estimate.part69 + estimate.part81 + estimate.part84) if given.top_k or given.top_p else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_visit_cycles) / rate.clock + float(B) *"
+                " (float(cdiv(V, lines * 128) * 128) * fitted.select_visit_word + estimate.part85 *"
+                " fitted.select_visit_key) / float(gpu.sms) / rate.clock if given.top_k or given.top_p else 0.0) +"
+                " ((fitted.nest_launch + (fitted.select_search_cycles + estimate.part85 * fitted.select_search_key)) /"
+                " rate.clock + float(B) * (estimate.part85 * fitted.select_search_key / 2.0) / float(gpu.sms) /"
+                " rate.clock if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part86 + overlapped(fitted.nest_dram * (estimate.part89 + estimate.part91) / rate.memory,"
+                " estimate.part110, estimate.part115,"
+                " (estimate.part116 * (estimate.part117 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part105)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part114 * estimate.part118 + estimate.part109) +"
+                " max(estimate.part116 * estimate.part117 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part119) + fitted.nest_not_overlapped *"
+                " (estimate.part110 + estimate.part115 + estimate.part119)) +"
+                " (estimate.part86 + overlapped(fitted.nest_dram *"
+                " (estimate.part89 + estimate.part121 + estimate.part122 *"
+                " max(1.0 - estimate.part88 / max(estimate.part122, 1.0), 0.0) + estimate.part123 + estimate.part91) /"
+                " rate.memory, estimate.part141, estimate.part149,"
+                " (estimate.part152 * (estimate.part153 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part137)) * 1.0 + log2(float(estimate.part133)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part148 * estimate.part118 + estimate.part140) +"
+                " max(estimate.part152 * estimate.part153 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part119) + fitted.nest_not_overlapped *"
+                " (estimate.part141 + estimate.part149 + estimate.part119)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part155)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part156 + estimate.part156 +"
+                " (0.0 + estimate.part2 + (estimate.part2 if given.top_p else 0.0))) / rate.memory, estimate.part157 *"
+                " estimate.part167 / rate.clock, estimate.part174,"
+                " (estimate.part175 * (estimate.part44 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part162)) * 1.0 + log2(float(estimate.part162)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part173 *"
+                " max(float(estimate.part155) / 4.0, fitted.nest_instruction_latency) + estimate.part167) +"
+                " max(estimate.part175 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part176) + fitted.nest_not_overlapped *"
+                " (estimate.part157 * estimate.part167 / rate.clock + estimate.part174 + estimate.part176)) +"
+                " (estimate.part178 + overlapped(fitted.nest_dram *"
+                " (estimate.part180 + estimate.part2 + estimate.part123 + estimate.part181 +"
+                " (estimate.part2 if given.top_p else 0.0) + estimate.part182) / rate.memory, estimate.part215,"
+                " estimate.part233, (estimate.part236 *"
+                " (estimate.part44 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part177 * gpu.warp_size, estimate.part200))) * 1.0 +"
+                " log2(float(estimate.part203)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part232 *"
+                " estimate.part237 + estimate.part214) + max(estimate.part236 * estimate.part44 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part238) + fitted.nest_not_overlapped *"
+                " (estimate.part215 + estimate.part233 + estimate.part238) if given.top_k or given.top_p else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part239)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part182 + float(min(B * sample_2, B * V) * bytes_of(T)) +"
+                " estimate.part3 + estimate.part2 + estimate.part123 + estimate.part181 +"
+                " (estimate.part2 if given.top_p else 0.0) + estimate.part5) / rate.memory, estimate.part6 *"
+                " estimate.part255 / rate.clock, estimate.part271,"
+                " (estimate.part272 * (estimate.part273 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part251)) * 1.0 + log2(float(estimate.part256)) * 1.0 +"
+                " log2(float(estimate.part248)) * estimate.part269 + log2(float(estimate.part256)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part270 *"
+                " max(float(estimate.part239) / 4.0, fitted.nest_instruction_latency) + estimate.part255) +"
+                " max(estimate.part272 * estimate.part273 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part45) + fitted.nest_not_overlapped *"
+                " (estimate.part6 * estimate.part255 / rate.clock + estimate.part271 + estimate.part45)"
+                " if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part178 + overlapped(fitted.nest_dram *"
+                " (estimate.part180 + estimate.part3 + estimate.part3 + estimate.part2 + estimate.part123 +"
+                " estimate.part181 + (estimate.part2 if given.top_p else 0.0) +"
+                " (0.0 + (estimate.part274 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part274, 1.0), 0.0) if given.top_k or given.top_p else 0.0) + estimate.part4)) /"
+                " rate.memory, estimate.part288, estimate.part297,"
+                " (estimate.part298 * (estimate.part44 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part283)) * 1.0 +"
+                " log2(float(min(estimate.part177 * gpu.warp_size, estimate.part280))) * 1.0 +"
+                " log2(float(estimate.part283)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part296 *"
+                " estimate.part237 + estimate.part287) + max(estimate.part298 * estimate.part44 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part238) + fitted.nest_not_overlapped *"
+                " (estimate.part288 + estimate.part297 + estimate.part238) if given.top_k or given.top_p else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_visit_cycles) / rate.clock + float(B) *"
+                " (float(cdiv(V, lines_2 * 128) * 128) * fitted.select_visit_word + float(min(V // 12, V)) *"
+                " fitted.select_visit_key) / float(gpu.sms) / rate.clock if given.top_k or given.top_p else 0.0) +"
+                " ((fitted.nest_launch + (fitted.select_search_cycles + estimate.part299)) / rate.clock + float(B) *"
+                " (estimate.part299 / 2.0) / float(gpu.sms) / rate.clock if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part86 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part300 * max(1.0 - estimate.part88 / max(estimate.part300, 1.0), 0.0) +"
+                " (estimate.part120 if given.temperature else 0.0) + estimate.part120 + float(8) + estimate.part121 +"
+                " estimate.part121 + (float(B * 4) if given.min_p else 0.0) +"
+                " (0.0 + estimate.part302 + estimate.part302)) / rate.memory, estimate.part328, estimate.part339,"
+                " (estimate.part341 * (estimate.part342 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part304) * (0.0 + log2(float(estimate.part323)) * 1.0) + 1.0 *"
+                " (0.0 + log2(float(estimate.part324)) * 1.0 + log2(float(estimate.part324)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part338 * estimate.part118 + estimate.part327) +"
+                " max(estimate.part341 * estimate.part342 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part343) + fitted.nest_not_overlapped *"
+                " (estimate.part328 + estimate.part339 + estimate.part343)) +"
+                " (estimate.part86 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part344 * max(1.0 - estimate.part88 / max(estimate.part344, 1.0), 0.0) +"
+                " estimate.part346 + estimate.part346 + (estimate.part120 if given.temperature else 0.0) +"
+                " estimate.part120 + estimate.part121 + estimate.part121 + (estimate.part120 if given.min_p else 0.0)"
+                " + float(8) * max(1.0 - estimate.part88 / max(float(8), 1.0), 0.0) +"
+                " (0.0 + estimate.part348 + estimate.part348 + estimate.part348)) / rate.memory, estimate.part368,"
+                " estimate.part378, (estimate.part379 *"
+                " (estimate.part380 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part364)) * 1.0 + log2(float(estimate.part364)) * 1.0 +"
+                " log2(float(estimate.part364)) * 1.0 + log2(float(estimate.part360)) * 1.0 +"
+                " log2(float(estimate.part360)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part377 *"
+                " estimate.part118 + estimate.part367) + max(estimate.part379 * estimate.part380 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part381) + fitted.nest_not_overlapped *"
+                " (estimate.part368 + estimate.part378 + estimate.part381)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part384) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part385 + estimate.part385 + estimate.part387 +"
+                " estimate.part387 + estimate.part387 + (0.0 + float(B * 8))) / rate.memory, estimate.part388 *"
+                " estimate.part404 / rate.clock, estimate.part413,"
+                " (estimate.part414 * (estimate.part44 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part395)) * 1.0 + log2(float(estimate.part395)) * 1.0 +"
+                " log2(float(estimate.part398)) * 1.0 + log2(float(estimate.part398)) * 1.0 +"
+                " log2(float(estimate.part398)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part412 *"
+                " max(estimate.part384 / 4.0, fitted.nest_instruction_latency) + estimate.part404) +"
+                " max(estimate.part414 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part415) + fitted.nest_not_overlapped *"
+                " (estimate.part388 * estimate.part404 / rate.clock + estimate.part413 + estimate.part415))"
             ),
             terms=(
-                ("stride3.histograms", "20480 if B > 1 else 0"),
-                ("stride2.histograms", "2048"),
-                ("stride1.histograms", "1"),
-                ("stride2.sample", "4096 if B > 1 else 0"),
-                ("stride1.sample", "1"),
-                ("stride1.bound", "1 if B > 1 else 0"),
-                ("stride1.prefix", "1 if B > 1 else 0"),
-                ("stride1.rank_left", "1 if B > 1 else 0"),
-                ("stride1.prefix_2", "1 if B > 1 else 0"),
-                ("stride1.rank_left_2", "1 if B > 1 else 0"),
-                ("stride1.prefix_3", "1 if B > 1 else 0"),
+                ("stride1.candidates", "1 if B > 1 else 0"),
+                ("stride1.window_low", "1 if B > 1 else 0"),
+                ("stride1.window_high", "1 if B > 1 else 0"),
+                ("stride1.above_window", "1 if B > 1 else 0"),
+                ("stride3.marks", "cdiv(V, lines * 128) * 128 if B > 1 else 0"),
+                ("stride2.marks", "128 if cdiv(V, lines * 128) > 1 else 0"),
+                ("stride1.marks", "1"),
+                ("stride1.selected", "1 if B > 1 else 0"),
                 ("stride1.greatest", "1 if B > 1 else 0"),
                 ("stride1.row_sum", "1 if B > 1 else 0"),
                 ("stride2.partial_max", "B if split.v > 1 else 0"),
                 ("stride1.partial_max", "1 if B > 1 else 0"),
                 ("stride2.partial_sum", "B if split.v > 1 else 0"),
                 ("stride1.partial_sum", "1 if B > 1 else 0"),
-                ("stride3.histograms_2", "20480 if B > 1 else 0"),
-                ("stride2.histograms_2", "2048"),
-                ("stride1.histograms_2", "1"),
-                ("stride1.prefix_4", "1 if B > 1 else 0"),
-                ("stride1.rank_left_3", "1 if B > 1 else 0"),
-                ("stride1.prefix_5", "1 if B > 1 else 0"),
-                ("stride1.rank_left_4", "1 if B > 1 else 0"),
-                ("stride1.prefix_6", "1 if B > 1 else 0"),
-                ("stride2.partial_max_2", "B if split.v > 1 else 0"),
+                ("stride1.candidates_2", "1 if B > 1 else 0"),
+                ("stride1.window_low_2", "1 if B > 1 else 0"),
+                ("stride1.window_high_2", "1 if B > 1 else 0"),
+                ("stride1.above_window_2", "1 if B > 1 else 0"),
+                ("stride2.tile_weights", "cdiv(V, lines_2 * 128) if B > 1 else 0"),
+                ("stride1.tile_weights", "1 if cdiv(V, lines_2 * 128) > 1 else 0"),
+                ("stride3.marks_2", "cdiv(V, lines_2 * 128) * 128 if B > 1 else 0"),
+                ("stride2.marks_2", "128 if cdiv(V, lines_2 * 128) > 1 else 0"),
+                ("stride1.marks_2", "1"),
+                ("stride1.selected_2", "1 if B > 1 else 0"),
+                ("stride2.partial_max_2", "B if split.g > 1 else 0"),
                 ("stride1.partial_max_2", "1 if B > 1 else 0"),
-                ("stride2.partial_first_at_max", "B if split.v > 1 else 0"),
+                ("stride2.partial_first_at_max", "B if split.g > 1 else 0"),
                 ("stride1.partial_first_at_max", "1 if B > 1 else 0"),
+                ("stride2.partial_sum_2", "B if split.j > 1 else 0"),
+                ("stride1.partial_sum_2", "1 if B > 1 else 0"),
+                ("stride2.partial_max_3", "B if split.j > 1 else 0"),
+                ("stride1.partial_max_3", "1 if B > 1 else 0"),
+                ("stride2.partial_first_at_max_2", "B if split.j > 1 else 0"),
+                ("stride1.partial_first_at_max_2", "1 if B > 1 else 0"),
+                ("lines", "max(fit(16, V * B // (1024 * gpu.sms)), 4)"),
+                ("sample", "fit(1024, V // 4)"),
+                ("lines_2", "max(fit(16, V * B // (1024 * gpu.sms)), 4)"),
+                ("sample_2", "fit(1024, V // 4)"),
+                ("aligned.candidates", "True"),
+                ("bytes.candidates", "4"),
+                ("aligned.window_low", "True"),
+                ("bytes.window_low", "4"),
+                ("aligned.window_high", "True"),
+                ("bytes.window_high", "4"),
+                ("aligned.above_window", "True"),
+                ("bytes.above_window", "8"),
+                ("aligned.marks", "True"),
+                ("bytes.marks", "4"),
+                ("aligned.candidate_keys", "True"),
+                ("bytes.candidate_keys", "4"),
+                ("stride2.candidate_keys", "cdiv(V, lines * 128) * lines * 128 if B > 1 else 0"),
+                ("stride1.candidate_keys", "1 if cdiv(V, lines * 128) * lines * 128 > 1 else 0"),
+                ("aligned.selected", "True"),
+                ("bytes.selected", "4"),
+                ("aligned.greatest", "True"),
+                ("bytes.greatest", "4"),
+                ("aligned.row_sum", "True"),
+                ("bytes.row_sum", "4"),
+                ("aligned.candidates_2", "True"),
+                ("bytes.candidates_2", "4"),
+                ("aligned.window_low_2", "True"),
+                ("bytes.window_low_2", "4"),
+                ("aligned.window_high_2", "True"),
+                ("bytes.window_high_2", "4"),
+                ("aligned.above_window_2", "True"),
+                ("bytes.above_window_2", "8"),
+                ("aligned.tile_weights", "True"),
+                ("bytes.tile_weights", "8"),
+                ("aligned.marks_2", "True"),
+                ("bytes.marks_2", "4"),
+                ("aligned.candidate_keys_2", "True"),
+                ("bytes.candidate_keys_2", "4"),
+                ("stride2.candidate_keys_2", "cdiv(V, lines_2 * 128) * lines_2 * 128 if B > 1 else 0"),
+                ("stride1.candidate_keys_2", "1 if cdiv(V, lines_2 * 128) * lines_2 * 128 > 1 else 0"),
+                ("aligned.candidate_weights", "True"),
+                ("bytes.candidate_weights", "8"),
+                ("stride2.candidate_weights", "cdiv(V, lines_2 * 128) * lines_2 * 128 if B > 1 else 0"),
+                ("stride1.candidate_weights", "1 if cdiv(V, lines_2 * 128) * lines_2 * 128 > 1 else 0"),
+                ("aligned.selected_2", "True"),
+                ("bytes.selected_2", "4"),
                 (
                     "launch.elements",
                     (
-                        "max(tile.b * next_power_of_2(min(cdiv(V, 4096), 8)) * tile.v_in_sample, tile.b * tile.v,"
-                        " tile.b * next_power_of_2(split.v))"
+                        "max(tile.b * tile.v, tile.b * next_power_of_2(split.v), tile.b * tile.g * tile.i,"
+                        " next_power_of_2(split.g) * tile.b, tile.b * tile.j)"
                     ),
                 ),
-                ("estimate.part0", "V > 0 and given.top_k or V > 0 and given.top_p"),
-                ("estimate.part1", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part2", "float(B * 4096 * 4)"),
+                ("estimate.part0", "fit(32, next_power_of_2(sample) // gpu.warp_size)"),
+                ("estimate.part1", "max(float(B * 4), 1.0)"),
                 (
-                    "estimate.part3",
+                    "estimate.part2",
+                    "float(B * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part1, 0.0)",
+                ),
+                ("estimate.part3", "estimate.part2 if given.top_k or given.top_p else 0.0"),
+                (
+                    "estimate.part4",
                     (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                        "float(B * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(B * 8), 1.0), 0.0)"
+                        " if given.top_k or given.top_p else 0.0"
                     ),
                 ),
-                ("estimate.part4", "tiles(B, tile.b) * tiles(4096, tile.v_in_sample)"),
-                ("estimate.part5", "4096.0 / float(cdiv(4096, tile.v_in_sample))"),
-                ("estimate.part6", "float(max(min(cdiv(V, 4096), 8), 1))"),
-                ("estimate.part7", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part8", "1.0 * estimate.part5 * estimate.part6 * estimate.part7 * float(bytes_of(T))"),
+                ("estimate.part5", "0.0 + estimate.part3 + estimate.part3 + estimate.part3 + estimate.part4"),
+                ("estimate.part6", "float(cdiv(tiles(B, 1), gpu.sms))"),
+                ("estimate.part7", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part8", "1.0 * float(max(sample, 1)) * estimate.part7 * float(bytes_of(T))"),
                 ("estimate.part9", "max(1.0, estimate.part7 if stride2.logits == 1 else 1.0)"),
-                ("estimate.part10", "estimate.part5 * (estimate.part6 if estimate.part5 >= 4096.0 else 1.0)"),
-                ("estimate.part11", "gcd(16, stride1.logits, B) < 16"),
-                ("estimate.part12", "gcd(16, 4096, stride2.logits, stride2.sample if estimate.part0 else 0)"),
-                ("estimate.part13", "max(estimate.part12 if estimate.part12 < 16 else 1, 1)"),
+                ("estimate.part10", "max(1.0, estimate.part7 if stride1.window_low == 1 else 1.0) * 4.0"),
+                ("estimate.part11", "max(1.0, estimate.part7 if stride1.window_high == 1 else 1.0) * 4.0"),
                 (
-                    "estimate.part14",
+                    "estimate.part12",
                     (
-                        "max(min(min(estimate.part13 if estimate.part11"
-                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.b), min(min(estimate.part13 if gcd(16, stride2.logits, 4096) < 16"
-                        " else gcd(16, stride2.logits, 4096), gcd(16, 4096), 16 // bytes_of(T))"
-                        " if stride1.logits == 1 else 1, tile.v_in_sample))"
+                        "1.0 * estimate.part7 * 8.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part7 if stride1.above_window == 1 else 1.0) * 8.0)) if given.top_k"
+                        " or given.top_p else 0.0"
                     ),
                 ),
-                ("estimate.part15", "next_power_of_2(min(cdiv(V, 4096), 8))"),
+                ("estimate.part13", "min(1 if gcd(16, B) < 16 else gcd(16, B), 16)"),
+                ("estimate.part14", "min(min(estimate.part13, 4) if stride1.top_k == 1 else 1, 1)"),
+                ("estimate.part15", "gcd(16, stride1.logits, B) < 16"),
                 (
                     "estimate.part16",
                     (
-                        "max(min(estimate.part14, tile.b * estimate.part15 * tile.v_in_sample //"
-                        " (config.warps * gpu.warp_size)), 1)"
+                        "min(min(1 if estimate.part15 else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T))"
+                        " if stride2.logits == 1 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part17",
-                    (
-                        "cdiv(tile.v_in_sample, min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.v_in_sample, estimate.part16)))"
-                    ),
+                    "max(min(estimate.part16, next_power_of_2(sample) // (estimate.part0 * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part18",
-                    "min(estimate.part15, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.v_in_sample))",
+                    "cdiv(1, min(1, cdiv(estimate.part0 * gpu.warp_size * estimate.part17, next_power_of_2(sample))))",
                 ),
                 (
                     "estimate.part19",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part16, estimate.part15"
-                        " * tile.v_in_sample)))"
-                    ),
+                    "float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers",
                 ),
-                ("estimate.part20", "estimate.part17 * cdiv(estimate.part15, estimate.part18) * estimate.part19"),
                 (
-                    "estimate.part21",
+                    "estimate.part20",
+                    "min(estimate.part0 * gpu.warp_size, cdiv(next_power_of_2(sample), estimate.part17))",
+                ),
+                ("estimate.part21", "cdiv(next_power_of_2(sample), estimate.part20) * estimate.part18"),
+                (
+                    "estimate.part22",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part14 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part20) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part20, estimate.part17 * estimate.part19))) + 1.0"
+                        "16.0 + (0.0 + ((1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part18) if given.top_k else 0.0) + estimate.part19 * float(estimate.part21) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part18, estimate.part21))) + 1.0"
                     ),
                 ),
-                ("estimate.part22", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
                     "estimate.part23",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part9, estimate.part10 *"
-                        " (estimate.part7 if estimate.part10 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * fitted.nest_l1_hit / 1.0 +"
-                        " (1.0 * estimate.part5 * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.sample == 1"
-                        " else 1.0), estimate.part5 * (estimate.part7 if estimate.part5 >= float(stride2.sample)"
-                        " else 1.0) if stride1.sample == 1 else 1.0) * 4.0)) if estimate.part0 else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part21 -"
-                        " min(min(estimate.part21, 255.0), estimate.part22)) * float(config.warps * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
+                    "min(min(estimate.part22, 255.0), rate.registers / float(estimate.part0 * gpu.warp_size))",
                 ),
-                ("estimate.part24", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part23 / rate.clock"),
-                ("estimate.part25", "gcd(16, stride1.sample if estimate.part0 else 0, B)"),
-                ("estimate.part26", "gcd(16, stride2.sample if estimate.part0 else 0, 4096)"),
                 (
-                    "estimate.part27",
+                    "estimate.part24",
                     (
-                        "max(min(min(estimate.part13 if estimate.part25 < 16 else estimate.part25, 16, 4)"
-                        " if stride2.sample == 1 else 1, tile.b),"
-                        " min(min(estimate.part13 if estimate.part26 < 16 else estimate.part26, 16, 4)"
-                        " if stride1.sample == 1 else 1, tile.v_in_sample))"
+                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part7 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.top_k == 1 else 1.0) *"
+                        " 4.0)) if given.top_k else 0.0) * 1.0 / 1.0 + estimate.part8 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part9, float(max(sample, 1)) / 4.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part10)"
+                        " if given.top_k or given.top_p else 0.0) +"
+                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part11)"
+                        " if given.top_k or given.top_p else 0.0) +"
+                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part7 if stride1.candidates == 1 else 1.0) * 4.0)) if given.top_k"
+                        " or given.top_p else 0.0) + estimate.part12) + fitted.nest_spill_bytes *"
+                        " ((estimate.part22 - estimate.part23) * float(estimate.part0 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part28", "min(estimate.part15, cdiv(gpu.warp_size * estimate.part16, tile.v_in_sample))"),
+                ("estimate.part25", "min(next_power_of_2(sample), estimate.part0 * gpu.warp_size * estimate.part17)"),
+                ("estimate.part26", "estimate.part18 * cdiv(next_power_of_2(sample), estimate.part25)"),
+                ("estimate.part27", "max(sample, 1) if sample <= 16 else 0"),
+                ("estimate.part28", "log2(float(next_power_of_2(max(sample, 1))))"),
                 (
                     "estimate.part29",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part20 * ((7 if estimate.part0 else 0) + 1) +"
-                        " cdiv(estimate.part15, estimate.part18) + estimate.part17 *"
-                        " cdiv(estimate.part15, estimate.part18) * 2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part20, estimate.part14)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part17 * estimate.part19, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, cdiv(tile.v_in_sample * tile.b, config.warps * gpu.warp_size))"
-                        " == estimate.part16 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part17 * estimate.part19))) / 1.0 if estimate.part0 else 0.0)) +"
-                        " (0.0 + float(estimate.part17 * estimate.part19) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part28)) +"
-                        " (fitted.nest_across_warps if estimate.part18 > estimate.part28 else 0.0)) * 1.0) + 0.0))"
+                        "(estimate.part28 * (estimate.part28 + 1.0) / 2.0 +"
+                        " (estimate.part28 + 1.0 if next_power_of_2(sample) > next_power_of_2(max(sample, 1))"
+                        " else 0.0)) * max(float(next_power_of_2(max(sample, 1))) / float(next_power_of_2(sample)),"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part30", "4 + (24 if given.top_k or given.top_p else 0)"),
+                ("estimate.part31", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)"),
+                ("estimate.part32", "min(min(estimate.part13, 4) if stride1.window_low == 1 else 1, 1)"),
+                ("estimate.part33", "min(min(estimate.part13, 4) if stride1.window_high == 1 else 1, 1)"),
+                ("estimate.part34", "min(min(estimate.part13, 4) if stride1.candidates == 1 else 1, 1)"),
+                ("estimate.part35", "min(min(estimate.part13, 2) if stride1.above_window == 1 else 1, 1)"),
+                ("estimate.part36", "min(next_power_of_2(sample), gpu.warp_size * estimate.part17)"),
+                (
+                    "estimate.part37",
+                    (
+                        "float(estimate.part18) * (fitted.nest_shuffle * log2(float(estimate.part36)) +"
+                        " (fitted.nest_across_warps if estimate.part25 > estimate.part36 else 0.0)) * 1.0"
+                    ),
+                ),
+                ("estimate.part38", "min(gpu.warp_size, cdiv(next_power_of_2(sample), estimate.part17))"),
+                (
+                    "estimate.part39",
+                    (
+                        "float(estimate.part27) if estimate.part27 > 0"
+                        " else fitted.select_exchange_crossings * estimate.part29 /"
+                        " log2(float(max(next_power_of_2(sample), 2)))"
                     ),
                 ),
                 (
-                    "estimate.part30",
+                    "estimate.part40",
                     (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part29 /"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * (float(estimate.part18 *"
+                        " (4 + (31 if given.top_k or given.top_p else 0)) + estimate.part26 *"
+                        " (6 if given.top_k or given.top_p else 0) + cdiv(next_power_of_2(sample), estimate.part25)) +"
+                        " float(estimate.part21) * (0.0 +"
+                        " (0.0 + (fitted.select_extract * float(estimate.part27) if estimate.part27 > 0"
+                        " else fitted.select_exchange * estimate.part29) * 1.0 + 5.0 + 1.0 if given.top_k"
+                        " or given.top_p else 0.0)) + float(cdiv(next_power_of_2(sample), estimate.part20) *"
+                        " estimate.part30)) + (0.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part18, estimate.part14)) +"
+                        " (0.0 if min(estimate.part14, cdiv(1, estimate.part0 * gpu.warp_size)) == 0"
+                        " else estimate.part31)) / 1.0 if given.top_k else 0.0) + fitted.nest_access *"
+                        " float(cdiv(estimate.part21, estimate.part16)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part32)) +"
+                        " (0.0 if min(estimate.part32, cdiv(1, estimate.part0 * gpu.warp_size)) == 0"
+                        " else estimate.part31)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part33)) +"
+                        " (0.0 if min(estimate.part33, cdiv(1, estimate.part0 * gpu.warp_size)) == 0"
+                        " else estimate.part31)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part34)) +"
+                        " (0.0 if min(estimate.part34, cdiv(1, estimate.part0 * gpu.warp_size)) == 0"
+                        " else estimate.part31)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part35)) +"
+                        " (0.0 if min(estimate.part35, cdiv(1, estimate.part0 * gpu.warp_size)) == 0"
+                        " else estimate.part31)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
+                        " (0.0 + estimate.part37 + float(estimate.part26) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part38)) +"
+                        " (fitted.nest_across_warps if estimate.part20 > estimate.part38 else 0.0)) * estimate.part39"
+                        " + estimate.part37) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part41",
+                    (
+                        "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part0 * gpu.warp_size) * estimate.part40 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part31",
+                    "estimate.part42",
                     (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part21, 255.0), estimate.part22),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part8), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(estimate.part6 / max(min(min(min(rate.registers / estimate.part23, rate.threads) /"
+                        " float(estimate.part0 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + (1.0 * estimate.part7 * 4.0 if given.top_k else 0.0) + estimate.part8),"
+                        " 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part32", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part33", "0.0 + 1.0 * (1.0 / estimate.part32)"),
-                ("estimate.part34", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part35", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part36", "fit(8, next_power_of_2(4096) // 128)"),
-                ("estimate.part37", "float(B * 4) if given.top_k else 0.0"),
-                ("estimate.part38", "max(float(B * 4), 1.0)"),
+                ("estimate.part43", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part44", "0.0 + 1.0 * (1.0 / estimate.part43)"),
+                ("estimate.part45", "float(tiles(B, 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part46", "fit(1, next_power_of_2(lines) * next_power_of_2(128) // gpu.warp_size)"),
+                ("estimate.part47", "B * cdiv(V, lines * 128) * 128"),
+                ("estimate.part48", "tiles(B, 1) * tiles(cdiv(V, lines * 128), 1)"),
+                ("estimate.part49", "128.0 * float(max(lines, 1))"),
+                ("estimate.part50", "float(max(cdiv(V, lines * 128), 1))"),
                 (
-                    "estimate.part39",
-                    "float(B * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part38, 0.0)",
+                    "estimate.part51",
+                    "estimate.part49 * (estimate.part50 / estimate.part50) * estimate.part7 * float(bytes_of(T))",
                 ),
-                ("estimate.part40", "0.0 + (estimate.part39 if estimate.part0 else 0.0)"),
-                ("estimate.part41", "float(cdiv(tiles(B, 1), gpu.sms))"),
-                ("estimate.part42", "float(max(B, 1)) / float(max(B, 1))"),
-                (
-                    "estimate.part43",
-                    (
-                        "(1.0 * estimate.part42 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part42 if stride1.top_k == 1 else 1.0) * 4.0)) if given.top_k else 0.0) *"
-                        " 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "max(min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4)"
-                        " if stride2.sample == 1 else 1, 1),"
-                        " min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4) if stride1.sample == 1"
-                        " else 1, next_power_of_2(4096)))"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "max(min(estimate.part44 if estimate.part0"
-                        " else 0, next_power_of_2(4096) // (estimate.part36 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    "min(estimate.part36 * gpu.warp_size, cdiv(next_power_of_2(4096), estimate.part45))",
-                ),
-                (
-                    "estimate.part47",
-                    "cdiv(1, min(1, cdiv(estimate.part36 * gpu.warp_size * estimate.part45, next_power_of_2(4096))))",
-                ),
-                (
-                    "estimate.part48",
-                    (
-                        "cdiv(cdiv(4096, cdiv(next_power_of_2(4096), 8)) * cdiv(next_power_of_2(4096), 8)"
-                        " if next_power_of_2(4096) >= 1024 and divides(64, 4096)"
-                        " else next_power_of_2(4096), estimate.part46) * estimate.part47"
-                    ),
-                ),
-                ("estimate.part49", "min(1 if gcd(16, B) < 16 else gcd(16, B), 16)"),
-                ("estimate.part50", "min(estimate.part49, 4) if stride1.top_k == 1 else 1"),
-                ("estimate.part51", "1.0 if min(estimate.part50, 1) > 1 else fitted.nest_scalar_registers"),
-                (
-                    "estimate.part52",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part44 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part48) if estimate.part0 else 0.0) +"
-                        " (estimate.part51 * float(estimate.part47) if given.top_k else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part48, estimate.part47))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    "min(min(estimate.part52, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (4096.0 * estimate.part42 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part42 if stride2.sample == 1"
-                        " else 1.0), 4096.0 * (estimate.part42 if 4096.0 >= float(stride2.sample) else 1.0)"
-                        " if stride1.sample == 1 else 1.0) * 4.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " estimate.part43 + (1.0 * estimate.part42 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part42 if stride1.bound == 1 else 1.0) *"
-                        " 4.0)) if estimate.part0 else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part52 - estimate.part53) * float(estimate.part36 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part55", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part47)"),
-                ("estimate.part56", "min(estimate.part49, 4) if stride1.bound == 1 else 1"),
-                ("estimate.part57", "min(gpu.warp_size, cdiv(next_power_of_2(4096), estimate.part45))"),
+                ("estimate.part52", "fitted.nest_l1_hit if float(B * 4) <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part53", "stride3.marks if given.top_k or given.top_p else 0"),
+                ("estimate.part54", "stride2.marks if given.top_k or given.top_p else 0"),
+                ("estimate.part55", "gcd(16, 128, stride2.logits, estimate.part53, estimate.part54)"),
+                ("estimate.part56", "max(estimate.part55 if estimate.part55 < 16 else 1, 1)"),
+                ("estimate.part57", "gcd(16, stride2.logits, 128) < 16"),
                 (
                     "estimate.part58",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part47 * 3 + estimate.part48 * 97) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part48, estimate.part44)) / 1.0"
-                        " if estimate.part0 else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part47, min(estimate.part50, 1))) +"
-                        " (0.0 if min(estimate.part50, 1, cdiv(1, estimate.part36 * gpu.warp_size)) == 0"
-                        " else estimate.part55)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part47, min(estimate.part56, 1))) +"
-                        " (0.0 if min(estimate.part56, 1, cdiv(1, estimate.part36 * gpu.warp_size)) == 0"
-                        " else estimate.part55)) / 1.0 if estimate.part0 else 0.0)) +"
-                        " (0.0 + float(estimate.part47) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part57)) +"
-                        " (fitted.nest_across_warps if estimate.part46 > estimate.part57 else 0.0)) * 32.0) + 0.0))"
+                        "max(min(min(estimate.part56 if estimate.part15"
+                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1, 1),"
+                        " min(min(estimate.part56 if estimate.part57"
+                        " else gcd(16, stride2.logits, 128), gcd(16, 128 * lines, 128), 16 // bytes_of(T))"
+                        " if stride1.logits == 1 else 1, next_power_of_2(128)))"
                     ),
                 ),
                 (
                     "estimate.part59",
                     (
-                        "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part36 * gpu.warp_size) * estimate.part58 /"
-                        " rate.lanes / rate.clock"
+                        "cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128) else 4)"
+                        " if next_power_of_2(128) >= 128 else next_power_of_2(128)"
                     ),
                 ),
-                ("estimate.part60", "1.0 * estimate.part42 * 4.0 if given.top_k else 0.0"),
+                (
+                    "estimate.part60",
+                    (
+                        "max(min(estimate.part58, next_power_of_2(lines) * next_power_of_2(128) //"
+                        " (estimate.part46 * gpu.warp_size)), 1)"
+                    ),
+                ),
                 (
                     "estimate.part61",
+                    "min(estimate.part46 * gpu.warp_size, cdiv(next_power_of_2(128), estimate.part60))",
+                ),
+                ("estimate.part62", "cdiv(cdiv(128, estimate.part59) * estimate.part59, estimate.part61)"),
+                (
+                    "estimate.part63",
                     (
-                        "max(estimate.part41 / max(min(min(min(rate.registers / estimate.part53, rate.threads) /"
-                        " float(estimate.part36 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + (4096.0 * estimate.part42 * 4.0 if estimate.part0 else 0.0) +"
-                        " estimate.part60), 1.0)), 32.0), 1.0), 1.0)"
+                        "min(next_power_of_2(lines), cdiv(estimate.part46 * gpu.warp_size * estimate.part60,"
+                        " next_power_of_2(128)))"
                     ),
                 ),
-                ("estimate.part62", "float(tiles(B, 1)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part63", "float(B * V * bytes_of(T))"),
-                ("estimate.part64", "float(B * 4) * max(1.0 - estimate.part3 / estimate.part38, 0.0)"),
-                ("estimate.part65", "0.0 + estimate.part63 + (estimate.part64 if estimate.part0 else 0.0)"),
-                ("estimate.part66", "min(B, B * 10 * 2048)"),
+                (
+                    "estimate.part64",
+                    (
+                        "cdiv(1, min(1, cdiv(estimate.part46 * gpu.warp_size * estimate.part60, next_power_of_2(lines)"
+                        " * next_power_of_2(128))))"
+                    ),
+                ),
+                (
+                    "estimate.part65",
+                    "estimate.part62 * cdiv(next_power_of_2(lines), estimate.part63) * estimate.part64",
+                ),
+                (
+                    "estimate.part66",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part58 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part65 * estimate.part64) +"
+                        " ((1.0 if estimate.part33 > 1 else fitted.nest_scalar_registers) * float(estimate.part64)"
+                        " if given.top_k or given.top_p else 0.0) +"
+                        " ((1.0 if estimate.part32 > 1 else fitted.nest_scalar_registers) * float(estimate.part64)"
+                        " if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part65 * estimate.part64, estimate.part64, estimate.part62 *"
+                        " estimate.part64 * estimate.part64))) + 1.0"
+                    ),
+                ),
                 (
                     "estimate.part67",
-                    (
-                        "0.0 + (float(estimate.part66 * 4) *"
-                        " max(1.0 - estimate.part3 / max(float(estimate.part66 * 4), 1.0), 0.0) if estimate.part0"
-                        " else 0.0)"
-                    ),
-                ),
-                ("estimate.part68", "tiles(B, tile.b) * tiles(V, tile.v)"),
-                ("estimate.part69", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
-                ("estimate.part70", "1.0 * estimate.part69 * estimate.part7 * float(bytes_of(T))"),
-                (
-                    "estimate.part71",
-                    (
-                        "0.0 + estimate.part70 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part9, estimate.part69 *"
-                        " (estimate.part7 if estimate.part69 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part72", "fitted.nest_l1_hit if float(B * 4) <= float(gpu.shared_bytes // 2) else 1.0"),
-                (
-                    "estimate.part73",
-                    (
-                        "estimate.part71 + (1.0 * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.bound == 1 else 1.0) *"
-                        " 4.0)) if estimate.part0 else 0.0) * estimate.part72 / 1.0"
-                    ),
+                    "min(min(estimate.part66, 255.0), rate.registers / float(estimate.part46 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part74",
+                    "estimate.part68",
                     (
-                        "1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part7 if stride3.histograms == 1 else 1.0) * 4.0)) if estimate.part0"
-                        " else 0.0"
+                        "(0.0 + 1.0 * (0.0 + estimate.part51 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part9, estimate.part49 *"
+                        " (estimate.part7 if estimate.part49 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run / estimate.part11)"
+                        " if given.top_k or given.top_p else 0.0) * estimate.part52 / 1.0 +"
+                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run / estimate.part10)"
+                        " if given.top_k or given.top_p else 0.0) * estimate.part52 / 1.0 +"
+                        " (128.0 * (estimate.part50 / estimate.part50) * estimate.part7 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part7 if stride3.marks == 1"
+                        " else 1.0), estimate.part50 / estimate.part50 *"
+                        " (estimate.part7 if estimate.part50 / estimate.part50 >= float(stride3.marks) else 1.0)"
+                        " if stride2.marks == 1 else 1.0), 128.0 *"
+                        " (estimate.part50 / estimate.part50 if 128.0 >= float(stride2.marks) else 1.0)"
+                        " if stride1.marks == 1 else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0) +"
+                        " estimate.part12) + fitted.nest_spill_bytes *"
+                        " ((estimate.part66 - estimate.part67) * float(estimate.part46 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
+                ("estimate.part69", "float(cdiv(estimate.part48, gpu.sms)) * estimate.part68 / rate.clock"),
+                ("estimate.part70", "8 if given.top_k or given.top_p else 0"),
+                ("estimate.part71", "2 if given.top_k or given.top_p else 0"),
+                ("estimate.part72", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part64)"),
+                ("estimate.part73", "stride1.marks if given.top_k or given.top_p else 0"),
+                ("estimate.part74", "gcd(16, estimate.part53, estimate.part73, cdiv(V, lines * 128))"),
                 (
                     "estimate.part75",
                     (
-                        "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
-                        " if gcd(16, V, stride2.logits) < 16 else 1"
+                        "max(min(min(estimate.part56 if gcd(16, estimate.part54, estimate.part73, B) < 16"
+                        " else gcd(16, estimate.part54, estimate.part73, B), 16, 4) if stride3.marks == 1 else 1, 1),"
+                        " min(min(estimate.part56 if estimate.part74 < 16 else estimate.part74, 16, 4)"
+                        " if stride2.marks == 1 else 1, 1),"
+                        " min(min(estimate.part56 if gcd(16, estimate.part53, estimate.part54, 128) < 16"
+                        " else gcd(16, estimate.part53, estimate.part54, 128), 16, 4) if stride1.marks == 1"
+                        " else 1, next_power_of_2(128)))"
                     ),
                 ),
-                ("estimate.part76", "gcd(16, stride2.logits, V) < 16"),
+                ("estimate.part76", "float(estimate.part62 * estimate.part64 * estimate.part64)"),
                 (
                     "estimate.part77",
-                    (
-                        "max(min(min(max(estimate.part75, 1) if estimate.part11"
-                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.b), min(min(max(estimate.part75, 1) if estimate.part76"
-                        " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.v))"
-                    ),
+                    "min(next_power_of_2(lines), cdiv(gpu.warp_size * estimate.part60, next_power_of_2(128)))",
                 ),
-                ("estimate.part78", "tile.b * tile.v // (config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part79",
+                    "estimate.part78",
                     (
-                        "cdiv(tile.v, min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.v, max(min(estimate.part77, estimate.part78), 1))))"
+                        "estimate.part76 * (fitted.nest_shuffle * log2(float(estimate.part77)) +"
+                        " (fitted.nest_across_warps if estimate.part63 > estimate.part77 else 0.0)) * 1.0"
                     ),
                 ),
+                ("estimate.part79", "min(gpu.warp_size, cdiv(next_power_of_2(128), estimate.part60))"),
                 (
                     "estimate.part80",
                     (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part77, estimate.part78), 1), tile.v)))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part64 * (5 + estimate.part70) + estimate.part65 *"
+                        " estimate.part64 * ((10 if given.top_k or given.top_p else 0) + 1) +"
+                        " cdiv(next_power_of_2(lines), estimate.part63) * 2 + estimate.part65 * 2 +"
+                        " cdiv(next_power_of_2(lines), estimate.part63) * estimate.part64 * 2 + estimate.part62 *"
+                        " estimate.part64 * estimate.part64 * estimate.part71) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part65 * estimate.part64, estimate.part58))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part64, estimate.part33)) +"
+                        " (0.0 if min(estimate.part33, cdiv(1, estimate.part46 * gpu.warp_size)) == 0"
+                        " else estimate.part72)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part64, estimate.part32)) +"
+                        " (0.0 if min(estimate.part32, cdiv(1, estimate.part46 * gpu.warp_size)) == 0"
+                        " else estimate.part72)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part62 * estimate.part64 * estimate.part64,"
+                        " estimate.part75)) + (0.0 if min(estimate.part75,"
+                        " cdiv(next_power_of_2(128), estimate.part46 * gpu.warp_size)) == estimate.part60"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part76)) / 1.0"
+                        " if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part64, estimate.part35)) +"
+                        " (0.0 if min(estimate.part35, cdiv(1, estimate.part46 * gpu.warp_size)) == 0"
+                        " else estimate.part72)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
+                        " (0.0 + estimate.part78 + float(estimate.part64 * estimate.part64) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part79)) +"
+                        " (fitted.nest_across_warps if estimate.part61 > estimate.part79 else 0.0)) * 1.0 +"
+                        " estimate.part78) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part81",
                     (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part77 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part79 * estimate.part80)"
+                        "float(cdiv(estimate.part48, gpu.sms) * estimate.part46 * gpu.warp_size) * estimate.part80 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
-                (
-                    "estimate.part82",
-                    (
-                        "estimate.part81 + ((1.0 if min(estimate.part56, tile.b) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part80) if estimate.part0 else 0.0)"
-                    ),
-                ),
+                ("estimate.part82", "1.0 * estimate.part7 * 4.0 if given.top_k or given.top_p else 0.0"),
                 (
                     "estimate.part83",
-                    "fitted.nest_registers * float(max(estimate.part79 * estimate.part80, estimate.part80))",
-                ),
-                ("estimate.part84", "16.0 + (estimate.part82 + 0.0 + estimate.part83) + 1.0"),
-                (
-                    "estimate.part85",
                     (
-                        "(0.0 + 1.0 * (estimate.part73 + estimate.part74) + fitted.nest_spill_bytes *"
-                        " ((estimate.part84 - min(min(estimate.part84, 255.0), estimate.part22)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "max(float(cdiv(estimate.part48, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part67, rate.threads) /"
+                        " float(estimate.part46 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part51 + estimate.part82 + estimate.part82), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
                     ),
                 ),
-                ("estimate.part86", "float(cdiv(estimate.part68, gpu.sms)) * estimate.part85 / rate.clock"),
-                ("estimate.part87", "float(cdiv(estimate.part68, gpu.sms) * config.warps * gpu.warp_size)"),
+                ("estimate.part84", "float(estimate.part48) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part85", "float(min(V // 128, V))"),
+                ("estimate.part86", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part87", "float(B * V * bytes_of(T))"),
                 (
                     "estimate.part88",
-                    "0.0 + fitted.nest_access * float(cdiv(estimate.part79 * estimate.part80, estimate.part77)) / 1.0",
-                ),
-                ("estimate.part89", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part80)"),
-                (
-                    "estimate.part90",
                     (
-                        "estimate.part88 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part80, min(estimate.part56, tile.b))) +"
-                        " (0.0 if min(estimate.part56, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part89)) / 1.0 if estimate.part0 else 0.0)"
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part91", "min(min(estimate.part49, 4) if stride3.histograms == 1 else 1, tile.b)"),
                 (
-                    "estimate.part92",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part80, estimate.part91)) +"
-                        " (0.0 if min(estimate.part91, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part89)) / 1.0 if estimate.part0 else 0.0"
-                    ),
+                    "estimate.part89",
+                    "0.0 + estimate.part87 * max(1.0 - estimate.part88 / max(estimate.part87, 1.0), 0.0)",
                 ),
+                ("estimate.part90", "float(split.v * B * 4)"),
+                (
+                    "estimate.part91",
+                    "0.0 + estimate.part90 * max(1.0 - estimate.part88 / max(estimate.part90, 1.0), 0.0)",
+                ),
+                ("estimate.part92", "tiles(B, tile.b) * tiles(split.v, 1)"),
                 (
                     "estimate.part93",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part80 + estimate.part79 * estimate.part80 *"
-                        " ((6 if estimate.part0 else 0) + 1)) + (estimate.part90 + estimate.part92) + 0.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part94", "estimate.part87 * estimate.part93 / rate.lanes / rate.clock"),
-                ("estimate.part95", "1.0 * estimate.part7 * 4.0 if estimate.part0 else 0.0"),
-                (
-                    "estimate.part96",
-                    (
-                        "max(float(cdiv(estimate.part68, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part84, 255.0), estimate.part22),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part70 + estimate.part95), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part97", "estimate.part33 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"),
-                ("estimate.part98", "float(estimate.part68) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part99", "fit(8, next_power_of_2(8) * next_power_of_2(2048) // 128)"),
-                (
-                    "estimate.part100",
-                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part99)) / rate.clock",
-                ),
-                ("estimate.part101", "min(B * 2048 * 8, B * 10 * 2048)"),
-                (
-                    "estimate.part102",
-                    (
-                        "float(B * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(B * 8), 1.0), 0.0)"
-                        " if estimate.part0 else 0.0"
-                    ),
-                ),
-                ("estimate.part103", "max(1.0, estimate.part42 if stride3.histograms == 1 else 1.0)"),
-                ("estimate.part104", "max(1.0, estimate.part42 if stride1.prefix == 1 else 1.0) * 4.0"),
-                ("estimate.part105", "max(1.0, estimate.part42 if stride1.rank_left == 1 else 1.0) * 8.0"),
-                (
-                    "estimate.part106",
-                    (
-                        "gcd(16, stride2.histograms if estimate.part0 else 0, stride1.histograms"
-                        " if estimate.part0 else 0, B)"
-                    ),
-                ),
-                (
-                    "estimate.part107",
-                    (
-                        "min(min(1 if estimate.part106 < 16 else estimate.part106, 16, 4)"
-                        " if stride3.histograms == 1 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part108",
-                    (
-                        "gcd(16, stride3.histograms if estimate.part0 else 0, stride1.histograms"
-                        " if estimate.part0 else 0, 8)"
-                    ),
-                ),
-                (
-                    "estimate.part109",
-                    (
-                        "gcd(16, stride3.histograms if estimate.part0 else 0, stride2.histograms"
-                        " if estimate.part0 else 0, 2048)"
-                    ),
-                ),
-                (
-                    "estimate.part110",
-                    (
-                        "min(min(1 if estimate.part109 < 16 else estimate.part109, 16, 4)"
-                        " if stride1.histograms == 1 else 1, next_power_of_2(2048))"
-                    ),
-                ),
-                (
-                    "estimate.part111",
-                    (
-                        "max(estimate.part107, min(min(1 if estimate.part108 < 16 else estimate.part108, 16, 4)"
-                        " if stride2.histograms == 1 else 1, next_power_of_2(8)), estimate.part110)"
-                    ),
-                ),
-                (
-                    "estimate.part112",
-                    (
-                        "cdiv(2048, cdiv(next_power_of_2(2048), 8)) * cdiv(next_power_of_2(2048), 8)"
-                        " if next_power_of_2(2048) >= 1024 and divides(64, 2048) else next_power_of_2(2048)"
-                    ),
-                ),
-                ("estimate.part113", "next_power_of_2(8) * next_power_of_2(2048) // (estimate.part99 * gpu.warp_size)"),
-                ("estimate.part114", "max(min(estimate.part111 if estimate.part0 else 0, estimate.part113), 1)"),
-                (
-                    "estimate.part115",
-                    "min(estimate.part99 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part114))",
-                ),
-                (
-                    "estimate.part116",
-                    (
-                        "min(next_power_of_2(8), cdiv(estimate.part99 * gpu.warp_size * estimate.part114,"
-                        " next_power_of_2(2048)))"
-                    ),
-                ),
-                (
-                    "estimate.part117",
-                    (
-                        "cdiv(1, min(1, cdiv(estimate.part99 * gpu.warp_size * estimate.part114, next_power_of_2(8) *"
-                        " next_power_of_2(2048))))"
-                    ),
-                ),
-                (
-                    "estimate.part118",
-                    (
-                        "cdiv(estimate.part112, estimate.part115) * cdiv(next_power_of_2(8), estimate.part116) *"
-                        " estimate.part117"
-                    ),
-                ),
-                (
-                    "estimate.part119",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part111 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part118) if estimate.part0 else 0.0) +"
-                        " (estimate.part51 * float(estimate.part117) if given.top_k else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part118, estimate.part117))) + 1.0"
-                    ),
-                ),
-                ("estimate.part120", "rate.registers / float(estimate.part99 * gpu.warp_size)"),
-                (
-                    "estimate.part121",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (16384.0 * estimate.part42 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part103, 8.0 *"
-                        " (estimate.part42 if 8.0 >= float(stride3.histograms) else 1.0)"
-                        " if stride2.histograms == 1 else 1.0), 2048.0 *"
-                        " (8.0 if 2048.0 >= float(stride2.histograms) else 1.0) if stride1.histograms == 1 else 1.0) *"
-                        " 4.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 + estimate.part43 +"
-                        " (1.0 * estimate.part42 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part104)"
-                        " if estimate.part0 else 0.0) + (1.0 * estimate.part42 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / estimate.part105) if estimate.part0 else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part119 -"
-                        " min(min(estimate.part119, 255.0), estimate.part120)) *"
-                        " float(estimate.part99 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part122", "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part99 * gpu.warp_size)"),
-                ("estimate.part123", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part117)"),
-                ("estimate.part124", "min(estimate.part49, 4) if stride1.prefix == 1 else 1"),
-                ("estimate.part125", "min(min(estimate.part49, 2) if stride1.rank_left == 1 else 1, 1)"),
-                ("estimate.part126", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part114))"),
-                (
-                    "estimate.part127",
-                    (
-                        "float(estimate.part117) * (fitted.nest_shuffle * log2(float(estimate.part126)) +"
-                        " (fitted.nest_across_warps if estimate.part115 > estimate.part126 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part128",
-                    "min(next_power_of_2(8), cdiv(gpu.warp_size * estimate.part114, next_power_of_2(2048)))",
-                ),
-                (
-                    "estimate.part129",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part117 * (3 + (2 if estimate.part0 else 0)) +"
-                        " cdiv(estimate.part112, estimate.part115) * estimate.part117 * (15 if estimate.part0 else 0)"
-                        " + cdiv(estimate.part112, estimate.part115) + estimate.part118 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part118, estimate.part111)) / 1.0"
-                        " if estimate.part0 else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part117, min(estimate.part50, 1))) +"
-                        " (0.0 if min(estimate.part50, 1, cdiv(1, estimate.part99 * gpu.warp_size)) == 0"
-                        " else estimate.part123)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part117, min(estimate.part124, 1))) +"
-                        " (0.0 if min(estimate.part124, 1, cdiv(1, estimate.part99 * gpu.warp_size)) == 0"
-                        " else estimate.part123)) / 1.0 if estimate.part0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part117, estimate.part125)) +"
-                        " (0.0 if min(estimate.part125, cdiv(1, estimate.part99 * gpu.warp_size)) == 0"
-                        " else estimate.part123)) / 1.0 if estimate.part0 else 0.0)) +"
-                        " (0.0 + estimate.part127 + float(cdiv(estimate.part112, estimate.part115) * estimate.part117)"
-                        " * (fitted.nest_shuffle * log2(float(estimate.part128)) +"
-                        " (fitted.nest_across_warps if estimate.part116 > estimate.part128 else 0.0)) * 1.0 +"
-                        " estimate.part127) + 0.0))"
-                    ),
-                ),
-                ("estimate.part130", "estimate.part122 * estimate.part129 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part131",
-                    (
-                        "max(estimate.part41 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part119, 255.0), estimate.part120), rate.threads) /"
-                        " float(estimate.part99 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + (16384.0 * estimate.part42 * 4.0 if estimate.part0 else 0.0) +"
-                        " estimate.part60), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part132", "max(float(estimate.part99) / 4.0, fitted.nest_instruction_latency)"),
-                (
-                    "estimate.part133",
-                    (
-                        "fitted.nest_dram * (estimate.part65 + (estimate.part64 if estimate.part0 else 0.0) +"
-                        " estimate.part67) / rate.memory"
-                    ),
-                ),
-                (
-                    "estimate.part134",
-                    (
-                        "16.0 + (estimate.part82 + ((1.0 if min(estimate.part124, tile.b) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part80) if estimate.part0 else 0.0) +"
-                        " 0.0 + estimate.part83) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part135",
-                    (
-                        "(0.0 + 1.0 * (estimate.part73 + (1.0 * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.prefix == 1 else 1.0) *"
-                        " 4.0)) if estimate.part0 else 0.0) * estimate.part72 / 1.0 + estimate.part74) +"
-                        " fitted.nest_spill_bytes * ((estimate.part134 -"
-                        " min(min(estimate.part134, 255.0), estimate.part22)) * float(config.warps * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part136", "float(cdiv(estimate.part68, gpu.sms)) * estimate.part135 / rate.clock"),
-                (
-                    "estimate.part137",
-                    (
-                        "fitted.nest_issue * float(estimate.part80 * 2 + estimate.part79 * estimate.part80 *"
-                        " ((9 if estimate.part0 else 0) + 1))"
-                    ),
-                ),
-                (
-                    "estimate.part138",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (estimate.part137 + (estimate.part90 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part80, min(estimate.part124, tile.b))) +"
-                        " (0.0 if min(estimate.part124, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part89)) / 1.0 if estimate.part0 else 0.0) + estimate.part92) + 0.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part139", "estimate.part87 * estimate.part138 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part140",
-                    (
-                        "float(gpu.shared_bytes) / max(0.0 *"
-                        " (0.0 + estimate.part70 + estimate.part95 + estimate.part95), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part141",
-                    (
-                        "max(float(cdiv(estimate.part68, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part134, 255.0), estimate.part22),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part140), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part142", "fit(8, next_power_of_2(2048) // 128)"),
-                (
-                    "estimate.part143",
-                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part142)) / rate.clock",
-                ),
-                ("estimate.part144", "min(B * 2048, B * 10 * 2048)"),
-                ("estimate.part145", "max(1.0, estimate.part42 if stride1.prefix_2 == 1 else 1.0) * 4.0"),
-                ("estimate.part146", "max(1.0, estimate.part42 if stride1.rank_left_2 == 1 else 1.0) * 8.0"),
-                ("estimate.part147", "next_power_of_2(2048) // (estimate.part142 * gpu.warp_size)"),
-                (
-                    "estimate.part148",
-                    "max(min(max(estimate.part107, estimate.part110) if estimate.part0 else 0, estimate.part147), 1)",
-                ),
-                (
-                    "estimate.part149",
-                    "cdiv(1, min(1, cdiv(estimate.part142 * gpu.warp_size * estimate.part148, next_power_of_2(2048))))",
-                ),
-                (
-                    "estimate.part150",
-                    "min(estimate.part142 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part148))",
-                ),
-                (
-                    "estimate.part151",
-                    (
-                        "16.0 + (0.0 + ((1.0 if min(estimate.part124, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part149) if estimate.part0 else 0.0) +"
-                        " ((1.0 if max(estimate.part107, estimate.part110) > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(estimate.part112, estimate.part150) * estimate.part149) if estimate.part0"
-                        " else 0.0) + ((2.0 if estimate.part125 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part149) if estimate.part0 else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part149, cdiv(estimate.part112, estimate.part150) * estimate.part149))) +"
-                        " 1.0"
-                    ),
-                ),
-                ("estimate.part152", "rate.registers / float(estimate.part142 * gpu.warp_size)"),
-                (
-                    "estimate.part153",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part42 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / estimate.part104) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (2048.0 * estimate.part42 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part103, 2048.0 if stride1.histograms == 1"
-                        " else 1.0) * 4.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part42 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part105)"
-                        " if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part42 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part145)"
-                        " if estimate.part0 else 0.0) + (1.0 * estimate.part42 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / estimate.part146) if estimate.part0 else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part151 -"
-                        " min(min(estimate.part151, 255.0), estimate.part152)) *"
-                        " float(estimate.part142 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part154", "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part142 * gpu.warp_size)"),
-                ("estimate.part155", "4 + (2 if estimate.part0 else 0)"),
-                ("estimate.part156", "(15 if estimate.part0 else 0) + 1"),
-                ("estimate.part157", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part149)"),
-                ("estimate.part158", "min(estimate.part49, 4) if stride1.prefix_2 == 1 else 1"),
-                ("estimate.part159", "min(min(estimate.part49, 2) if stride1.rank_left_2 == 1 else 1, 1)"),
-                ("estimate.part160", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part148))"),
-                (
-                    "estimate.part161",
-                    (
-                        "float(estimate.part149) * (fitted.nest_shuffle * log2(float(estimate.part160)) +"
-                        " (fitted.nest_across_warps if estimate.part150 > estimate.part160 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part162",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part149 * estimate.part155 +"
-                        " cdiv(estimate.part112, estimate.part150) * estimate.part149 * estimate.part156 +"
-                        " cdiv(estimate.part112, estimate.part150)) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part149, min(estimate.part124, 1))) +"
-                        " (0.0 if min(estimate.part124, 1, cdiv(1, estimate.part142 * gpu.warp_size)) == 0"
-                        " else estimate.part157)) / 1.0 if estimate.part0 else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(cdiv(estimate.part112, estimate.part150) *"
-                        " estimate.part149, max(estimate.part107, estimate.part110))) / 1.0 if estimate.part0"
-                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part149, estimate.part125)) +"
-                        " (0.0 if min(estimate.part125, cdiv(1, estimate.part142 * gpu.warp_size)) == 0"
-                        " else estimate.part157)) / 1.0 if estimate.part0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part149, min(estimate.part158, 1))) +"
-                        " (0.0 if min(estimate.part158, 1, cdiv(1, estimate.part142 * gpu.warp_size)) == 0"
-                        " else estimate.part157)) / 1.0 if estimate.part0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part149, estimate.part159)) +"
-                        " (0.0 if min(estimate.part159, cdiv(1, estimate.part142 * gpu.warp_size)) == 0"
-                        " else estimate.part157)) / 1.0 if estimate.part0 else 0.0)) +"
-                        " (0.0 + estimate.part161 + estimate.part161) + 0.0))"
-                    ),
-                ),
-                ("estimate.part163", "estimate.part154 * estimate.part162 / rate.lanes / rate.clock"),
-                ("estimate.part164", "0.0 + (1.0 * estimate.part42 * 4.0 if estimate.part0 else 0.0)"),
-                ("estimate.part165", "1.0 * estimate.part42 * 8.0 if estimate.part0 else 0.0"),
-                (
-                    "estimate.part166",
-                    (
-                        "max(estimate.part41 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part151, 255.0), estimate.part152), rate.threads) /"
-                        " float(estimate.part142 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part164 + (2048.0 * estimate.part42 * 4.0 if estimate.part0 else 0.0) +"
-                        " estimate.part165), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part167", "max(float(estimate.part142) / 4.0, fitted.nest_instruction_latency)"),
-                (
-                    "estimate.part168",
-                    (
-                        "16.0 + (estimate.part82 + ((1.0 if min(estimate.part158, tile.b) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part80) if estimate.part0 else 0.0) +"
-                        " 0.0 + estimate.part83) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part169",
-                    (
-                        "(0.0 + 1.0 * (estimate.part73 + (1.0 * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.prefix_2 == 1 else 1.0) *"
-                        " 4.0)) if estimate.part0 else 0.0) * estimate.part72 / 1.0 + estimate.part74) +"
-                        " fitted.nest_spill_bytes * ((estimate.part168 -"
-                        " min(min(estimate.part168, 255.0), estimate.part22)) * float(config.warps * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part170", "float(cdiv(estimate.part68, gpu.sms)) * estimate.part169 / rate.clock"),
-                (
-                    "estimate.part171",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (estimate.part137 + (estimate.part90 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part80, min(estimate.part158, tile.b))) +"
-                        " (0.0 if min(estimate.part158, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part89)) / 1.0 if estimate.part0 else 0.0) + estimate.part92) + 0.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part172", "estimate.part87 * estimate.part171 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part173",
-                    (
-                        "max(float(cdiv(estimate.part68, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part168, 255.0), estimate.part22),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part140), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part174", "fit(8, next_power_of_2(1024) // 128)"),
-                (
-                    "estimate.part175",
-                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part174)) / rate.clock",
-                ),
-                ("estimate.part176", "min(B * 1024, B * 10 * 2048)"),
-                (
-                    "estimate.part177",
-                    (
-                        "gcd(16, stride3.histograms if estimate.part0 else 0, stride2.histograms"
-                        " if estimate.part0 else 0, 1024)"
-                    ),
-                ),
-                (
-                    "estimate.part178",
-                    (
-                        "max(estimate.part107, min(min(1 if estimate.part177 < 16 else estimate.part177, 16, 4)"
-                        " if stride1.histograms == 1 else 1, next_power_of_2(1024)))"
-                    ),
-                ),
-                ("estimate.part179", "next_power_of_2(1024) // (estimate.part174 * gpu.warp_size)"),
-                ("estimate.part180", "max(min(estimate.part178 if estimate.part0 else 0, estimate.part179), 1)"),
-                (
-                    "estimate.part181",
-                    "cdiv(1, min(1, cdiv(estimate.part174 * gpu.warp_size * estimate.part180, next_power_of_2(1024))))",
-                ),
-                (
-                    "estimate.part182",
-                    (
-                        "cdiv(1024, cdiv(next_power_of_2(1024), 8)) * cdiv(next_power_of_2(1024), 8)"
-                        " if next_power_of_2(1024) >= 1024 and divides(64, 1024) else next_power_of_2(1024)"
-                    ),
-                ),
-                (
-                    "estimate.part183",
-                    "min(estimate.part174 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part180))",
-                ),
-                (
-                    "estimate.part184",
-                    (
-                        "16.0 + (0.0 + ((1.0 if min(estimate.part158, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part181) if estimate.part0 else 0.0) +"
-                        " ((1.0 if estimate.part178 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(estimate.part182, estimate.part183) * estimate.part181) if estimate.part0"
-                        " else 0.0) + ((2.0 if estimate.part159 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part181) if estimate.part0 else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part181, cdiv(estimate.part182, estimate.part183) * estimate.part181))) +"
-                        " 1.0"
-                    ),
-                ),
-                ("estimate.part185", "rate.registers / float(estimate.part174 * gpu.warp_size)"),
-                (
-                    "estimate.part186",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part42 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / estimate.part145) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (1024.0 * estimate.part42 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part103, 1024.0 if stride1.histograms == 1"
-                        " else 1.0) * 4.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part42 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part146)"
-                        " if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part42 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part42 if stride1.prefix_3 == 1 else 1.0) * 4.0)) if estimate.part0"
-                        " else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part184 - min(min(estimate.part184, 255.0), estimate.part185)) *"
-                        " float(estimate.part174 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part187", "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part174 * gpu.warp_size)"),
-                ("estimate.part188", "4 + (1 if estimate.part0 else 0)"),
-                ("estimate.part189", "(13 if estimate.part0 else 0) + 1"),
-                ("estimate.part190", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part181)"),
-                ("estimate.part191", "min(estimate.part49, 4) if stride1.prefix_3 == 1 else 1"),
-                ("estimate.part192", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part180))"),
-                (
-                    "estimate.part193",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part181 * estimate.part188 +"
-                        " cdiv(estimate.part182, estimate.part183) * estimate.part181 * estimate.part189 +"
-                        " cdiv(estimate.part182, estimate.part183)) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part181, min(estimate.part158, 1))) +"
-                        " (0.0 if min(estimate.part158, 1, cdiv(1, estimate.part174 * gpu.warp_size)) == 0"
-                        " else estimate.part190)) / 1.0 if estimate.part0 else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(cdiv(estimate.part182, estimate.part183) *"
-                        " estimate.part181, estimate.part178)) / 1.0 if estimate.part0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part181, estimate.part159)) +"
-                        " (0.0 if min(estimate.part159, cdiv(1, estimate.part174 * gpu.warp_size)) == 0"
-                        " else estimate.part190)) / 1.0 if estimate.part0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part181, min(estimate.part191, 1))) +"
-                        " (0.0 if min(estimate.part191, 1, cdiv(1, estimate.part174 * gpu.warp_size)) == 0"
-                        " else estimate.part190)) / 1.0 if estimate.part0 else 0.0)) +"
-                        " (0.0 + float(estimate.part181) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part192)) +"
-                        " (fitted.nest_across_warps if estimate.part183 > estimate.part192 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                ("estimate.part194", "estimate.part187 * estimate.part193 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part195",
-                    (
-                        "max(estimate.part41 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part184, 255.0), estimate.part185), rate.threads) /"
-                        " float(estimate.part174 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part164 + (1024.0 * estimate.part42 * 4.0 if estimate.part0 else 0.0) +"
-                        " estimate.part165), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part196", "max(float(estimate.part174) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part197", "V > 0 or V > 0 and given.top_p"),
-                (
-                    "estimate.part198",
-                    "0.0 + estimate.part63 * max(1.0 - estimate.part3 / max(estimate.part63, 1.0), 0.0)",
-                ),
-                ("estimate.part199", "float(split.v * B * 4)"),
-                ("estimate.part200", "estimate.part199 * max(1.0 - estimate.part3 / max(estimate.part199, 1.0), 0.0)"),
-                ("estimate.part201", "tiles(B, tile.b) * tiles(split.v, 1)"),
-                (
-                    "estimate.part202",
                     (
                         "16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T) and tile.v >= 512"
                         " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
                         " and aligned.logits > 0 and stride2.logits >= 0 else 1"
                     ),
                 ),
-                ("estimate.part203", "cdiv(cdiv(V + (estimate.part202 - 1), tile.v), split.v)"),
-                ("estimate.part204", "0.0 + float(estimate.part203) * estimate.part71"),
-                ("estimate.part205", "max(1 if estimate.part202 > 1 else estimate.part75, 1)"),
+                ("estimate.part94", "cdiv(cdiv(V + (estimate.part93 - 1), tile.v), split.v)"),
+                ("estimate.part95", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
+                ("estimate.part96", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
+                ("estimate.part97", "1.0 * estimate.part95 * estimate.part96 * float(bytes_of(T))"),
+                ("estimate.part98", "max(1.0, estimate.part96 if stride2.logits == 1 else 1.0)"),
                 (
-                    "estimate.part206",
+                    "estimate.part99",
                     (
-                        "max(min(min(estimate.part205 if estimate.part11"
+                        "0.0 + float(estimate.part94) * (0.0 + estimate.part97 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part98, estimate.part95 *"
+                        " (estimate.part96 if estimate.part95 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part100",
+                    (
+                        "max(1 if estimate.part93 > 1 else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
+                        " else gcd(16, V, stride2.logits) if gcd(16, V, stride2.logits) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part101",
+                    (
+                        "max(min(min(estimate.part100 if estimate.part15"
                         " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.b), min(min(estimate.part205 if estimate.part76"
+                        " else 1, tile.b), min(min(estimate.part100 if gcd(16, stride2.logits, V) < 16"
                         " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.v), min(estimate.part202, 16 // bytes_of(T)))"
+                        " else 1, tile.v), min(estimate.part93, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
-                    "estimate.part207",
+                    "estimate.part102",
+                    "max(min(estimate.part101, tile.b * tile.v // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part103",
+                    "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part102, tile.v)))",
+                ),
+                (
+                    "estimate.part104",
+                    "float(bytes_of(T)) / 4.0 if estimate.part101 > 1 else fitted.nest_scalar_registers",
+                ),
+                ("estimate.part105", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part102))"),
+                ("estimate.part106", "float(cdiv(tile.v, estimate.part105) * estimate.part103)"),
+                (
+                    "estimate.part107",
                     (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part206, estimate.part78), 1), tile.v)))"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part103)) +"
+                        " (0.0 + estimate.part104 * estimate.part106 + 0.0 + fitted.nest_registers * estimate.part106)"
                     ),
                 ),
+                ("estimate.part108", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part208",
-                    "float(bytes_of(T)) / 4.0 if estimate.part206 > 1 else fitted.nest_scalar_registers",
-                ),
-                ("estimate.part209", "cdiv(tile.v, max(min(estimate.part206, estimate.part78), 1))"),
-                (
-                    "estimate.part210",
-                    "cdiv(tile.v, min(config.warps * gpu.warp_size, estimate.part209)) * estimate.part207",
-                ),
-                ("estimate.part211", "0.0 + estimate.part208 * float(estimate.part210)"),
-                (
-                    "estimate.part212",
+                    "estimate.part109",
                     (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part207)) +"
-                        " (estimate.part211 + 0.0 + fitted.nest_registers * float(estimate.part210))"
-                    ),
-                ),
-                (
-                    "estimate.part213",
-                    (
-                        "(estimate.part204 + 1.0 * (0.0 + 1.0 * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride1.partial_max == 1"
+                        "(estimate.part99 + 1.0 * (0.0 + 1.0 * estimate.part96 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96 if stride1.partial_max == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part212 - min(min(estimate.part212, 255.0), estimate.part22)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part203, 1)))) /"
-                        " fitted.nest_sm_bytes"
+                        " ((estimate.part107 - min(min(estimate.part107, 255.0), estimate.part108)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part94, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part214", "float(cdiv(estimate.part201, gpu.sms)) * estimate.part213 / rate.clock"),
-                ("estimate.part215", "float(cdiv(estimate.part201, gpu.sms) * config.warps * gpu.warp_size)"),
+                ("estimate.part110", "float(cdiv(estimate.part92, gpu.sms)) * estimate.part109 / rate.clock"),
+                ("estimate.part111", "float(cdiv(estimate.part92, gpu.sms) * config.warps * gpu.warp_size)"),
+                ("estimate.part112", "config.stages if estimate.part102 > 1 else 1"),
                 (
-                    "estimate.part216",
-                    (
-                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part210, estimate.part206)) +"
-                        " (fitted.nest_peeled * float(estimate.part210) if estimate.part202 > 1 else 0.0)) / 1.0"
-                    ),
-                ),
-                ("estimate.part217", "config.stages if max(min(estimate.part206, estimate.part78), 1) > 1 else 1"),
-                (
-                    "estimate.part218",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part217 > 1 else 0.0)",
-                ),
-                (
-                    "estimate.part219",
+                    "estimate.part113",
                     (
                         "min(1 if gcd(16, stride2.partial_max, B) < 16 else gcd(16, stride2.partial_max, B), 16, 4)"
                         " if stride1.partial_max == 1 else 1"
                     ),
                 ),
-                ("estimate.part220", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part207)"),
                 (
-                    "estimate.part221",
+                    "estimate.part114",
                     (
-                        "float(estimate.part207) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, estimate.part209))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part209) >"
-                        " min(gpu.warp_size, estimate.part209) else 0.0)) * 1.0"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part94) *"
+                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part105) * estimate.part103 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part105) * estimate.part103,"
+                        " estimate.part101)) + (fitted.nest_peeled * estimate.part106 if estimate.part93 > 1"
+                        " else 0.0)) / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 1.0 if estimate.part112 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part103, min(estimate.part113, tile.b))) +"
+                        " (0.0 if min(estimate.part113, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part103))) / 1.0) +"
+                        " (0.0 + float(estimate.part103) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part102)))) +"
+                        " (fitted.nest_across_warps if estimate.part105 >"
+                        " min(gpu.warp_size, cdiv(tile.v, estimate.part102)) else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
+                ("estimate.part115", "estimate.part111 * estimate.part114 / rate.lanes / rate.clock"),
                 (
-                    "estimate.part222",
+                    "estimate.part116",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part203) *"
-                        " (fitted.nest_issue * float(estimate.part210 * 3) + estimate.part216 + 0.0 +"
-                        " estimate.part218) + 1.0 * (fitted.nest_issue * 0.0 +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part207, min(estimate.part219, tile.b))) +"
-                        " (0.0 if min(estimate.part219, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part220)) / 1.0) + (0.0 + estimate.part221) + 0.0))"
-                    ),
-                ),
-                ("estimate.part223", "estimate.part215 * estimate.part222 / rate.lanes / rate.clock"),
-                ("estimate.part224", "float(estimate.part217 - 1) * (0.0 + estimate.part70)"),
-                (
-                    "estimate.part225",
-                    (
-                        "max(float(cdiv(estimate.part201, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part212, 255.0), estimate.part22),"
+                        "max(float(cdiv(estimate.part92, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part107, 255.0), estimate.part108),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(estimate.part224, 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(max(float(estimate.part112 - 1) * (0.0 + estimate.part97), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part226",
+                    "estimate.part117",
                     (
-                        "0.0 + float(estimate.part203) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part217 - 1))))"
+                        "0.0 + float(estimate.part94) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part112 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part43)"
                     ),
                 ),
-                ("estimate.part227", "estimate.part226 + 1.0 * (0.0 / estimate.part32)"),
-                ("estimate.part228", "log2(float(min(config.warps * gpu.warp_size, estimate.part209))) * 1.0"),
-                ("estimate.part229", "float(estimate.part201) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part118", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part119", "float(estimate.part92) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part120", "float(B * 4) * max(1.0 - estimate.part88 / estimate.part1, 0.0)"),
+                ("estimate.part121", "estimate.part120 if given.top_k or given.top_p else 0.0"),
+                ("estimate.part122", "float(min(B * split.v, split.v * B) * 4)"),
+                ("estimate.part123", "float(B * 4) if given.temperature else 0.0"),
                 (
-                    "estimate.part230",
+                    "estimate.part124",
                     (
-                        "estimate.part198 + (estimate.part64 if given.top_k else 0.0) +"
-                        " (estimate.part64 if estimate.part0 else 0.0)"
+                        "(1.0 * estimate.part96 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part96 if stride1.selected == 1 else 1.0) * 4.0)) if given.top_k"
+                        " or given.top_p else 0.0) * estimate.part52 / 1.0"
                     ),
                 ),
-                ("estimate.part231", "float(min(B * split.v, split.v * B) * 4)"),
-                ("estimate.part232", "float(B * 4) if given.temperature else 0.0"),
+                ("estimate.part125", "1.0 * float(max(split.v, 1)) * estimate.part96 * 4.0"),
+                ("estimate.part126", "max(1.0, float(max(split.v, 1)) if stride2.partial_max == 1 else 1.0)"),
                 (
-                    "estimate.part233",
+                    "estimate.part127",
                     (
-                        "(1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.top_k == 1 else 1.0) * 4.0)) if given.top_k else 0.0) *"
-                        " estimate.part72 / 1.0"
+                        "(1.0 * estimate.part96 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part96 if stride1.temperature == 1 else 1.0) * 4.0))"
+                        " if given.temperature else 0.0) * estimate.part52 / 1.0"
                     ),
                 ),
+                ("estimate.part128", "min(estimate.part13, 4) if stride1.selected == 1 else 1"),
+                ("estimate.part129", "1.0 if min(estimate.part128, tile.b) > 1 else fitted.nest_scalar_registers"),
                 (
-                    "estimate.part234",
+                    "estimate.part130",
                     (
-                        "(1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.prefix_3 == 1 else 1.0) * 4.0)) if estimate.part0"
-                        " else 0.0) * estimate.part72 / 1.0"
-                    ),
-                ),
-                ("estimate.part235", "1.0 * float(max(split.v, 1)) * estimate.part7 * 4.0"),
-                ("estimate.part236", "max(1.0, float(max(split.v, 1)) if stride2.partial_max == 1 else 1.0)"),
-                (
-                    "estimate.part237",
-                    (
-                        "(1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.temperature == 1 else 1.0) * 4.0))"
-                        " if given.temperature else 0.0) * estimate.part72 / 1.0"
-                    ),
-                ),
-                ("estimate.part238", "1.0 if min(estimate.part50, tile.b) > 1 else fitted.nest_scalar_registers"),
-                (
-                    "estimate.part239",
-                    (
-                        "max(min(estimate.part206, max(tile.b * next_power_of_2(split.v), tile.b * tile.v) //"
+                        "max(min(estimate.part101, max(tile.b * next_power_of_2(split.v), tile.b * tile.v) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part240",
+                    "estimate.part131",
                     (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part239,"
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part130,"
                         " next_power_of_2(split.v))))"
                     ),
                 ),
-                ("estimate.part241", "1.0 if min(estimate.part191, tile.b) > 1 else fitted.nest_scalar_registers"),
                 (
-                    "estimate.part242",
+                    "estimate.part132",
                     (
                         "min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
                         " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
@@ -1725,1062 +1377,1452 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part243",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part239))",
+                    "estimate.part133",
+                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part130))",
                 ),
-                ("estimate.part244", "cdiv(next_power_of_2(split.v), estimate.part243) * estimate.part240"),
-                ("estimate.part245", "min(min(estimate.part49, 4) if stride1.temperature == 1 else 1, tile.b)"),
-                ("estimate.part246", "1.0 if estimate.part245 > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part247", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part239))"),
-                ("estimate.part248", "float(cdiv(tile.v, estimate.part247) * estimate.part240)"),
+                ("estimate.part134", "cdiv(next_power_of_2(split.v), estimate.part133) * estimate.part131"),
+                ("estimate.part135", "min(estimate.part13, 4) if stride1.temperature == 1 else 1"),
+                ("estimate.part136", "1.0 if min(estimate.part135, tile.b) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part137", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part130))"),
+                ("estimate.part138", "float(cdiv(tile.v, estimate.part137) * estimate.part131)"),
                 (
-                    "estimate.part249",
+                    "estimate.part139",
                     (
-                        "16.0 + (0.0 + (estimate.part238 * float(estimate.part240) if given.top_k else 0.0) +"
-                        " (estimate.part241 * float(estimate.part240) if estimate.part0 else 0.0) +"
-                        " (1.0 if max(estimate.part242, min(estimate.part219, tile.b)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part244) +"
-                        " (estimate.part246 * float(estimate.part240) if given.temperature else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part240, estimate.part244))) +"
-                        " (0.0 + estimate.part208 * estimate.part248 + estimate.part248 + fitted.nest_registers *"
-                        " estimate.part248)"
+                        "16.0 + (0.0 + (estimate.part129 * float(estimate.part131) if given.top_k or given.top_p"
+                        " else 0.0) + (1.0 if max(estimate.part132, min(estimate.part113, tile.b)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part134) +"
+                        " (estimate.part136 * float(estimate.part131) if given.temperature else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part131, estimate.part134))) +"
+                        " (0.0 + estimate.part104 * estimate.part138 + estimate.part138 + fitted.nest_registers *"
+                        " estimate.part138)"
                     ),
                 ),
                 (
-                    "estimate.part250",
+                    "estimate.part140",
                     (
-                        "(estimate.part204 + 1.0 * (0.0 + estimate.part233 + estimate.part234 + estimate.part235 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part236, estimate.part7 *"
-                        " (float(max(split.v, 1)) if estimate.part7 >= float(stride2.partial_max) else 1.0)"
+                        "(estimate.part99 + 1.0 * (0.0 + estimate.part124 + estimate.part125 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part126, estimate.part96 *"
+                        " (float(max(split.v, 1)) if estimate.part96 >= float(stride2.partial_max) else 1.0)"
                         " if stride1.partial_max == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part231 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part237 + 1.0 * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride1.partial_sum == 1"
+                        " (fitted.nest_l1_hit if estimate.part122 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part127 + 1.0 * estimate.part96 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96 if stride1.partial_sum == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part249 - min(min(estimate.part249, 255.0), estimate.part22)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part203, 1)))) /"
-                        " fitted.nest_sm_bytes"
+                        " ((estimate.part139 - min(min(estimate.part139, 255.0), estimate.part108)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part94, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part251", "float(cdiv(estimate.part201, gpu.sms)) * estimate.part250 / rate.clock"),
-                ("estimate.part252", "config.stages if estimate.part239 > 1 else 1"),
-                ("estimate.part253", "min(estimate.part50, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part254", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part240)"),
-                ("estimate.part255", "min(estimate.part191, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part256", "min(estimate.part245, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part141", "float(cdiv(estimate.part92, gpu.sms)) * estimate.part140 / rate.clock"),
+                ("estimate.part142", "config.stages if estimate.part130 > 1 else 1"),
+                ("estimate.part143", "min(estimate.part128, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part144", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part131)"),
+                ("estimate.part145", "min(estimate.part135, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
                 (
-                    "estimate.part257",
+                    "estimate.part146",
                     (
                         "min(1 if gcd(16, stride2.partial_sum, B) < 16 else gcd(16, stride2.partial_sum, B), 16, 4)"
                         " if stride1.partial_sum == 1 else 1"
                     ),
                 ),
-                ("estimate.part258", "min(gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part239))"),
+                ("estimate.part147", "min(gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part130))"),
                 (
-                    "estimate.part259",
+                    "estimate.part148",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part203) *"
-                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part247) * estimate.part240 *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part94) *"
+                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part137) * estimate.part131 *"
                         " (14 + (1 if given.top_k else 0) + (8 if given.temperature else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part247) * estimate.part240,"
-                        " estimate.part206)) + (fitted.nest_peeled * estimate.part248 if estimate.part202 > 1"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part137) * estimate.part131,"
+                        " estimate.part101)) + (fitted.nest_peeled * estimate.part138 if estimate.part93 > 1"
                         " else 0.0)) / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part252 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part240 * (7 + (4 if given.top_k else 0)) +"
-                        " estimate.part244 * 3) + (0.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part240, min(estimate.part50, tile.b))) +"
-                        " (0.0 if estimate.part253 else estimate.part254)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part240, min(estimate.part191, tile.b))) +"
-                        " (0.0 if estimate.part255 else estimate.part254)) / 1.0 if estimate.part0 else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part244,"
-                        " max(estimate.part242, min(estimate.part219, tile.b)))) +"
-                        " (0.0 if min(max(estimate.part242, min(estimate.part219, tile.b)),"
+                        " (fitted.nest_staged * 1.0 if estimate.part142 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part131 * (2 + (4 if given.top_k else 0)) +"
+                        " estimate.part134 * 3) + (0.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part131, min(estimate.part128, tile.b))) +"
+                        " (0.0 if estimate.part143 else estimate.part144)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part134, max(estimate.part132, min(estimate.part113, tile.b)))) +"
+                        " (0.0 if min(max(estimate.part132, min(estimate.part113, tile.b)),"
                         " cdiv(next_power_of_2(split.v) * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part244))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part240, estimate.part245)) +"
-                        " (0.0 if estimate.part256 else estimate.part254)) / 1.0 if given.temperature else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part240, min(estimate.part257, tile.b))) +"
-                        " (0.0 if min(estimate.part257, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part254)) / 1.0) +"
-                        " (0.0 + float(estimate.part240) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part239)))) +"
-                        " (fitted.nest_across_warps if estimate.part247 >"
-                        " min(gpu.warp_size, cdiv(tile.v, estimate.part239)) else 0.0)) * 1.0 +"
-                        " float(estimate.part240) * (fitted.nest_shuffle * log2(float(estimate.part258)) +"
-                        " (fitted.nest_across_warps if estimate.part243 > estimate.part258 else 0.0)) * 1.0) + 0.0))"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part134))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part131, min(estimate.part135, tile.b))) +"
+                        " (0.0 if estimate.part145 else estimate.part144)) / 1.0 if given.temperature else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part131, min(estimate.part146, tile.b))) +"
+                        " (0.0 if min(estimate.part146, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part144)) / 1.0) +"
+                        " (0.0 + float(estimate.part131) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part130)))) +"
+                        " (fitted.nest_across_warps if estimate.part137 >"
+                        " min(gpu.warp_size, cdiv(tile.v, estimate.part130)) else 0.0)) * 1.0 +"
+                        " float(estimate.part131) * (fitted.nest_shuffle * log2(float(estimate.part147)) +"
+                        " (fitted.nest_across_warps if estimate.part133 > estimate.part147 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part260", "estimate.part215 * estimate.part259 / rate.lanes / rate.clock"),
-                ("estimate.part261", "1.0 * estimate.part7 * 4.0 if given.top_k else 0.0"),
-                ("estimate.part262", "1.0 * estimate.part7 * 4.0 if given.temperature else 0.0"),
+                ("estimate.part149", "estimate.part111 * estimate.part148 / rate.lanes / rate.clock"),
+                ("estimate.part150", "1.0 * estimate.part96 * 4.0 if given.top_k or given.top_p else 0.0"),
+                ("estimate.part151", "1.0 * estimate.part96 * 4.0 if given.temperature else 0.0"),
                 (
-                    "estimate.part263",
+                    "estimate.part152",
                     (
-                        "max(float(cdiv(estimate.part201, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part249, 255.0), estimate.part22),"
+                        "max(float(cdiv(estimate.part92, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part139, 255.0), estimate.part108),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part252 - 1) * (0.0 + estimate.part70), 0.0 *"
-                        " (0.0 + estimate.part261 + estimate.part95 + estimate.part235 + estimate.part262)), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
+                        " max(max(float(estimate.part142 - 1) * (0.0 + estimate.part97), 0.0 *"
+                        " (0.0 + estimate.part150 + estimate.part125 + estimate.part151)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part264",
+                    "estimate.part153",
                     (
-                        "0.0 + float(estimate.part203) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part252 - 1)))) + 1.0 *"
-                        " (1.0 / estimate.part32)"
+                        "0.0 + float(estimate.part94) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part142 - 1)))) + 1.0 *"
+                        " (1.0 / estimate.part43)"
                     ),
                 ),
-                ("estimate.part265", "fit(B, min(4096 // next_power_of_2(split.v), config.merge))"),
-                ("estimate.part266", "fit(8, next_power_of_2(split.v) * estimate.part265 // 512)"),
+                ("estimate.part154", "fit(B, min(4096 // next_power_of_2(split.v), config.merge))"),
+                ("estimate.part155", "fit(8, next_power_of_2(split.v) * estimate.part154 // 512)"),
                 (
-                    "estimate.part267",
-                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part266)) / rate.clock",
-                ),
-                (
-                    "estimate.part268",
+                    "estimate.part156",
                     (
-                        "estimate.part231 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part231, 1.0), 0.0)"
+                        "estimate.part122 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part122, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part269", "estimate.part39 if V > 0 and given.top_p else 0.0"),
-                ("estimate.part270", "float(cdiv(tiles(B, estimate.part265), gpu.sms))"),
-                ("estimate.part271", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part265))"),
-                ("estimate.part272", "1.0 * estimate.part271 * float(max(split.v, 1)) * 4.0"),
+                ("estimate.part157", "float(cdiv(tiles(B, estimate.part154), gpu.sms))"),
+                ("estimate.part158", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part154))"),
+                ("estimate.part159", "1.0 * estimate.part158 * float(max(split.v, 1)) * 4.0"),
                 (
-                    "estimate.part273",
-                    "next_power_of_2(split.v) * estimate.part265 // (estimate.part266 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part274",
-                    "max(min(max(estimate.part242, min(estimate.part219, estimate.part265)), estimate.part273), 1)",
-                ),
-                (
-                    "estimate.part275",
+                    "estimate.part160",
                     (
-                        "cdiv(estimate.part265, min(estimate.part266 * gpu.warp_size,"
-                        " cdiv(estimate.part265, estimate.part274)))"
+                        "max(min(max(estimate.part132, min(estimate.part113, estimate.part154)),"
+                        " next_power_of_2(split.v) * estimate.part154 // (estimate.part155 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part276",
+                    "estimate.part161",
                     (
-                        "min(next_power_of_2(split.v), cdiv(estimate.part266 * gpu.warp_size * estimate.part274,"
-                        " estimate.part265))"
+                        "cdiv(estimate.part154, min(estimate.part155 * gpu.warp_size,"
+                        " cdiv(estimate.part154, estimate.part160)))"
                     ),
                 ),
-                ("estimate.part277", "estimate.part275 * cdiv(next_power_of_2(split.v), estimate.part276)"),
                 (
-                    "estimate.part278",
+                    "estimate.part162",
+                    (
+                        "min(next_power_of_2(split.v), cdiv(estimate.part155 * gpu.warp_size * estimate.part160,"
+                        " estimate.part154))"
+                    ),
+                ),
+                ("estimate.part163", "estimate.part161 * cdiv(next_power_of_2(split.v), estimate.part162)"),
+                (
+                    "estimate.part164",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
                         " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.v)), min(estimate.part257, estimate.part265))"
+                        " else 1, next_power_of_2(split.v)), min(estimate.part146, estimate.part154))"
                     ),
                 ),
+                (
+                    "estimate.part165",
+                    (
+                        "16.0 + (0.0 + (1.0 if max(estimate.part132, min(estimate.part113, estimate.part154)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part163) +"
+                        " (1.0 if estimate.part164 > 1 else fitted.nest_scalar_registers) * float(estimate.part163) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part163, estimate.part161))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part166",
+                    "min(min(estimate.part165, 255.0), rate.registers / float(estimate.part155 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part167",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part159 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part126, estimate.part158 *"
+                        " (float(max(split.v, 1)) if estimate.part158 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part159 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part158 *"
+                        " (float(max(split.v, 1)) if estimate.part158 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part158 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part158 if stride1.greatest == 1 else 1.0)"
+                        " * 4.0)) + (1.0 * estimate.part158 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part158 if stride1.row_sum == 1 else 1.0)"
+                        " * 4.0)) if given.top_p else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part165 - estimate.part166) * float(estimate.part155 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part168", "min(estimate.part13, 4) if stride1.greatest == 1 else 1"),
+                ("estimate.part169", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part161)"),
+                ("estimate.part170", "min(estimate.part13, 4) if stride1.row_sum == 1 else 1"),
+                (
+                    "estimate.part171",
+                    "min(next_power_of_2(split.v), cdiv(gpu.warp_size * estimate.part160, estimate.part154))",
+                ),
+                (
+                    "estimate.part172",
+                    (
+                        "float(estimate.part161) * (fitted.nest_shuffle * log2(float(estimate.part171)) +"
+                        " (fitted.nest_across_warps if estimate.part162 > estimate.part171 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part173",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part163 * 6) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part163,"
+                        " max(estimate.part132, min(estimate.part113, estimate.part154)))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part163, estimate.part164)) +"
+                        " (0.0 if min(estimate.part164, cdiv(estimate.part154 * next_power_of_2(split.v),"
+                        " estimate.part155 * gpu.warp_size)) == estimate.part160"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part163))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part161, min(estimate.part168, estimate.part154)))"
+                        " + (0.0 if min(estimate.part168, estimate.part154,"
+                        " cdiv(estimate.part154, estimate.part155 * gpu.warp_size)) == estimate.part160"
+                        " else estimate.part169)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part161,"
+                        " min(estimate.part170, estimate.part154))) +"
+                        " (0.0 if min(estimate.part170, estimate.part154,"
+                        " cdiv(estimate.part154, estimate.part155 * gpu.warp_size)) == estimate.part160"
+                        " else estimate.part169)) / 1.0 if given.top_p else 0.0)) +"
+                        " (0.0 + estimate.part172 + estimate.part172) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part174",
+                    (
+                        "float(cdiv(tiles(B, estimate.part154), gpu.sms) * estimate.part155 * gpu.warp_size) *"
+                        " estimate.part173 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part175",
+                    (
+                        "max(estimate.part157 / max(min(min(min(rate.registers / estimate.part166, rate.threads) /"
+                        " float(estimate.part155 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part159 + estimate.part159), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part176", "float(tiles(B, estimate.part154)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part177", "fit(1, next_power_of_2(lines_2) * next_power_of_2(128) // gpu.warp_size)"),
+                (
+                    "estimate.part178",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part177)) / rate.clock",
+                ),
+                ("estimate.part179", "B * cdiv(V, lines_2 * 128)"),
+                (
+                    "estimate.part180",
+                    "0.0 + float(min(estimate.part179 * 128 * lines_2, B * V) * bytes_of(T)) + estimate.part3",
+                ),
+                ("estimate.part181", "float(B * 4) if given.top_p else 0.0"),
+                (
+                    "estimate.part182",
+                    (
+                        "0.0 + (float(estimate.part179 * 8) *"
+                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part179 * 8), 1.0), 0.0)"
+                        " if given.top_k or given.top_p else 0.0)"
+                    ),
+                ),
+                ("estimate.part183", "tiles(B, 1) * tiles(cdiv(V, lines_2 * 128), 1)"),
+                ("estimate.part184", "128.0 * float(max(lines_2, 1))"),
+                ("estimate.part185", "max(cdiv(V, lines_2 * 128), 1)"),
+                (
+                    "estimate.part186",
+                    (
+                        "estimate.part184 * (float(estimate.part185) / float(estimate.part185)) * estimate.part7 *"
+                        " float(bytes_of(T))"
+                    ),
+                ),
+                (
+                    "estimate.part187",
+                    (
+                        "1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part7 if stride1.selected == 1 else 1.0) * 4.0)) if given.top_k"
+                        " or given.top_p else 0.0"
+                    ),
+                ),
+                (
+                    "estimate.part188",
+                    (
+                        "0.0 + estimate.part186 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part9, estimate.part184 *"
+                        " (estimate.part7 if estimate.part184 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part187 *"
+                        " estimate.part52 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part189",
+                    (
+                        "1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part7 if stride1.greatest == 1 else 1.0) * 4.0))"
+                    ),
+                ),
+                (
+                    "estimate.part190",
+                    (
+                        "1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part7 if stride1.temperature == 1 else 1.0) * 4.0))"
+                        " if given.temperature else 0.0"
+                    ),
+                ),
+                (
+                    "estimate.part191",
+                    (
+                        "1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part7 if stride1.top_p == 1 else 1.0) * 4.0)) if given.top_p else 0.0"
+                    ),
+                ),
+                (
+                    "estimate.part192",
+                    (
+                        "1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part7 if stride1.row_sum == 1 else 1.0) * 4.0)) if given.top_p else 0.0"
+                    ),
+                ),
+                ("estimate.part193", "max(1.0, estimate.part7 if stride2.tile_weights == 1 else 1.0)"),
+                (
+                    "estimate.part194",
+                    "max(gcd(16, 128, stride2.logits) if gcd(16, 128, stride2.logits) < 16 else 1, 1)",
+                ),
+                (
+                    "estimate.part195",
+                    (
+                        "min(estimate.part194 if estimate.part15"
+                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1"
+                    ),
+                ),
+                ("estimate.part196", "estimate.part194 if estimate.part57 else gcd(16, stride2.logits, 128)"),
+                ("estimate.part197", "gcd(16, 128 * lines_2, 128)"),
+                (
+                    "estimate.part198",
+                    (
+                        "max(min(estimate.part195, 1), min(min(estimate.part196, estimate.part197, 16 // bytes_of(T))"
+                        " if stride1.logits == 1 else 1, next_power_of_2(128)))"
+                    ),
+                ),
+                (
+                    "estimate.part199",
+                    "next_power_of_2(lines_2) * next_power_of_2(128) // (estimate.part177 * gpu.warp_size)",
+                ),
+                ("estimate.part200", "cdiv(next_power_of_2(128), max(min(estimate.part198, estimate.part199), 1))"),
+                (
+                    "estimate.part201",
+                    (
+                        "cdiv(cdiv(128, estimate.part59) * estimate.part59,"
+                        " min(estimate.part177 * gpu.warp_size, estimate.part200))"
+                    ),
+                ),
+                (
+                    "estimate.part202",
+                    "estimate.part177 * gpu.warp_size * max(min(estimate.part198, estimate.part199), 1)",
+                ),
+                ("estimate.part203", "min(next_power_of_2(lines_2), cdiv(estimate.part202, next_power_of_2(128)))"),
+                (
+                    "estimate.part204",
+                    "cdiv(1, min(1, cdiv(estimate.part202, next_power_of_2(lines_2) * next_power_of_2(128))))",
+                ),
+                (
+                    "estimate.part205",
+                    "estimate.part201 * cdiv(next_power_of_2(lines_2), estimate.part203) * estimate.part204",
+                ),
+                ("estimate.part206", "1.0 if min(estimate.part128, 1) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part207", "1.0 if min(estimate.part168, 1) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part208", "1.0 if min(estimate.part135, 1) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part209", "min(min(estimate.part13, 4) if stride1.top_p == 1 else 1, 1)"),
+                ("estimate.part210", "1.0 if estimate.part209 > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part211", "1.0 if min(estimate.part170, 1) > 1 else fitted.nest_scalar_registers"),
+                (
+                    "estimate.part212",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part198 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part205 * estimate.part204) +"
+                        " (estimate.part206 * float(estimate.part204) if given.top_k or given.top_p else 0.0) +"
+                        " estimate.part207 * float(estimate.part204) +"
+                        " (estimate.part208 * float(estimate.part204) if given.temperature else 0.0) +"
+                        " (estimate.part210 * float(estimate.part204) if given.top_p else 0.0) +"
+                        " (estimate.part211 * float(estimate.part204) if given.top_p else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part205 * estimate.part204, estimate.part204,"
+                        " estimate.part204 * estimate.part204))) + 1.0"
+                    ),
+                ),
+                ("estimate.part213", "rate.registers / float(estimate.part177 * gpu.warp_size)"),
+                (
+                    "estimate.part214",
+                    (
+                        "(0.0 + 1.0 * (estimate.part188 + estimate.part189 * estimate.part52 / 1.0 + estimate.part190"
+                        " * estimate.part52 / 1.0 + estimate.part191 * estimate.part52 / 1.0 + estimate.part192 *"
+                        " estimate.part52 / 1.0 + (1.0 * (float(estimate.part185) / float(estimate.part185)) *"
+                        " estimate.part7 * 8.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(estimate.part193, float(estimate.part185) / float(estimate.part185) *"
+                        " (estimate.part7 if float(estimate.part185) / float(estimate.part185) >="
+                        " float(stride2.tile_weights) else 1.0) if stride1.tile_weights == 1 else 1.0) * 8.0))"
+                        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part212 - min(min(estimate.part212, 255.0), estimate.part213)) *"
+                        " float(estimate.part177 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part215", "float(cdiv(estimate.part183, gpu.sms)) * estimate.part214 / rate.clock"),
+                ("estimate.part216", "float(cdiv(estimate.part183, gpu.sms) * estimate.part177 * gpu.warp_size)"),
+                ("estimate.part217", "4 if (given.top_k or given.top_p) and given.top_k else 0"),
+                ("estimate.part218", "27 if given.top_k or given.top_p else 0"),
+                ("estimate.part219", "1 if (given.top_k or given.top_p) and given.top_k else 0"),
+                ("estimate.part220", "8 if (given.top_k or given.top_p) and given.temperature else 0"),
+                ("estimate.part221", "min(estimate.part128, 1, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"),
+                ("estimate.part222", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part204)"),
+                ("estimate.part223", "min(estimate.part168, 1, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"),
+                ("estimate.part224", "min(estimate.part135, 1, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"),
+                ("estimate.part225", "min(estimate.part209, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"),
+                ("estimate.part226", "min(estimate.part170, 1, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"),
+                ("estimate.part227", "gcd(16, stride1.tile_weights if given.top_k or given.top_p else 0, B)"),
+                (
+                    "estimate.part228",
+                    (
+                        "min(min(1 if estimate.part227 < 16 else estimate.part227, 16, 2)"
+                        " if stride2.tile_weights == 1 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part229",
+                    "gcd(16, stride2.tile_weights if given.top_k or given.top_p else 0, cdiv(V, lines_2 * 128))",
+                ),
+                (
+                    "estimate.part230",
+                    "min(1 if estimate.part229 < 16 else estimate.part229, 16, 2) if stride1.tile_weights == 1 else 1",
+                ),
+                (
+                    "estimate.part231",
+                    (
+                        "min(next_power_of_2(lines_2), cdiv(gpu.warp_size *"
+                        " max(min(estimate.part198, estimate.part199), 1), next_power_of_2(128)))"
+                    ),
+                ),
+                (
+                    "estimate.part232",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part204 * (9 + estimate.part217) + estimate.part201 *"
+                        " estimate.part204 * estimate.part204 * estimate.part71 + estimate.part205 * estimate.part204"
+                        " * (estimate.part218 + estimate.part219 + 2 + estimate.part220) + estimate.part205 * 2 +"
+                        " cdiv(next_power_of_2(lines_2), estimate.part203) * estimate.part204 * 2) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part205 * estimate.part204,"
+                        " estimate.part198)) / 1.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part204, min(estimate.part128, 1))) +"
+                        " (0.0 if estimate.part221 else estimate.part222)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + (fitted.nest_access * float(cdiv(estimate.part204, min(estimate.part168, 1))) +"
+                        " (0.0 if estimate.part223 else estimate.part222)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part204, min(estimate.part135, 1))) +"
+                        " (0.0 if estimate.part224 else estimate.part222)) / 1.0 if given.temperature else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part204, estimate.part209)) +"
+                        " (0.0 if estimate.part225 else estimate.part222)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part204, min(estimate.part170, 1))) +"
+                        " (0.0 if estimate.part226 else estimate.part222)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part204 * estimate.part204,"
+                        " max(estimate.part228, min(estimate.part230, 1)))) +"
+                        " (0.0 if min(max(estimate.part228, min(estimate.part230, 1)),"
+                        " cdiv(1, estimate.part177 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part204 * estimate.part204))) / 1.0 if given.top_k or given.top_p else 0.0))"
+                        " + (0.0 + float(estimate.part204 * estimate.part204) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part200))) +"
+                        " (fitted.nest_across_warps if min(estimate.part177 * gpu.warp_size, estimate.part200) >"
+                        " min(gpu.warp_size, estimate.part200) else 0.0)) * 1.0 +"
+                        " float(estimate.part201 * estimate.part204 * estimate.part204) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part231)) +"
+                        " (fitted.nest_across_warps if estimate.part203 > estimate.part231 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                ("estimate.part233", "estimate.part216 * estimate.part232 / rate.lanes / rate.clock"),
+                ("estimate.part234", "1.0 * estimate.part7 * 4.0 if given.temperature else 0.0"),
+                ("estimate.part235", "1.0 * estimate.part7 * 4.0 if given.top_p else 0.0"),
+                (
+                    "estimate.part236",
+                    (
+                        "max(float(cdiv(estimate.part183, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part212, 255.0), estimate.part213),"
+                        " rate.threads) / float(estimate.part177 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part186 + estimate.part82 + 1.0 * estimate.part7 * 4.0 +"
+                        " estimate.part234 + estimate.part235 + estimate.part235), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part237", "max(float(estimate.part177) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part238", "float(estimate.part183) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part239", "fit(32, max(next_power_of_2(sample_2), sample_2) // gpu.warp_size)"),
+                ("estimate.part240", "cdiv(cdiv(V, lines_2 * 128), sample_2)"),
+                ("estimate.part241", "float(estimate.part185) / float(cdiv(estimate.part185, sample_2))"),
+                ("estimate.part242", "1.0 * estimate.part241 * estimate.part7 * 8.0"),
+                ("estimate.part243", "1.0 * float(max(sample_2, 1)) * estimate.part7 * float(bytes_of(T))"),
+                ("estimate.part244", "max(1.0, estimate.part7 if stride1.window_low_2 == 1 else 1.0) * 4.0"),
+                ("estimate.part245", "max(1.0, estimate.part7 if stride1.window_high_2 == 1 else 1.0) * 4.0"),
+                (
+                    "estimate.part246",
+                    (
+                        "1.0 * estimate.part7 * 8.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part7 if stride1.above_window_2 == 1 else 1.0) * 8.0)) if given.top_k"
+                        " or given.top_p else 0.0"
+                    ),
+                ),
+                (
+                    "estimate.part247",
+                    (
+                        "max(min(estimate.part16, max(next_power_of_2(sample_2), sample_2) //"
+                        " (estimate.part239 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part248",
+                    "min(estimate.part239 * gpu.warp_size, cdiv(next_power_of_2(sample_2), estimate.part247))",
+                ),
+                (
+                    "estimate.part249",
+                    (
+                        "cdiv(1, min(1, cdiv(estimate.part239 * gpu.warp_size * estimate.part247,"
+                        " next_power_of_2(sample_2))))"
+                    ),
+                ),
+                ("estimate.part250", "cdiv(next_power_of_2(sample_2), estimate.part248) * estimate.part249"),
+                ("estimate.part251", "min(estimate.part239 * gpu.warp_size, cdiv(sample_2, estimate.part247))"),
+                ("estimate.part252", "float(cdiv(sample_2, estimate.part251) * estimate.part249)"),
+                (
+                    "estimate.part253",
+                    (
+                        "16.0 + (0.0 + estimate.part19 * float(estimate.part250) +"
+                        " (estimate.part206 * float(estimate.part249) if given.top_k or given.top_p else 0.0) +"
+                        " estimate.part207 * float(estimate.part249) +"
+                        " (estimate.part208 * float(estimate.part249) if given.temperature else 0.0) +"
+                        " (estimate.part210 * float(estimate.part249) if given.top_p else 0.0) +"
+                        " (estimate.part211 * float(estimate.part249) if given.top_p else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part250, estimate.part249))) +"
+                        " (0.0 + ((2.0 if max(estimate.part228, min(estimate.part230, sample_2)) > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part252 if given.top_k or given.top_p"
+                        " else 0.0) + estimate.part252 + fitted.nest_registers * estimate.part252)"
+                    ),
+                ),
+                (
+                    "estimate.part254",
+                    "min(min(estimate.part253, 255.0), rate.registers / float(estimate.part239 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part255",
+                    (
+                        "(0.0 + float(estimate.part240) *"
+                        " (0.0 + (estimate.part242 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part193, estimate.part241 *"
+                        " (estimate.part7 if estimate.part241 >= float(stride2.tile_weights) else 1.0)"
+                        " if stride1.tile_weights == 1 else 1.0) * 8.0)) if given.top_k or given.top_p else 0.0) * 1.0"
+                        " / 1.0) + 1.0 * (0.0 + estimate.part243 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part9, float(max(sample_2, 1)) / 4.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part187 * 1.0 / 1.0 + estimate.part189 * 1.0 /"
+                        " 1.0 + estimate.part190 * 1.0 / 1.0 + estimate.part191 * 1.0 / 1.0 + estimate.part192 * 1.0 /"
+                        " 1.0 + (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part244)"
+                        " if given.top_k or given.top_p else 0.0) +"
+                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part245)"
+                        " if given.top_k or given.top_p else 0.0) +"
+                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part7 if stride1.candidates_2 == 1 else 1.0) * 4.0)) if given.top_k"
+                        " or given.top_p else 0.0) + estimate.part246) + fitted.nest_spill_bytes *"
+                        " ((estimate.part253 - estimate.part254) * float(estimate.part239 * gpu.warp_size) *"
+                        " float(max(estimate.part240, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part256",
+                    "min(next_power_of_2(sample_2), estimate.part239 * gpu.warp_size * estimate.part247)",
+                ),
+                ("estimate.part257", "estimate.part249 * cdiv(next_power_of_2(sample_2), estimate.part256)"),
+                ("estimate.part258", "max(sample_2, 1) if sample_2 <= 16 else 0"),
+                ("estimate.part259", "log2(float(next_power_of_2(max(sample_2, 1))))"),
+                (
+                    "estimate.part260",
+                    (
+                        "(estimate.part259 * (estimate.part259 + 1.0) / 2.0 +"
+                        " (estimate.part259 + 1.0 if next_power_of_2(sample_2) > next_power_of_2(max(sample_2, 1))"
+                        " else 0.0)) * max(float(next_power_of_2(max(sample_2, 1))) /"
+                        " float(next_power_of_2(sample_2)), 1.0)"
+                    ),
+                ),
+                ("estimate.part261", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part249)"),
+                ("estimate.part262", "min(min(estimate.part13, 4) if stride1.window_low_2 == 1 else 1, 1)"),
+                ("estimate.part263", "min(min(estimate.part13, 4) if stride1.window_high_2 == 1 else 1, 1)"),
+                ("estimate.part264", "min(min(estimate.part13, 4) if stride1.candidates_2 == 1 else 1, 1)"),
+                ("estimate.part265", "min(min(estimate.part13, 2) if stride1.above_window_2 == 1 else 1, 1)"),
+                ("estimate.part266", "min(next_power_of_2(sample_2), gpu.warp_size * estimate.part247)"),
+                (
+                    "estimate.part267",
+                    (
+                        "float(estimate.part249) * (fitted.nest_shuffle * log2(float(estimate.part266)) +"
+                        " (fitted.nest_across_warps if estimate.part256 > estimate.part266 else 0.0)) * 1.0"
+                    ),
+                ),
+                ("estimate.part268", "min(gpu.warp_size, cdiv(next_power_of_2(sample_2), estimate.part247))"),
+                (
+                    "estimate.part269",
+                    (
+                        "float(estimate.part258 * 2) if estimate.part258 > 0"
+                        " else fitted.select_exchange_crossings * estimate.part260 /"
+                        " log2(float(max(next_power_of_2(sample_2), 2)))"
+                    ),
+                ),
+                (
+                    "estimate.part270",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part240) *"
+                        " (fitted.nest_issue * float(cdiv(sample_2, estimate.part251) * estimate.part249 * 3) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(cdiv(sample_2, estimate.part251) *"
+                        " estimate.part249, max(estimate.part228, min(estimate.part230, sample_2)))) +"
+                        " (0.0 if min(max(estimate.part228, min(estimate.part230, sample_2)),"
+                        " cdiv(sample_2, estimate.part239 * gpu.warp_size)) == estimate.part247"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part252)) / 1.0"
+                        " if given.top_k or given.top_p else 0.0)) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * (float(estimate.part249 * (8 + estimate.part217 + estimate.part218) +"
+                        " estimate.part257 * (45 if given.top_k or given.top_p else 0)) + float(estimate.part250) *"
+                        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part258) if estimate.part258 > 0"
+                        " else fitted.select_exchange * estimate.part260) * 2.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 14.0 +"
+                        " 8.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 5.0 + 0.0 + 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + (1.0 if (given.top_k or given.top_p) and given.top_k else 0.0) +"
+                        " (8.0 if (given.top_k or given.top_p) and given.temperature else 0.0)) +"
+                        " float(cdiv(next_power_of_2(sample_2), estimate.part248) * estimate.part30)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part250, estimate.part16)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part249, min(estimate.part128, 1))) +"
+                        " (0.0 if min(estimate.part128, 1, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
+                        " else estimate.part261)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part249, min(estimate.part168, 1))) +"
+                        " (0.0 if min(estimate.part168, 1, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
+                        " else estimate.part261)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part249, min(estimate.part135, 1))) +"
+                        " (0.0 if min(estimate.part135, 1, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
+                        " else estimate.part261)) / 1.0 if given.temperature else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part249, estimate.part209)) +"
+                        " (0.0 if min(estimate.part209, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
+                        " else estimate.part261)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part249, min(estimate.part170, 1))) +"
+                        " (0.0 if min(estimate.part170, 1, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
+                        " else estimate.part261)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part249, estimate.part262)) +"
+                        " (0.0 if min(estimate.part262, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
+                        " else estimate.part261)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part249, estimate.part263)) +"
+                        " (0.0 if min(estimate.part263, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
+                        " else estimate.part261)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part249, estimate.part264)) +"
+                        " (0.0 if min(estimate.part264, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
+                        " else estimate.part261)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part249, estimate.part265)) +"
+                        " (0.0 if min(estimate.part265, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
+                        " else estimate.part261)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
+                        " (0.0 + float(estimate.part249) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(sample_2, estimate.part247)))) +"
+                        " (fitted.nest_across_warps if estimate.part251 >"
+                        " min(gpu.warp_size, cdiv(sample_2, estimate.part247)) else 0.0)) * 1.0 + estimate.part267 +"
+                        " float(estimate.part257) * (fitted.nest_shuffle * log2(float(estimate.part268)) +"
+                        " (fitted.nest_across_warps if estimate.part248 > estimate.part268 else 0.0)) *"
+                        " estimate.part269 + estimate.part267) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part271",
+                    (
+                        "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part239 * gpu.warp_size) * estimate.part270 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part272",
+                    (
+                        "max(estimate.part6 / max(min(min(min(rate.registers / estimate.part254, rate.threads) /"
+                        " float(estimate.part239 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(0.0 * (0.0 + (estimate.part242 if given.top_k or given.top_p else 0.0)), 0.0 *"
+                        " (0.0 + estimate.part243 + estimate.part82 + 1.0 * estimate.part7 * 4.0 + estimate.part234 +"
+                        " estimate.part235 + estimate.part235)), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part273",
+                    "0.0 + float(estimate.part240) * (1.0 / estimate.part43) + 1.0 * (1.0 / estimate.part43)",
+                ),
+                ("estimate.part274", "float(estimate.part179 * 128 * 4)"),
+                ("estimate.part275", "stride3.marks_2 if given.top_k or given.top_p else 0"),
+                ("estimate.part276", "stride2.marks_2 if given.top_k or given.top_p else 0"),
+                ("estimate.part277", "gcd(16, 128, stride2.logits, estimate.part275, estimate.part276)"),
+                ("estimate.part278", "max(estimate.part277 if estimate.part277 < 16 else 1, 1)"),
                 (
                     "estimate.part279",
                     (
-                        "16.0 + (0.0 + (1.0 if max(estimate.part242, min(estimate.part219, estimate.part265)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part277) +"
-                        " (1.0 if estimate.part278 > 1 else fitted.nest_scalar_registers) * float(estimate.part277) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part277, estimate.part275))) + 1.0"
+                        "max(min(min(estimate.part278 if estimate.part15"
+                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1, 1),"
+                        " min(min(estimate.part278 if estimate.part57"
+                        " else gcd(16, stride2.logits, 128), estimate.part197, 16 // bytes_of(T))"
+                        " if stride1.logits == 1 else 1, next_power_of_2(128)))"
                     ),
                 ),
-                ("estimate.part280", "rate.registers / float(estimate.part266 * gpu.warp_size)"),
+                ("estimate.part280", "cdiv(next_power_of_2(128), max(min(estimate.part279, estimate.part199), 1))"),
                 (
                     "estimate.part281",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part272 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part236, estimate.part271 *"
-                        " (float(max(split.v, 1)) if estimate.part271 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part272 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part271 *"
-                        " (float(max(split.v, 1)) if estimate.part271 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part271 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part271 if stride1.greatest == 1 else 1.0)"
-                        " * 4.0)) if V > 0 else 0.0) + (1.0 * estimate.part271 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part271 if stride1.row_sum == 1 else 1.0)"
-                        " * 4.0)) if V > 0 and given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part279 - min(min(estimate.part279, 255.0), estimate.part280)) *"
-                        " float(estimate.part266 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "cdiv(cdiv(128, estimate.part59) * estimate.part59,"
+                        " min(estimate.part177 * gpu.warp_size, estimate.part280))"
                     ),
                 ),
                 (
                     "estimate.part282",
-                    "float(cdiv(tiles(B, estimate.part265), gpu.sms) * estimate.part266 * gpu.warp_size)",
+                    "estimate.part177 * gpu.warp_size * max(min(estimate.part279, estimate.part199), 1)",
+                ),
+                ("estimate.part283", "min(next_power_of_2(lines_2), cdiv(estimate.part282, next_power_of_2(128)))"),
+                (
+                    "estimate.part284",
+                    "cdiv(1, min(1, cdiv(estimate.part282, next_power_of_2(lines_2) * next_power_of_2(128))))",
                 ),
                 (
-                    "estimate.part283",
-                    "cdiv(estimate.part265 * next_power_of_2(split.v), estimate.part266 * gpu.warp_size)",
+                    "estimate.part285",
+                    "estimate.part281 * cdiv(next_power_of_2(lines_2), estimate.part283) * estimate.part284",
                 ),
-                ("estimate.part284", "min(estimate.part49, 4) if stride1.greatest == 1 else 1"),
-                ("estimate.part285", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part275)"),
-                ("estimate.part286", "min(estimate.part49, 4) if stride1.row_sum == 1 else 1"),
+                (
+                    "estimate.part286",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part279 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part285 * estimate.part284) +"
+                        " (estimate.part206 * float(estimate.part284) if given.top_k or given.top_p else 0.0) +"
+                        " ((1.0 if estimate.part263 > 1 else fitted.nest_scalar_registers) * float(estimate.part284)"
+                        " if given.top_k or given.top_p else 0.0) +"
+                        " ((1.0 if estimate.part262 > 1 else fitted.nest_scalar_registers) * float(estimate.part284)"
+                        " if given.top_k or given.top_p else 0.0) + estimate.part207 * float(estimate.part284) +"
+                        " (estimate.part208 * float(estimate.part284) if given.temperature else 0.0) +"
+                        " (estimate.part210 * float(estimate.part284) if given.top_p else 0.0) +"
+                        " (estimate.part211 * float(estimate.part284) if given.top_p else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part285 * estimate.part284, estimate.part284,"
+                        " estimate.part281 * estimate.part284 * estimate.part284))) + 1.0"
+                    ),
+                ),
                 (
                     "estimate.part287",
-                    "min(next_power_of_2(split.v), cdiv(gpu.warp_size * estimate.part274, estimate.part265))",
-                ),
-                (
-                    "estimate.part288",
                     (
-                        "float(estimate.part275) * (fitted.nest_shuffle * log2(float(estimate.part287)) +"
-                        " (fitted.nest_across_warps if estimate.part276 > estimate.part287 else 0.0)) * 1.0"
+                        "(0.0 + 1.0 * (estimate.part188 +"
+                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run / estimate.part245)"
+                        " if given.top_k or given.top_p else 0.0) * estimate.part52 / 1.0 +"
+                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run / estimate.part244)"
+                        " if given.top_k or given.top_p else 0.0) * estimate.part52 / 1.0 + estimate.part189 *"
+                        " estimate.part52 / 1.0 + estimate.part190 * estimate.part52 / 1.0 + estimate.part191 *"
+                        " estimate.part52 / 1.0 + estimate.part192 * estimate.part52 / 1.0 +"
+                        " (128.0 * (float(estimate.part185) / float(estimate.part185)) * estimate.part7 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part7 if stride3.marks_2 == 1"
+                        " else 1.0), float(estimate.part185) / float(estimate.part185) *"
+                        " (estimate.part7 if float(estimate.part185) / float(estimate.part185) >="
+                        " float(stride3.marks_2) else 1.0) if stride2.marks_2 == 1 else 1.0), 128.0 *"
+                        " (float(estimate.part185) / float(estimate.part185) if 128.0 >= float(stride2.marks_2)"
+                        " else 1.0) if stride1.marks_2 == 1 else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0)"
+                        " + estimate.part246) + fitted.nest_spill_bytes *"
+                        " ((estimate.part286 - min(min(estimate.part286, 255.0), estimate.part213)) *"
+                        " float(estimate.part177 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                (
-                    "estimate.part289",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part277 * 6) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part277,"
-                        " max(estimate.part242, min(estimate.part219, estimate.part265)))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part277, estimate.part278)) +"
-                        " (0.0 if min(estimate.part278, estimate.part283) == estimate.part274"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part277))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part275,"
-                        " min(estimate.part284, estimate.part265))) +"
-                        " (0.0 if min(estimate.part284, estimate.part265,"
-                        " cdiv(estimate.part265, estimate.part266 * gpu.warp_size)) == estimate.part274"
-                        " else estimate.part285)) / 1.0 if V > 0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part275,"
-                        " min(estimate.part286, estimate.part265))) +"
-                        " (0.0 if min(estimate.part286, estimate.part265,"
-                        " cdiv(estimate.part265, estimate.part266 * gpu.warp_size)) == estimate.part274"
-                        " else estimate.part285)) / 1.0 if V > 0 and given.top_p else 0.0)) +"
-                        " (0.0 + estimate.part288 + estimate.part288) + 0.0))"
-                    ),
-                ),
-                ("estimate.part290", "estimate.part282 * estimate.part289 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part291",
-                    "float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part272 + estimate.part272), 1.0)",
-                ),
+                ("estimate.part288", "float(cdiv(estimate.part183, gpu.sms)) * estimate.part287 / rate.clock"),
+                ("estimate.part289", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part284)"),
+                ("estimate.part290", "stride1.marks_2 if given.top_k or given.top_p else 0"),
+                ("estimate.part291", "gcd(16, estimate.part275, estimate.part290, cdiv(V, lines_2 * 128))"),
                 (
                     "estimate.part292",
                     (
-                        "max(estimate.part270 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part279, 255.0), estimate.part280), rate.threads) /"
-                        " float(estimate.part266 * gpu.warp_size), estimate.part291), 32.0), 1.0), 1.0)"
+                        "max(min(min(estimate.part278 if gcd(16, estimate.part276, estimate.part290, B) < 16"
+                        " else gcd(16, estimate.part276, estimate.part290, B), 16, 4) if stride3.marks_2 == 1"
+                        " else 1, 1), min(min(estimate.part278 if estimate.part291 < 16 else estimate.part291, 16, 4)"
+                        " if stride2.marks_2 == 1 else 1, 1),"
+                        " min(min(estimate.part278 if gcd(16, estimate.part275, estimate.part276, 128) < 16"
+                        " else gcd(16, estimate.part275, estimate.part276, 128), 16, 4) if stride1.marks_2 == 1"
+                        " else 1, next_power_of_2(128)))"
                     ),
                 ),
-                ("estimate.part293", "max(float(estimate.part266) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part294", "float(tiles(B, estimate.part265)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part295", "estimate.part64 if V > 0 else 0.0"),
-                ("estimate.part296", "float(B * 4) if given.top_p else 0.0"),
-                ("estimate.part297", "estimate.part64 if V > 0 and given.top_p else 0.0"),
-                ("estimate.part298", "float(min(B * V, B * 10 * 2048) * 8)"),
+                ("estimate.part293", "float(estimate.part281 * estimate.part284 * estimate.part284)"),
                 (
-                    "estimate.part299",
+                    "estimate.part294",
                     (
-                        "(1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.greatest == 1 else 1.0) * 4.0)) if V > 0 else 0.0) *"
-                        " estimate.part72 / 1.0"
+                        "min(next_power_of_2(lines_2), cdiv(gpu.warp_size *"
+                        " max(min(estimate.part279, estimate.part199), 1), next_power_of_2(128)))"
                     ),
                 ),
                 (
-                    "estimate.part300",
+                    "estimate.part295",
                     (
-                        "(1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.top_p == 1 else 1.0) * 4.0)) if given.top_p else 0.0) *"
-                        " estimate.part72 / 1.0"
+                        "estimate.part293 * (fitted.nest_shuffle * log2(float(estimate.part294)) +"
+                        " (fitted.nest_across_warps if estimate.part283 > estimate.part294 else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part301",
+                    "estimate.part296",
                     (
-                        "(1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.row_sum == 1 else 1.0) * 4.0)) if V > 0"
-                        " and given.top_p else 0.0) * estimate.part72 / 1.0"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part284 * (13 + estimate.part217 + estimate.part70) +"
+                        " estimate.part285 * estimate.part284 *"
+                        " ((37 if given.top_k or given.top_p else 0) + estimate.part219 + 2 + estimate.part220) +"
+                        " cdiv(next_power_of_2(lines_2), estimate.part283) * 2 + estimate.part285 * 2 +"
+                        " cdiv(next_power_of_2(lines_2), estimate.part283) * estimate.part284 * 2 + estimate.part281 *"
+                        " estimate.part284 * estimate.part284 * estimate.part71) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part285 * estimate.part284,"
+                        " estimate.part279)) / 1.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part284, min(estimate.part128, 1))) +"
+                        " (0.0 if estimate.part221 else estimate.part289)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part284, estimate.part263)) +"
+                        " (0.0 if min(estimate.part263, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"
+                        " else estimate.part289)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part284, estimate.part262)) +"
+                        " (0.0 if min(estimate.part262, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"
+                        " else estimate.part289)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part284, min(estimate.part168, 1))) +"
+                        " (0.0 if estimate.part223 else estimate.part289)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part284, min(estimate.part135, 1))) +"
+                        " (0.0 if estimate.part224 else estimate.part289)) / 1.0 if given.temperature else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part284, estimate.part209)) +"
+                        " (0.0 if estimate.part225 else estimate.part289)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part284, min(estimate.part170, 1))) +"
+                        " (0.0 if estimate.part226 else estimate.part289)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part281 * estimate.part284 * estimate.part284,"
+                        " estimate.part292)) + (0.0 if min(estimate.part292,"
+                        " cdiv(next_power_of_2(128), estimate.part177 * gpu.warp_size)) =="
+                        " max(min(estimate.part279, estimate.part199), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part293)) / 1.0"
+                        " if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part284, estimate.part265)) +"
+                        " (0.0 if min(estimate.part265, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"
+                        " else estimate.part289)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
+                        " (0.0 + estimate.part295 + float(estimate.part284 * estimate.part284) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part280))) +"
+                        " (fitted.nest_across_warps if min(estimate.part177 * gpu.warp_size, estimate.part280) >"
+                        " min(gpu.warp_size, estimate.part280) else 0.0)) * 1.0 + estimate.part295) + 0.0))"
                     ),
                 ),
+                ("estimate.part297", "estimate.part216 * estimate.part296 / rate.lanes / rate.clock"),
                 (
-                    "estimate.part302",
+                    "estimate.part298",
                     (
-                        "estimate.part71 + estimate.part233 + estimate.part234 + estimate.part299 + estimate.part237 +"
-                        " estimate.part300 + estimate.part301"
+                        "max(float(cdiv(estimate.part183, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part286, 255.0), estimate.part213),"
+                        " rate.threads) / float(estimate.part177 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part186 + estimate.part82 + estimate.part82 + estimate.part82 +"
+                        " 1.0 * estimate.part7 * 4.0 + estimate.part234 + estimate.part235 + estimate.part235), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part303",
-                    (
-                        "1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride3.histograms_2 == 1 else 1.0)"
-                        " * 8.0)"
-                    ),
-                ),
-                ("estimate.part304", "1.0 if min(estimate.part284, tile.b) > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part305", "min(estimate.part49, 4) if stride1.top_p == 1 else 1"),
-                ("estimate.part306", "1.0 if min(estimate.part305, tile.b) > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part307", "1.0 if min(estimate.part286, tile.b) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part299", "float(min(V // 12, V) * 2) * fitted.select_search_key"),
+                ("estimate.part300", "float(min(B * cdiv(V, 128) * 128, B * V) * bytes_of(T))"),
+                ("estimate.part301", "float(split.g * B * 4)"),
+                ("estimate.part302", "estimate.part301 * max(1.0 - estimate.part88 / max(estimate.part301, 1.0), 0.0)"),
+                ("estimate.part303", "tiles(B, tile.b) * tiles(split.g, 1)"),
+                ("estimate.part304", "cdiv(cdiv(cdiv(V, 128), tile.g), split.g)"),
+                ("estimate.part305", "float(estimate.part304 * cdiv(128, tile.i))"),
+                ("estimate.part306", "128.0 / float(cdiv(128, tile.i))"),
+                ("estimate.part307", "float(max(cdiv(V, 128), 1)) / float(cdiv(max(cdiv(V, 128), 1), tile.g))"),
                 (
                     "estimate.part308",
-                    (
-                        "estimate.part81 + (estimate.part238 * float(estimate.part80) if given.top_k else 0.0) +"
-                        " (estimate.part241 * float(estimate.part80) if estimate.part0 else 0.0) +"
-                        " (estimate.part304 * float(estimate.part80) if V > 0 else 0.0) +"
-                        " (estimate.part246 * float(estimate.part80) if given.temperature else 0.0) +"
-                        " (estimate.part306 * float(estimate.part80) if given.top_p else 0.0) +"
-                        " (estimate.part307 * float(estimate.part80) if V > 0 and given.top_p else 0.0)"
-                    ),
+                    "1.0 * estimate.part306 * estimate.part307 * estimate.part96 * float(bytes_of(T))",
                 ),
-                ("estimate.part309", "16.0 + (estimate.part308 + 0.0 + estimate.part83) + 1.0"),
+                ("estimate.part309", "estimate.part306 * (estimate.part307 if estimate.part306 >= 128.0 else 1.0)"),
                 (
                     "estimate.part310",
                     (
-                        "(0.0 + 1.0 * (estimate.part302 +"
-                        " (1.0 * estimate.part69 * estimate.part7 * 8.0 * estimate.part303 if estimate.part0"
-                        " else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part309 - min(min(estimate.part309, 255.0), estimate.part22)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "1.0 * estimate.part96 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part96 if stride1.greatest == 1 else 1.0) * 4.0)) * estimate.part52 / 1.0"
                     ),
                 ),
-                ("estimate.part311", "float(cdiv(estimate.part68, gpu.sms)) * estimate.part310 / rate.clock"),
-                ("estimate.part312", "4 if estimate.part0 and given.top_k else 0"),
+                (
+                    "estimate.part311",
+                    (
+                        "8.0 * (1.0 + fitted.nest_load_run / 8.0) *"
+                        " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part312",
+                    (
+                        "(1.0 * estimate.part96 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part96 if stride1.selected_2 == 1 else 1.0) * 4.0)) if given.top_k"
+                        " or given.top_p else 0.0) * estimate.part52 / 1.0"
+                    ),
+                ),
                 (
                     "estimate.part313",
                     (
-                        "estimate.part79 * estimate.part80 *"
-                        " ((34 if estimate.part0 else 0) + (1 if estimate.part0 and given.top_k else 0) + 2 +"
-                        " (8 if estimate.part0 and given.temperature else 0))"
+                        "(1.0 * estimate.part96 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part96 if stride1.min_p == 1 else 1.0) * 4.0)) if given.min_p else 0.0) *"
+                        " estimate.part52 / 1.0"
                     ),
                 ),
-                ("estimate.part314", "min(estimate.part284, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part315", "min(estimate.part305, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part316", "min(estimate.part286, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                (
+                    "estimate.part314",
+                    "min(estimate.part196, gcd(16, 128), 16 // bytes_of(T)) if stride1.logits == 1 else 1",
+                ),
+                ("estimate.part315", "max(min(estimate.part195, tile.b), min(estimate.part314, tile.i))"),
+                (
+                    "estimate.part316",
+                    "max(min(estimate.part315, tile.b * tile.g * tile.i // (config.warps * gpu.warp_size)), 1)",
+                ),
                 (
                     "estimate.part317",
-                    (
-                        "estimate.part88 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part80, min(estimate.part50, tile.b))) +"
-                        " (0.0 if estimate.part253 else estimate.part89)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part80, min(estimate.part191, tile.b))) +"
-                        " (0.0 if estimate.part255 else estimate.part89)) / 1.0 if estimate.part0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part80, min(estimate.part284, tile.b))) +"
-                        " (0.0 if estimate.part314 else estimate.part89)) / 1.0 if V > 0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part80, estimate.part245)) +"
-                        " (0.0 if estimate.part256 else estimate.part89)) / 1.0 if given.temperature else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part80, min(estimate.part305, tile.b))) +"
-                        " (0.0 if estimate.part315 else estimate.part89)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part80, min(estimate.part286, tile.b))) +"
-                        " (0.0 if estimate.part316 else estimate.part89)) / 1.0 if V > 0 and given.top_p else 0.0)"
-                    ),
+                    "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part316, tile.g * tile.i)))",
                 ),
-                (
-                    "estimate.part318",
-                    (
-                        "gcd(16, stride2.histograms_2 if estimate.part0 else 0, stride1.histograms_2"
-                        " if estimate.part0 else 0, B)"
-                    ),
-                ),
-                (
-                    "estimate.part319",
-                    "min(1 if estimate.part318 < 16 else estimate.part318, 16, 2) if stride3.histograms_2 == 1 else 1",
-                ),
-                (
-                    "estimate.part320",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part80 * (13 + estimate.part312) + estimate.part79 +"
-                        " estimate.part313) + (estimate.part317 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part79 * estimate.part80,"
-                        " min(estimate.part319, tile.b))) +"
-                        " (0.0 if min(estimate.part319, tile.b, cdiv(tile.v * tile.b, config.warps * gpu.warp_size))"
-                        " == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part79 * estimate.part80))) / 1.0 if estimate.part0 else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part321", "estimate.part87 * estimate.part320 / rate.lanes / rate.clock"),
-                ("estimate.part322", "1.0 * estimate.part7 * 4.0 if V > 0 else 0.0"),
-                ("estimate.part323", "1.0 * estimate.part7 * 4.0 if given.top_p else 0.0"),
-                ("estimate.part324", "1.0 * estimate.part7 * 4.0 if V > 0 and given.top_p else 0.0"),
-                (
-                    "estimate.part325",
-                    (
-                        "0.0 + estimate.part70 + estimate.part261 + estimate.part95 + estimate.part322 +"
-                        " estimate.part262 + estimate.part323 + estimate.part324"
-                    ),
-                ),
+                ("estimate.part318", "1.0 if min(estimate.part168, tile.b) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part319", "min(min(estimate.part13, 4) if stride1.selected_2 == 1 else 1, tile.b)"),
+                ("estimate.part320", "1.0 if estimate.part319 > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part321", "min(min(estimate.part13, 4) if stride1.min_p == 1 else 1, tile.b)"),
+                ("estimate.part322", "1.0 if estimate.part321 > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part323", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part316))"),
+                ("estimate.part324", "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part316, tile.i))"),
+                ("estimate.part325", "cdiv(tile.i, estimate.part323) * cdiv(tile.g, estimate.part324)"),
                 (
                     "estimate.part326",
                     (
-                        "max(float(cdiv(estimate.part68, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part309, 255.0), estimate.part22),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * estimate.part325, 1.0)), 32.0), 1.0), 1.0)"
+                        "16.0 + (0.0 + (estimate.part136 * float(estimate.part317) if given.temperature else 0.0) +"
+                        " estimate.part318 * float(estimate.part317) + fitted.nest_scalar_registers * 1.0 +"
+                        " (estimate.part129 * float(estimate.part317) if given.top_k or given.top_p else 0.0) +"
+                        " (estimate.part320 * float(estimate.part317) if given.top_k or given.top_p else 0.0) +"
+                        " (estimate.part322 * float(estimate.part317) if given.min_p else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part317, 1))) +"
+                        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part315 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part325 * estimate.part317) +"
+                        " float(estimate.part325 * estimate.part317) + fitted.nest_registers *"
+                        " float(estimate.part325 * estimate.part317),"
+                        " float(2 * cdiv(tile.g, estimate.part324) * estimate.part317) + fitted.nest_registers * 1.0)"
                     ),
                 ),
-                ("estimate.part327", "max(1.0, estimate.part42 if stride3.histograms_2 == 1 else 1.0)"),
-                ("estimate.part328", "max(1.0, estimate.part42 if stride1.prefix_4 == 1 else 1.0) * 4.0"),
-                ("estimate.part329", "max(1.0, estimate.part42 if stride1.rank_left_3 == 1 else 1.0) * 8.0"),
                 (
-                    "estimate.part330",
+                    "estimate.part327",
                     (
-                        "gcd(16, stride3.histograms_2 if estimate.part0 else 0, stride1.histograms_2"
-                        " if estimate.part0 else 0, 8)"
+                        "(0.0 + estimate.part305 * (0.0 + estimate.part308 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part98, estimate.part309 *"
+                        " (estimate.part96 if estimate.part309 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 0.0 + 1.0 *"
+                        " (0.0 + estimate.part127 + estimate.part310 + estimate.part311 + estimate.part124 +"
+                        " estimate.part312 + estimate.part313 + 1.0 * estimate.part96 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96 if stride1.partial_max_2 == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part96 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96"
+                        " if stride1.partial_first_at_max == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part326 - min(min(estimate.part326, 255.0), estimate.part108)) *"
+                        " float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part304 * cdiv(128, tile.i), estimate.part304, 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
+                ("estimate.part328", "float(cdiv(estimate.part303, gpu.sms)) * estimate.part327 / rate.clock"),
+                ("estimate.part329", "config.stages if estimate.part316 > 1 else 1"),
+                ("estimate.part330", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part317)"),
+                ("estimate.part331", "min(estimate.part168, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part332", "min(estimate.part319, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part333", "min(estimate.part321, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
                 (
-                    "estimate.part331",
-                    (
-                        "gcd(16, stride3.histograms_2 if estimate.part0 else 0, stride2.histograms_2"
-                        " if estimate.part0 else 0, 2048)"
-                    ),
-                ),
-                (
-                    "estimate.part332",
-                    (
-                        "min(min(1 if estimate.part331 < 16 else estimate.part331, 16, 2)"
-                        " if stride1.histograms_2 == 1 else 1, next_power_of_2(2048))"
-                    ),
-                ),
-                (
-                    "estimate.part333",
-                    (
-                        "max(min(estimate.part319, 1), min(min(1 if estimate.part330 < 16"
-                        " else estimate.part330, 16, 2) if stride2.histograms_2 == 1 else 1, next_power_of_2(8)),"
-                        " estimate.part332)"
-                    ),
-                ),
-                ("estimate.part334", "max(min(estimate.part333 if estimate.part0 else 0, estimate.part113), 1)"),
-                (
-                    "estimate.part335",
-                    "min(estimate.part99 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part334))",
-                ),
-                (
-                    "estimate.part336",
-                    (
-                        "min(next_power_of_2(8), cdiv(estimate.part99 * gpu.warp_size * estimate.part334,"
-                        " next_power_of_2(2048)))"
-                    ),
-                ),
-                (
-                    "estimate.part337",
-                    (
-                        "cdiv(1, min(1, cdiv(estimate.part99 * gpu.warp_size * estimate.part334, next_power_of_2(8) *"
-                        " next_power_of_2(2048))))"
-                    ),
-                ),
-                (
-                    "estimate.part338",
-                    (
-                        "cdiv(estimate.part112, estimate.part335) * cdiv(next_power_of_2(8), estimate.part336) *"
-                        " estimate.part337"
-                    ),
-                ),
-                (
-                    "estimate.part339",
-                    (
-                        "16.0 + (0.0 + ((2.0 if estimate.part333 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part338) if estimate.part0 else 0.0) +"
-                        " ((1.0 if min(estimate.part305, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part337) if given.top_p else 0.0) +"
-                        " ((1.0 if min(estimate.part286, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part337) if V > 0 and given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part338, estimate.part337))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part340",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (16384.0 * estimate.part42 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part327, 8.0 *"
-                        " (estimate.part42 if 8.0 >= float(stride3.histograms_2) else 1.0)"
-                        " if stride2.histograms_2 == 1 else 1.0), 2048.0 *"
-                        " (8.0 if 2048.0 >= float(stride2.histograms_2) else 1.0) if stride1.histograms_2 == 1"
-                        " else 1.0) * 8.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part42 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part42 if stride1.top_p == 1 else 1.0) * 4.0)) if given.top_p else 0.0) *"
-                        " 1.0 / 1.0 + (1.0 * estimate.part42 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part42 if stride1.row_sum == 1 else 1.0) *"
-                        " 4.0)) if V > 0 and given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part42 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part328)"
-                        " if estimate.part0 else 0.0) + (1.0 * estimate.part42 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / estimate.part329) if estimate.part0 else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part339 -"
-                        " min(min(estimate.part339, 255.0), estimate.part120)) *"
-                        " float(estimate.part99 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part341", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part337)"),
-                ("estimate.part342", "min(estimate.part49, 4) if stride1.prefix_4 == 1 else 1"),
-                ("estimate.part343", "min(min(estimate.part49, 2) if stride1.rank_left_3 == 1 else 1, 1)"),
-                ("estimate.part344", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part334))"),
-                (
-                    "estimate.part345",
-                    (
-                        "float(estimate.part337) * (fitted.nest_shuffle * log2(float(estimate.part344)) +"
-                        " (fitted.nest_across_warps if estimate.part335 > estimate.part344 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part346",
-                    "min(next_power_of_2(8), cdiv(gpu.warp_size * estimate.part334, next_power_of_2(2048)))",
-                ),
-                (
-                    "estimate.part347",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part337 * (5 + (18 if estimate.part0 else 0)) +"
-                        " cdiv(estimate.part112, estimate.part335) * estimate.part337 * (15 if estimate.part0 else 0)"
-                        " + cdiv(estimate.part112, estimate.part335) + estimate.part338 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part338, estimate.part333)) / 1.0"
-                        " if estimate.part0 else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part337, min(estimate.part305, 1))) +"
-                        " (0.0 if min(estimate.part305, 1, cdiv(1, estimate.part99 * gpu.warp_size)) == 0"
-                        " else estimate.part341)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part337, min(estimate.part286, 1))) +"
-                        " (0.0 if min(estimate.part286, 1, cdiv(1, estimate.part99 * gpu.warp_size)) == 0"
-                        " else estimate.part341)) / 1.0 if V > 0 and given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part337, min(estimate.part342, 1))) +"
-                        " (0.0 if min(estimate.part342, 1, cdiv(1, estimate.part99 * gpu.warp_size)) == 0"
-                        " else estimate.part341)) / 1.0 if estimate.part0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part337, estimate.part343)) +"
-                        " (0.0 if min(estimate.part343, cdiv(1, estimate.part99 * gpu.warp_size)) == 0"
-                        " else estimate.part341)) / 1.0 if estimate.part0 else 0.0)) +"
-                        " (0.0 + estimate.part345 + float(cdiv(estimate.part112, estimate.part335) * estimate.part337)"
-                        " * (fitted.nest_shuffle * log2(float(estimate.part346)) +"
-                        " (fitted.nest_across_warps if estimate.part336 > estimate.part346 else 0.0)) * 1.0 +"
-                        " estimate.part345) + 0.0))"
-                    ),
-                ),
-                ("estimate.part348", "estimate.part122 * estimate.part347 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part349",
-                    (
-                        "max(estimate.part41 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part339, 255.0), estimate.part120), rate.threads) /"
-                        " float(estimate.part99 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + (16384.0 * estimate.part42 * 8.0 if estimate.part0 else 0.0) +"
-                        " (1.0 * estimate.part42 * 4.0 if given.top_p else 0.0) +"
-                        " (1.0 * estimate.part42 * 4.0 if V > 0 and given.top_p else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part350",
-                    (
-                        "fitted.nest_dram * (0.0 + estimate.part63 + estimate.part37 +"
-                        " (estimate.part64 if estimate.part0 else 0.0) + estimate.part295 + estimate.part232 +"
-                        " estimate.part296 + estimate.part297 + (estimate.part64 if estimate.part0 else 0.0) +"
-                        " (0.0 + (float(estimate.part66 * 8) *"
-                        " max(1.0 - estimate.part3 / max(float(estimate.part66 * 8), 1.0), 0.0) if estimate.part0"
-                        " else 0.0))) / rate.memory"
-                    ),
-                ),
-                ("estimate.part351", "1.0 * estimate.part7 * 8.0 * estimate.part303 if estimate.part0 else 0.0"),
-                (
-                    "estimate.part352",
-                    (
-                        "16.0 + (estimate.part308 + ((1.0 if min(estimate.part342, tile.b) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part80) if estimate.part0 else 0.0) +"
-                        " 0.0 + estimate.part83) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part353",
-                    (
-                        "(0.0 + 1.0 * (estimate.part302 +"
-                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.prefix_4 == 1 else 1.0) * 4.0)) if estimate.part0"
-                        " else 0.0) * estimate.part72 / 1.0 + estimate.part351) + fitted.nest_spill_bytes *"
-                        " ((estimate.part352 - min(min(estimate.part352, 255.0), estimate.part22)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part354", "float(cdiv(estimate.part68, gpu.sms)) * estimate.part353 / rate.clock"),
-                (
-                    "estimate.part355",
-                    "fitted.nest_issue * float(estimate.part80 * (14 + estimate.part312) + estimate.part313)",
-                ),
-                ("estimate.part356", "min(min(estimate.part49, 2) if stride3.histograms_2 == 1 else 1, tile.b)"),
-                (
-                    "estimate.part357",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part80, estimate.part356)) +"
-                        " (0.0 if min(estimate.part356, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part89)) / 1.0 if estimate.part0 else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part358",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (estimate.part355 + (estimate.part317 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part80, min(estimate.part342, tile.b))) +"
-                        " (0.0 if min(estimate.part342, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part89)) / 1.0 if estimate.part0 else 0.0) + estimate.part357) + 0.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part359", "estimate.part87 * estimate.part358 / rate.lanes / rate.clock"),
-                ("estimate.part360", "float(gpu.shared_bytes) / max(0.0 * (estimate.part325 + estimate.part95), 1.0)"),
-                (
-                    "estimate.part361",
-                    (
-                        "max(float(cdiv(estimate.part68, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part352, 255.0), estimate.part22),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part360), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part362", "max(1.0, estimate.part42 if stride1.prefix_5 == 1 else 1.0) * 4.0"),
-                ("estimate.part363", "max(1.0, estimate.part42 if stride1.rank_left_4 == 1 else 1.0) * 8.0"),
-                (
-                    "estimate.part364",
-                    (
-                        "max(min(max(min(estimate.part319, 1), estimate.part332) if estimate.part0"
-                        " else 0, estimate.part147), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part365",
-                    "cdiv(1, min(1, cdiv(estimate.part142 * gpu.warp_size * estimate.part364, next_power_of_2(2048))))",
-                ),
-                (
-                    "estimate.part366",
-                    "min(estimate.part142 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part364))",
-                ),
-                (
-                    "estimate.part367",
-                    (
-                        "16.0 + (0.0 + ((1.0 if min(estimate.part342, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part365) if estimate.part0 else 0.0) +"
-                        " ((2.0 if max(min(estimate.part319, 1), estimate.part332) > 1"
-                        " else fitted.nest_scalar_registers) *"
-                        " float(cdiv(estimate.part112, estimate.part366) * estimate.part365) if estimate.part0"
-                        " else 0.0) + ((2.0 if estimate.part343 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part365) if estimate.part0 else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part365, cdiv(estimate.part112, estimate.part366) * estimate.part365))) +"
-                        " 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part368",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part42 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / estimate.part328) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (2048.0 * estimate.part42 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part327, 2048.0"
-                        " if stride1.histograms_2 == 1 else 1.0) * 8.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part42 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part329)"
-                        " if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part42 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part362)"
-                        " if estimate.part0 else 0.0) + (1.0 * estimate.part42 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / estimate.part363) if estimate.part0 else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part367 -"
-                        " min(min(estimate.part367, 255.0), estimate.part152)) *"
-                        " float(estimate.part142 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part369", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part365)"),
-                ("estimate.part370", "min(estimate.part49, 4) if stride1.prefix_5 == 1 else 1"),
-                ("estimate.part371", "min(min(estimate.part49, 2) if stride1.rank_left_4 == 1 else 1, 1)"),
-                ("estimate.part372", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part364))"),
-                (
-                    "estimate.part373",
-                    (
-                        "float(estimate.part365) * (fitted.nest_shuffle * log2(float(estimate.part372)) +"
-                        " (fitted.nest_across_warps if estimate.part366 > estimate.part372 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part374",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part365 * estimate.part155 +"
-                        " cdiv(estimate.part112, estimate.part366) * estimate.part365 * estimate.part156 +"
-                        " cdiv(estimate.part112, estimate.part366)) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part365, min(estimate.part342, 1))) +"
-                        " (0.0 if min(estimate.part342, 1, cdiv(1, estimate.part142 * gpu.warp_size)) == 0"
-                        " else estimate.part369)) / 1.0 if estimate.part0 else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(cdiv(estimate.part112, estimate.part366) *"
-                        " estimate.part365, max(min(estimate.part319, 1), estimate.part332))) / 1.0"
-                        " if estimate.part0 else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part365, estimate.part343)) +"
-                        " (0.0 if min(estimate.part343, cdiv(1, estimate.part142 * gpu.warp_size)) == 0"
-                        " else estimate.part369)) / 1.0 if estimate.part0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part365, min(estimate.part370, 1))) +"
-                        " (0.0 if min(estimate.part370, 1, cdiv(1, estimate.part142 * gpu.warp_size)) == 0"
-                        " else estimate.part369)) / 1.0 if estimate.part0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part365, estimate.part371)) +"
-                        " (0.0 if min(estimate.part371, cdiv(1, estimate.part142 * gpu.warp_size)) == 0"
-                        " else estimate.part369)) / 1.0 if estimate.part0 else 0.0)) +"
-                        " (0.0 + estimate.part373 + estimate.part373) + 0.0))"
-                    ),
-                ),
-                ("estimate.part375", "estimate.part154 * estimate.part374 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part376",
-                    (
-                        "max(estimate.part41 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part367, 255.0), estimate.part152), rate.threads) /"
-                        " float(estimate.part142 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part164 + (2048.0 * estimate.part42 * 8.0 if estimate.part0 else 0.0) +"
-                        " estimate.part165), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part377",
-                    (
-                        "16.0 + (estimate.part308 + ((1.0 if min(estimate.part370, tile.b) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part80) if estimate.part0 else 0.0) +"
-                        " 0.0 + estimate.part83) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part378",
-                    (
-                        "(0.0 + 1.0 * (estimate.part302 +"
-                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.prefix_5 == 1 else 1.0) * 4.0)) if estimate.part0"
-                        " else 0.0) * estimate.part72 / 1.0 + estimate.part351) + fitted.nest_spill_bytes *"
-                        " ((estimate.part377 - min(min(estimate.part377, 255.0), estimate.part22)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part379", "float(cdiv(estimate.part68, gpu.sms)) * estimate.part378 / rate.clock"),
-                (
-                    "estimate.part380",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (estimate.part355 + (estimate.part317 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part80, min(estimate.part370, tile.b))) +"
-                        " (0.0 if min(estimate.part370, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part89)) / 1.0 if estimate.part0 else 0.0) + estimate.part357) + 0.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part381", "estimate.part87 * estimate.part380 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part382",
-                    (
-                        "max(float(cdiv(estimate.part68, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part377, 255.0), estimate.part22),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part360), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part383",
-                    (
-                        "gcd(16, stride3.histograms_2 if estimate.part0 else 0, stride2.histograms_2"
-                        " if estimate.part0 else 0, 1024)"
-                    ),
-                ),
-                (
-                    "estimate.part384",
-                    (
-                        "max(min(estimate.part319, 1), min(min(1 if estimate.part383 < 16"
-                        " else estimate.part383, 16, 2) if stride1.histograms_2 == 1 else 1, next_power_of_2(1024)))"
-                    ),
-                ),
-                ("estimate.part385", "max(min(estimate.part384 if estimate.part0 else 0, estimate.part179), 1)"),
-                (
-                    "estimate.part386",
-                    "cdiv(1, min(1, cdiv(estimate.part174 * gpu.warp_size * estimate.part385, next_power_of_2(1024))))",
-                ),
-                (
-                    "estimate.part387",
-                    "min(estimate.part174 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part385))",
-                ),
-                (
-                    "estimate.part388",
-                    (
-                        "16.0 + (0.0 + ((1.0 if min(estimate.part370, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part386) if estimate.part0 else 0.0) +"
-                        " ((2.0 if estimate.part384 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(estimate.part182, estimate.part387) * estimate.part386) if estimate.part0"
-                        " else 0.0) + ((2.0 if estimate.part371 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part386) if estimate.part0 else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part386, cdiv(estimate.part182, estimate.part387) * estimate.part386))) +"
-                        " 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part389",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part42 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / estimate.part362) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (1024.0 * estimate.part42 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part327, 1024.0"
-                        " if stride1.histograms_2 == 1 else 1.0) * 8.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part42 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part363)"
-                        " if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part42 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part42 if stride1.prefix_6 == 1 else 1.0) * 4.0)) if estimate.part0"
-                        " else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part388 - min(min(estimate.part388, 255.0), estimate.part185)) *"
-                        " float(estimate.part174 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part390", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part386)"),
-                ("estimate.part391", "min(estimate.part49, 4) if stride1.prefix_6 == 1 else 1"),
-                ("estimate.part392", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part385))"),
-                (
-                    "estimate.part393",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part386 * estimate.part188 +"
-                        " cdiv(estimate.part182, estimate.part387) * estimate.part386 * estimate.part189 +"
-                        " cdiv(estimate.part182, estimate.part387)) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part386, min(estimate.part370, 1))) +"
-                        " (0.0 if min(estimate.part370, 1, cdiv(1, estimate.part174 * gpu.warp_size)) == 0"
-                        " else estimate.part390)) / 1.0 if estimate.part0 else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(cdiv(estimate.part182, estimate.part387) *"
-                        " estimate.part386, estimate.part384)) / 1.0 if estimate.part0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part386, estimate.part371)) +"
-                        " (0.0 if min(estimate.part371, cdiv(1, estimate.part174 * gpu.warp_size)) == 0"
-                        " else estimate.part390)) / 1.0 if estimate.part0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part386, min(estimate.part391, 1))) +"
-                        " (0.0 if min(estimate.part391, 1, cdiv(1, estimate.part174 * gpu.warp_size)) == 0"
-                        " else estimate.part390)) / 1.0 if estimate.part0 else 0.0)) +"
-                        " (0.0 + float(estimate.part386) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part392)) +"
-                        " (fitted.nest_across_warps if estimate.part387 > estimate.part392 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                ("estimate.part394", "estimate.part187 * estimate.part393 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part395",
-                    (
-                        "max(estimate.part41 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part388, 255.0), estimate.part185), rate.threads) /"
-                        " float(estimate.part174 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part164 + (1024.0 * estimate.part42 * 8.0 if estimate.part0 else 0.0) +"
-                        " estimate.part165), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part396", "min(min(estimate.part49, 4) if stride1.min_p == 1 else 1, tile.b)"),
-                (
-                    "estimate.part397",
-                    (
-                        "16.0 + (0.0 + (estimate.part246 * float(estimate.part207) if given.temperature else 0.0) +"
-                        " (estimate.part304 * float(estimate.part207) if V > 0 else 0.0) +"
-                        " (estimate.part238 * float(estimate.part207) if given.top_k else 0.0) +"
-                        " (estimate.part241 * float(estimate.part207) if estimate.part0 else 0.0) +"
-                        " (estimate.part306 * float(estimate.part207) if given.top_p else 0.0) +"
-                        " (estimate.part307 * float(estimate.part207) if V > 0 and given.top_p else 0.0) +"
-                        " ((1.0 if min(estimate.part391, tile.b) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part207) if estimate.part0 else 0.0) +"
-                        " ((1.0 if estimate.part396 > 1 else fitted.nest_scalar_registers) * float(estimate.part207)"
-                        " if given.min_p else 0.0) + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part207, 1))) +"
-                        " (estimate.part211 + float(estimate.part210) + fitted.nest_registers *"
-                        " float(estimate.part210))"
-                    ),
-                ),
-                (
-                    "estimate.part398",
-                    (
-                        "(estimate.part204 + 1.0 * (0.0 + estimate.part237 + estimate.part299 + estimate.part233 +"
-                        " estimate.part234 + estimate.part300 + estimate.part301 +"
-                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.prefix_6 == 1 else 1.0) * 4.0)) if estimate.part0"
-                        " else 0.0) * estimate.part72 / 1.0 +"
-                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.min_p == 1 else 1.0) * 4.0)) if given.min_p else 0.0) *"
-                        " estimate.part72 / 1.0 + 8.0 * (1.0 + fitted.nest_load_run / 8.0) *"
-                        " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0 *"
-                        " estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part7 if stride1.partial_max_2 == 1 else 1.0) * 4.0)) + 1.0 *"
-                        " estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part7 if stride1.partial_first_at_max == 1 else 1.0) * 4.0))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part397 -"
-                        " min(min(estimate.part397, 255.0), estimate.part22)) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part203, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part399", "float(cdiv(estimate.part201, gpu.sms)) * estimate.part398 / rate.clock"),
-                (
-                    "estimate.part400",
+                    "estimate.part334",
                     (
                         "min(1 if gcd(16, stride2.partial_max_2, B) < 16"
                         " else gcd(16, stride2.partial_max_2, B), 16, 4) if stride1.partial_max_2 == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part401",
+                    "estimate.part335",
                     (
                         "min(1 if gcd(16, stride2.partial_first_at_max, B) < 16"
                         " else gcd(16, stride2.partial_first_at_max, B), 16, 4)"
                         " if stride1.partial_first_at_max == 1 else 1"
                     ),
                 ),
+                ("estimate.part336", "min(tile.g, cdiv(gpu.warp_size * estimate.part316, tile.i))"),
+                (
+                    "estimate.part337",
+                    (
+                        "float(estimate.part317) * (fitted.nest_shuffle * log2(float(estimate.part336)) +"
+                        " (fitted.nest_across_warps if estimate.part324 > estimate.part336 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part338",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part305 *"
+                        " (fitted.nest_issue * float(estimate.part325 * 2 + estimate.part325 * estimate.part317 *"
+                        " (24 + (1 if given.top_k else 0) + (1 if given.top_p else 0) + (1 if given.min_p else 0) +"
+                        " (8 if given.temperature else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part325 * estimate.part317,"
+                        " estimate.part315)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part329 > 1 else 0.0))) +"
+                        " float(estimate.part304) * (fitted.nest_issue *"
+                        " float(cdiv(tile.g, estimate.part324) * 2 + cdiv(tile.g, estimate.part324) * estimate.part317"
+                        " * 55) + 0.0 + (0.0 + float(cdiv(tile.g, estimate.part324) * estimate.part317) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part316)))) +"
+                        " (fitted.nest_across_warps if estimate.part323 >"
+                        " min(gpu.warp_size, cdiv(tile.i, estimate.part316)) else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part317 *"
+                        " (11 + (4 if given.top_k else 0) + (4 if given.top_p else 0))) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part317, min(estimate.part135, tile.b))) +"
+                        " (0.0 if estimate.part145 else estimate.part330)) / 1.0 if given.temperature else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part317, min(estimate.part168, tile.b))) +"
+                        " (0.0 if estimate.part331 else estimate.part330)) / 1.0 + fitted.nest_access * 1.0 / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part317, min(estimate.part128, tile.b))) +"
+                        " (0.0 if estimate.part143 else estimate.part330)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part317, estimate.part319)) +"
+                        " (0.0 if estimate.part332 else estimate.part330)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part317, estimate.part321)) +"
+                        " (0.0 if estimate.part333 else estimate.part330)) / 1.0 if given.min_p else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part317, min(estimate.part334, tile.b))) +"
+                        " (0.0 if min(estimate.part334, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part330)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part317, min(estimate.part335, tile.b))) +"
+                        " (0.0 if min(estimate.part335, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part330)) / 1.0) + (0.0 + estimate.part337 + estimate.part337) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part339",
+                    (
+                        "float(cdiv(estimate.part303, gpu.sms) * config.warps * gpu.warp_size) * estimate.part338 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                ("estimate.part340", "1.0 * estimate.part96 * 4.0 if given.min_p else 0.0"),
+                (
+                    "estimate.part341",
+                    (
+                        "max(float(cdiv(estimate.part303, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part326, 255.0), estimate.part108),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part329 - 1) * (0.0 + estimate.part308), 0.0), 0.0 *"
+                        " (0.0 + estimate.part151 + 1.0 * estimate.part96 * 4.0 + 8.0 + estimate.part150 +"
+                        " estimate.part150 + estimate.part340)), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part342",
+                    (
+                        "0.0 + estimate.part305 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part329 - 1)))) + float(estimate.part304) *"
+                        " (0.0 / estimate.part43) + 1.0 * (1.0 / estimate.part43)"
+                    ),
+                ),
+                ("estimate.part343", "float(estimate.part303) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part344", "float(min(B * 128, B * V) * bytes_of(T))"),
+                ("estimate.part345", "float(min(B * split.g, split.g * B) * 4)"),
+                ("estimate.part346", "estimate.part345 * max(1.0 - estimate.part88 / max(estimate.part345, 1.0), 0.0)"),
+                ("estimate.part347", "float(split.j * B * 4)"),
+                ("estimate.part348", "estimate.part347 * max(1.0 - estimate.part88 / max(estimate.part347, 1.0), 0.0)"),
+                ("estimate.part349", "tiles(B, tile.b) * tiles(split.j, 1)"),
+                ("estimate.part350", "float(cdiv(cdiv(128, tile.j), split.j))"),
+                ("estimate.part351", "128.0 / float(cdiv(128, tile.j))"),
+                ("estimate.part352", "1.0 * estimate.part351 * estimate.part96 * float(bytes_of(T))"),
+                ("estimate.part353", "1.0 * estimate.part96 * float(max(split.g, 1)) * 4.0"),
+                ("estimate.part354", "max(1.0, float(max(split.g, 1)) if stride2.partial_max_2 == 1 else 1.0)"),
+                ("estimate.part355", "fitted.nest_l1_hit if estimate.part345 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part356", "max(1.0, float(max(split.g, 1)) if stride2.partial_first_at_max == 1 else 1.0)"),
+                (
+                    "estimate.part357",
+                    (
+                        "min(min(1 if gcd(16, stride1.partial_max_2, split.g) < 16"
+                        " else gcd(16, stride1.partial_max_2, split.g), 16, 4) if stride2.partial_max_2 == 1"
+                        " else 1, next_power_of_2(split.g))"
+                    ),
+                ),
+                (
+                    "estimate.part358",
+                    (
+                        "max(min(max(estimate.part357, min(estimate.part334, tile.b)),"
+                        " max(next_power_of_2(split.g) * tile.b, tile.b * tile.j) // (config.warps * gpu.warp_size)),"
+                        " 1)"
+                    ),
+                ),
+                ("estimate.part359", "cdiv(tile.b, min(config.warps * gpu.warp_size, cdiv(tile.b, estimate.part358)))"),
+                (
+                    "estimate.part360",
+                    "min(next_power_of_2(split.g), cdiv(config.warps * gpu.warp_size * estimate.part358, tile.b))",
+                ),
+                ("estimate.part361", "estimate.part359 * cdiv(next_power_of_2(split.g), estimate.part360)"),
+                (
+                    "estimate.part362",
+                    (
+                        "min(min(1 if gcd(16, stride1.partial_first_at_max, split.g) < 16"
+                        " else gcd(16, stride1.partial_first_at_max, split.g), 16, 4)"
+                        " if stride2.partial_first_at_max == 1 else 1, next_power_of_2(split.g))"
+                    ),
+                ),
+                ("estimate.part363", "max(min(estimate.part195, tile.b), min(estimate.part314, tile.j))"),
+                ("estimate.part364", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part358))"),
+                ("estimate.part365", "float(cdiv(tile.j, estimate.part364) * estimate.part359)"),
+                (
+                    "estimate.part366",
+                    (
+                        "16.0 + (0.0 + (1.0 if max(estimate.part357, min(estimate.part334, tile.b)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part361) +"
+                        " (1.0 if max(estimate.part362, min(estimate.part335, tile.b)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part361) +"
+                        " (estimate.part136 * float(estimate.part359) if given.temperature else 0.0) +"
+                        " estimate.part318 * float(estimate.part359) +"
+                        " (estimate.part129 * float(estimate.part359) if given.top_k or given.top_p else 0.0) +"
+                        " (estimate.part320 * float(estimate.part359) if given.top_k or given.top_p else 0.0) +"
+                        " (estimate.part322 * float(estimate.part359) if given.min_p else 0.0) +"
+                        " fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part361, estimate.part359, 1))) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part363 > 1 else fitted.nest_scalar_registers)"
+                        " * estimate.part365 + float(cdiv(tile.j, estimate.part364) * estimate.part359 + 2 *"
+                        " cdiv(tile.j, estimate.part364) * estimate.part359) + fitted.nest_registers *"
+                        " estimate.part365)"
+                    ),
+                ),
+                (
+                    "estimate.part367",
+                    (
+                        "(0.0 + estimate.part350 * (0.0 + estimate.part352 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part98, estimate.part351 *"
+                        " (estimate.part96 if estimate.part351 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + estimate.part353 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part354, estimate.part96 *"
+                        " (float(max(split.g, 1)) if estimate.part96 >= float(stride2.partial_max_2) else 1.0)"
+                        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * estimate.part355 / 1.0 + estimate.part353"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part356, estimate.part96 *"
+                        " (float(max(split.g, 1)) if estimate.part96 >= float(stride2.partial_first_at_max) else 1.0)"
+                        " if stride1.partial_first_at_max == 1 else 1.0) * 4.0)) * estimate.part355 / 1.0 +"
+                        " estimate.part127 + estimate.part310 + estimate.part124 + estimate.part312 + estimate.part313"
+                        " + estimate.part311 + 1.0 * estimate.part96 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96 if stride1.partial_sum_2 == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part96 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96 if stride1.partial_max_3 == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part96 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96"
+                        " if stride1.partial_first_at_max_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part366 - min(min(estimate.part366, 255.0), estimate.part108)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(128, tile.j), split.j), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part368", "float(cdiv(estimate.part349, gpu.sms)) * estimate.part367 / rate.clock"),
+                ("estimate.part369", "config.stages if estimate.part358 > 1 else 1"),
+                ("estimate.part370", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part359)"),
+                (
+                    "estimate.part371",
+                    (
+                        "min(1 if gcd(16, stride2.partial_sum_2, B) < 16"
+                        " else gcd(16, stride2.partial_sum_2, B), 16, 4) if stride1.partial_sum_2 == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part372",
+                    (
+                        "min(1 if gcd(16, stride2.partial_max_3, B) < 16"
+                        " else gcd(16, stride2.partial_max_3, B), 16, 4) if stride1.partial_max_3 == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part373",
+                    (
+                        "min(1 if gcd(16, stride2.partial_first_at_max_2, B) < 16"
+                        " else gcd(16, stride2.partial_first_at_max_2, B), 16, 4)"
+                        " if stride1.partial_first_at_max_2 == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part374",
+                    (
+                        "float(estimate.part359) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.j, estimate.part358)))) +"
+                        " (fitted.nest_across_warps if estimate.part364 >"
+                        " min(gpu.warp_size, cdiv(tile.j, estimate.part358)) else 0.0)) * 1.0"
+                    ),
+                ),
+                ("estimate.part375", "min(next_power_of_2(split.g), cdiv(gpu.warp_size * estimate.part358, tile.b))"),
+                (
+                    "estimate.part376",
+                    (
+                        "float(estimate.part359) * (fitted.nest_shuffle * log2(float(estimate.part375)) +"
+                        " (fitted.nest_across_warps if estimate.part360 > estimate.part375 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part377",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part350 *"
+                        " (fitted.nest_issue * float(cdiv(tile.j, estimate.part364) * estimate.part359 *"
+                        " (80 + (1 if given.top_k else 0) + (1 if given.top_p else 0) + (1 if given.min_p else 0) +"
+                        " (8 if given.temperature else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part364) * estimate.part359,"
+                        " estimate.part363)) + (0.0 if min(estimate.part363,"
+                        " cdiv(tile.j * tile.b, config.warps * gpu.warp_size)) == estimate.part358"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part365)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part369 > 1 else 0.0))) +"
+                        " 1.0 * (fitted.nest_issue * float(1 + estimate.part359 *"
+                        " (13 + (4 if given.top_k else 0) + (4 if given.top_p else 0)) + estimate.part361 * 9) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part361,"
+                        " max(estimate.part357, min(estimate.part334, tile.b)))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part361,"
+                        " max(estimate.part362, min(estimate.part335, tile.b)))) +"
+                        " (0.0 if min(max(estimate.part362, min(estimate.part335, tile.b)),"
+                        " cdiv(tile.b * next_power_of_2(split.g), config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part361))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part359, min(estimate.part135, tile.b))) +"
+                        " (0.0 if estimate.part145 else estimate.part370)) / 1.0 if given.temperature else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part359, min(estimate.part168, tile.b))) +"
+                        " (0.0 if estimate.part331 else estimate.part370)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part359, min(estimate.part128, tile.b))) +"
+                        " (0.0 if estimate.part143 else estimate.part370)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part359, estimate.part319)) +"
+                        " (0.0 if estimate.part332 else estimate.part370)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part359, estimate.part321)) +"
+                        " (0.0 if estimate.part333 else estimate.part370)) / 1.0 if given.min_p else 0.0) +"
+                        " fitted.nest_access * 1.0 / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part359, min(estimate.part371, tile.b))) +"
+                        " (0.0 if min(estimate.part371, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part370)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part359, min(estimate.part372, tile.b))) +"
+                        " (0.0 if min(estimate.part372, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part370)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part359, min(estimate.part373, tile.b))) +"
+                        " (0.0 if min(estimate.part373, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part370)) / 1.0) +"
+                        " (0.0 + estimate.part374 + estimate.part374 + estimate.part374 + estimate.part376 +"
+                        " estimate.part376) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part378",
+                    (
+                        "float(cdiv(estimate.part349, gpu.sms) * config.warps * gpu.warp_size) * estimate.part377 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part379",
+                    (
+                        "max(float(cdiv(estimate.part349, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part366, 255.0), estimate.part108),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part369 - 1) * (0.0 + estimate.part352), 0.0 *"
+                        " (0.0 + estimate.part353 + estimate.part353 + estimate.part151 + 1.0 * estimate.part96 * 4.0"
+                        " + estimate.part150 + estimate.part150 + estimate.part340 + 8.0)), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part380",
+                    (
+                        "0.0 + estimate.part350 * (2.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part369 - 1)))) + 1.0 * (1.0 / estimate.part43)"
+                    ),
+                ),
+                ("estimate.part381", "float(estimate.part349) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part382",
+                    "fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)), config.merge))",
+                ),
+                (
+                    "estimate.part383",
+                    "max(next_power_of_2(split.g) * estimate.part382, next_power_of_2(split.j) * estimate.part382)",
+                ),
+                ("estimate.part384", "float(fit(8, estimate.part383 // 512))"),
+                (
+                    "estimate.part385",
+                    (
+                        "estimate.part345 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part345, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part386", "float(min(B * split.j, split.j * B) * 4)"),
+                (
+                    "estimate.part387",
+                    (
+                        "estimate.part386 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part386, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part388", "float(cdiv(tiles(B, estimate.part382), gpu.sms))"),
+                ("estimate.part389", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part382))"),
+                ("estimate.part390", "1.0 * estimate.part389 * float(max(split.g, 1)) * 4.0"),
+                ("estimate.part391", "1.0 * estimate.part389 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part392", "fit(8, estimate.part383 // 512) * gpu.warp_size"),
+                (
+                    "estimate.part393",
+                    (
+                        "max(min(max(estimate.part357, min(estimate.part334, estimate.part382)), estimate.part383 //"
+                        " estimate.part392), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part394",
+                    "cdiv(estimate.part382, min(estimate.part392, cdiv(estimate.part382, estimate.part393)))",
+                ),
+                (
+                    "estimate.part395",
+                    "min(next_power_of_2(split.g), cdiv(estimate.part392 * estimate.part393, estimate.part382))",
+                ),
+                ("estimate.part396", "estimate.part394 * cdiv(next_power_of_2(split.g), estimate.part395)"),
+                (
+                    "estimate.part397",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.j) < 16"
+                        " else gcd(16, stride1.partial_sum_2, split.j), 16, 4) if stride2.partial_sum_2 == 1"
+                        " else 1, next_power_of_2(split.j)), min(estimate.part371, estimate.part382))"
+                    ),
+                ),
+                (
+                    "estimate.part398",
+                    "min(next_power_of_2(split.j), cdiv(estimate.part392 * estimate.part393, estimate.part382))",
+                ),
+                ("estimate.part399", "estimate.part394 * cdiv(next_power_of_2(split.j), estimate.part398)"),
+                (
+                    "estimate.part400",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_max_3, split.j) < 16"
+                        " else gcd(16, stride1.partial_max_3, split.j), 16, 4) if stride2.partial_max_3 == 1"
+                        " else 1, next_power_of_2(split.j)), min(estimate.part372, estimate.part382))"
+                    ),
+                ),
+                (
+                    "estimate.part401",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_first_at_max_2, split.j) < 16"
+                        " else gcd(16, stride1.partial_first_at_max_2, split.j), 16, 4)"
+                        " if stride2.partial_first_at_max_2 == 1 else 1, next_power_of_2(split.j)),"
+                        " min(estimate.part373, estimate.part382))"
+                    ),
+                ),
                 (
                     "estimate.part402",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part203) *"
-                        " (fitted.nest_issue * float(estimate.part210 *"
-                        " (76 + (1 if given.top_k else 0) + (1 if given.top_p else 0) + (9 if given.min_p else 0) +"
-                        " (8 if given.temperature else 0))) + estimate.part216 + 0.0 + estimate.part218) + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part207 *"
-                        " (21 + (4 if given.top_k else 0) + (22 if given.top_p else 0))) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part207, estimate.part245)) +"
-                        " (0.0 if estimate.part256 else estimate.part220)) / 1.0 if given.temperature else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part207, min(estimate.part284, tile.b))) +"
-                        " (0.0 if estimate.part314 else estimate.part220)) / 1.0 if V > 0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part207, min(estimate.part50, tile.b))) +"
-                        " (0.0 if estimate.part253 else estimate.part220)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part207, min(estimate.part191, tile.b))) +"
-                        " (0.0 if estimate.part255 else estimate.part220)) / 1.0 if estimate.part0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part207, min(estimate.part305, tile.b))) +"
-                        " (0.0 if estimate.part315 else estimate.part220)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part207, min(estimate.part286, tile.b))) +"
-                        " (0.0 if estimate.part316 else estimate.part220)) / 1.0 if V > 0 and given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part207, min(estimate.part391, tile.b))) +"
-                        " (0.0 if min(estimate.part391, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part220)) / 1.0 if estimate.part0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part207, estimate.part396)) +"
-                        " (0.0 if min(estimate.part396, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part220)) / 1.0 if given.min_p else 0.0) + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part207, min(estimate.part400, tile.b))) +"
-                        " (0.0 if min(estimate.part400, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part220)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part207, min(estimate.part401, tile.b))) +"
-                        " (0.0 if min(estimate.part401, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part220)) / 1.0) + (0.0 + estimate.part221 + estimate.part221) + 0.0))"
+                        "16.0 + (0.0 + (1.0 if max(estimate.part357, min(estimate.part334, estimate.part382)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part396) +"
+                        " (1.0 if max(estimate.part362, min(estimate.part335, estimate.part382)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part396) +"
+                        " (1.0 if estimate.part397 > 1 else fitted.nest_scalar_registers) * float(estimate.part399) +"
+                        " (1.0 if estimate.part400 > 1 else fitted.nest_scalar_registers) * float(estimate.part399) +"
+                        " (1.0 if estimate.part401 > 1 else fitted.nest_scalar_registers) * float(estimate.part399) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part396, estimate.part399,"
+                        " estimate.part394))) + 1.0"
                     ),
                 ),
-                ("estimate.part403", "estimate.part215 * estimate.part402 / rate.lanes / rate.clock"),
+                ("estimate.part403", "min(min(estimate.part402, 255.0), rate.registers / float(estimate.part392))"),
                 (
                     "estimate.part404",
                     (
-                        "max(float(cdiv(estimate.part201, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part397, 255.0), estimate.part22),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(estimate.part224, 0.0 *"
-                        " (0.0 + estimate.part262 + estimate.part322 + estimate.part261 + estimate.part95 +"
-                        " estimate.part323 + estimate.part324 + estimate.part95 +"
-                        " (1.0 * estimate.part7 * 4.0 if given.min_p else 0.0) + 8.0)), 1.0)), 32.0), 1.0), 1.0)"
+                        "(0.0 + 1.0 * (0.0 + estimate.part390 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part354, estimate.part389 *"
+                        " (float(max(split.g, 1)) if estimate.part389 >= float(stride2.partial_max_2) else 1.0)"
+                        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part390 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part356, estimate.part389 *"
+                        " (float(max(split.g, 1)) if estimate.part389 >= float(stride2.partial_first_at_max) else 1.0)"
+                        " if stride1.partial_first_at_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part391 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1))"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part389 *"
+                        " (float(max(split.j, 1)) if estimate.part389 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part391 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1))"
+                        " if stride2.partial_max_3 == 1 else 1.0), estimate.part389 *"
+                        " (float(max(split.j, 1)) if estimate.part389 >= float(stride2.partial_max_3) else 1.0)"
+                        " if stride1.partial_max_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part391 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1))"
+                        " if stride2.partial_first_at_max_2 == 1 else 1.0), estimate.part389 *"
+                        " (float(max(split.j, 1)) if estimate.part389 >= float(stride2.partial_first_at_max_2)"
+                        " else 1.0) if stride1.partial_first_at_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 *"
+                        " estimate.part389 * 8.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part389 if stride1.token == 1 else 1.0) * 8.0))) +"
+                        " fitted.nest_spill_bytes * ((estimate.part402 - estimate.part403) * float(estimate.part392) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part405", "estimate.part226 + 1.0 * (1.0 / estimate.part32)"),
-                (
-                    "estimate.part406",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_max_2, split.v) < 16"
-                        " else gcd(16, stride1.partial_max_2, split.v), 16, 4) if stride2.partial_max_2 == 1"
-                        " else 1, next_power_of_2(split.v)), min(estimate.part400, estimate.part265))"
-                    ),
-                ),
-                (
-                    "estimate.part407",
-                    (
-                        "cdiv(estimate.part265, min(estimate.part266 * gpu.warp_size,"
-                        " cdiv(estimate.part265, max(min(estimate.part406, estimate.part273), 1))))"
-                    ),
-                ),
+                ("estimate.part405", "cdiv(estimate.part382 * next_power_of_2(split.j), estimate.part392)"),
+                ("estimate.part406", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part399)"),
+                ("estimate.part407", "min(min(estimate.part13, 2) if stride1.token == 1 else 1, estimate.part382)"),
                 (
                     "estimate.part408",
+                    "min(next_power_of_2(split.g), cdiv(gpu.warp_size * estimate.part393, estimate.part382))",
+                ),
+                (
+                    "estimate.part409",
                     (
-                        "min(next_power_of_2(split.v), cdiv(estimate.part266 * gpu.warp_size *"
-                        " max(min(estimate.part406, estimate.part273), 1), estimate.part265))"
+                        "float(estimate.part394) * (fitted.nest_shuffle * log2(float(estimate.part408)) +"
+                        " (fitted.nest_across_warps if estimate.part395 > estimate.part408 else 0.0)) * 1.0"
                     ),
                 ),
-                ("estimate.part409", "estimate.part407 * cdiv(next_power_of_2(split.v), estimate.part408)"),
                 (
                     "estimate.part410",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_first_at_max, split.v) < 16"
-                        " else gcd(16, stride1.partial_first_at_max, split.v), 16, 4)"
-                        " if stride2.partial_first_at_max == 1 else 1, next_power_of_2(split.v)),"
-                        " min(estimate.part401, estimate.part265))"
-                    ),
+                    "min(next_power_of_2(split.j), cdiv(gpu.warp_size * estimate.part393, estimate.part382))",
                 ),
                 (
                     "estimate.part411",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part406 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part409) + (1.0 if estimate.part410 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part409) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part409, estimate.part407))) + 1.0"
+                        "float(estimate.part394) * (fitted.nest_shuffle * log2(float(estimate.part410)) +"
+                        " (fitted.nest_across_warps if estimate.part398 > estimate.part410 else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part412",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part272 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_max_2 == 1 else 1.0), estimate.part271 *"
-                        " (float(max(split.v, 1)) if estimate.part271 >= float(stride2.partial_max_2) else 1.0)"
-                        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part272 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_first_at_max == 1 else 1.0), estimate.part271 *"
-                        " (float(max(split.v, 1)) if estimate.part271 >= float(stride2.partial_first_at_max) else 1.0)"
-                        " if stride1.partial_first_at_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part271"
-                        " * 8.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part271 if stride1.token == 1 else 1.0) * 8.0))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part411 -"
-                        " min(min(estimate.part411, 255.0), estimate.part280)) *"
-                        " float(estimate.part266 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part394 * 5 + estimate.part396 * 9 + estimate.part399 *"
+                        " 12) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part396, max(estimate.part357,"
+                        " min(estimate.part334, estimate.part382)))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part396,"
+                        " max(estimate.part362, min(estimate.part335, estimate.part382)))) +"
+                        " (0.0 if min(max(estimate.part362, min(estimate.part335, estimate.part382)),"
+                        " cdiv(estimate.part382 * next_power_of_2(split.g), estimate.part392)) == estimate.part393"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part396))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part399, estimate.part397)) +"
+                        " (0.0 if min(estimate.part397, estimate.part405) == estimate.part393 else estimate.part406))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part399, estimate.part400)) +"
+                        " (0.0 if min(estimate.part400, estimate.part405) == estimate.part393 else estimate.part406))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part399, estimate.part401)) +"
+                        " (0.0 if min(estimate.part401, estimate.part405) == estimate.part393 else estimate.part406))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part394, estimate.part407)) +"
+                        " (0.0 if min(estimate.part407, cdiv(estimate.part382, estimate.part392)) == estimate.part393"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part394))) / 1.0) +"
+                        " (0.0 + estimate.part409 + estimate.part409 + estimate.part411 + estimate.part411 +"
+                        " estimate.part411) + 0.0))"
                     ),
                 ),
-                ("estimate.part413", "min(min(estimate.part49, 2) if stride1.token == 1 else 1, estimate.part265)"),
+                (
+                    "estimate.part413",
+                    (
+                        "float(cdiv(tiles(B, estimate.part382), gpu.sms) * estimate.part392) * estimate.part412 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
                 (
                     "estimate.part414",
                     (
-                        "min(next_power_of_2(split.v), cdiv(gpu.warp_size *"
-                        " max(min(estimate.part406, estimate.part273), 1), estimate.part265))"
+                        "max(estimate.part388 / max(min(min(min(rate.registers / estimate.part403, rate.threads) /"
+                        " float(estimate.part392), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part390 + estimate.part390 + estimate.part391 + estimate.part391 +"
+                        " estimate.part391), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part415",
-                    (
-                        "float(estimate.part407) * (fitted.nest_shuffle * log2(float(estimate.part414)) +"
-                        " (fitted.nest_across_warps if estimate.part408 > estimate.part414 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part416",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part407 + estimate.part409 * 9) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part409, estimate.part406)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part409, estimate.part410)) +"
-                        " (0.0 if min(estimate.part410, estimate.part283) =="
-                        " max(min(estimate.part406, estimate.part273), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part409))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part407, estimate.part413)) +"
-                        " (0.0 if min(estimate.part413, cdiv(estimate.part265, estimate.part266 * gpu.warp_size)) =="
-                        " max(min(estimate.part406, estimate.part273), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part407))) / 1.0) +"
-                        " (0.0 + estimate.part415 + estimate.part415) + 0.0))"
-                    ),
-                ),
-                ("estimate.part417", "estimate.part282 * estimate.part416 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part418",
-                    (
-                        "max(estimate.part270 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part411, 255.0), estimate.part280), rate.threads) /"
-                        " float(estimate.part266 * gpu.warp_size), estimate.part291), 32.0), 1.0), 1.0)"
-                    ),
-                ),
+                ("estimate.part415", "float(tiles(B, estimate.part382)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.select_visit_cycles", "3500.0"),
+                ("fitted.select_visit_word", "1.5"),
+                ("fitted.select_visit_key", "4.0"),
+                ("fitted.select_search_cycles", "9000.0"),
+                ("fitted.select_search_key", "1.1"),
+                ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
+                ("fitted.select_exchange_crossings", "3.0"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.select_extract", "11.0"),
+                ("fitted.select_exchange", "13.0"),
+                ("fitted.nest_access", "7.56"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_l2_bypassed", "1.85"),
                 ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
@@ -2790,363 +2832,299 @@ DESCRIPTION = runtime.Description(
             ),
             legal=(
                 (
-                    "max(launch.elements, next_power_of_2(4096), next_power_of_2(8) * next_power_of_2(2048),"
-                    " next_power_of_2(2048), next_power_of_2(1024), next_power_of_2(split.v)) <= 65536"
+                    "max(launch.elements, next_power_of_2(sample), next_power_of_2(lines) * next_power_of_2(128),"
+                    " next_power_of_2(128), 1, next_power_of_2(split.v), next_power_of_2(lines_2) *"
+                    " next_power_of_2(128), next_power_of_2(sample_2), next_power_of_2(split.g),"
+                    " next_power_of_2(split.j)) <= 65536"
                 ),
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
-                "tile.v_in_sample <= next_power_of_2(4096)",
-                "tile.b <= next_power_of_2(B)",
                 "tile.v <= next_power_of_2(V)",
-                "min(64, next_power_of_2(4096) * next_power_of_2(B) * next_power_of_2(V)) <= launch.elements",
+                "tile.b <= next_power_of_2(B)",
+                "tile.i <= next_power_of_2(128)",
+                "tile.g <= next_power_of_2(cdiv(V, 128))",
+                "tile.j <= next_power_of_2(128)",
+                (
+                    "min(64, next_power_of_2(V) * next_power_of_2(B) * next_power_of_2(128) *"
+                    " next_power_of_2(cdiv(V, 128)) * next_power_of_2(128)) <= launch.elements"
+                ),
                 "split.v <= next_power_of_2(cdiv(V, tile.v))",
+                "split.g <= next_power_of_2(cdiv(cdiv(V, 128), tile.g))",
+                "split.j <= next_power_of_2(cdiv(128, tile.j))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             scratch=(
+                runtime.Tensor("candidates", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+                runtime.Tensor("window_low", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+                runtime.Tensor("window_high", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+                runtime.Tensor("above_window", "i64", ("B",), role="scratch", exists="given.top_k or given.top_p"),
                 runtime.Tensor(
-                    "histograms",
+                    "marks",
                     "call.int",
-                    ("B", "10", "2048"),
+                    ("B", "cdiv(V, lines * 128)", "128"),
                     role="scratch",
-                    exists="V > 0 and given.top_k or V > 0 and given.top_p",
-                    cleared="True",
+                    exists="given.top_k or given.top_p",
                 ),
                 runtime.Tensor(
-                    "sample",
+                    "candidate_keys",
                     "call.int",
-                    ("B", "4096"),
+                    ("B", "cdiv(V, lines * 128) * lines * 128"),
                     role="scratch",
-                    exists="V > 0 and given.top_k or V > 0 and given.top_p",
+                    exists="given.top_k or given.top_p",
                 ),
-                runtime.Tensor(
-                    "bound",
-                    "call.int",
-                    ("B",),
-                    role="scratch",
-                    exists="V > 0 and given.top_k or V > 0 and given.top_p",
-                ),
-                runtime.Tensor(
-                    "prefix",
-                    "call.int",
-                    ("B",),
-                    role="scratch",
-                    exists="V > 0 and given.top_k or V > 0 and given.top_p",
-                ),
-                runtime.Tensor(
-                    "rank_left",
-                    "i64",
-                    ("B",),
-                    role="scratch",
-                    exists="V > 0 and given.top_k or V > 0 and given.top_p",
-                ),
-                runtime.Tensor(
-                    "prefix_2",
-                    "call.int",
-                    ("B",),
-                    role="scratch",
-                    exists="V > 0 and given.top_k or V > 0 and given.top_p",
-                ),
-                runtime.Tensor(
-                    "rank_left_2",
-                    "i64",
-                    ("B",),
-                    role="scratch",
-                    exists="V > 0 and given.top_k or V > 0 and given.top_p",
-                ),
-                runtime.Tensor(
-                    "prefix_3",
-                    "call.int",
-                    ("B",),
-                    role="scratch",
-                    exists="V > 0 and given.top_k or V > 0 and given.top_p",
-                ),
-                runtime.Tensor("greatest", "f32", ("B",), role="scratch", exists="V > 0"),
-                runtime.Tensor("row_sum", "f32", ("B",), role="scratch", exists="V > 0 and given.top_p"),
+                runtime.Tensor("selected", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+                runtime.Tensor("greatest", "f32", ("B",), role="scratch"),
+                runtime.Tensor("row_sum", "f32", ("B",), role="scratch", exists="given.top_p"),
                 runtime.Tensor("partial_max", "f32", ("split.v", "B"), role="scratch"),
                 runtime.Tensor("partial_sum", "f32", ("split.v", "B"), role="scratch"),
+                runtime.Tensor("candidates_2", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+                runtime.Tensor("window_low_2", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
                 runtime.Tensor(
-                    "histograms_2",
-                    "i64",
-                    ("B", "10", "2048"),
-                    role="scratch",
-                    exists="V > 0 and given.top_k or V > 0 and given.top_p",
-                    cleared="True",
-                ),
-                runtime.Tensor(
-                    "prefix_4",
+                    "window_high_2",
                     "call.int",
                     ("B",),
                     role="scratch",
-                    exists="V > 0 and given.top_k or V > 0 and given.top_p",
+                    exists="given.top_k or given.top_p",
                 ),
+                runtime.Tensor("above_window_2", "i64", ("B",), role="scratch", exists="given.top_k or given.top_p"),
                 runtime.Tensor(
-                    "rank_left_3",
+                    "tile_weights",
                     "i64",
-                    ("B",),
+                    ("B", "cdiv(V, lines_2 * 128)"),
                     role="scratch",
-                    exists="V > 0 and given.top_k or V > 0 and given.top_p",
+                    exists="given.top_k or given.top_p",
                 ),
                 runtime.Tensor(
-                    "prefix_5",
+                    "marks_2",
                     "call.int",
-                    ("B",),
+                    ("B", "cdiv(V, lines_2 * 128)", "128"),
                     role="scratch",
-                    exists="V > 0 and given.top_k or V > 0 and given.top_p",
+                    exists="given.top_k or given.top_p",
                 ),
                 runtime.Tensor(
-                    "rank_left_4",
+                    "candidate_keys_2",
+                    "call.int",
+                    ("B", "cdiv(V, lines_2 * 128) * lines_2 * 128"),
+                    role="scratch",
+                    exists="given.top_k or given.top_p",
+                ),
+                runtime.Tensor(
+                    "candidate_weights",
                     "i64",
-                    ("B",),
+                    ("B", "cdiv(V, lines_2 * 128) * lines_2 * 128"),
                     role="scratch",
-                    exists="V > 0 and given.top_k or V > 0 and given.top_p",
+                    exists="given.top_k or given.top_p",
                 ),
-                runtime.Tensor(
-                    "prefix_6",
-                    "call.int",
-                    ("B",),
-                    role="scratch",
-                    exists="V > 0 and given.top_k or V > 0 and given.top_p",
+                runtime.Tensor("selected_2", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+                runtime.Tensor("partial_max_2", "f32", ("split.g", "B"), role="scratch"),
+                runtime.Tensor("partial_first_at_max", "call.int", ("split.g", "B"), role="scratch"),
+                runtime.Tensor("partial_sum_2", "call.int", ("split.j", "B"), role="scratch"),
+                runtime.Tensor("partial_max_3", "f32", ("split.j", "B"), role="scratch"),
+                runtime.Tensor("partial_first_at_max_2", "call.int", ("split.j", "B"), role="scratch"),
+            ),
+            checks=(
+                runtime.Launch(
+                    "sample_check",
+                    programs=(
+                        "tiles(B, fit(B, 4096 // max(fit(128, 4096), fit(V, 4096))))"
+                        " if (0 if 0 < cdiv(V, 128) else -1) < 0 else 0"
+                    ),
+                    warps=(
+                        "fit(8, max(fit(B, 4096 // max(fit(128, 4096), fit(V, 4096))) * fit(128, 4096),"
+                        " fit(B, 4096 // max(fit(128, 4096), fit(V, 4096))) * fit(V, 4096),"
+                        " fit(cdiv(V, 128), 4096 // (fit(B, 4096 // max(fit(128, 4096), fit(V, 4096))) *"
+                        " fit(128, 4096))) * fit(B, 4096 // max(fit(128, 4096), fit(V, 4096))) * fit(128, 4096)) //"
+                        " 512)"
+                    ),
+                    pdl="False",
+                    tensors=("logits", "seed", "temperature", "top_k", "top_p", "min_p"),
+                    scalars=(),
+                    values=(
+                        "B",
+                        "V",
+                        "dtype(call.int)",
+                        "fit(B, 4096 // max(fit(128, 4096), fit(V, 4096)))",
+                        "'none'",
+                        "gcd(16, V, 128, stride2.logits) if gcd(16, V, 128, stride2.logits) < 16 else 1",
+                        "cdiv(fit(V, 4096), 16)",
+                        "fit(V, 4096)",
+                        "divides(fit(V, 4096), V)",
+                        "given.top_k",
+                        "given.temperature",
+                        "given.top_p",
+                        (
+                            "fit(cdiv(V, 128), 4096 // (fit(B, 4096 // max(fit(128, 4096), fit(V, 4096))) *"
+                            " fit(128, 4096)))"
+                        ),
+                        (
+                            "cdiv(V, 128) if fit(cdiv(V, 128), 4096 //"
+                            " (fit(B, 4096 // max(fit(128, 4096), fit(V, 4096))) * fit(128, 4096))) == 1"
+                            " and cdiv(V, 128) > 0 and cdiv(V, 128) <= 16 and cdiv(V, 128) <= 9 else 1"
+                        ),
+                        "fit(128, 4096)",
+                        "divides(fit(128, 4096), 128)",
+                        "given.min_p",
+                        "fit(128, 4096)",
+                        "divides(fit(128, 4096), 128)",
+                        "(0 if 0 < cdiv(V, 128) else -1) < 0",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
                 ),
-                runtime.Tensor("partial_max_2", "f32", ("split.v", "B"), role="scratch"),
-                runtime.Tensor("partial_first_at_max", "call.int", ("split.v", "B"), role="scratch"),
             ),
             launches=(
                 runtime.Launch(
-                    "sample_radix",
-                    programs=(
-                        "tiles(B, tile.b) * tiles(4096, tile.v_in_sample) if V > 0 and given.top_k or V > 0"
-                        " and given.top_p else 0"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "sample"),
-                    scalars=(),
-                    values=(
-                        "tiles(4096, tile.v_in_sample)",
-                        "V",
-                        "B",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.v_in_sample",
-                        "divides(tile.v_in_sample, 4096)",
-                        "next_power_of_2(min(cdiv(V, 4096), 8))",
-                        "divides(next_power_of_2(min(cdiv(V, 4096), 8)), min(cdiv(V, 4096), 8))",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        (
-                            "gcd(16, 4096, stride2.logits, stride2.sample if V > 0 and given.top_k or V > 0"
-                            " and given.top_p else 0) if gcd(16, 4096, stride2.logits, stride2.sample if V > 0"
-                            " and given.top_k or V > 0 and given.top_p else 0) < 16 else 1"
-                        ),
-                        "cdiv(tile.v_in_sample, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_radix_merge",
-                    programs="tiles(B, 1) if V > 0 and given.top_k or V > 0 and given.top_p else 0",
-                    warps="fit(8, next_power_of_2(4096) // 128)",
+                    "sample_filtered_merge",
+                    programs="tiles(B, 1) if given.top_k or given.top_p else 0",
+                    warps="fit(32, next_power_of_2(sample) // gpu.warp_size)",
                     pdl="config.overlap != 'none'",
-                    tensors=("top_k", "sample", "bound"),
+                    tensors=("logits", "top_k", "window_low", "window_high", "candidates", "above_window"),
                     scalars=(),
                     values=(
                         "B",
                         "dtype(call.int)",
                         "1",
-                        "next_power_of_2(4096)",
-                        (
-                            "divides(cdiv(4096, cdiv(next_power_of_2(4096), 8)) * cdiv(next_power_of_2(4096), 8)"
-                            " if next_power_of_2(4096) >= 1024 and divides(64, 4096) else next_power_of_2(4096), 4096)"
-                        ),
-                        (
-                            "cdiv(4096, cdiv(next_power_of_2(4096), 8)) * cdiv(next_power_of_2(4096), 8)"
-                            " if next_power_of_2(4096) >= 1024 and divides(64, 4096) else next_power_of_2(4096)"
-                        ),
-                        "config.overlap",
+                        "next_power_of_2(sample)",
+                        "sample",
+                        "divides(next_power_of_2(sample), sample)",
+                        "next_power_of_2(sample)",
+                        "divides(next_power_of_2(sample), sample)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "given.top_k",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_radix_2",
-                    programs=(
-                        "tiles(B, tile.b) * tiles(V, tile.v) if V > 0 and given.top_k or V > 0 and given.top_p else 0"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "bound", "histograms"),
-                    scalars=(),
-                    values=(
-                        "tiles(V, tile.v)",
-                        "B",
                         "V",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.v",
-                        (
-                            "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
-                            " if gcd(16, V, stride2.logits) < 16 else 1"
-                        ),
-                        "divides(tile.v, V)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "cdiv(tile.v, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
+                        "max(sample, 1) if sample <= 16 else 0",
+                        "next_power_of_2(max(sample, 1))",
+                        "next_power_of_2(sample) == next_power_of_2(max(sample, 1))",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
                     ),
                 ),
                 runtime.Launch(
-                    "sample_radix_merge_2",
-                    programs="tiles(B, 1) if V > 0 and given.top_k or V > 0 and given.top_p else 0",
-                    warps="fit(8, next_power_of_2(8) * next_power_of_2(2048) // 128)",
+                    "sample_filtered",
+                    programs="tiles(B, 1) * tiles(cdiv(V, lines * 128), 1) if given.top_k or given.top_p else 0",
+                    warps="fit(1, next_power_of_2(lines) * next_power_of_2(128) // gpu.warp_size)",
                     pdl="config.overlap != 'none'",
-                    tensors=("top_k", "histograms", "prefix", "rank_left"),
+                    tensors=("logits", "window_high", "window_low", "marks", "above_window"),
                     scalars=(),
                     values=(
+                        "tiles(cdiv(V, lines * 128), 1)",
+                        "V",
                         "B",
                         "dtype(call.int)",
                         "1",
-                        "next_power_of_2(2048)",
+                        "1",
+                        "lines",
+                        "next_power_of_2(128)",
                         (
-                            "divides(cdiv(2048, cdiv(next_power_of_2(2048), 8)) * cdiv(next_power_of_2(2048), 8)"
-                            " if next_power_of_2(2048) >= 1024 and divides(64, 2048) else next_power_of_2(2048), 2048)"
+                            "divides(cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)), 128)"
                         ),
                         (
-                            "cdiv(2048, cdiv(next_power_of_2(2048), 8)) * cdiv(next_power_of_2(2048), 8)"
-                            " if next_power_of_2(2048) >= 1024 and divides(64, 2048) else next_power_of_2(2048)"
+                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) -"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
                         ),
-                        "next_power_of_2(8)",
-                        "divides(next_power_of_2(8), 8)",
-                        "config.overlap",
+                        (
+                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
+                        ),
+                        "next_power_of_2(lines)",
+                        "divides(next_power_of_2(lines), lines)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "gcd(16, 128, stride2.logits, stride3.marks if given.top_k or given.top_p"
+                            " else 0, stride2.marks if given.top_k or given.top_p else 0)"
+                            " if gcd(16, 128, stride2.logits, stride3.marks if given.top_k or given.top_p"
+                            " else 0, stride2.marks if given.top_k or given.top_p else 0) < 16 else 1"
+                        ),
+                        "cdiv(next_power_of_2(128), 16)",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                    ),
+                ),
+                runtime.Launch(
+                    "sample_filtered_2",
+                    programs="tiles(B, 1) * tiles(cdiv(V, lines * 128), 1) if given.top_k or given.top_p else 0",
+                    warps="fit(4, next_power_of_2(128) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("logits", "marks", "candidates", "candidate_keys"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(V, lines * 128), 1)",
+                        "V",
+                        "dtype(call.int)",
+                        "next_power_of_2(128)",
+                        (
+                            "divides(cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)), 128)"
+                        ),
+                        (
+                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) -"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
+                        ),
+                        (
+                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
+                        ),
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "given.top_k or given.top_p",
+                        (
+                            "gcd(16, 128, stride3.marks if given.top_k or given.top_p else 0, stride2.marks"
+                            " if given.top_k or given.top_p else 0, stride2.logits, stride2.candidate_keys"
+                            " if given.top_k or given.top_p else 0)"
+                            " if gcd(16, 128, stride3.marks if given.top_k or given.top_p else 0, stride2.marks"
+                            " if given.top_k or given.top_p else 0, stride2.logits, stride2.candidate_keys"
+                            " if given.top_k or given.top_p else 0) < 16 else 1"
+                        ),
                         "given.top_k",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_radix_3",
-                    programs=(
-                        "tiles(B, tile.b) * tiles(V, tile.v) if V > 0 and given.top_k or V > 0 and given.top_p else 0"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "bound", "prefix", "histograms"),
-                    scalars=(),
-                    values=(
-                        "tiles(V, tile.v)",
-                        "B",
-                        "V",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.v",
-                        (
-                            "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
-                            " if gcd(16, V, stride2.logits) < 16 else 1"
-                        ),
-                        "divides(tile.v, V)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "cdiv(tile.v, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_radix_merge_3",
-                    programs="tiles(B, 1) if V > 0 and given.top_k or V > 0 and given.top_p else 0",
-                    warps="fit(8, next_power_of_2(2048) // 128)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("prefix", "histograms", "rank_left", "prefix_2", "rank_left_2"),
-                    scalars=(),
-                    values=(
-                        "B",
-                        "dtype(call.int)",
+                        "given.top_p",
                         "1",
-                        "next_power_of_2(2048)",
-                        (
-                            "divides(cdiv(2048, cdiv(next_power_of_2(2048), 8)) * cdiv(next_power_of_2(2048), 8)"
-                            " if next_power_of_2(2048) >= 1024 and divides(64, 2048) else next_power_of_2(2048), 2048)"
-                        ),
-                        (
-                            "cdiv(2048, cdiv(next_power_of_2(2048), 8)) * cdiv(next_power_of_2(2048), 8)"
-                            " if next_power_of_2(2048) >= 1024 and divides(64, 2048) else next_power_of_2(2048)"
-                        ),
-                        "config.overlap",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
+                        "lines",
+                        "given.top_k or given.top_p",
                     ),
                 ),
                 runtime.Launch(
-                    "sample_radix_4",
-                    programs=(
-                        "tiles(B, tile.b) * tiles(V, tile.v) if V > 0 and given.top_k or V > 0 and given.top_p else 0"
+                    "sample_filtered_merge_2",
+                    programs="tiles(B, 1) if given.top_k or given.top_p else 0",
+                    warps="fit(8, 2048 // gpu.warp_size)",
+                    pdl="False",
+                    tensors=(
+                        "logits", "top_k", "above_window", "window_low", "candidates", "candidate_keys", "selected",
                     ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "bound", "prefix_2", "histograms"),
                     scalars=(),
                     values=(
-                        "tiles(V, tile.v)",
-                        "B",
-                        "V",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.v",
-                        (
-                            "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
-                            " if gcd(16, V, stride2.logits) < 16 else 1"
-                        ),
-                        "divides(tile.v, V)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "cdiv(tile.v, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
+                        "V", "lines", "dtype(call.int)", "config.overlap", "given.top_k", "given.top_k or given.top_p",
+                        "given.top_k or given.top_p", "given.top_k or given.top_p", "2048",
+                        "given.top_k or given.top_p", "2048", "given.top_k or given.top_p",
                     ),
                 ),
                 runtime.Launch(
-                    "sample_radix_merge_4",
-                    programs="tiles(B, 1) if V > 0 and given.top_k or V > 0 and given.top_p else 0",
-                    warps="fit(8, next_power_of_2(1024) // 128)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("prefix_2", "histograms", "rank_left_2", "prefix_3"),
-                    scalars=(),
-                    values=(
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(1024)",
-                        (
-                            "divides(cdiv(1024, cdiv(next_power_of_2(1024), 8)) * cdiv(next_power_of_2(1024), 8)"
-                            " if next_power_of_2(1024) >= 1024 and divides(64, 1024) else next_power_of_2(1024), 1024)"
-                        ),
-                        (
-                            "cdiv(1024, cdiv(next_power_of_2(1024), 8)) * cdiv(next_power_of_2(1024), 8)"
-                            " if next_power_of_2(1024) >= 1024 and divides(64, 1024) else next_power_of_2(1024)"
-                        ),
-                        "config.overlap",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_radix_partials",
-                    programs="tiles(B, tile.b) * tiles(split.v, 1) if V > 0 or V > 0 and given.top_p else 0",
+                    "sample_filtered_partials",
+                    programs="tiles(B, tile.b) * tiles(split.v, 1)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("logits", "partial_max"),
@@ -3197,11 +3175,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "sample_radix_partials_2",
-                    programs="tiles(B, tile.b) * tiles(split.v, 1) if V > 0 or V > 0 and given.top_p else 0",
+                    "sample_filtered_partials_2",
+                    programs="tiles(B, tile.b) * tiles(split.v, 1)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "temperature", "top_k", "prefix_3", "partial_max", "partial_sum"),
+                    tensors=("logits", "temperature", "selected", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
                         "tiles(split.v, 1)",
@@ -3221,7 +3199,6 @@ DESCRIPTION = runtime.Description(
                         ),
                         "tile.v",
                         "cdiv(tile.v, 16)",
-                        "given.top_k",
                         "given.temperature",
                         (
                             "tiles(V + ((16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
@@ -3249,15 +3226,13 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, V, stride2.logits) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k",
                     ),
                 ),
                 runtime.Launch(
-                    "sample_radix_merge_5",
-                    programs=(
-                        "tiles(B, fit(B, min(4096 // next_power_of_2(split.v), config.merge))) if V > 0 or V > 0"
-                        " and given.top_p else 0"
-                    ),
+                    "sample_filtered_merge_3",
+                    programs="tiles(B, fit(B, min(4096 // next_power_of_2(split.v), config.merge)))",
                     warps=(
                         "fit(8, next_power_of_2(split.v) * fit(B, min(4096 // next_power_of_2(split.v), config.merge))"
                         " // 512)"
@@ -3272,21 +3247,3125 @@ DESCRIPTION = runtime.Description(
                         "fit(B, min(4096 // next_power_of_2(split.v), config.merge))",
                         "divides(fit(B, min(4096 // next_power_of_2(split.v), config.merge)), B)",
                         "next_power_of_2(split.v)",
-                        "config.overlap",
-                        "V > 0",
-                        "V > 0 and given.top_p",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "given.top_p",
                     ),
                 ),
                 runtime.Launch(
-                    "sample_radix_5",
-                    programs=(
-                        "tiles(B, tile.b) * tiles(V, tile.v) if V > 0 and given.top_k or V > 0 and given.top_p else 0"
+                    "sample_filtered_3",
+                    programs="tiles(B, 1) * tiles(cdiv(V, lines_2 * 128), 1) if given.top_k or given.top_p else 0",
+                    warps="fit(1, next_power_of_2(lines_2) * next_power_of_2(128) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("logits", "temperature", "top_p", "selected", "greatest", "row_sum", "tile_weights"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(V, lines_2 * 128), 1)",
+                        "V",
+                        "B",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "lines_2",
+                        "next_power_of_2(128)",
+                        (
+                            "divides(cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)), 128)"
+                        ),
+                        (
+                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) -"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
+                        ),
+                        (
+                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
+                        ),
+                        "next_power_of_2(lines_2)",
+                        "divides(next_power_of_2(lines_2), lines_2)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "gcd(16, 128, stride2.logits) if gcd(16, 128, stride2.logits) < 16 else 1",
+                        "cdiv(next_power_of_2(128), 16)",
+                        "given.temperature",
+                        "given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_p",
+                        "given.top_k",
+                        "given.top_k or given.top_p",
                     ),
+                ),
+                runtime.Launch(
+                    "sample_filtered_merge_4",
+                    programs="tiles(B, 1) if given.top_k or given.top_p else 0",
+                    warps="fit(32, max(next_power_of_2(sample_2), sample_2) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=(
+                        "logits", "temperature", "top_p", "selected", "greatest", "row_sum", "tile_weights",
+                        "window_low_2", "window_high_2", "candidates_2", "above_window_2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "B",
+                        "dtype(call.int)",
+                        "1",
+                        "next_power_of_2(sample_2)",
+                        "sample_2",
+                        "divides(next_power_of_2(sample_2), sample_2)",
+                        "next_power_of_2(sample_2)",
+                        "divides(next_power_of_2(sample_2), sample_2)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "V",
+                        "given.temperature",
+                        "given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_p",
+                        "sample_2",
+                        "lines_2",
+                        "divides(sample_2, cdiv(V, lines_2 * 128))",
+                        "given.top_k or given.top_p",
+                        "max(sample_2, 1) if sample_2 <= 16 else 0",
+                        "given.top_k",
+                        "next_power_of_2(max(sample_2, 1))",
+                        "next_power_of_2(sample_2) == next_power_of_2(max(sample_2, 1))",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                    ),
+                ),
+                runtime.Launch(
+                    "sample_filtered_4",
+                    programs="tiles(B, 1) * tiles(cdiv(V, lines_2 * 128), 1) if given.top_k or given.top_p else 0",
+                    warps="fit(1, next_power_of_2(lines_2) * next_power_of_2(128) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=(
+                        "logits", "temperature", "top_p", "selected", "window_high_2", "window_low_2", "greatest",
+                        "row_sum", "marks_2", "above_window_2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(V, lines_2 * 128), 1)",
+                        "V",
+                        "B",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "lines_2",
+                        "next_power_of_2(128)",
+                        (
+                            "divides(cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)), 128)"
+                        ),
+                        (
+                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) -"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
+                        ),
+                        (
+                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
+                        ),
+                        "next_power_of_2(lines_2)",
+                        "divides(next_power_of_2(lines_2), lines_2)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "gcd(16, 128, stride2.logits, stride3.marks_2 if given.top_k or given.top_p"
+                            " else 0, stride2.marks_2 if given.top_k or given.top_p else 0)"
+                            " if gcd(16, 128, stride2.logits, stride3.marks_2 if given.top_k or given.top_p"
+                            " else 0, stride2.marks_2 if given.top_k or given.top_p else 0) < 16 else 1"
+                        ),
+                        "cdiv(next_power_of_2(128), 16)",
+                        "given.temperature",
+                        "given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_p",
+                        "given.top_k",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                    ),
+                ),
+                runtime.Launch(
+                    "sample_filtered_5",
+                    programs="tiles(B, 1) * tiles(cdiv(V, lines_2 * 128), 1) if given.top_k or given.top_p else 0",
+                    warps="fit(4, next_power_of_2(128) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=(
+                        "logits", "temperature", "top_p", "marks_2", "greatest", "row_sum", "candidates_2",
+                        "candidate_keys_2", "candidate_weights",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(V, lines_2 * 128), 1)",
+                        "V",
+                        "dtype(call.int)",
+                        "next_power_of_2(128)",
+                        (
+                            "divides(cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)), 128)"
+                        ),
+                        (
+                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) -"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
+                        ),
+                        (
+                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
+                        ),
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "given.top_k or given.top_p",
+                        (
+                            "gcd(16, 128, stride3.marks_2 if given.top_k or given.top_p else 0, stride2.marks_2"
+                            " if given.top_k or given.top_p else 0, stride2.logits, stride2.candidate_keys_2"
+                            " if given.top_k or given.top_p else 0, stride2.candidate_weights if given.top_k"
+                            " or given.top_p else 0) if gcd(16, 128, stride3.marks_2 if given.top_k"
+                            " or given.top_p else 0, stride2.marks_2 if given.top_k or given.top_p"
+                            " else 0, stride2.logits, stride2.candidate_keys_2 if given.top_k or given.top_p"
+                            " else 0, stride2.candidate_weights if given.top_k or given.top_p else 0) < 16 else 1"
+                        ),
+                        "given.top_k",
+                        "given.top_p",
+                        "1",
+                        "given.temperature",
+                        "given.top_p",
+                        "lines_2",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                    ),
+                ),
+                runtime.Launch(
+                    "sample_filtered_merge_5",
+                    programs="tiles(B, 1) if given.top_k or given.top_p else 0",
+                    warps="fit(8, 2048 // gpu.warp_size)",
+                    pdl="False",
+                    tensors=(
+                        "logits", "temperature", "top_p", "row_sum", "above_window_2", "window_low_2", "candidates_2",
+                        "candidate_keys_2", "candidate_weights", "selected", "greatest", "selected_2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "V", "lines_2", "dtype(call.int)", "config.overlap", "given.top_p", "given.top_p",
+                        "given.top_k or given.top_p", "given.top_k or given.top_p", "given.top_k or given.top_p",
+                        "2048", "given.top_k or given.top_p", "given.top_k or given.top_p", "2048",
+                        "given.top_k or given.top_p", "given.temperature", "given.top_k", "given.top_k or given.top_p",
+                    ),
+                ),
+                runtime.Launch(
+                    "sample_filtered_partials_3",
+                    programs="tiles(B, tile.b) * tiles(split.g, 1)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
-                        "logits", "temperature", "top_k", "top_p", "prefix_3", "greatest", "row_sum", "histograms_2",
+                        "logits", "seed", "temperature", "min_p", "greatest", "selected", "selected_2", "partial_max_2",
+                        "partial_first_at_max",
                     ),
+                    scalars=(),
+                    values=(
+                        "tiles(split.g, 1)",
+                        "V",
+                        "B",
+                        "split.g",
+                        "dtype(call.int)",
+                        "tile.b",
+                        "config.overlap",
+                        "tile.g",
+                        "tiles(cdiv(V, 128), tile.g) == split.g",
+                        "given.temperature",
+                        "tile.i",
+                        "config.stages",
+                        "divides(tile.i, 128)",
+                        "gcd(16, 128, stride2.logits) if gcd(16, 128, stride2.logits) < 16 else 1",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.min_p",
+                        "given.top_k",
+                        "given.top_p",
+                    ),
+                ),
+                runtime.Launch(
+                    "sample_filtered_partials_4",
+                    programs="tiles(B, tile.b) * tiles(split.j, 1)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "logits", "seed", "temperature", "min_p", "partial_max_2", "partial_first_at_max", "greatest",
+                        "selected", "selected_2", "partial_sum_2", "partial_max_3", "partial_first_at_max_2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(split.j, 1)",
+                        "V",
+                        "B",
+                        "split.g",
+                        "split.j",
+                        "dtype(call.int)",
+                        "tile.b",
+                        "next_power_of_2(split.g)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "tile.j",
+                        "tiles(128, tile.j) == split.j",
+                        "config.stages",
+                        "divides(tile.j, 128)",
+                        "given.temperature",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.min_p",
+                        "given.top_k",
+                        "gcd(16, 128, stride2.logits) if gcd(16, 128, stride2.logits) < 16 else 1",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "given.top_p",
+                    ),
+                ),
+                runtime.Launch(
+                    "sample_filtered_merge_6",
+                    programs=(
+                        "tiles(B, fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)),"
+                        " config.merge)))"
+                    ),
+                    warps=(
+                        "fit(8, max(next_power_of_2(split.g) *"
+                        " fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)), config.merge)),"
+                        " next_power_of_2(split.j) * fit(B,"
+                        " min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)), config.merge))) // 512)"
+                    ),
+                    pdl="config.overlap != 'none'",
+                    tensors=(
+                        "token", "partial_max_2", "partial_first_at_max", "partial_sum_2", "partial_max_3",
+                        "partial_first_at_max_2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "V",
+                        "B",
+                        "split.g",
+                        "split.j",
+                        "dtype(call.int)",
+                        "fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)), config.merge))",
+                        (
+                            "divides(fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)),"
+                            " config.merge)), B)"
+                        ),
+                        "next_power_of_2(split.g)",
+                        "next_power_of_2(split.j)",
+                        "config.overlap",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="radix",
+            digest="be3468b94328",
+            applies=(
+                "B * 10 * 2048 + B * 2048 + B + B + B + B + B + B + B + B * 10 * 2048 + B * 2048 + B + B + B + B + B"
+                " <= 16 * max(B * V + 1 + B, 262144)"
+            ),
+            preferred="V > 4096",
+            knobs=(
+                runtime.Knob(
+                    "tile.v",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "min(fit(V, min(gpu.tile, max(512, B * V // (2 * gpu.sms)))), 2048)",
+                ),
+                runtime.Knob(
+                    "tile.b",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(B, min(gpu.tile, max(512, B * V // (2 * gpu.sms))) // tile.v)",
+                ),
+                runtime.Knob(
+                    "split.v",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    "min(fit(cdiv(V, tile.v), 4 * gpu.sms // max(cdiv(B, tile.b), 1)), 128)",
+                ),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+                runtime.Knob(
+                    "tile.i",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(128, 2 * gpu.tile // tile.b)",
+                    alternatives=(
+                        (
+                            "fit(128, min(2 * gpu.tile // tile.b, 64)"
+                            " if 640 < 4 * fit(128, 2 * gpu.tile // tile.b) *"
+                            " cdiv(128, fit(128, 2 * gpu.tile // tile.b)) else 2 * gpu.tile // tile.b)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.g",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(cdiv(V, 128), 2 * gpu.tile // (tile.b * tile.i))",
+                    alternatives=(
+                        "fit(cdiv(V, 128), min(2 * gpu.tile // (tile.b * tile.i), gpu.tile // 2 // (tile.b * tile.i)))",
+                    ),
+                ),
+                runtime.Knob(
+                    "split.g",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    "fit(cdiv(cdiv(V, 128), tile.g), 4 * gpu.sms // max(cdiv(B, tile.b), 1))",
+                    alternatives=(
+                        "fit(cdiv(cdiv(V, 128), tile.g), 4 * (4 * gpu.sms // max(cdiv(B, tile.b), 1)))",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.j",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(128, 2 * gpu.tile // tile.b)",
+                ),
+                runtime.Knob(
+                    "split.j",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    "fit(cdiv(128, tile.j), 4 * gpu.sms // max(cdiv(B, tile.b), 1))",
+                    alternatives=(
+                        "fit(cdiv(128, tile.j), 4 * (4 * gpu.sms // max(cdiv(B, tile.b), 1)))",
+                    ),
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                ),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "within", "late", "early", "prefetch"),
+                    (
+                        "('late' if cdiv(B, tile.b) * cdiv(V, tile.v) * tile.b * tile.v > 16384 * gpu.sms"
+                        " and cdiv(B, tile.b) * cdiv(V, tile.v) * tile.b * tile.v <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + estimate.part0 + (estimate.part2 +"
+                " overlapped(fitted.nest_dram * (0.0 +"
+                " (float(estimate.part3 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(float(estimate.part3 * 4), 1.0), 0.0) if given.top_k or given.top_p else 0.0) +"
+                " (0.0 + (float(estimate.part4 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part4 * 4), 1.0), 0.0)"
+                " if given.top_k or given.top_p else 0.0))) / rate.memory, estimate.part25, estimate.part32,"
+                " (estimate.part34 * (estimate.part36 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(next_power_of_2(8), estimate.part18))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part31 * estimate.part37 + estimate.part24) +"
+                " max(estimate.part34 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part38) + fitted.nest_not_overlapped *"
+                " (estimate.part25 + estimate.part32 + estimate.part38) if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part40 + overlapped(fitted.nest_dram *"
+                " (0.0 + (estimate.part41 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part41, 1.0), 0.0) if given.top_k or given.top_p else 0.0) + estimate.part42 +"
+                " (estimate.part45 + estimate.part46)) / rate.memory, estimate.part47 * estimate.part62 / rate.clock,"
+                " estimate.part74, (estimate.part76 *"
+                " (estimate.part36 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part55)) * 1.0 + log2(float(estimate.part55)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part73 * estimate.part77 + estimate.part62) +"
+                " max(estimate.part76 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part78) + fitted.nest_not_overlapped *"
+                " (estimate.part47 * estimate.part62 / rate.clock + estimate.part74 + estimate.part78)"
+                " if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part79 + overlapped(estimate.part85, estimate.part106, estimate.part114,"
+                " (estimate.part117 * (estimate.part118 + estimate.part113 * estimate.part119 + estimate.part105) +"
+                " max(estimate.part117 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part120) + fitted.nest_not_overlapped *"
+                " (estimate.part106 + estimate.part114 + estimate.part120) if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part40 + overlapped(fitted.nest_dram *"
+                " (estimate.part45 + (float(estimate.part121 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part121 * 4), 1.0), 0.0)"
+                " if given.top_k or given.top_p else 0.0) + estimate.part46 + (estimate.part45 + estimate.part46)) /"
+                " rate.memory, estimate.part47 * estimate.part131 / rate.clock, estimate.part138,"
+                " (estimate.part141 * (estimate.part36 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part128)) * 1.0 + log2(float(estimate.part128)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part137 * estimate.part77 + estimate.part131) +"
+                " max(estimate.part141 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part78) + fitted.nest_not_overlapped *"
+                " (estimate.part47 * estimate.part131 / rate.clock + estimate.part138 + estimate.part78)"
+                " if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part79 + overlapped(estimate.part85, estimate.part144, estimate.part146,"
+                " (estimate.part147 * (estimate.part118 + estimate.part145 * estimate.part119 + estimate.part143) +"
+                " max(estimate.part147 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part120) + fitted.nest_not_overlapped *"
+                " (estimate.part144 + estimate.part146 + estimate.part120) if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part149 + overlapped(fitted.nest_dram *"
+                " (estimate.part45 + (float(estimate.part150 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part150 * 4), 1.0), 0.0)"
+                " if given.top_k or given.top_p else 0.0) + estimate.part46 + estimate.part45) / rate.memory,"
+                " estimate.part47 * estimate.part160 / rate.clock, estimate.part168,"
+                " (estimate.part169 * (estimate.part36 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part156)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part167 * estimate.part170 + estimate.part160) +"
+                " max(estimate.part169 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part78) + fitted.nest_not_overlapped *"
+                " (estimate.part47 * estimate.part160 / rate.clock + estimate.part168 + estimate.part78)"
+                " if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part79 + overlapped(fitted.nest_dram * (estimate.part171 + estimate.part173) /"
+                " rate.memory, estimate.part186, estimate.part191,"
+                " (estimate.part192 * (estimate.part193 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part182))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part190 * estimate.part119 + estimate.part185) +"
+                " max(estimate.part192 * estimate.part193 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part194) + fitted.nest_not_overlapped *"
+                " (estimate.part186 + estimate.part191 + estimate.part194)) +"
+                " (estimate.part79 + overlapped(fitted.nest_dram *"
+                " (estimate.part171 + (estimate.part82 if given.top_k else 0.0) + estimate.part83 + estimate.part195 *"
+                " max(1.0 - estimate.part81 / max(estimate.part195, 1.0), 0.0) + estimate.part196 + estimate.part173)"
+                " / rate.memory, estimate.part215, estimate.part224,"
+                " (estimate.part227 * (estimate.part228 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part211)) * 1.0 + log2(float(estimate.part207)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part223 * estimate.part119 + estimate.part214) +"
+                " max(estimate.part227 * estimate.part228 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part194) + fitted.nest_not_overlapped *"
+                " (estimate.part215 + estimate.part224 + estimate.part194)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part230)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part231 + estimate.part231 +"
+                " (0.0 + estimate.part44 + (estimate.part44 if given.top_p else 0.0))) / rate.memory, estimate.part232"
+                " * estimate.part242 / rate.clock, estimate.part249,"
+                " (estimate.part250 * (estimate.part36 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part237)) * 1.0 + log2(float(estimate.part237)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part248 *"
+                " max(float(estimate.part230) / 4.0, fitted.nest_instruction_latency) + estimate.part242) +"
+                " max(estimate.part250 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part251) + fitted.nest_not_overlapped *"
+                " (estimate.part232 * estimate.part242 / rate.clock + estimate.part249 + estimate.part251)) +"
+                " estimate.part0 + (estimate.part2 +"
+                " overlapped(fitted.nest_dram * (0.0 +"
+                " (float(estimate.part3 * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(float(estimate.part3 * 8), 1.0), 0.0) if given.top_k or given.top_p else 0.0) +"
+                " (0.0 + (float(estimate.part4 * 8) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part4 * 8), 1.0), 0.0)"
+                " if given.top_k or given.top_p else 0.0))) / rate.memory, estimate.part267, estimate.part272,"
+                " (estimate.part274 * (estimate.part36 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(next_power_of_2(8), estimate.part261))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part271 * estimate.part37 + estimate.part266) +"
+                " max(estimate.part274 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part38) + fitted.nest_not_overlapped *"
+                " (estimate.part267 + estimate.part272 + estimate.part38) if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part40 + overlapped(fitted.nest_dram *"
+                " (0.0 + (estimate.part275 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part275, 1.0), 0.0) if given.top_k or given.top_p else 0.0) + estimate.part276 +"
+                " (estimate.part44 if given.top_p else 0.0) + (estimate.part45 + estimate.part46)) / rate.memory,"
+                " estimate.part47 * estimate.part287 / rate.clock, estimate.part296,"
+                " (estimate.part299 * (estimate.part36 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part282)) * 1.0 + log2(float(estimate.part282)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part295 * estimate.part77 + estimate.part287) +"
+                " max(estimate.part299 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part78) + fitted.nest_not_overlapped *"
+                " (estimate.part47 * estimate.part287 / rate.clock + estimate.part296 + estimate.part78)"
+                " if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part79 + overlapped(estimate.part300, estimate.part312, estimate.part321,"
+                " (estimate.part324 * (estimate.part118 + estimate.part320 * estimate.part119 + estimate.part311) +"
+                " max(estimate.part324 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part120) + fitted.nest_not_overlapped *"
+                " (estimate.part312 + estimate.part321 + estimate.part120) if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part40 + overlapped(fitted.nest_dram *"
+                " (estimate.part45 + (float(estimate.part121 * 8) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part121 * 8), 1.0), 0.0)"
+                " if given.top_k or given.top_p else 0.0) + estimate.part46 + (estimate.part45 + estimate.part46)) /"
+                " rate.memory, estimate.part47 * estimate.part334 / rate.clock, estimate.part341,"
+                " (estimate.part342 * (estimate.part36 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part331)) * 1.0 + log2(float(estimate.part331)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part340 * estimate.part77 + estimate.part334) +"
+                " max(estimate.part342 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part78) + fitted.nest_not_overlapped *"
+                " (estimate.part47 * estimate.part334 / rate.clock + estimate.part341 + estimate.part78)"
+                " if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part79 + overlapped(estimate.part300, estimate.part345, estimate.part347,"
+                " (estimate.part348 * (estimate.part118 + estimate.part346 * estimate.part119 + estimate.part344) +"
+                " max(estimate.part348 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part120) + fitted.nest_not_overlapped *"
+                " (estimate.part345 + estimate.part347 + estimate.part120) if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part149 + overlapped(fitted.nest_dram *"
+                " (estimate.part45 + (float(estimate.part150 * 8) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part150 * 8), 1.0), 0.0)"
+                " if given.top_k or given.top_p else 0.0) + estimate.part46 + estimate.part45) / rate.memory,"
+                " estimate.part47 * estimate.part355 / rate.clock, estimate.part360,"
+                " (estimate.part361 * (estimate.part36 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part352)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part359 * estimate.part170 + estimate.part355) +"
+                " max(estimate.part361 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part78) + fitted.nest_not_overlapped *"
+                " (estimate.part47 * estimate.part355 / rate.clock + estimate.part360 + estimate.part78)"
+                " if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part79 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part362 * max(1.0 - estimate.part81 / max(estimate.part362, 1.0), 0.0) +"
+                " (estimate.part82 if given.temperature else 0.0) + estimate.part82 + float(8) +"
+                " (estimate.part82 if given.top_k else 0.0) + estimate.part83 +"
+                " (estimate.part82 if given.top_p else 0.0) + (estimate.part82 if given.top_p else 0.0) +"
+                " estimate.part83 + (float(B * 4) if given.min_p else 0.0) +"
+                " (0.0 + estimate.part364 + estimate.part364)) / rate.memory, estimate.part388, estimate.part398,"
+                " (estimate.part400 * (estimate.part401 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part366) * (0.0 + log2(float(estimate.part383)) * 1.0) + 1.0 *"
+                " (0.0 + log2(float(estimate.part384)) * 1.0 + log2(float(estimate.part384)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part397 * estimate.part119 + estimate.part387) +"
+                " max(estimate.part400 * estimate.part401 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part402) + fitted.nest_not_overlapped *"
+                " (estimate.part388 + estimate.part398 + estimate.part402)) +"
+                " (estimate.part79 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part403 * max(1.0 - estimate.part81 / max(estimate.part403, 1.0), 0.0) +"
+                " estimate.part405 + estimate.part405 + (estimate.part82 if given.temperature else 0.0) +"
+                " estimate.part82 + (estimate.part82 if given.top_k else 0.0) + estimate.part83 +"
+                " (estimate.part82 if given.top_p else 0.0) + (estimate.part82 if given.top_p else 0.0) +"
+                " estimate.part83 + (estimate.part82 if given.min_p else 0.0) + float(8) *"
+                " max(1.0 - estimate.part81 / max(float(8), 1.0), 0.0) +"
+                " (0.0 + estimate.part407 + estimate.part407 + estimate.part407)) / rate.memory, estimate.part426,"
+                " estimate.part436, (estimate.part437 *"
+                " (estimate.part438 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part422)) * 1.0 + log2(float(estimate.part422)) * 1.0 +"
+                " log2(float(estimate.part422)) * 1.0 + log2(float(estimate.part419)) * 1.0 +"
+                " log2(float(estimate.part419)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part435 *"
+                " estimate.part119 + estimate.part425) + max(estimate.part437 * estimate.part438 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part439) + fitted.nest_not_overlapped *"
+                " (estimate.part426 + estimate.part436 + estimate.part439)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part442) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part443 + estimate.part443 + estimate.part445 +"
+                " estimate.part445 + estimate.part445 + (0.0 + float(B * 8))) / rate.memory, estimate.part446 *"
+                " estimate.part462 / rate.clock, estimate.part471,"
+                " (estimate.part472 * (estimate.part36 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part453)) * 1.0 + log2(float(estimate.part453)) * 1.0 +"
+                " log2(float(estimate.part456)) * 1.0 + log2(float(estimate.part456)) * 1.0 +"
+                " log2(float(estimate.part456)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part470 *"
+                " max(estimate.part442 / 4.0, fitted.nest_instruction_latency) + estimate.part462) +"
+                " max(estimate.part472 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part473) + fitted.nest_not_overlapped *"
+                " (estimate.part446 * estimate.part462 / rate.clock + estimate.part471 + estimate.part473))"
+            ),
+            terms=(
+                ("stride3.histograms", "20480 if B > 1 else 0"),
+                ("stride2.histograms", "2048"),
+                ("stride1.histograms", "1"),
+                ("stride2.histogram", "2048 if B > 1 else 0"),
+                ("stride1.histogram", "1"),
+                ("stride1.prefix", "1 if B > 1 else 0"),
+                ("stride1.rank_left", "1 if B > 1 else 0"),
+                ("stride1.prefix_2", "1 if B > 1 else 0"),
+                ("stride1.rank_left_2", "1 if B > 1 else 0"),
+                ("stride1.prefix_3", "1 if B > 1 else 0"),
+                ("stride1.greatest_2", "1 if B > 1 else 0"),
+                ("stride1.row_sum_2", "1 if B > 1 else 0"),
+                ("stride2.partial_max_4", "B if split.v > 1 else 0"),
+                ("stride1.partial_max_4", "1 if B > 1 else 0"),
+                ("stride2.partial_sum_3", "B if split.v > 1 else 0"),
+                ("stride1.partial_sum_3", "1 if B > 1 else 0"),
+                ("stride3.histograms_2", "20480 if B > 1 else 0"),
+                ("stride2.histograms_2", "2048"),
+                ("stride1.histograms_2", "1"),
+                ("stride2.histogram_2", "2048 if B > 1 else 0"),
+                ("stride1.histogram_2", "1"),
+                ("stride1.prefix_4", "1 if B > 1 else 0"),
+                ("stride1.rank_left_3", "1 if B > 1 else 0"),
+                ("stride1.prefix_5", "1 if B > 1 else 0"),
+                ("stride1.rank_left_4", "1 if B > 1 else 0"),
+                ("stride1.prefix_6", "1 if B > 1 else 0"),
+                ("stride2.partial_max_5", "B if split.g > 1 else 0"),
+                ("stride1.partial_max_5", "1 if B > 1 else 0"),
+                ("stride2.partial_first_at_max_3", "B if split.g > 1 else 0"),
+                ("stride1.partial_first_at_max_3", "1 if B > 1 else 0"),
+                ("stride2.partial_sum_4", "B if split.j > 1 else 0"),
+                ("stride1.partial_sum_4", "1 if B > 1 else 0"),
+                ("stride2.partial_max_6", "B if split.j > 1 else 0"),
+                ("stride1.partial_max_6", "1 if B > 1 else 0"),
+                ("stride2.partial_first_at_max_4", "B if split.j > 1 else 0"),
+                ("stride1.partial_first_at_max_4", "1 if B > 1 else 0"),
+                ("aligned.histograms", "True"),
+                ("bytes.histograms", "4"),
+                ("aligned.histogram", "True"),
+                ("bytes.histogram", "4"),
+                ("aligned.prefix", "True"),
+                ("bytes.prefix", "4"),
+                ("aligned.rank_left", "True"),
+                ("bytes.rank_left", "8"),
+                ("aligned.prefix_2", "True"),
+                ("bytes.prefix_2", "4"),
+                ("aligned.rank_left_2", "True"),
+                ("bytes.rank_left_2", "8"),
+                ("aligned.prefix_3", "True"),
+                ("bytes.prefix_3", "4"),
+                ("aligned.greatest_2", "True"),
+                ("bytes.greatest_2", "4"),
+                ("aligned.row_sum_2", "True"),
+                ("bytes.row_sum_2", "4"),
+                ("aligned.histograms_2", "True"),
+                ("bytes.histograms_2", "8"),
+                ("aligned.histogram_2", "True"),
+                ("bytes.histogram_2", "8"),
+                ("aligned.prefix_4", "True"),
+                ("bytes.prefix_4", "4"),
+                ("aligned.rank_left_3", "True"),
+                ("bytes.rank_left_3", "8"),
+                ("aligned.prefix_5", "True"),
+                ("bytes.prefix_5", "4"),
+                ("aligned.rank_left_4", "True"),
+                ("bytes.rank_left_4", "8"),
+                ("aligned.prefix_6", "True"),
+                ("bytes.prefix_6", "4"),
+                (
+                    "launch.elements",
+                    (
+                        "max(tile.b * tile.v, tile.b * next_power_of_2(split.v), tile.b * tile.g * tile.i,"
+                        " next_power_of_2(split.g) * tile.b, tile.b * tile.j)"
+                    ),
+                ),
+                (
+                    "estimate.part0",
+                    (
+                        "(fitted.nest_launch + 0.0) / rate.clock + float(B) * (float(V) * fitted.select_atomic) /"
+                        " float(gpu.sms) / rate.clock if given.top_k or given.top_p else 0.0"
+                    ),
+                ),
+                ("estimate.part1", "fit(4, next_power_of_2(8) * next_power_of_2(128) // gpu.warp_size)"),
+                (
+                    "estimate.part2",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part1)) / rate.clock",
+                ),
+                ("estimate.part3", "min(B * 16 * 128 * 8, B * 10 * 2048)"),
+                ("estimate.part4", "min(B * 16 * 128, B * 2048)"),
+                ("estimate.part5", "tiles(B, 1) * tiles(16, 1)"),
+                ("estimate.part6", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part7", "max(1.0, estimate.part6 if stride3.histograms == 1 else 1.0)"),
+                ("estimate.part8", "max(1.0, estimate.part6 if stride2.histogram == 1 else 1.0)"),
+                ("estimate.part9", "stride2.histograms if given.top_k or given.top_p else 0"),
+                ("estimate.part10", "stride1.histograms if given.top_k or given.top_p else 0"),
+                ("estimate.part11", "gcd(16, estimate.part9, estimate.part10, B) < 16"),
+                ("estimate.part12", "stride3.histograms if given.top_k or given.top_p else 0"),
+                (
+                    "estimate.part13",
+                    (
+                        "max(gcd(16, 128, estimate.part12, estimate.part9)"
+                        " if gcd(16, 128, estimate.part12, estimate.part9) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "max(min(min(estimate.part13 if estimate.part11"
+                        " else gcd(16, estimate.part9, estimate.part10, B), 16, 4) if stride3.histograms == 1"
+                        " else 1, 1), min(min(estimate.part13"
+                        " if gcd(16, estimate.part12, estimate.part10, 8) < 16"
+                        " else gcd(16, estimate.part12, estimate.part10, 8), 16, 4) if stride2.histograms == 1"
+                        " else 1, next_power_of_2(8)), min(min(estimate.part13"
+                        " if gcd(16, estimate.part12, estimate.part9, 128) < 16"
+                        " else gcd(16, estimate.part12, estimate.part9, 128), gcd(16, 128), 4)"
+                        " if stride1.histograms == 1 else 1, next_power_of_2(128)))"
+                    ),
+                ),
+                (
+                    "estimate.part15",
+                    (
+                        "cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128) else 4)"
+                        " if next_power_of_2(128) >= 128 else next_power_of_2(128)"
+                    ),
+                ),
+                ("estimate.part16", "next_power_of_2(8) * next_power_of_2(128) // (estimate.part1 * gpu.warp_size)"),
+                (
+                    "estimate.part17",
+                    "max(min(estimate.part14 if given.top_k or given.top_p else 0, estimate.part16), 1)",
+                ),
+                ("estimate.part18", "cdiv(estimate.part1 * gpu.warp_size * estimate.part17, next_power_of_2(128))"),
+                (
+                    "estimate.part19",
+                    (
+                        "cdiv(cdiv(128, estimate.part15) * estimate.part15,"
+                        " min(estimate.part1 * gpu.warp_size, cdiv(next_power_of_2(128), estimate.part17))) *"
+                        " cdiv(1, min(1, estimate.part18))"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    (
+                        "cdiv(1, min(1, cdiv(estimate.part1 * gpu.warp_size * estimate.part17, next_power_of_2(8) *"
+                        " next_power_of_2(128))))"
+                    ),
+                ),
+                (
+                    "estimate.part21",
+                    (
+                        "estimate.part19 * cdiv(next_power_of_2(8), min(next_power_of_2(8), estimate.part18)) *"
+                        " estimate.part20"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "16.0 + (0.0 + ((1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part21) if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers"
+                        " * float(max(estimate.part21, estimate.part19 * estimate.part20))) + 1.0"
+                    ),
+                ),
+                ("estimate.part23", "rate.registers / float(estimate.part1 * gpu.warp_size)"),
+                (
+                    "estimate.part24",
+                    (
+                        "(0.0 + 1.0 * (0.0 + (1024.0 * estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part7, 8.0 *"
+                        " (estimate.part6 if 8.0 >= float(stride3.histograms) else 1.0)"
+                        " if stride2.histograms == 1 else 1.0), 128.0 *"
+                        " (8.0 if 128.0 >= float(stride2.histograms) else 1.0) if stride1.histograms == 1 else 1.0) *"
+                        " 4.0)) if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
+                        " (128.0 * estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(estimate.part8, 32.0), 0.25) * 4.0))"
+                        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part22 - min(min(estimate.part22, 255.0), estimate.part23)) *"
+                        " float(estimate.part1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part25", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part24 / rate.clock"),
+                ("estimate.part26", "float(cdiv(estimate.part5, gpu.sms) * estimate.part1 * gpu.warp_size)"),
+                ("estimate.part27", "gcd(16, stride1.histogram if given.top_k or given.top_p else 0, B)"),
+                (
+                    "estimate.part28",
+                    (
+                        "min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4) if stride2.histogram == 1"
+                        " else 1, 1)"
+                    ),
+                ),
+                ("estimate.part29", "cdiv(next_power_of_2(128), estimate.part1 * gpu.warp_size)"),
+                (
+                    "estimate.part30",
+                    "min(next_power_of_2(8), cdiv(gpu.warp_size * estimate.part17, next_power_of_2(128)))",
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part18)) + estimate.part19 * 5 +"
+                        " estimate.part21 * 3) + (0.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part21, estimate.part14)) / 1.0 if given.top_k or given.top_p else 0.0)"
+                        " + ((fitted.nest_access * float(cdiv(estimate.part19 * estimate.part20, estimate.part28)) +"
+                        " (0.0 if min(estimate.part28, estimate.part29) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part19 * estimate.part20))) / 1.0 if given.top_k or given.top_p else 0.0)) +"
+                        " (0.0 + float(estimate.part19 * estimate.part20) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part30)) +"
+                        " (fitted.nest_across_warps if min(next_power_of_2(8), estimate.part18) > estimate.part30"
+                        " else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                ("estimate.part32", "estimate.part26 * estimate.part31 / rate.lanes / rate.clock"),
+                ("estimate.part33", "1024.0 * estimate.part6 * 4.0 if given.top_k or given.top_p else 0.0"),
+                (
+                    "estimate.part34",
+                    (
+                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part22, 255.0), estimate.part23),"
+                        " rate.threads) / float(estimate.part1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part33), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part35", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part36", "0.0 + 1.0 * (1.0 / estimate.part35)"),
+                ("estimate.part37", "max(float(estimate.part1) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part38", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part39", "fit(8, next_power_of_2(2048) // gpu.warp_size)"),
+                (
+                    "estimate.part40",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part39)) / rate.clock",
+                ),
+                ("estimate.part41", "float(B * 2048 * 4)"),
+                ("estimate.part42", "float(B * 4) if given.top_k else 0.0"),
+                ("estimate.part43", "max(float(B * 4), 1.0)"),
+                (
+                    "estimate.part44",
+                    "float(B * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part43, 0.0)",
+                ),
+                ("estimate.part45", "0.0 + (estimate.part44 if given.top_k or given.top_p else 0.0)"),
+                (
+                    "estimate.part46",
+                    (
+                        "float(B * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(B * 8), 1.0), 0.0)"
+                        " if given.top_k or given.top_p else 0.0"
+                    ),
+                ),
+                ("estimate.part47", "float(cdiv(tiles(B, 1), gpu.sms))"),
+                ("estimate.part48", "max(1.0, estimate.part6 if stride1.prefix == 1 else 1.0) * 4.0"),
+                ("estimate.part49", "max(1.0, estimate.part6 if stride1.rank_left == 1 else 1.0) * 8.0"),
+                ("estimate.part50", "gcd(16, stride2.histogram if given.top_k or given.top_p else 0, 2048)"),
+                (
+                    "estimate.part51",
+                    (
+                        "max(estimate.part28, min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
+                        " if stride1.histogram == 1 else 1, next_power_of_2(2048)))"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    (
+                        "cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024 and divides(64, 2048) else 4)"
+                        " if next_power_of_2(2048) >= 128 else next_power_of_2(2048)"
+                    ),
+                ),
+                ("estimate.part53", "next_power_of_2(2048) // (estimate.part39 * gpu.warp_size)"),
+                (
+                    "estimate.part54",
+                    "max(min(estimate.part51 if given.top_k or given.top_p else 0, estimate.part53), 1)",
+                ),
+                (
+                    "estimate.part55",
+                    "min(estimate.part39 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part54))",
+                ),
+                ("estimate.part56", "cdiv(cdiv(2048, estimate.part52) * estimate.part52, estimate.part55)"),
+                (
+                    "estimate.part57",
+                    "cdiv(1, min(1, cdiv(estimate.part39 * gpu.warp_size * estimate.part54, next_power_of_2(2048))))",
+                ),
+                ("estimate.part58", "min(1 if gcd(16, B) < 16 else gcd(16, B), 16)"),
+                ("estimate.part59", "min(estimate.part58, 4) if stride1.top_k == 1 else 1"),
+                (
+                    "estimate.part60",
+                    (
+                        "16.0 + (0.0 + ((1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part56 * estimate.part57) if given.top_k or given.top_p else 0.0) +"
+                        " ((1.0 if min(estimate.part59, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part57) if given.top_k else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part56 * estimate.part57, estimate.part57))) + 1.0"
+                    ),
+                ),
+                ("estimate.part61", "rate.registers / float(estimate.part39 * gpu.warp_size)"),
+                (
+                    "estimate.part62",
+                    (
+                        "(0.0 + 1.0 * (0.0 + (2048.0 * estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part8, 2048.0 *"
+                        " (estimate.part6 if 2048.0 >= float(stride2.histogram) else 1.0)"
+                        " if stride1.histogram == 1 else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0) * 1.0 /"
+                        " 1.0 + (1.0 * estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6 if stride1.top_k == 1 else 1.0) *"
+                        " 4.0)) if given.top_k else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part6 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part48)"
+                        " if given.top_k or given.top_p else 0.0) +"
+                        " (1.0 * estimate.part6 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part49)"
+                        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part60 - min(min(estimate.part60, 255.0), estimate.part61)) *"
+                        " float(estimate.part39 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part63", "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part39 * gpu.warp_size)"),
+                ("estimate.part64", "2 if given.top_k or given.top_p else 0"),
+                ("estimate.part65", "(15 if given.top_k or given.top_p else 0) + 1"),
+                ("estimate.part66", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part57)"),
+                ("estimate.part67", "min(estimate.part58, 4) if stride1.prefix == 1 else 1"),
+                ("estimate.part68", "min(estimate.part67, 1, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"),
+                ("estimate.part69", "min(min(estimate.part58, 2) if stride1.rank_left == 1 else 1, 1)"),
+                ("estimate.part70", "min(estimate.part69, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"),
+                ("estimate.part71", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part54))"),
+                (
+                    "estimate.part72",
+                    (
+                        "float(estimate.part57) * (fitted.nest_shuffle * log2(float(estimate.part71)) +"
+                        " (fitted.nest_across_warps if estimate.part55 > estimate.part71 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part73",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part57 * (3 + estimate.part64) + estimate.part56 *"
+                        " estimate.part57 * estimate.part65 + estimate.part56) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part56 * estimate.part57, estimate.part51))"
+                        " / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part57, min(estimate.part59, 1))) +"
+                        " (0.0 if min(estimate.part59, 1, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"
+                        " else estimate.part66)) / 1.0 if given.top_k else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part57, min(estimate.part67, 1))) +"
+                        " (0.0 if estimate.part68 else estimate.part66)) / 1.0 if given.top_k or given.top_p else 0.0)"
+                        " + ((fitted.nest_access * float(cdiv(estimate.part57, estimate.part69)) +"
+                        " (0.0 if estimate.part70 else estimate.part66)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0)) + (0.0 + estimate.part72 + estimate.part72) + 0.0))"
+                    ),
+                ),
+                ("estimate.part74", "estimate.part63 * estimate.part73 / rate.lanes / rate.clock"),
+                ("estimate.part75", "2048.0 * estimate.part6 * 4.0 if given.top_k or given.top_p else 0.0"),
+                (
+                    "estimate.part76",
+                    (
+                        "max(estimate.part47 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part60, 255.0), estimate.part61), rate.threads) /"
+                        " float(estimate.part39 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part75 + (1.0 * estimate.part6 * 4.0 if given.top_k else 0.0)),"
+                        " 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part77", "max(float(estimate.part39) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part78", "float(tiles(B, 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part79", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part80", "float(B * V * bytes_of(T))"),
+                (
+                    "estimate.part81",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part82", "float(B * 4) * max(1.0 - estimate.part81 / estimate.part43, 0.0)"),
+                ("estimate.part83", "estimate.part82 if given.top_k or given.top_p else 0.0"),
+                ("estimate.part84", "min(B, B * 10 * 2048)"),
+                (
+                    "estimate.part85",
+                    (
+                        "fitted.nest_dram * (0.0 + estimate.part80 + estimate.part83 +"
+                        " (0.0 + (float(estimate.part84 * 4) *"
+                        " max(1.0 - estimate.part81 / max(float(estimate.part84 * 4), 1.0), 0.0) if given.top_k"
+                        " or given.top_p else 0.0))) / rate.memory"
+                    ),
+                ),
+                ("estimate.part86", "tiles(B, tile.b) * tiles(V, tile.v)"),
+                ("estimate.part87", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
+                ("estimate.part88", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
+                ("estimate.part89", "1.0 * estimate.part87 * estimate.part88 * float(bytes_of(T))"),
+                ("estimate.part90", "max(1.0, estimate.part88 if stride2.logits == 1 else 1.0)"),
+                (
+                    "estimate.part91",
+                    (
+                        "0.0 + estimate.part89 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part90, estimate.part87 *"
+                        " (estimate.part88 if estimate.part87 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part92", "fitted.nest_l1_hit if float(B * 4) <= float(gpu.shared_bytes // 2) else 1.0"),
+                (
+                    "estimate.part93",
+                    (
+                        "1.0 * estimate.part88 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part88 if stride3.histograms == 1 else 1.0) * 4.0)) if given.top_k"
+                        " or given.top_p else 0.0"
+                    ),
+                ),
+                ("estimate.part94", "gcd(16, stride1.logits, B) < 16"),
+                (
+                    "estimate.part95",
+                    (
+                        "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
+                        " if gcd(16, V, stride2.logits) < 16 else 1"
+                    ),
+                ),
+                ("estimate.part96", "gcd(16, stride2.logits, V) < 16"),
+                (
+                    "estimate.part97",
+                    (
+                        "max(min(min(max(estimate.part95, 1) if estimate.part94"
+                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
+                        " else 1, tile.b), min(min(max(estimate.part95, 1) if estimate.part96"
+                        " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
+                        " else 1, tile.v))"
+                    ),
+                ),
+                ("estimate.part98", "tile.b * tile.v // (config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part99",
+                    (
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part97, estimate.part98), 1), tile.v)))"
+                    ),
+                ),
+                (
+                    "estimate.part100",
+                    (
+                        "cdiv(tile.v, min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.v, max(min(estimate.part97, estimate.part98), 1)))) * estimate.part99"
+                    ),
+                ),
+                (
+                    "estimate.part101",
+                    (
+                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part97 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part100)"
+                    ),
+                ),
+                ("estimate.part102", "fitted.nest_registers * float(max(estimate.part100, estimate.part99))"),
+                (
+                    "estimate.part103",
+                    (
+                        "16.0 + (estimate.part101 + ((1.0 if min(estimate.part67, tile.b) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part99) if given.top_k"
+                        " or given.top_p else 0.0) + 0.0 + estimate.part102) + 1.0"
+                    ),
+                ),
+                ("estimate.part104", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part105",
+                    (
+                        "(0.0 + 1.0 * (estimate.part91 + (1.0 * estimate.part88 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part88 if stride1.prefix == 1 else 1.0) *"
+                        " 4.0)) if given.top_k or given.top_p else 0.0) * estimate.part92 / 1.0 + estimate.part93) +"
+                        " fitted.nest_spill_bytes * ((estimate.part103 -"
+                        " min(min(estimate.part103, 255.0), estimate.part104)) * float(config.warps * gpu.warp_size) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part106", "float(cdiv(estimate.part86, gpu.sms)) * estimate.part105 / rate.clock"),
+                ("estimate.part107", "float(cdiv(estimate.part86, gpu.sms) * config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part108",
+                    (
+                        "fitted.nest_issue * float(estimate.part99 + estimate.part100 *"
+                        " ((7 if given.top_k or given.top_p else 0) + 1))"
+                    ),
+                ),
+                ("estimate.part109", "0.0 + fitted.nest_access * float(cdiv(estimate.part100, estimate.part97)) / 1.0"),
+                ("estimate.part110", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part99)"),
+                ("estimate.part111", "min(min(estimate.part58, 4) if stride3.histograms == 1 else 1, tile.b)"),
+                (
+                    "estimate.part112",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part99, estimate.part111)) +"
+                        " (0.0 if min(estimate.part111, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part110)) / 1.0 if given.top_k or given.top_p else 0.0"
+                    ),
+                ),
+                (
+                    "estimate.part113",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (estimate.part108 + (estimate.part109 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part99, min(estimate.part67, tile.b))) +"
+                        " (0.0 if min(estimate.part67, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part110)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part112) +"
+                        " 0.0 + 0.0))"
+                    ),
+                ),
+                ("estimate.part114", "estimate.part107 * estimate.part113 / rate.lanes / rate.clock"),
+                ("estimate.part115", "1.0 * estimate.part88 * 4.0 if given.top_k or given.top_p else 0.0"),
+                (
+                    "estimate.part116",
+                    "float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part89 + estimate.part115), 1.0)",
+                ),
+                (
+                    "estimate.part117",
+                    (
+                        "max(float(cdiv(estimate.part86, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part103, 255.0), estimate.part104),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part116), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part118",
+                    "estimate.part36 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency",
+                ),
+                ("estimate.part119", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part120", "float(estimate.part86) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part121", "min(B * 2048, B * 10 * 2048)"),
+                ("estimate.part122", "max(1.0, estimate.part6 if stride1.prefix_2 == 1 else 1.0) * 4.0"),
+                ("estimate.part123", "max(1.0, estimate.part6 if stride1.rank_left_2 == 1 else 1.0) * 8.0"),
+                (
+                    "estimate.part124",
+                    (
+                        "min(min(1 if estimate.part11 else gcd(16, estimate.part9, estimate.part10, B), 16, 4)"
+                        " if stride3.histograms == 1 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part125",
+                    (
+                        "max(estimate.part124, min(min(1 if gcd(16, estimate.part12, estimate.part9, 2048) < 16"
+                        " else gcd(16, estimate.part12, estimate.part9, 2048), 16, 4) if stride1.histograms == 1"
+                        " else 1, next_power_of_2(2048)))"
+                    ),
+                ),
+                (
+                    "estimate.part126",
+                    "max(min(estimate.part125 if given.top_k or given.top_p else 0, estimate.part53), 1)",
+                ),
+                (
+                    "estimate.part127",
+                    "cdiv(1, min(1, cdiv(estimate.part39 * gpu.warp_size * estimate.part126, next_power_of_2(2048))))",
+                ),
+                (
+                    "estimate.part128",
+                    "min(estimate.part39 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part126))",
+                ),
+                ("estimate.part129", "cdiv(cdiv(2048, estimate.part52) * estimate.part52, estimate.part128)"),
+                (
+                    "estimate.part130",
+                    (
+                        "16.0 + (0.0 + ((1.0 if min(estimate.part67, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part127) if given.top_k or given.top_p else 0.0) +"
+                        " ((1.0 if estimate.part125 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part129 * estimate.part127) if given.top_k or given.top_p else 0.0) +"
+                        " ((2.0 if estimate.part69 > 1 else fitted.nest_scalar_registers) * float(estimate.part127)"
+                        " if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part127, estimate.part129 * estimate.part127))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part131",
+                    (
+                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / estimate.part48) if given.top_k or given.top_p else 0.0) * 1.0"
+                        " / 1.0 + (2048.0 * estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part7, 2048.0 if stride1.histograms == 1"
+                        " else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part6 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part49)"
+                        " if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part6 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part122)"
+                        " if given.top_k or given.top_p else 0.0) +"
+                        " (1.0 * estimate.part6 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part123)"
+                        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part130 - min(min(estimate.part130, 255.0), estimate.part61)) *"
+                        " float(estimate.part39 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part132", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part127)"),
+                ("estimate.part133", "min(estimate.part58, 4) if stride1.prefix_2 == 1 else 1"),
+                ("estimate.part134", "min(min(estimate.part58, 2) if stride1.rank_left_2 == 1 else 1, 1)"),
+                ("estimate.part135", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part126))"),
+                (
+                    "estimate.part136",
+                    (
+                        "float(estimate.part127) * (fitted.nest_shuffle * log2(float(estimate.part135)) +"
+                        " (fitted.nest_across_warps if estimate.part128 > estimate.part135 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part137",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part127 * (4 + estimate.part64) + estimate.part129 *"
+                        " estimate.part127 * estimate.part65 + estimate.part129) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part127, min(estimate.part67, 1))) +"
+                        " (0.0 if estimate.part68 else estimate.part132)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part129 * estimate.part127, estimate.part125)) / 1.0 if given.top_k"
+                        " or given.top_p else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part127, estimate.part69)) +"
+                        " (0.0 if estimate.part70 else estimate.part132)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part127, min(estimate.part133, 1))) +"
+                        " (0.0 if min(estimate.part133, 1, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"
+                        " else estimate.part132)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part127, estimate.part134)) +"
+                        " (0.0 if min(estimate.part134, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"
+                        " else estimate.part132)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
+                        " (0.0 + estimate.part136 + estimate.part136) + 0.0))"
+                    ),
+                ),
+                ("estimate.part138", "estimate.part63 * estimate.part137 / rate.lanes / rate.clock"),
+                ("estimate.part139", "0.0 + (1.0 * estimate.part6 * 4.0 if given.top_k or given.top_p else 0.0)"),
+                ("estimate.part140", "1.0 * estimate.part6 * 8.0 if given.top_k or given.top_p else 0.0"),
+                (
+                    "estimate.part141",
+                    (
+                        "max(estimate.part47 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part130, 255.0), estimate.part61), rate.threads) /"
+                        " float(estimate.part39 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (estimate.part139 + estimate.part75 + estimate.part140), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part142",
+                    (
+                        "16.0 + (estimate.part101 + ((1.0 if min(estimate.part133, tile.b) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part99) if given.top_k"
+                        " or given.top_p else 0.0) + 0.0 + estimate.part102) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part143",
+                    (
+                        "(0.0 + 1.0 * (estimate.part91 + (1.0 * estimate.part88 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part88 if stride1.prefix_2 == 1 else 1.0) *"
+                        " 4.0)) if given.top_k or given.top_p else 0.0) * estimate.part92 / 1.0 + estimate.part93) +"
+                        " fitted.nest_spill_bytes * ((estimate.part142 -"
+                        " min(min(estimate.part142, 255.0), estimate.part104)) * float(config.warps * gpu.warp_size) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part144", "float(cdiv(estimate.part86, gpu.sms)) * estimate.part143 / rate.clock"),
+                (
+                    "estimate.part145",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (estimate.part108 + (estimate.part109 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part99, min(estimate.part133, tile.b))) +"
+                        " (0.0 if min(estimate.part133, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part110)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part112) +"
+                        " 0.0 + 0.0))"
+                    ),
+                ),
+                ("estimate.part146", "estimate.part107 * estimate.part145 / rate.lanes / rate.clock"),
+                (
+                    "estimate.part147",
+                    (
+                        "max(float(cdiv(estimate.part86, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part142, 255.0), estimate.part104),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part116), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part148", "fit(8, next_power_of_2(1024) // gpu.warp_size)"),
+                (
+                    "estimate.part149",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part148)) / rate.clock",
+                ),
+                ("estimate.part150", "min(B * 1024, B * 10 * 2048)"),
+                (
+                    "estimate.part151",
+                    (
+                        "max(estimate.part124, min(min(1 if gcd(16, estimate.part12, estimate.part9, 1024) < 16"
+                        " else gcd(16, estimate.part12, estimate.part9, 1024), 16, 4) if stride1.histograms == 1"
+                        " else 1, next_power_of_2(1024)))"
+                    ),
+                ),
+                ("estimate.part152", "next_power_of_2(1024) // (estimate.part148 * gpu.warp_size)"),
+                (
+                    "estimate.part153",
+                    "max(min(estimate.part151 if given.top_k or given.top_p else 0, estimate.part152), 1)",
+                ),
+                (
+                    "estimate.part154",
+                    "cdiv(1, min(1, cdiv(estimate.part148 * gpu.warp_size * estimate.part153, next_power_of_2(1024))))",
+                ),
+                (
+                    "estimate.part155",
+                    (
+                        "cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024 and divides(64, 1024) else 4)"
+                        " if next_power_of_2(1024) >= 128 else next_power_of_2(1024)"
+                    ),
+                ),
+                (
+                    "estimate.part156",
+                    "min(estimate.part148 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part153))",
+                ),
+                ("estimate.part157", "cdiv(cdiv(1024, estimate.part155) * estimate.part155, estimate.part156)"),
+                (
+                    "estimate.part158",
+                    (
+                        "16.0 + (0.0 + ((1.0 if min(estimate.part133, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part154) if given.top_k or given.top_p else 0.0) +"
+                        " ((1.0 if estimate.part151 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part157 * estimate.part154) if given.top_k or given.top_p else 0.0) +"
+                        " ((2.0 if estimate.part134 > 1 else fitted.nest_scalar_registers) * float(estimate.part154)"
+                        " if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part154, estimate.part157 * estimate.part154))) + 1.0"
+                    ),
+                ),
+                ("estimate.part159", "rate.registers / float(estimate.part148 * gpu.warp_size)"),
+                (
+                    "estimate.part160",
+                    (
+                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / estimate.part122) if given.top_k or given.top_p else 0.0) *"
+                        " 1.0 / 1.0 + (1024.0 * estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part7, 1024.0 if stride1.histograms == 1"
+                        " else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part6 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part123)"
+                        " if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part6 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part6 if stride1.prefix_3 == 1 else 1.0) * 4.0)) if given.top_k"
+                        " or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part158 - min(min(estimate.part158, 255.0), estimate.part159)) *"
+                        " float(estimate.part148 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part161", "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part148 * gpu.warp_size)"),
+                ("estimate.part162", "4 + (1 if given.top_k or given.top_p else 0)"),
+                ("estimate.part163", "(13 if given.top_k or given.top_p else 0) + 1"),
+                ("estimate.part164", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part154)"),
+                ("estimate.part165", "min(estimate.part58, 4) if stride1.prefix_3 == 1 else 1"),
+                ("estimate.part166", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part153))"),
+                (
+                    "estimate.part167",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part154 * estimate.part162 + estimate.part157 *"
+                        " estimate.part154 * estimate.part163 + estimate.part157) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part154, min(estimate.part133, 1))) +"
+                        " (0.0 if min(estimate.part133, 1, cdiv(1, estimate.part148 * gpu.warp_size)) == 0"
+                        " else estimate.part164)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part157 * estimate.part154, estimate.part151)) /"
+                        " 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part154, estimate.part134)) +"
+                        " (0.0 if min(estimate.part134, cdiv(1, estimate.part148 * gpu.warp_size)) == 0"
+                        " else estimate.part164)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part154, min(estimate.part165, 1))) +"
+                        " (0.0 if min(estimate.part165, 1, cdiv(1, estimate.part148 * gpu.warp_size)) == 0"
+                        " else estimate.part164)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
+                        " (0.0 + float(estimate.part154) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part166)) +"
+                        " (fitted.nest_across_warps if estimate.part156 > estimate.part166 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                ("estimate.part168", "estimate.part161 * estimate.part167 / rate.lanes / rate.clock"),
+                (
+                    "estimate.part169",
+                    (
+                        "max(estimate.part47 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part158, 255.0), estimate.part159), rate.threads) /"
+                        " float(estimate.part148 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (estimate.part139 + estimate.part33 + estimate.part140), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part170", "max(float(estimate.part148) / 4.0, fitted.nest_instruction_latency)"),
+                (
+                    "estimate.part171",
+                    "0.0 + estimate.part80 * max(1.0 - estimate.part81 / max(estimate.part80, 1.0), 0.0)",
+                ),
+                ("estimate.part172", "float(split.v * B * 4)"),
+                (
+                    "estimate.part173",
+                    "0.0 + estimate.part172 * max(1.0 - estimate.part81 / max(estimate.part172, 1.0), 0.0)",
+                ),
+                ("estimate.part174", "tiles(B, tile.b) * tiles(split.v, 1)"),
+                (
+                    "estimate.part175",
+                    (
+                        "16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T) and tile.v >= 512"
+                        " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                        " and aligned.logits > 0 and stride2.logits >= 0 else 1"
+                    ),
+                ),
+                ("estimate.part176", "cdiv(cdiv(V + (estimate.part175 - 1), tile.v), split.v)"),
+                ("estimate.part177", "0.0 + float(estimate.part176) * estimate.part91"),
+                ("estimate.part178", "max(1 if estimate.part175 > 1 else estimate.part95, 1)"),
+                (
+                    "estimate.part179",
+                    (
+                        "max(min(min(estimate.part178 if estimate.part94"
+                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
+                        " else 1, tile.b), min(min(estimate.part178 if estimate.part96"
+                        " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
+                        " else 1, tile.v), min(estimate.part175, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part180",
+                    (
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part179, estimate.part98), 1), tile.v)))"
+                    ),
+                ),
+                (
+                    "estimate.part181",
+                    "float(bytes_of(T)) / 4.0 if estimate.part179 > 1 else fitted.nest_scalar_registers",
+                ),
+                ("estimate.part182", "cdiv(tile.v, max(min(estimate.part179, estimate.part98), 1))"),
+                (
+                    "estimate.part183",
+                    "cdiv(tile.v, min(config.warps * gpu.warp_size, estimate.part182)) * estimate.part180",
+                ),
+                (
+                    "estimate.part184",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part180)) +"
+                        " (0.0 + estimate.part181 * float(estimate.part183) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part183))"
+                    ),
+                ),
+                (
+                    "estimate.part185",
+                    (
+                        "(estimate.part177 + 1.0 * (0.0 + 1.0 * estimate.part88 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part88 if stride1.partial_max_4 == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part184 - min(min(estimate.part184, 255.0), estimate.part104)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part176, 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part186", "float(cdiv(estimate.part174, gpu.sms)) * estimate.part185 / rate.clock"),
+                ("estimate.part187", "float(cdiv(estimate.part174, gpu.sms) * config.warps * gpu.warp_size)"),
+                ("estimate.part188", "config.stages if max(min(estimate.part179, estimate.part98), 1) > 1 else 1"),
+                (
+                    "estimate.part189",
+                    (
+                        "min(1 if gcd(16, stride2.partial_max_4, B) < 16"
+                        " else gcd(16, stride2.partial_max_4, B), 16, 4) if stride1.partial_max_4 == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part190",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part176) *"
+                        " (fitted.nest_issue * float(estimate.part183 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part183, estimate.part179)) +"
+                        " (fitted.nest_peeled * float(estimate.part183) if estimate.part175 > 1 else 0.0)) / 1.0) +"
+                        " 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 1.0 if estimate.part188 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part180, min(estimate.part189, tile.b))) +"
+                        " (0.0 if min(estimate.part189, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part180))) / 1.0) +"
+                        " (0.0 + float(estimate.part180) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part182))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part182) >"
+                        " min(gpu.warp_size, estimate.part182) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                ("estimate.part191", "estimate.part187 * estimate.part190 / rate.lanes / rate.clock"),
+                (
+                    "estimate.part192",
+                    (
+                        "max(float(cdiv(estimate.part174, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part184, 255.0), estimate.part104),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part188 - 1) * (0.0 + estimate.part89), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part193",
+                    (
+                        "0.0 + float(estimate.part176) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part188 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part35)"
+                    ),
+                ),
+                ("estimate.part194", "float(estimate.part174) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part195", "float(min(B * split.v, split.v * B) * 4)"),
+                ("estimate.part196", "float(B * 4) if given.temperature else 0.0"),
+                (
+                    "estimate.part197",
+                    (
+                        "(1.0 * estimate.part88 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part88 if stride1.top_k == 1 else 1.0) * 4.0)) if given.top_k else 0.0) *"
+                        " estimate.part92 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part198",
+                    (
+                        "(1.0 * estimate.part88 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part88 if stride1.prefix_3 == 1 else 1.0) * 4.0)) if given.top_k"
+                        " or given.top_p else 0.0) * estimate.part92 / 1.0"
+                    ),
+                ),
+                ("estimate.part199", "1.0 * float(max(split.v, 1)) * estimate.part88 * 4.0"),
+                ("estimate.part200", "max(1.0, float(max(split.v, 1)) if stride2.partial_max_4 == 1 else 1.0)"),
+                (
+                    "estimate.part201",
+                    (
+                        "(1.0 * estimate.part88 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part88 if stride1.temperature == 1 else 1.0) * 4.0))"
+                        " if given.temperature else 0.0) * estimate.part92 / 1.0"
+                    ),
+                ),
+                ("estimate.part202", "1.0 if min(estimate.part59, tile.b) > 1 else fitted.nest_scalar_registers"),
+                (
+                    "estimate.part203",
+                    (
+                        "max(min(estimate.part179, max(tile.b * next_power_of_2(split.v), tile.b * tile.v) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part204",
+                    (
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part203,"
+                        " next_power_of_2(split.v))))"
+                    ),
+                ),
+                ("estimate.part205", "1.0 if min(estimate.part165, tile.b) > 1 else fitted.nest_scalar_registers"),
+                (
+                    "estimate.part206",
+                    (
+                        "min(min(1 if gcd(16, stride1.partial_max_4, split.v) < 16"
+                        " else gcd(16, stride1.partial_max_4, split.v), 16, 4) if stride2.partial_max_4 == 1"
+                        " else 1, next_power_of_2(split.v))"
+                    ),
+                ),
+                (
+                    "estimate.part207",
+                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part203))",
+                ),
+                ("estimate.part208", "cdiv(next_power_of_2(split.v), estimate.part207) * estimate.part204"),
+                ("estimate.part209", "min(min(estimate.part58, 4) if stride1.temperature == 1 else 1, tile.b)"),
+                ("estimate.part210", "1.0 if estimate.part209 > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part211", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part203))"),
+                ("estimate.part212", "float(cdiv(tile.v, estimate.part211) * estimate.part204)"),
+                (
+                    "estimate.part213",
+                    (
+                        "16.0 + (0.0 + (estimate.part202 * float(estimate.part204) if given.top_k else 0.0) +"
+                        " (estimate.part205 * float(estimate.part204) if given.top_k or given.top_p else 0.0) +"
+                        " (1.0 if max(estimate.part206, min(estimate.part189, tile.b)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part208) +"
+                        " (estimate.part210 * float(estimate.part204) if given.temperature else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part204, estimate.part208))) +"
+                        " (0.0 + estimate.part181 * estimate.part212 + estimate.part212 + fitted.nest_registers *"
+                        " estimate.part212)"
+                    ),
+                ),
+                (
+                    "estimate.part214",
+                    (
+                        "(estimate.part177 + 1.0 * (0.0 + estimate.part197 + estimate.part198 + estimate.part199 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part200, estimate.part88 *"
+                        " (float(max(split.v, 1)) if estimate.part88 >= float(stride2.partial_max_4) else 1.0)"
+                        " if stride1.partial_max_4 == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part195 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part201 + 1.0 * estimate.part88 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part88 if stride1.partial_sum_3 == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part213 - min(min(estimate.part213, 255.0), estimate.part104)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part176, 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part215", "float(cdiv(estimate.part174, gpu.sms)) * estimate.part214 / rate.clock"),
+                ("estimate.part216", "config.stages if estimate.part203 > 1 else 1"),
+                ("estimate.part217", "min(estimate.part59, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part218", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part204)"),
+                ("estimate.part219", "min(estimate.part165, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part220", "min(estimate.part209, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                (
+                    "estimate.part221",
+                    (
+                        "min(1 if gcd(16, stride2.partial_sum_3, B) < 16"
+                        " else gcd(16, stride2.partial_sum_3, B), 16, 4) if stride1.partial_sum_3 == 1 else 1"
+                    ),
+                ),
+                ("estimate.part222", "min(gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part203))"),
+                (
+                    "estimate.part223",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part176) *"
+                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part211) * estimate.part204 *"
+                        " (14 + (1 if given.top_k else 0) + (8 if given.temperature else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part211) * estimate.part204,"
+                        " estimate.part179)) + (fitted.nest_peeled * estimate.part212 if estimate.part175 > 1"
+                        " else 0.0)) / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 1.0 if estimate.part216 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part204 * (7 + (4 if given.top_k else 0)) +"
+                        " estimate.part208 * 3) + (0.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part204, min(estimate.part59, tile.b))) +"
+                        " (0.0 if estimate.part217 else estimate.part218)) / 1.0 if given.top_k else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part204, min(estimate.part165, tile.b))) +"
+                        " (0.0 if estimate.part219 else estimate.part218)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part208, max(estimate.part206, min(estimate.part189, tile.b)))) +"
+                        " (0.0 if min(max(estimate.part206, min(estimate.part189, tile.b)),"
+                        " cdiv(next_power_of_2(split.v) * tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part208))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part204, estimate.part209)) +"
+                        " (0.0 if estimate.part220 else estimate.part218)) / 1.0 if given.temperature else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part204, min(estimate.part221, tile.b))) +"
+                        " (0.0 if min(estimate.part221, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part218)) / 1.0) +"
+                        " (0.0 + float(estimate.part204) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part203)))) +"
+                        " (fitted.nest_across_warps if estimate.part211 >"
+                        " min(gpu.warp_size, cdiv(tile.v, estimate.part203)) else 0.0)) * 1.0 +"
+                        " float(estimate.part204) * (fitted.nest_shuffle * log2(float(estimate.part222)) +"
+                        " (fitted.nest_across_warps if estimate.part207 > estimate.part222 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                ("estimate.part224", "estimate.part187 * estimate.part223 / rate.lanes / rate.clock"),
+                ("estimate.part225", "1.0 * estimate.part88 * 4.0 if given.top_k else 0.0"),
+                ("estimate.part226", "1.0 * estimate.part88 * 4.0 if given.temperature else 0.0"),
+                (
+                    "estimate.part227",
+                    (
+                        "max(float(cdiv(estimate.part174, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part213, 255.0), estimate.part104),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part216 - 1) * (0.0 + estimate.part89), 0.0 *"
+                        " (0.0 + estimate.part225 + estimate.part115 + estimate.part199 + estimate.part226)), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part228",
+                    (
+                        "0.0 + float(estimate.part176) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part216 - 1)))) + 1.0 *"
+                        " (1.0 / estimate.part35)"
+                    ),
+                ),
+                ("estimate.part229", "fit(B, min(4096 // next_power_of_2(split.v), config.merge))"),
+                ("estimate.part230", "fit(8, next_power_of_2(split.v) * estimate.part229 // 512)"),
+                (
+                    "estimate.part231",
+                    (
+                        "estimate.part195 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part195, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part232", "float(cdiv(tiles(B, estimate.part229), gpu.sms))"),
+                ("estimate.part233", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part229))"),
+                ("estimate.part234", "1.0 * estimate.part233 * float(max(split.v, 1)) * 4.0"),
+                (
+                    "estimate.part235",
+                    (
+                        "max(min(max(estimate.part206, min(estimate.part189, estimate.part229)),"
+                        " next_power_of_2(split.v) * estimate.part229 // (estimate.part230 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part236",
+                    (
+                        "cdiv(estimate.part229, min(estimate.part230 * gpu.warp_size,"
+                        " cdiv(estimate.part229, estimate.part235)))"
+                    ),
+                ),
+                (
+                    "estimate.part237",
+                    (
+                        "min(next_power_of_2(split.v), cdiv(estimate.part230 * gpu.warp_size * estimate.part235,"
+                        " estimate.part229))"
+                    ),
+                ),
+                ("estimate.part238", "estimate.part236 * cdiv(next_power_of_2(split.v), estimate.part237)"),
+                (
+                    "estimate.part239",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_3, split.v) < 16"
+                        " else gcd(16, stride1.partial_sum_3, split.v), 16, 4) if stride2.partial_sum_3 == 1"
+                        " else 1, next_power_of_2(split.v)), min(estimate.part221, estimate.part229))"
+                    ),
+                ),
+                (
+                    "estimate.part240",
+                    (
+                        "16.0 + (0.0 + (1.0 if max(estimate.part206, min(estimate.part189, estimate.part229)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part238) +"
+                        " (1.0 if estimate.part239 > 1 else fitted.nest_scalar_registers) * float(estimate.part238) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part238, estimate.part236))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part241",
+                    "min(min(estimate.part240, 255.0), rate.registers / float(estimate.part230 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part242",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part234 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part200, estimate.part233 *"
+                        " (float(max(split.v, 1)) if estimate.part233 >= float(stride2.partial_max_4) else 1.0)"
+                        " if stride1.partial_max_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part234 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
+                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part233 *"
+                        " (float(max(split.v, 1)) if estimate.part233 >= float(stride2.partial_sum_3) else 1.0)"
+                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part233 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part233 if stride1.greatest_2 == 1"
+                        " else 1.0) * 4.0)) + (1.0 * estimate.part233 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part233 if stride1.row_sum_2 == 1"
+                        " else 1.0) * 4.0)) if given.top_p else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part240 - estimate.part241) * float(estimate.part230 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part243", "min(estimate.part58, 4) if stride1.greatest_2 == 1 else 1"),
+                ("estimate.part244", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part236)"),
+                ("estimate.part245", "min(estimate.part58, 4) if stride1.row_sum_2 == 1 else 1"),
+                (
+                    "estimate.part246",
+                    "min(next_power_of_2(split.v), cdiv(gpu.warp_size * estimate.part235, estimate.part229))",
+                ),
+                (
+                    "estimate.part247",
+                    (
+                        "float(estimate.part236) * (fitted.nest_shuffle * log2(float(estimate.part246)) +"
+                        " (fitted.nest_across_warps if estimate.part237 > estimate.part246 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part248",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part238 * 6) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part238,"
+                        " max(estimate.part206, min(estimate.part189, estimate.part229)))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part238, estimate.part239)) +"
+                        " (0.0 if min(estimate.part239, cdiv(estimate.part229 * next_power_of_2(split.v),"
+                        " estimate.part230 * gpu.warp_size)) == estimate.part235"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part238))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part236, min(estimate.part243, estimate.part229)))"
+                        " + (0.0 if min(estimate.part243, estimate.part229,"
+                        " cdiv(estimate.part229, estimate.part230 * gpu.warp_size)) == estimate.part235"
+                        " else estimate.part244)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part236,"
+                        " min(estimate.part245, estimate.part229))) +"
+                        " (0.0 if min(estimate.part245, estimate.part229,"
+                        " cdiv(estimate.part229, estimate.part230 * gpu.warp_size)) == estimate.part235"
+                        " else estimate.part244)) / 1.0 if given.top_p else 0.0)) +"
+                        " (0.0 + estimate.part247 + estimate.part247) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part249",
+                    (
+                        "float(cdiv(tiles(B, estimate.part229), gpu.sms) * estimate.part230 * gpu.warp_size) *"
+                        " estimate.part248 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part250",
+                    (
+                        "max(estimate.part232 / max(min(min(min(rate.registers / estimate.part241, rate.threads) /"
+                        " float(estimate.part230 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part234 + estimate.part234), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part251", "float(tiles(B, estimate.part229)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part252", "max(1.0, estimate.part6 if stride3.histograms_2 == 1 else 1.0)"),
+                ("estimate.part253", "max(1.0, estimate.part6 if stride2.histogram_2 == 1 else 1.0)"),
+                ("estimate.part254", "stride2.histograms_2 if given.top_k or given.top_p else 0"),
+                ("estimate.part255", "stride1.histograms_2 if given.top_k or given.top_p else 0"),
+                ("estimate.part256", "gcd(16, estimate.part254, estimate.part255, B) < 16"),
+                ("estimate.part257", "stride3.histograms_2 if given.top_k or given.top_p else 0"),
+                (
+                    "estimate.part258",
+                    (
+                        "max(gcd(16, 128, estimate.part257, estimate.part254)"
+                        " if gcd(16, 128, estimate.part257, estimate.part254) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part259",
+                    (
+                        "max(min(min(estimate.part258 if estimate.part256"
+                        " else gcd(16, estimate.part254, estimate.part255, B), 16, 2)"
+                        " if stride3.histograms_2 == 1 else 1, 1),"
+                        " min(min(estimate.part258 if gcd(16, estimate.part257, estimate.part255, 8) < 16"
+                        " else gcd(16, estimate.part257, estimate.part255, 8), 16, 2)"
+                        " if stride2.histograms_2 == 1 else 1, next_power_of_2(8)),"
+                        " min(min(estimate.part258 if gcd(16, estimate.part257, estimate.part254, 128) < 16"
+                        " else gcd(16, estimate.part257, estimate.part254, 128), gcd(16, 128), 2)"
+                        " if stride1.histograms_2 == 1 else 1, next_power_of_2(128)))"
+                    ),
+                ),
+                (
+                    "estimate.part260",
+                    "max(min(estimate.part259 if given.top_k or given.top_p else 0, estimate.part16), 1)",
+                ),
+                ("estimate.part261", "cdiv(estimate.part1 * gpu.warp_size * estimate.part260, next_power_of_2(128))"),
+                (
+                    "estimate.part262",
+                    (
+                        "cdiv(cdiv(128, estimate.part15) * estimate.part15,"
+                        " min(estimate.part1 * gpu.warp_size, cdiv(next_power_of_2(128), estimate.part260))) *"
+                        " cdiv(1, min(1, estimate.part261))"
+                    ),
+                ),
+                (
+                    "estimate.part263",
+                    (
+                        "cdiv(1, min(1, cdiv(estimate.part1 * gpu.warp_size * estimate.part260, next_power_of_2(8) *"
+                        " next_power_of_2(128))))"
+                    ),
+                ),
+                (
+                    "estimate.part264",
+                    (
+                        "estimate.part262 * cdiv(next_power_of_2(8), min(next_power_of_2(8), estimate.part261)) *"
+                        " estimate.part263"
+                    ),
+                ),
+                (
+                    "estimate.part265",
+                    (
+                        "16.0 + (0.0 + ((2.0 if estimate.part259 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part264) if given.top_k or given.top_p else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part264, estimate.part262 * estimate.part263))) +"
+                        " 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part266",
+                    (
+                        "(0.0 + 1.0 * (0.0 + (1024.0 * estimate.part6 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part252, 8.0 *"
+                        " (estimate.part6 if 8.0 >= float(stride3.histograms_2) else 1.0)"
+                        " if stride2.histograms_2 == 1 else 1.0), 128.0 *"
+                        " (8.0 if 128.0 >= float(stride2.histograms_2) else 1.0) if stride1.histograms_2 == 1"
+                        " else 1.0) * 8.0)) if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
+                        " (128.0 * estimate.part6 * 8.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(estimate.part253, 32.0), 0.25) * 8.0))"
+                        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part265 - min(min(estimate.part265, 255.0), estimate.part23)) *"
+                        " float(estimate.part1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part267", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part266 / rate.clock"),
+                ("estimate.part268", "gcd(16, stride1.histogram_2 if given.top_k or given.top_p else 0, B)"),
+                (
+                    "estimate.part269",
+                    (
+                        "min(min(1 if estimate.part268 < 16 else estimate.part268, 16, 2)"
+                        " if stride2.histogram_2 == 1 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part270",
+                    "min(next_power_of_2(8), cdiv(gpu.warp_size * estimate.part260, next_power_of_2(128)))",
+                ),
+                (
+                    "estimate.part271",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part261)) + estimate.part262 * 5 +"
+                        " estimate.part264 * 3) + (0.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part264, estimate.part259)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part262 * estimate.part263, estimate.part269)) +"
+                        " (0.0 if min(estimate.part269, estimate.part29) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part262 * estimate.part263))) / 1.0 if given.top_k or given.top_p else 0.0))"
+                        " + (0.0 + float(estimate.part262 * estimate.part263) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part270)) +"
+                        " (fitted.nest_across_warps if min(next_power_of_2(8), estimate.part261) > estimate.part270"
+                        " else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                ("estimate.part272", "estimate.part26 * estimate.part271 / rate.lanes / rate.clock"),
+                ("estimate.part273", "1024.0 * estimate.part6 * 8.0 if given.top_k or given.top_p else 0.0"),
+                (
+                    "estimate.part274",
+                    (
+                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part265, 255.0), estimate.part23),"
+                        " rate.threads) / float(estimate.part1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part273), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part275", "float(B * 2048 * 8)"),
+                ("estimate.part276", "float(B * 4) if given.top_p else 0.0"),
+                ("estimate.part277", "max(1.0, estimate.part6 if stride1.prefix_4 == 1 else 1.0) * 4.0"),
+                ("estimate.part278", "max(1.0, estimate.part6 if stride1.rank_left_3 == 1 else 1.0) * 8.0"),
+                ("estimate.part279", "gcd(16, stride2.histogram_2 if given.top_k or given.top_p else 0, 2048)"),
+                (
+                    "estimate.part280",
+                    (
+                        "max(estimate.part269, min(min(1 if estimate.part279 < 16 else estimate.part279, 16, 2)"
+                        " if stride1.histogram_2 == 1 else 1, next_power_of_2(2048)))"
+                    ),
+                ),
+                (
+                    "estimate.part281",
+                    "max(min(estimate.part280 if given.top_k or given.top_p else 0, estimate.part53), 1)",
+                ),
+                (
+                    "estimate.part282",
+                    "min(estimate.part39 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part281))",
+                ),
+                ("estimate.part283", "cdiv(cdiv(2048, estimate.part52) * estimate.part52, estimate.part282)"),
+                (
+                    "estimate.part284",
+                    "cdiv(1, min(1, cdiv(estimate.part39 * gpu.warp_size * estimate.part281, next_power_of_2(2048))))",
+                ),
+                ("estimate.part285", "min(estimate.part58, 4) if stride1.top_p == 1 else 1"),
+                (
+                    "estimate.part286",
+                    (
+                        "16.0 + (0.0 + ((2.0 if estimate.part280 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part283 * estimate.part284) if given.top_k or given.top_p else 0.0) +"
+                        " ((1.0 if min(estimate.part285, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part284) if given.top_p else 0.0) +"
+                        " ((1.0 if min(estimate.part245, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part284) if given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part283 * estimate.part284, estimate.part284))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part287",
+                    (
+                        "(0.0 + 1.0 * (0.0 + (2048.0 * estimate.part6 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part253, 2048.0 *"
+                        " (estimate.part6 if 2048.0 >= float(stride2.histogram_2) else 1.0)"
+                        " if stride1.histogram_2 == 1 else 1.0) * 8.0)) if given.top_k or given.top_p else 0.0) * 1.0"
+                        " / 1.0 + (1.0 * estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6 if stride1.top_p == 1 else 1.0) *"
+                        " 4.0)) if given.top_p else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part6 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part6 if stride1.row_sum_2 == 1 else 1.0) * 4.0)) if given.top_p"
+                        " else 0.0) * 1.0 / 1.0 + (1.0 * estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / estimate.part277) if given.top_k or given.top_p else 0.0) +"
+                        " (1.0 * estimate.part6 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part278)"
+                        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part286 - min(min(estimate.part286, 255.0), estimate.part61)) *"
+                        " float(estimate.part39 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part288", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part284)"),
+                ("estimate.part289", "min(estimate.part58, 4) if stride1.prefix_4 == 1 else 1"),
+                ("estimate.part290", "min(estimate.part289, 1, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"),
+                ("estimate.part291", "min(min(estimate.part58, 2) if stride1.rank_left_3 == 1 else 1, 1)"),
+                ("estimate.part292", "min(estimate.part291, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"),
+                ("estimate.part293", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part281))"),
+                (
+                    "estimate.part294",
+                    (
+                        "float(estimate.part284) * (fitted.nest_shuffle * log2(float(estimate.part293)) +"
+                        " (fitted.nest_across_warps if estimate.part282 > estimate.part293 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part295",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part284 *"
+                        " (5 + (18 if given.top_k or given.top_p else 0)) + estimate.part283 * estimate.part284 *"
+                        " estimate.part65 + estimate.part283) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part283 * estimate.part284,"
+                        " estimate.part280)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part284, min(estimate.part285, 1))) +"
+                        " (0.0 if min(estimate.part285, 1, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"
+                        " else estimate.part288)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part284, min(estimate.part245, 1))) +"
+                        " (0.0 if min(estimate.part245, 1, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"
+                        " else estimate.part288)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part284, min(estimate.part289, 1))) +"
+                        " (0.0 if estimate.part290 else estimate.part288)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part284, estimate.part291)) +"
+                        " (0.0 if estimate.part292 else estimate.part288)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0)) + (0.0 + estimate.part294 + estimate.part294) + 0.0))"
+                    ),
+                ),
+                ("estimate.part296", "estimate.part63 * estimate.part295 / rate.lanes / rate.clock"),
+                ("estimate.part297", "2048.0 * estimate.part6 * 8.0 if given.top_k or given.top_p else 0.0"),
+                ("estimate.part298", "1.0 * estimate.part6 * 4.0 if given.top_p else 0.0"),
+                (
+                    "estimate.part299",
+                    (
+                        "max(estimate.part47 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part286, 255.0), estimate.part61), rate.threads) /"
+                        " float(estimate.part39 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part297 + estimate.part298 + estimate.part298), 1.0)), 32.0),"
+                        " 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part300",
+                    (
+                        "fitted.nest_dram * (0.0 + estimate.part80 + estimate.part42 + estimate.part83 +"
+                        " estimate.part82 + estimate.part196 + estimate.part276 +"
+                        " (estimate.part82 if given.top_p else 0.0) + estimate.part83 +"
+                        " (0.0 + (float(estimate.part84 * 8) *"
+                        " max(1.0 - estimate.part81 / max(float(estimate.part84 * 8), 1.0), 0.0) if given.top_k"
+                        " or given.top_p else 0.0))) / rate.memory"
+                    ),
+                ),
+                (
+                    "estimate.part301",
+                    (
+                        "1.0 * estimate.part88 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part88 if stride1.greatest_2 == 1 else 1.0) * 4.0)) * estimate.part92 /"
+                        " 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part302",
+                    (
+                        "(1.0 * estimate.part88 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part88 if stride1.top_p == 1 else 1.0) * 4.0)) if given.top_p else 0.0) *"
+                        " estimate.part92 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part303",
+                    (
+                        "(1.0 * estimate.part88 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part88 if stride1.row_sum_2 == 1 else 1.0) * 4.0)) if given.top_p"
+                        " else 0.0) * estimate.part92 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part304",
+                    (
+                        "estimate.part91 + estimate.part197 + estimate.part198 + estimate.part301 + estimate.part201 +"
+                        " estimate.part302 + estimate.part303"
+                    ),
+                ),
+                (
+                    "estimate.part305",
+                    (
+                        "1.0 * estimate.part88 * 8.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part88 if stride3.histograms_2 == 1 else 1.0) * 8.0)) if given.top_k"
+                        " or given.top_p else 0.0"
+                    ),
+                ),
+                ("estimate.part306", "1.0 if min(estimate.part243, tile.b) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part307", "1.0 if min(estimate.part285, tile.b) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part308", "1.0 if min(estimate.part245, tile.b) > 1 else fitted.nest_scalar_registers"),
+                (
+                    "estimate.part309",
+                    (
+                        "estimate.part101 + (estimate.part202 * float(estimate.part99) if given.top_k else 0.0) +"
+                        " (estimate.part205 * float(estimate.part99) if given.top_k or given.top_p else 0.0) +"
+                        " estimate.part306 * float(estimate.part99) +"
+                        " (estimate.part210 * float(estimate.part99) if given.temperature else 0.0) +"
+                        " (estimate.part307 * float(estimate.part99) if given.top_p else 0.0) +"
+                        " (estimate.part308 * float(estimate.part99) if given.top_p else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part310",
+                    (
+                        "16.0 + (estimate.part309 + ((1.0 if min(estimate.part289, tile.b) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part99) if given.top_k"
+                        " or given.top_p else 0.0) + 0.0 + estimate.part102) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part311",
+                    (
+                        "(0.0 + 1.0 * (estimate.part304 +"
+                        " (1.0 * estimate.part88 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part88 if stride1.prefix_4 == 1 else 1.0) * 4.0)) if given.top_k"
+                        " or given.top_p else 0.0) * estimate.part92 / 1.0 + estimate.part305) +"
+                        " fitted.nest_spill_bytes * ((estimate.part310 -"
+                        " min(min(estimate.part310, 255.0), estimate.part104)) * float(config.warps * gpu.warp_size) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part312", "float(cdiv(estimate.part86, gpu.sms)) * estimate.part311 / rate.clock"),
+                (
+                    "estimate.part313",
+                    (
+                        "fitted.nest_issue * float(estimate.part99 *"
+                        " (14 + (4 if (given.top_k or given.top_p) and given.top_k else 0)) + estimate.part100 *"
+                        " ((34 if given.top_k or given.top_p else 0) +"
+                        " (1 if (given.top_k or given.top_p) and given.top_k else 0) + 2 +"
+                        " (8 if (given.top_k or given.top_p) and given.temperature else 0)))"
+                    ),
+                ),
+                ("estimate.part314", "min(estimate.part243, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part315", "min(estimate.part285, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part316", "min(estimate.part245, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                (
+                    "estimate.part317",
+                    (
+                        "estimate.part109 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part99, min(estimate.part59, tile.b))) +"
+                        " (0.0 if estimate.part217 else estimate.part110)) / 1.0 if given.top_k else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part99, min(estimate.part165, tile.b))) +"
+                        " (0.0 if estimate.part219 else estimate.part110)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part99, min(estimate.part243, tile.b))) +"
+                        " (0.0 if estimate.part314 else estimate.part110)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part99, estimate.part209)) +"
+                        " (0.0 if estimate.part220 else estimate.part110)) / 1.0 if given.temperature else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part99, min(estimate.part285, tile.b))) +"
+                        " (0.0 if estimate.part315 else estimate.part110)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part99, min(estimate.part245, tile.b))) +"
+                        " (0.0 if estimate.part316 else estimate.part110)) / 1.0 if given.top_p else 0.0)"
+                    ),
+                ),
+                ("estimate.part318", "min(min(estimate.part58, 2) if stride3.histograms_2 == 1 else 1, tile.b)"),
+                (
+                    "estimate.part319",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part99, estimate.part318)) +"
+                        " (0.0 if min(estimate.part318, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part110)) / 1.0 if given.top_k or given.top_p else 0.0"
+                    ),
+                ),
+                (
+                    "estimate.part320",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (estimate.part313 + (estimate.part317 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part99, min(estimate.part289, tile.b))) +"
+                        " (0.0 if min(estimate.part289, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part110)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part319) +"
+                        " 0.0 + 0.0))"
+                    ),
+                ),
+                ("estimate.part321", "estimate.part107 * estimate.part320 / rate.lanes / rate.clock"),
+                ("estimate.part322", "1.0 * estimate.part88 * 4.0 if given.top_p else 0.0"),
+                (
+                    "estimate.part323",
+                    (
+                        "float(gpu.shared_bytes) / max(0.0 *"
+                        " (0.0 + estimate.part89 + estimate.part225 + estimate.part115 + 1.0 * estimate.part88 * 4.0 +"
+                        " estimate.part226 + estimate.part322 + estimate.part322 + estimate.part115), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part324",
+                    (
+                        "max(float(cdiv(estimate.part86, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part310, 255.0), estimate.part104),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part323), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part325", "max(1.0, estimate.part6 if stride1.prefix_5 == 1 else 1.0) * 4.0"),
+                ("estimate.part326", "max(1.0, estimate.part6 if stride1.rank_left_4 == 1 else 1.0) * 8.0"),
+                (
+                    "estimate.part327",
+                    (
+                        "min(min(1 if estimate.part256 else gcd(16, estimate.part254, estimate.part255, B), 16, 2)"
+                        " if stride3.histograms_2 == 1 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part328",
+                    (
+                        "max(estimate.part327, min(min(1 if gcd(16, estimate.part257, estimate.part254, 2048) < 16"
+                        " else gcd(16, estimate.part257, estimate.part254, 2048), 16, 2)"
+                        " if stride1.histograms_2 == 1 else 1, next_power_of_2(2048)))"
+                    ),
+                ),
+                (
+                    "estimate.part329",
+                    "max(min(estimate.part328 if given.top_k or given.top_p else 0, estimate.part53), 1)",
+                ),
+                (
+                    "estimate.part330",
+                    "cdiv(1, min(1, cdiv(estimate.part39 * gpu.warp_size * estimate.part329, next_power_of_2(2048))))",
+                ),
+                (
+                    "estimate.part331",
+                    "min(estimate.part39 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part329))",
+                ),
+                ("estimate.part332", "cdiv(cdiv(2048, estimate.part52) * estimate.part52, estimate.part331)"),
+                (
+                    "estimate.part333",
+                    (
+                        "16.0 + (0.0 + ((1.0 if min(estimate.part289, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part330) if given.top_k or given.top_p else 0.0) +"
+                        " ((2.0 if estimate.part328 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part332 * estimate.part330) if given.top_k or given.top_p else 0.0) +"
+                        " ((2.0 if estimate.part291 > 1 else fitted.nest_scalar_registers) * float(estimate.part330)"
+                        " if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part330, estimate.part332 * estimate.part330))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part334",
+                    (
+                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / estimate.part277) if given.top_k or given.top_p else 0.0) *"
+                        " 1.0 / 1.0 + (2048.0 * estimate.part6 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part252, 2048.0"
+                        " if stride1.histograms_2 == 1 else 1.0) * 8.0)) if given.top_k or given.top_p else 0.0) * 1.0"
+                        " / 1.0 + (1.0 * estimate.part6 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part278)"
+                        " if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part6 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part325)"
+                        " if given.top_k or given.top_p else 0.0) +"
+                        " (1.0 * estimate.part6 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part326)"
+                        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part333 - min(min(estimate.part333, 255.0), estimate.part61)) *"
+                        " float(estimate.part39 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part335", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part330)"),
+                ("estimate.part336", "min(estimate.part58, 4) if stride1.prefix_5 == 1 else 1"),
+                ("estimate.part337", "min(min(estimate.part58, 2) if stride1.rank_left_4 == 1 else 1, 1)"),
+                ("estimate.part338", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part329))"),
+                (
+                    "estimate.part339",
+                    (
+                        "float(estimate.part330) * (fitted.nest_shuffle * log2(float(estimate.part338)) +"
+                        " (fitted.nest_across_warps if estimate.part331 > estimate.part338 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part340",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part330 * (4 + estimate.part64) + estimate.part332 *"
+                        " estimate.part330 * estimate.part65 + estimate.part332) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part330, min(estimate.part289, 1))) +"
+                        " (0.0 if estimate.part290 else estimate.part335)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part332 * estimate.part330, estimate.part328)) / 1.0 if given.top_k"
+                        " or given.top_p else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part330, estimate.part291)) +"
+                        " (0.0 if estimate.part292 else estimate.part335)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part330, min(estimate.part336, 1))) +"
+                        " (0.0 if min(estimate.part336, 1, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"
+                        " else estimate.part335)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part330, estimate.part337)) +"
+                        " (0.0 if min(estimate.part337, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"
+                        " else estimate.part335)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
+                        " (0.0 + estimate.part339 + estimate.part339) + 0.0))"
+                    ),
+                ),
+                ("estimate.part341", "estimate.part63 * estimate.part340 / rate.lanes / rate.clock"),
+                (
+                    "estimate.part342",
+                    (
+                        "max(estimate.part47 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part333, 255.0), estimate.part61), rate.threads) /"
+                        " float(estimate.part39 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (estimate.part139 + estimate.part297 + estimate.part140), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part343",
+                    (
+                        "16.0 + (estimate.part309 + ((1.0 if min(estimate.part336, tile.b) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part99) if given.top_k"
+                        " or given.top_p else 0.0) + 0.0 + estimate.part102) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part344",
+                    (
+                        "(0.0 + 1.0 * (estimate.part304 +"
+                        " (1.0 * estimate.part88 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part88 if stride1.prefix_5 == 1 else 1.0) * 4.0)) if given.top_k"
+                        " or given.top_p else 0.0) * estimate.part92 / 1.0 + estimate.part305) +"
+                        " fitted.nest_spill_bytes * ((estimate.part343 -"
+                        " min(min(estimate.part343, 255.0), estimate.part104)) * float(config.warps * gpu.warp_size) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part345", "float(cdiv(estimate.part86, gpu.sms)) * estimate.part344 / rate.clock"),
+                (
+                    "estimate.part346",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (estimate.part313 + (estimate.part317 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part99, min(estimate.part336, tile.b))) +"
+                        " (0.0 if min(estimate.part336, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part110)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part319) +"
+                        " 0.0 + 0.0))"
+                    ),
+                ),
+                ("estimate.part347", "estimate.part107 * estimate.part346 / rate.lanes / rate.clock"),
+                (
+                    "estimate.part348",
+                    (
+                        "max(float(cdiv(estimate.part86, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part343, 255.0), estimate.part104),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part323), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part349",
+                    (
+                        "max(estimate.part327, min(min(1 if gcd(16, estimate.part257, estimate.part254, 1024) < 16"
+                        " else gcd(16, estimate.part257, estimate.part254, 1024), 16, 2)"
+                        " if stride1.histograms_2 == 1 else 1, next_power_of_2(1024)))"
+                    ),
+                ),
+                (
+                    "estimate.part350",
+                    "max(min(estimate.part349 if given.top_k or given.top_p else 0, estimate.part152), 1)",
+                ),
+                (
+                    "estimate.part351",
+                    "cdiv(1, min(1, cdiv(estimate.part148 * gpu.warp_size * estimate.part350, next_power_of_2(1024))))",
+                ),
+                (
+                    "estimate.part352",
+                    "min(estimate.part148 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part350))",
+                ),
+                ("estimate.part353", "cdiv(cdiv(1024, estimate.part155) * estimate.part155, estimate.part352)"),
+                (
+                    "estimate.part354",
+                    (
+                        "16.0 + (0.0 + ((1.0 if min(estimate.part336, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part351) if given.top_k or given.top_p else 0.0) +"
+                        " ((2.0 if estimate.part349 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part353 * estimate.part351) if given.top_k or given.top_p else 0.0) +"
+                        " ((2.0 if estimate.part337 > 1 else fitted.nest_scalar_registers) * float(estimate.part351)"
+                        " if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part351, estimate.part353 * estimate.part351))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part355",
+                    (
+                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / estimate.part325) if given.top_k or given.top_p else 0.0) *"
+                        " 1.0 / 1.0 + (1024.0 * estimate.part6 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part252, 1024.0"
+                        " if stride1.histograms_2 == 1 else 1.0) * 8.0)) if given.top_k or given.top_p else 0.0) * 1.0"
+                        " / 1.0 + (1.0 * estimate.part6 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part326)"
+                        " if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part6 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part6 if stride1.prefix_6 == 1 else 1.0) * 4.0)) if given.top_k"
+                        " or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part354 - min(min(estimate.part354, 255.0), estimate.part159)) *"
+                        " float(estimate.part148 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part356", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part351)"),
+                ("estimate.part357", "min(estimate.part58, 4) if stride1.prefix_6 == 1 else 1"),
+                ("estimate.part358", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part350))"),
+                (
+                    "estimate.part359",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part351 * estimate.part162 + estimate.part353 *"
+                        " estimate.part351 * estimate.part163 + estimate.part353) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part351, min(estimate.part336, 1))) +"
+                        " (0.0 if min(estimate.part336, 1, cdiv(1, estimate.part148 * gpu.warp_size)) == 0"
+                        " else estimate.part356)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part353 * estimate.part351, estimate.part349)) /"
+                        " 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part351, estimate.part337)) +"
+                        " (0.0 if min(estimate.part337, cdiv(1, estimate.part148 * gpu.warp_size)) == 0"
+                        " else estimate.part356)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part351, min(estimate.part357, 1))) +"
+                        " (0.0 if min(estimate.part357, 1, cdiv(1, estimate.part148 * gpu.warp_size)) == 0"
+                        " else estimate.part356)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
+                        " (0.0 + float(estimate.part351) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part358)) +"
+                        " (fitted.nest_across_warps if estimate.part352 > estimate.part358 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                ("estimate.part360", "estimate.part161 * estimate.part359 / rate.lanes / rate.clock"),
+                (
+                    "estimate.part361",
+                    (
+                        "max(estimate.part47 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part354, 255.0), estimate.part159), rate.threads) /"
+                        " float(estimate.part148 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (estimate.part139 + estimate.part273 + estimate.part140), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part362", "float(min(B * cdiv(V, 128) * 128, B * V) * bytes_of(T))"),
+                ("estimate.part363", "float(split.g * B * 4)"),
+                ("estimate.part364", "estimate.part363 * max(1.0 - estimate.part81 / max(estimate.part363, 1.0), 0.0)"),
+                ("estimate.part365", "tiles(B, tile.b) * tiles(split.g, 1)"),
+                ("estimate.part366", "cdiv(cdiv(cdiv(V, 128), tile.g), split.g)"),
+                ("estimate.part367", "float(estimate.part366 * cdiv(128, tile.i))"),
+                ("estimate.part368", "128.0 / float(cdiv(128, tile.i))"),
+                ("estimate.part369", "float(max(cdiv(V, 128), 1)) / float(cdiv(max(cdiv(V, 128), 1), tile.g))"),
+                (
+                    "estimate.part370",
+                    "1.0 * estimate.part368 * estimate.part369 * estimate.part88 * float(bytes_of(T))",
+                ),
+                ("estimate.part371", "estimate.part368 * (estimate.part369 if estimate.part368 >= 128.0 else 1.0)"),
+                (
+                    "estimate.part372",
+                    (
+                        "8.0 * (1.0 + fitted.nest_load_run / 8.0) *"
+                        " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part373",
+                    (
+                        "(1.0 * estimate.part88 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part88 if stride1.prefix_6 == 1 else 1.0) * 4.0)) if given.top_k"
+                        " or given.top_p else 0.0) * estimate.part92 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part374",
+                    (
+                        "(1.0 * estimate.part88 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part88 if stride1.min_p == 1 else 1.0) * 4.0)) if given.min_p else 0.0) *"
+                        " estimate.part92 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part375",
+                    "max(gcd(16, 128, stride2.logits) if gcd(16, 128, stride2.logits) < 16 else 1, 1)",
+                ),
+                (
+                    "estimate.part376",
+                    (
+                        "min(min(estimate.part375 if estimate.part94"
+                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
+                        " else 1, tile.b)"
+                    ),
+                ),
+                (
+                    "estimate.part377",
+                    (
+                        "min(estimate.part375 if gcd(16, stride2.logits, 128) < 16"
+                        " else gcd(16, stride2.logits, 128), gcd(16, 128), 16 // bytes_of(T))"
+                        " if stride1.logits == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part378",
+                    (
+                        "max(min(max(estimate.part376, min(estimate.part377, tile.i)), tile.b * tile.g * tile.i //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part379",
+                    "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part378, tile.g * tile.i)))",
+                ),
+                ("estimate.part380", "1.0 if min(estimate.part357, tile.b) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part381", "min(min(estimate.part58, 4) if stride1.min_p == 1 else 1, tile.b)"),
+                ("estimate.part382", "1.0 if estimate.part381 > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part383", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part378))"),
+                ("estimate.part384", "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part378, tile.i))"),
+                ("estimate.part385", "cdiv(tile.i, estimate.part383) * cdiv(tile.g, estimate.part384)"),
+                (
+                    "estimate.part386",
+                    (
+                        "16.0 + (0.0 + (estimate.part210 * float(estimate.part379) if given.temperature else 0.0) +"
+                        " estimate.part306 * float(estimate.part379) + fitted.nest_scalar_registers * 1.0 +"
+                        " (estimate.part202 * float(estimate.part379) if given.top_k else 0.0) +"
+                        " (estimate.part205 * float(estimate.part379) if given.top_k or given.top_p else 0.0) +"
+                        " (estimate.part307 * float(estimate.part379) if given.top_p else 0.0) +"
+                        " (estimate.part308 * float(estimate.part379) if given.top_p else 0.0) +"
+                        " (estimate.part380 * float(estimate.part379) if given.top_k or given.top_p else 0.0) +"
+                        " (estimate.part382 * float(estimate.part379) if given.min_p else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part379, 1))) +"
+                        " max(0.0 + (float(bytes_of(T)) / 4.0"
+                        " if max(estimate.part376, min(estimate.part377, tile.i)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part385 * estimate.part379) +"
+                        " float(estimate.part385 * estimate.part379) + fitted.nest_registers *"
+                        " float(estimate.part385 * estimate.part379),"
+                        " float(2 * cdiv(tile.g, estimate.part384) * estimate.part379) + fitted.nest_registers * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part387",
+                    (
+                        "(0.0 + estimate.part367 * (0.0 + estimate.part370 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part90, estimate.part371 *"
+                        " (estimate.part88 if estimate.part371 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 0.0 + 1.0 *"
+                        " (0.0 + estimate.part201 + estimate.part301 + estimate.part372 + estimate.part197 +"
+                        " estimate.part198 + estimate.part302 + estimate.part303 + estimate.part373 + estimate.part374"
+                        " + 1.0 * estimate.part88 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part88 if stride1.partial_max_5 == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part88 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part88"
+                        " if stride1.partial_first_at_max_3 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part386 - min(min(estimate.part386, 255.0), estimate.part104)) *"
+                        " float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part366 * cdiv(128, tile.i), estimate.part366, 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part388", "float(cdiv(estimate.part365, gpu.sms)) * estimate.part387 / rate.clock"),
+                ("estimate.part389", "config.stages if estimate.part378 > 1 else 1"),
+                ("estimate.part390", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part379)"),
+                ("estimate.part391", "min(estimate.part357, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part392", "min(estimate.part381, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                (
+                    "estimate.part393",
+                    (
+                        "min(1 if gcd(16, stride2.partial_max_5, B) < 16"
+                        " else gcd(16, stride2.partial_max_5, B), 16, 4) if stride1.partial_max_5 == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part394",
+                    (
+                        "min(1 if gcd(16, stride2.partial_first_at_max_3, B) < 16"
+                        " else gcd(16, stride2.partial_first_at_max_3, B), 16, 4)"
+                        " if stride1.partial_first_at_max_3 == 1 else 1"
+                    ),
+                ),
+                ("estimate.part395", "min(tile.g, cdiv(gpu.warp_size * estimate.part378, tile.i))"),
+                (
+                    "estimate.part396",
+                    (
+                        "float(estimate.part379) * (fitted.nest_shuffle * log2(float(estimate.part395)) +"
+                        " (fitted.nest_across_warps if estimate.part384 > estimate.part395 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part397",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part367 *"
+                        " (fitted.nest_issue * float(estimate.part385 * 2 + estimate.part385 * estimate.part379 *"
+                        " (24 + (1 if given.top_k else 0) + (1 if given.top_p else 0) + (1 if given.min_p else 0) +"
+                        " (8 if given.temperature else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part385 * estimate.part379,"
+                        " max(estimate.part376, min(estimate.part377, tile.i)))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part389 > 1 else 0.0))) +"
+                        " float(estimate.part366) * (fitted.nest_issue *"
+                        " float(cdiv(tile.g, estimate.part384) * 2 + cdiv(tile.g, estimate.part384) * estimate.part379"
+                        " * 55) + 0.0 + (0.0 + float(cdiv(tile.g, estimate.part384) * estimate.part379) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part378)))) +"
+                        " (fitted.nest_across_warps if estimate.part383 >"
+                        " min(gpu.warp_size, cdiv(tile.i, estimate.part378)) else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part379 *"
+                        " (21 + (4 if given.top_k else 0) + (22 if given.top_p else 0))) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part379, estimate.part209)) +"
+                        " (0.0 if estimate.part220 else estimate.part390)) / 1.0 if given.temperature else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part379, min(estimate.part243, tile.b))) +"
+                        " (0.0 if estimate.part314 else estimate.part390)) / 1.0 + fitted.nest_access * 1.0 / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part379, min(estimate.part59, tile.b))) +"
+                        " (0.0 if estimate.part217 else estimate.part390)) / 1.0 if given.top_k else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part379, min(estimate.part165, tile.b))) +"
+                        " (0.0 if estimate.part219 else estimate.part390)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part379, min(estimate.part285, tile.b))) +"
+                        " (0.0 if estimate.part315 else estimate.part390)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part379, min(estimate.part245, tile.b))) +"
+                        " (0.0 if estimate.part316 else estimate.part390)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part379, min(estimate.part357, tile.b))) +"
+                        " (0.0 if estimate.part391 else estimate.part390)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part379, estimate.part381)) +"
+                        " (0.0 if estimate.part392 else estimate.part390)) / 1.0 if given.min_p else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part379, min(estimate.part393, tile.b))) +"
+                        " (0.0 if min(estimate.part393, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part390)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part379, min(estimate.part394, tile.b))) +"
+                        " (0.0 if min(estimate.part394, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part390)) / 1.0) + (0.0 + estimate.part396 + estimate.part396) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part398",
+                    (
+                        "float(cdiv(estimate.part365, gpu.sms) * config.warps * gpu.warp_size) * estimate.part397 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                ("estimate.part399", "1.0 * estimate.part88 * 4.0 if given.min_p else 0.0"),
+                (
+                    "estimate.part400",
+                    (
+                        "max(float(cdiv(estimate.part365, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part386, 255.0), estimate.part104),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part389 - 1) * (0.0 + estimate.part370), 0.0), 0.0 *"
+                        " (0.0 + estimate.part226 + 1.0 * estimate.part88 * 4.0 + 8.0 + estimate.part225 +"
+                        " estimate.part115 + estimate.part322 + estimate.part322 + estimate.part115 +"
+                        " estimate.part399)), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part401",
+                    (
+                        "0.0 + estimate.part367 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part389 - 1)))) + float(estimate.part366) *"
+                        " (0.0 / estimate.part35) + 1.0 * (1.0 / estimate.part35)"
+                    ),
+                ),
+                ("estimate.part402", "float(estimate.part365) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part403", "float(min(B * 128, B * V) * bytes_of(T))"),
+                ("estimate.part404", "float(min(B * split.g, split.g * B) * 4)"),
+                ("estimate.part405", "estimate.part404 * max(1.0 - estimate.part81 / max(estimate.part404, 1.0), 0.0)"),
+                ("estimate.part406", "float(split.j * B * 4)"),
+                ("estimate.part407", "estimate.part406 * max(1.0 - estimate.part81 / max(estimate.part406, 1.0), 0.0)"),
+                ("estimate.part408", "tiles(B, tile.b) * tiles(split.j, 1)"),
+                ("estimate.part409", "float(cdiv(cdiv(128, tile.j), split.j))"),
+                ("estimate.part410", "128.0 / float(cdiv(128, tile.j))"),
+                ("estimate.part411", "1.0 * estimate.part410 * estimate.part88 * float(bytes_of(T))"),
+                ("estimate.part412", "1.0 * estimate.part88 * float(max(split.g, 1)) * 4.0"),
+                ("estimate.part413", "max(1.0, float(max(split.g, 1)) if stride2.partial_max_5 == 1 else 1.0)"),
+                ("estimate.part414", "fitted.nest_l1_hit if estimate.part404 <= float(gpu.shared_bytes // 2) else 1.0"),
+                (
+                    "estimate.part415",
+                    "max(1.0, float(max(split.g, 1)) if stride2.partial_first_at_max_3 == 1 else 1.0)",
+                ),
+                (
+                    "estimate.part416",
+                    (
+                        "min(min(1 if gcd(16, stride1.partial_max_5, split.g) < 16"
+                        " else gcd(16, stride1.partial_max_5, split.g), 16, 4) if stride2.partial_max_5 == 1"
+                        " else 1, next_power_of_2(split.g))"
+                    ),
+                ),
+                (
+                    "estimate.part417",
+                    (
+                        "max(min(max(estimate.part416, min(estimate.part393, tile.b)),"
+                        " max(next_power_of_2(split.g) * tile.b, tile.b * tile.j) // (config.warps * gpu.warp_size)),"
+                        " 1)"
+                    ),
+                ),
+                ("estimate.part418", "cdiv(tile.b, min(config.warps * gpu.warp_size, cdiv(tile.b, estimate.part417)))"),
+                (
+                    "estimate.part419",
+                    "min(next_power_of_2(split.g), cdiv(config.warps * gpu.warp_size * estimate.part417, tile.b))",
+                ),
+                ("estimate.part420", "estimate.part418 * cdiv(next_power_of_2(split.g), estimate.part419)"),
+                (
+                    "estimate.part421",
+                    (
+                        "min(min(1 if gcd(16, stride1.partial_first_at_max_3, split.g) < 16"
+                        " else gcd(16, stride1.partial_first_at_max_3, split.g), 16, 4)"
+                        " if stride2.partial_first_at_max_3 == 1 else 1, next_power_of_2(split.g))"
+                    ),
+                ),
+                ("estimate.part422", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part417))"),
+                ("estimate.part423", "float(cdiv(tile.j, estimate.part422) * estimate.part418)"),
+                (
+                    "estimate.part424",
+                    (
+                        "16.0 + (0.0 + (1.0 if max(estimate.part416, min(estimate.part393, tile.b)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part420) +"
+                        " (1.0 if max(estimate.part421, min(estimate.part394, tile.b)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part420) +"
+                        " (estimate.part210 * float(estimate.part418) if given.temperature else 0.0) +"
+                        " estimate.part306 * float(estimate.part418) +"
+                        " (estimate.part202 * float(estimate.part418) if given.top_k else 0.0) +"
+                        " (estimate.part205 * float(estimate.part418) if given.top_k or given.top_p else 0.0) +"
+                        " (estimate.part307 * float(estimate.part418) if given.top_p else 0.0) +"
+                        " (estimate.part308 * float(estimate.part418) if given.top_p else 0.0) +"
+                        " (estimate.part380 * float(estimate.part418) if given.top_k or given.top_p else 0.0) +"
+                        " (estimate.part382 * float(estimate.part418) if given.min_p else 0.0) +"
+                        " fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part420, estimate.part418, 1))) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0"
+                        " if max(estimate.part376, min(estimate.part377, tile.j)) > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part423 +"
+                        " float(cdiv(tile.j, estimate.part422) * estimate.part418 + 2 * cdiv(tile.j, estimate.part422)"
+                        " * estimate.part418) + fitted.nest_registers * estimate.part423)"
+                    ),
+                ),
+                (
+                    "estimate.part425",
+                    (
+                        "(0.0 + estimate.part409 * (0.0 + estimate.part411 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part90, estimate.part410 *"
+                        " (estimate.part88 if estimate.part410 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + estimate.part412 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part413, estimate.part88 *"
+                        " (float(max(split.g, 1)) if estimate.part88 >= float(stride2.partial_max_5) else 1.0)"
+                        " if stride1.partial_max_5 == 1 else 1.0) * 4.0)) * estimate.part414 / 1.0 + estimate.part412"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part415, estimate.part88 *"
+                        " (float(max(split.g, 1)) if estimate.part88 >= float(stride2.partial_first_at_max_3)"
+                        " else 1.0) if stride1.partial_first_at_max_3 == 1 else 1.0) * 4.0)) * estimate.part414 / 1.0"
+                        " + estimate.part201 + estimate.part301 + estimate.part197 + estimate.part198 +"
+                        " estimate.part302 + estimate.part303 + estimate.part373 + estimate.part374 + estimate.part372"
+                        " + 1.0 * estimate.part88 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part88 if stride1.partial_sum_4 == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part88 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part88 if stride1.partial_max_6 == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part88 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part88"
+                        " if stride1.partial_first_at_max_4 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part424 - min(min(estimate.part424, 255.0), estimate.part104)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(128, tile.j), split.j), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part426", "float(cdiv(estimate.part408, gpu.sms)) * estimate.part425 / rate.clock"),
+                ("estimate.part427", "config.stages if estimate.part417 > 1 else 1"),
+                ("estimate.part428", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part418)"),
+                (
+                    "estimate.part429",
+                    (
+                        "min(1 if gcd(16, stride2.partial_sum_4, B) < 16"
+                        " else gcd(16, stride2.partial_sum_4, B), 16, 4) if stride1.partial_sum_4 == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part430",
+                    (
+                        "min(1 if gcd(16, stride2.partial_max_6, B) < 16"
+                        " else gcd(16, stride2.partial_max_6, B), 16, 4) if stride1.partial_max_6 == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part431",
+                    (
+                        "min(1 if gcd(16, stride2.partial_first_at_max_4, B) < 16"
+                        " else gcd(16, stride2.partial_first_at_max_4, B), 16, 4)"
+                        " if stride1.partial_first_at_max_4 == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part432",
+                    (
+                        "float(estimate.part418) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.j, estimate.part417)))) +"
+                        " (fitted.nest_across_warps if estimate.part422 >"
+                        " min(gpu.warp_size, cdiv(tile.j, estimate.part417)) else 0.0)) * 1.0"
+                    ),
+                ),
+                ("estimate.part433", "min(next_power_of_2(split.g), cdiv(gpu.warp_size * estimate.part417, tile.b))"),
+                (
+                    "estimate.part434",
+                    (
+                        "float(estimate.part418) * (fitted.nest_shuffle * log2(float(estimate.part433)) +"
+                        " (fitted.nest_across_warps if estimate.part419 > estimate.part433 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part435",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part409 *"
+                        " (fitted.nest_issue * float(cdiv(tile.j, estimate.part422) * estimate.part418 *"
+                        " (80 + (1 if given.top_k else 0) + (1 if given.top_p else 0) + (1 if given.min_p else 0) +"
+                        " (8 if given.temperature else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part422) * estimate.part418,"
+                        " max(estimate.part376, min(estimate.part377, tile.j)))) +"
+                        " (0.0 if min(max(estimate.part376, min(estimate.part377, tile.j)),"
+                        " cdiv(tile.j * tile.b, config.warps * gpu.warp_size)) == estimate.part417"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part423)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part427 > 1 else 0.0))) +"
+                        " 1.0 * (fitted.nest_issue * float(1 + estimate.part418 *"
+                        " (23 + (4 if given.top_k else 0) + (22 if given.top_p else 0)) + estimate.part420 * 9) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part420,"
+                        " max(estimate.part416, min(estimate.part393, tile.b)))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part420,"
+                        " max(estimate.part421, min(estimate.part394, tile.b)))) +"
+                        " (0.0 if min(max(estimate.part421, min(estimate.part394, tile.b)),"
+                        " cdiv(tile.b * next_power_of_2(split.g), config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part420))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part418, estimate.part209)) +"
+                        " (0.0 if estimate.part220 else estimate.part428)) / 1.0 if given.temperature else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part418, min(estimate.part243, tile.b))) +"
+                        " (0.0 if estimate.part314 else estimate.part428)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part418, min(estimate.part59, tile.b))) +"
+                        " (0.0 if estimate.part217 else estimate.part428)) / 1.0 if given.top_k else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part418, min(estimate.part165, tile.b))) +"
+                        " (0.0 if estimate.part219 else estimate.part428)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part418, min(estimate.part285, tile.b))) +"
+                        " (0.0 if estimate.part315 else estimate.part428)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part418, min(estimate.part245, tile.b))) +"
+                        " (0.0 if estimate.part316 else estimate.part428)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part418, min(estimate.part357, tile.b))) +"
+                        " (0.0 if estimate.part391 else estimate.part428)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part418, estimate.part381)) +"
+                        " (0.0 if estimate.part392 else estimate.part428)) / 1.0 if given.min_p else 0.0) +"
+                        " fitted.nest_access * 1.0 / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part418, min(estimate.part429, tile.b))) +"
+                        " (0.0 if min(estimate.part429, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part428)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part418, min(estimate.part430, tile.b))) +"
+                        " (0.0 if min(estimate.part430, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part428)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part418, min(estimate.part431, tile.b))) +"
+                        " (0.0 if min(estimate.part431, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part428)) / 1.0) +"
+                        " (0.0 + estimate.part432 + estimate.part432 + estimate.part432 + estimate.part434 +"
+                        " estimate.part434) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part436",
+                    (
+                        "float(cdiv(estimate.part408, gpu.sms) * config.warps * gpu.warp_size) * estimate.part435 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part437",
+                    (
+                        "max(float(cdiv(estimate.part408, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part424, 255.0), estimate.part104),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part427 - 1) * (0.0 + estimate.part411), 0.0 *"
+                        " (0.0 + estimate.part412 + estimate.part412 + estimate.part226 + 1.0 * estimate.part88 * 4.0"
+                        " + estimate.part225 + estimate.part115 + estimate.part322 + estimate.part322 +"
+                        " estimate.part115 + estimate.part399 + 8.0)), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part438",
+                    (
+                        "0.0 + estimate.part409 * (2.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part427 - 1)))) + 1.0 * (1.0 / estimate.part35)"
+                    ),
+                ),
+                ("estimate.part439", "float(estimate.part408) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part440",
+                    "fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)), config.merge))",
+                ),
+                (
+                    "estimate.part441",
+                    "max(next_power_of_2(split.g) * estimate.part440, next_power_of_2(split.j) * estimate.part440)",
+                ),
+                ("estimate.part442", "float(fit(8, estimate.part441 // 512))"),
+                (
+                    "estimate.part443",
+                    (
+                        "estimate.part404 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part404, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part444", "float(min(B * split.j, split.j * B) * 4)"),
+                (
+                    "estimate.part445",
+                    (
+                        "estimate.part444 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part444, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part446", "float(cdiv(tiles(B, estimate.part440), gpu.sms))"),
+                ("estimate.part447", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part440))"),
+                ("estimate.part448", "1.0 * estimate.part447 * float(max(split.g, 1)) * 4.0"),
+                ("estimate.part449", "1.0 * estimate.part447 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part450", "fit(8, estimate.part441 // 512) * gpu.warp_size"),
+                (
+                    "estimate.part451",
+                    (
+                        "max(min(max(estimate.part416, min(estimate.part393, estimate.part440)), estimate.part441 //"
+                        " estimate.part450), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part452",
+                    "cdiv(estimate.part440, min(estimate.part450, cdiv(estimate.part440, estimate.part451)))",
+                ),
+                (
+                    "estimate.part453",
+                    "min(next_power_of_2(split.g), cdiv(estimate.part450 * estimate.part451, estimate.part440))",
+                ),
+                ("estimate.part454", "estimate.part452 * cdiv(next_power_of_2(split.g), estimate.part453)"),
+                (
+                    "estimate.part455",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_4, split.j) < 16"
+                        " else gcd(16, stride1.partial_sum_4, split.j), 16, 4) if stride2.partial_sum_4 == 1"
+                        " else 1, next_power_of_2(split.j)), min(estimate.part429, estimate.part440))"
+                    ),
+                ),
+                (
+                    "estimate.part456",
+                    "min(next_power_of_2(split.j), cdiv(estimate.part450 * estimate.part451, estimate.part440))",
+                ),
+                ("estimate.part457", "estimate.part452 * cdiv(next_power_of_2(split.j), estimate.part456)"),
+                (
+                    "estimate.part458",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_max_6, split.j) < 16"
+                        " else gcd(16, stride1.partial_max_6, split.j), 16, 4) if stride2.partial_max_6 == 1"
+                        " else 1, next_power_of_2(split.j)), min(estimate.part430, estimate.part440))"
+                    ),
+                ),
+                (
+                    "estimate.part459",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_first_at_max_4, split.j) < 16"
+                        " else gcd(16, stride1.partial_first_at_max_4, split.j), 16, 4)"
+                        " if stride2.partial_first_at_max_4 == 1 else 1, next_power_of_2(split.j)),"
+                        " min(estimate.part431, estimate.part440))"
+                    ),
+                ),
+                (
+                    "estimate.part460",
+                    (
+                        "16.0 + (0.0 + (1.0 if max(estimate.part416, min(estimate.part393, estimate.part440)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part454) +"
+                        " (1.0 if max(estimate.part421, min(estimate.part394, estimate.part440)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part454) +"
+                        " (1.0 if estimate.part455 > 1 else fitted.nest_scalar_registers) * float(estimate.part457) +"
+                        " (1.0 if estimate.part458 > 1 else fitted.nest_scalar_registers) * float(estimate.part457) +"
+                        " (1.0 if estimate.part459 > 1 else fitted.nest_scalar_registers) * float(estimate.part457) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part454, estimate.part457,"
+                        " estimate.part452))) + 1.0"
+                    ),
+                ),
+                ("estimate.part461", "min(min(estimate.part460, 255.0), rate.registers / float(estimate.part450))"),
+                (
+                    "estimate.part462",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part448 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part413, estimate.part447 *"
+                        " (float(max(split.g, 1)) if estimate.part447 >= float(stride2.partial_max_5) else 1.0)"
+                        " if stride1.partial_max_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part448 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part415, estimate.part447 *"
+                        " (float(max(split.g, 1)) if estimate.part447 >= float(stride2.partial_first_at_max_3)"
+                        " else 1.0) if stride1.partial_first_at_max_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part449 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, float(max(split.j, 1)) if stride2.partial_sum_4 == 1 else 1.0),"
+                        " estimate.part447 * (float(max(split.j, 1))"
+                        " if estimate.part447 >= float(stride2.partial_sum_4) else 1.0)"
+                        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part449 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1))"
+                        " if stride2.partial_max_6 == 1 else 1.0), estimate.part447 *"
+                        " (float(max(split.j, 1)) if estimate.part447 >= float(stride2.partial_max_6) else 1.0)"
+                        " if stride1.partial_max_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part449 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1))"
+                        " if stride2.partial_first_at_max_4 == 1 else 1.0), estimate.part447 *"
+                        " (float(max(split.j, 1)) if estimate.part447 >= float(stride2.partial_first_at_max_4)"
+                        " else 1.0) if stride1.partial_first_at_max_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 *"
+                        " estimate.part447 * 8.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part447 if stride1.token == 1 else 1.0) * 8.0))) +"
+                        " fitted.nest_spill_bytes * ((estimate.part460 - estimate.part461) * float(estimate.part450) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part463", "cdiv(estimate.part440 * next_power_of_2(split.j), estimate.part450)"),
+                ("estimate.part464", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part457)"),
+                ("estimate.part465", "min(min(estimate.part58, 2) if stride1.token == 1 else 1, estimate.part440)"),
+                (
+                    "estimate.part466",
+                    "min(next_power_of_2(split.g), cdiv(gpu.warp_size * estimate.part451, estimate.part440))",
+                ),
+                (
+                    "estimate.part467",
+                    (
+                        "float(estimate.part452) * (fitted.nest_shuffle * log2(float(estimate.part466)) +"
+                        " (fitted.nest_across_warps if estimate.part453 > estimate.part466 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part468",
+                    "min(next_power_of_2(split.j), cdiv(gpu.warp_size * estimate.part451, estimate.part440))",
+                ),
+                (
+                    "estimate.part469",
+                    (
+                        "float(estimate.part452) * (fitted.nest_shuffle * log2(float(estimate.part468)) +"
+                        " (fitted.nest_across_warps if estimate.part456 > estimate.part468 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part470",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part452 * 5 + estimate.part454 * 9 + estimate.part457 *"
+                        " 12) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part454, max(estimate.part416,"
+                        " min(estimate.part393, estimate.part440)))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part454,"
+                        " max(estimate.part421, min(estimate.part394, estimate.part440)))) +"
+                        " (0.0 if min(max(estimate.part421, min(estimate.part394, estimate.part440)),"
+                        " cdiv(estimate.part440 * next_power_of_2(split.g), estimate.part450)) == estimate.part451"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part454))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part457, estimate.part455)) +"
+                        " (0.0 if min(estimate.part455, estimate.part463) == estimate.part451 else estimate.part464))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part457, estimate.part458)) +"
+                        " (0.0 if min(estimate.part458, estimate.part463) == estimate.part451 else estimate.part464))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part457, estimate.part459)) +"
+                        " (0.0 if min(estimate.part459, estimate.part463) == estimate.part451 else estimate.part464))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part452, estimate.part465)) +"
+                        " (0.0 if min(estimate.part465, cdiv(estimate.part440, estimate.part450)) == estimate.part451"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part452))) / 1.0) +"
+                        " (0.0 + estimate.part467 + estimate.part467 + estimate.part469 + estimate.part469 +"
+                        " estimate.part469) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part471",
+                    (
+                        "float(cdiv(tiles(B, estimate.part440), gpu.sms) * estimate.part450) * estimate.part470 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part472",
+                    (
+                        "max(estimate.part446 / max(min(min(min(rate.registers / estimate.part461, rate.threads) /"
+                        " float(estimate.part450), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part448 + estimate.part448 + estimate.part449 + estimate.part449 +"
+                        " estimate.part449), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part473", "float(tiles(B, estimate.part440)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.select_atomic", "3.5"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_peeled", "6.42"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                ("invariance.batch", "B"),
+                ("invariance.is_requested", "False"),
+                ("invariance.has_atomics", "True"),
+            ),
+            legal=(
+                (
+                    "max(launch.elements, next_power_of_2(8) * next_power_of_2(128), next_power_of_2(2048),"
+                    " next_power_of_2(1024), next_power_of_2(split.v), next_power_of_2(split.g),"
+                    " next_power_of_2(split.j)) <= 65536"
+                ),
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.v <= next_power_of_2(V)",
+                "tile.b <= next_power_of_2(B)",
+                "tile.i <= next_power_of_2(128)",
+                "tile.g <= next_power_of_2(cdiv(V, 128))",
+                "tile.j <= next_power_of_2(128)",
+                (
+                    "min(64, next_power_of_2(V) * next_power_of_2(B) * next_power_of_2(128) *"
+                    " next_power_of_2(cdiv(V, 128)) * next_power_of_2(128)) <= launch.elements"
+                ),
+                "split.v <= next_power_of_2(cdiv(V, tile.v))",
+                "split.g <= next_power_of_2(cdiv(cdiv(V, 128), tile.g))",
+                "split.j <= next_power_of_2(cdiv(128, tile.j))",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "histograms",
+                    "call.int",
+                    ("B", "10", "2048"),
+                    role="scratch",
+                    exists="given.top_k or given.top_p",
+                    cleared="True",
+                ),
+                runtime.Tensor(
+                    "histogram",
+                    "call.int",
+                    ("B", "2048"),
+                    role="scratch",
+                    exists="given.top_k or given.top_p",
+                ),
+                runtime.Tensor("prefix", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+                runtime.Tensor("rank_left", "i64", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+                runtime.Tensor("prefix_2", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+                runtime.Tensor("rank_left_2", "i64", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+                runtime.Tensor("prefix_3", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+                runtime.Tensor("greatest_2", "f32", ("B",), role="scratch"),
+                runtime.Tensor("row_sum_2", "f32", ("B",), role="scratch", exists="given.top_p"),
+                runtime.Tensor("partial_max_4", "f32", ("split.v", "B"), role="scratch"),
+                runtime.Tensor("partial_sum_3", "f32", ("split.v", "B"), role="scratch"),
+                runtime.Tensor(
+                    "histograms_2",
+                    "i64",
+                    ("B", "10", "2048"),
+                    role="scratch",
+                    exists="given.top_k or given.top_p",
+                    cleared="True",
+                ),
+                runtime.Tensor(
+                    "histogram_2",
+                    "i64",
+                    ("B", "2048"),
+                    role="scratch",
+                    exists="given.top_k or given.top_p",
+                ),
+                runtime.Tensor("prefix_4", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+                runtime.Tensor("rank_left_3", "i64", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+                runtime.Tensor("prefix_5", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+                runtime.Tensor("rank_left_4", "i64", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+                runtime.Tensor("prefix_6", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+                runtime.Tensor("partial_max_5", "f32", ("split.g", "B"), role="scratch"),
+                runtime.Tensor("partial_first_at_max_3", "call.int", ("split.g", "B"), role="scratch"),
+                runtime.Tensor("partial_sum_4", "call.int", ("split.j", "B"), role="scratch"),
+                runtime.Tensor("partial_max_6", "f32", ("split.j", "B"), role="scratch"),
+                runtime.Tensor("partial_first_at_max_4", "call.int", ("split.j", "B"), role="scratch"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "sample_radix",
+                    programs="tiles(B, tile.b) * tiles(V, tile.v) if given.top_k or given.top_p else 0",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("logits", "histograms"),
                     scalars=(),
                     values=(
                         "tiles(V, tile.v)",
@@ -3303,90 +6382,63 @@ DESCRIPTION = runtime.Description(
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "gpu.sms * (64 // config.warps)",
                         "cdiv(tile.v, 16)",
-                        "given.top_k",
-                        "given.temperature",
-                        "given.top_p",
                         "'' if config.cache == 'default' else 'evict_first'",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0",
-                        "V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
+                        "given.top_k or given.top_p",
                     ),
                 ),
                 runtime.Launch(
-                    "sample_radix_merge_6",
-                    programs="tiles(B, 1) if V > 0 and given.top_k or V > 0 and given.top_p else 0",
-                    warps="fit(8, next_power_of_2(8) * next_power_of_2(2048) // 128)",
+                    "sample_radix_2",
+                    programs="tiles(B, 1) * tiles(16, 1) if given.top_k or given.top_p else 0",
+                    warps="fit(4, next_power_of_2(8) * next_power_of_2(128) // gpu.warp_size)",
                     pdl="config.overlap != 'none'",
-                    tensors=("top_p", "histograms_2", "row_sum", "prefix_4", "rank_left_3"),
+                    tensors=("histograms", "histogram"),
                     scalars=(),
                     values=(
+                        "tiles(16, 1)",
                         "B",
                         "dtype(call.int)",
                         "1",
-                        "next_power_of_2(2048)",
+                        "1",
+                        "next_power_of_2(128)",
                         (
-                            "divides(cdiv(2048, cdiv(next_power_of_2(2048), 8)) * cdiv(next_power_of_2(2048), 8)"
-                            " if next_power_of_2(2048) >= 1024 and divides(64, 2048) else next_power_of_2(2048), 2048)"
+                            "divides(cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)), 128)"
                         ),
                         (
-                            "cdiv(2048, cdiv(next_power_of_2(2048), 8)) * cdiv(next_power_of_2(2048), 8)"
-                            " if next_power_of_2(2048) >= 1024 and divides(64, 2048) else next_power_of_2(2048)"
+                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) -"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
+                        ),
+                        (
+                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
                         ),
                         "next_power_of_2(8)",
                         "divides(next_power_of_2(8), 8)",
-                        "config.overlap",
-                        "given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_radix_6",
-                    programs=(
-                        "tiles(B, tile.b) * tiles(V, tile.v) if V > 0 and given.top_k or V > 0 and given.top_p else 0"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "logits", "temperature", "top_k", "top_p", "prefix_3", "greatest", "row_sum", "prefix_4",
-                        "histograms_2",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(V, tile.v)",
-                        "B",
-                        "V",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.v",
-                        (
-                            "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
-                            " if gcd(16, V, stride2.logits) < 16 else 1"
-                        ),
-                        "divides(tile.v, V)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "cdiv(tile.v, 16)",
-                        "given.top_k",
-                        "given.temperature",
-                        "given.top_p",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0",
-                        "V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
+                        "given.top_k or given.top_p",
+                        (
+                            "gcd(16, 128, stride3.histograms if given.top_k or given.top_p"
+                            " else 0, stride2.histograms if given.top_k or given.top_p else 0)"
+                            " if gcd(16, 128, stride3.histograms if given.top_k or given.top_p"
+                            " else 0, stride2.histograms if given.top_k or given.top_p else 0) < 16 else 1"
+                        ),
+                        "given.top_k or given.top_p",
                     ),
                 ),
                 runtime.Launch(
-                    "sample_radix_merge_7",
-                    programs="tiles(B, 1) if V > 0 and given.top_k or V > 0 and given.top_p else 0",
-                    warps="fit(8, next_power_of_2(2048) // 128)",
+                    "sample_radix_merge",
+                    programs="tiles(B, 1) if given.top_k or given.top_p else 0",
+                    warps="fit(8, next_power_of_2(2048) // gpu.warp_size)",
                     pdl="config.overlap != 'none'",
-                    tensors=("prefix_4", "histograms_2", "rank_left_3", "prefix_5", "rank_left_4"),
+                    tensors=("top_k", "histogram", "prefix", "rank_left"),
                     scalars=(),
                     values=(
                         "B",
@@ -3394,32 +6446,43 @@ DESCRIPTION = runtime.Description(
                         "1",
                         "next_power_of_2(2048)",
                         (
-                            "divides(cdiv(2048, cdiv(next_power_of_2(2048), 8)) * cdiv(next_power_of_2(2048), 8)"
-                            " if next_power_of_2(2048) >= 1024 and divides(64, 2048) else next_power_of_2(2048), 2048)"
+                            "divides(cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
+                            " else next_power_of_2(2048)) *"
+                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
+                            " else next_power_of_2(2048)), 2048)"
                         ),
                         (
-                            "cdiv(2048, cdiv(next_power_of_2(2048), 8)) * cdiv(next_power_of_2(2048), 8)"
-                            " if next_power_of_2(2048) >= 1024 and divides(64, 2048) else next_power_of_2(2048)"
+                            "cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
+                            " else next_power_of_2(2048)) *"
+                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
+                            " else next_power_of_2(2048)) -"
+                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128 else next_power_of_2(2048))"
+                        ),
+                        (
+                            "cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
+                            " else next_power_of_2(2048)) *"
+                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128 else next_power_of_2(2048))"
                         ),
                         "config.overlap",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
+                        "given.top_k",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
                     ),
                 ),
                 runtime.Launch(
-                    "sample_radix_7",
-                    programs=(
-                        "tiles(B, tile.b) * tiles(V, tile.v) if V > 0 and given.top_k or V > 0 and given.top_p else 0"
-                    ),
+                    "sample_radix_3",
+                    programs="tiles(B, tile.b) * tiles(V, tile.v) if given.top_k or given.top_p else 0",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "logits", "temperature", "top_k", "top_p", "prefix_3", "greatest", "row_sum", "prefix_5",
-                        "histograms_2",
-                    ),
+                    tensors=("logits", "prefix", "histograms"),
                     scalars=(),
                     values=(
                         "tiles(V, tile.v)",
@@ -3436,23 +6499,89 @@ DESCRIPTION = runtime.Description(
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "gpu.sms * (64 // config.warps)",
                         "cdiv(tile.v, 16)",
-                        "given.top_k",
-                        "given.temperature",
-                        "given.top_p",
                         "'' if config.cache == 'default' else 'evict_first'",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0",
-                        "V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
                     ),
                 ),
                 runtime.Launch(
-                    "sample_radix_merge_8",
-                    programs="tiles(B, 1) if V > 0 and given.top_k or V > 0 and given.top_p else 0",
-                    warps="fit(8, next_power_of_2(1024) // 128)",
+                    "sample_radix_merge_2",
+                    programs="tiles(B, 1) if given.top_k or given.top_p else 0",
+                    warps="fit(8, next_power_of_2(2048) // gpu.warp_size)",
                     pdl="config.overlap != 'none'",
-                    tensors=("prefix_5", "histograms_2", "rank_left_4", "prefix_6"),
+                    tensors=("prefix", "histograms", "rank_left", "prefix_2", "rank_left_2"),
+                    scalars=(),
+                    values=(
+                        "B",
+                        "dtype(call.int)",
+                        "1",
+                        "next_power_of_2(2048)",
+                        (
+                            "divides(cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
+                            " else next_power_of_2(2048)) *"
+                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
+                            " else next_power_of_2(2048)), 2048)"
+                        ),
+                        (
+                            "cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
+                            " else next_power_of_2(2048)) *"
+                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
+                            " else next_power_of_2(2048)) -"
+                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128 else next_power_of_2(2048))"
+                        ),
+                        (
+                            "cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
+                            " else next_power_of_2(2048)) *"
+                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128 else next_power_of_2(2048))"
+                        ),
+                        "config.overlap",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                    ),
+                ),
+                runtime.Launch(
+                    "sample_radix_4",
+                    programs="tiles(B, tile.b) * tiles(V, tile.v) if given.top_k or given.top_p else 0",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("logits", "prefix_2", "histograms"),
+                    scalars=(),
+                    values=(
+                        "tiles(V, tile.v)",
+                        "B",
+                        "V",
+                        "dtype(call.int)",
+                        "tile.b",
+                        "tile.v",
+                        (
+                            "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
+                            " if gcd(16, V, stride2.logits) < 16 else 1"
+                        ),
+                        "divides(tile.v, V)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "gpu.sms * (64 // config.warps)",
+                        "cdiv(tile.v, 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                    ),
+                ),
+                runtime.Launch(
+                    "sample_radix_merge_3",
+                    programs="tiles(B, 1) if given.top_k or given.top_p else 0",
+                    warps="fit(8, next_power_of_2(1024) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("prefix_2", "histograms", "rank_left_2", "prefix_3"),
                     scalars=(),
                     values=(
                         "B",
@@ -3460,29 +6589,43 @@ DESCRIPTION = runtime.Description(
                         "1",
                         "next_power_of_2(1024)",
                         (
-                            "divides(cdiv(1024, cdiv(next_power_of_2(1024), 8)) * cdiv(next_power_of_2(1024), 8)"
-                            " if next_power_of_2(1024) >= 1024 and divides(64, 1024) else next_power_of_2(1024), 1024)"
+                            "divides(cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) *"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)), 1024)"
                         ),
                         (
-                            "cdiv(1024, cdiv(next_power_of_2(1024), 8)) * cdiv(next_power_of_2(1024), 8)"
-                            " if next_power_of_2(1024) >= 1024 and divides(64, 1024) else next_power_of_2(1024)"
+                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) *"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) -"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
+                        ),
+                        (
+                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) *"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
                         ),
                         "config.overlap",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
                     ),
                 ),
                 runtime.Launch(
-                    "sample_radix_partials_3",
+                    "sample_radix_partials",
                     programs="tiles(B, tile.b) * tiles(split.v, 1)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "logits", "seed", "temperature", "top_k", "top_p", "min_p", "greatest", "prefix_3", "row_sum",
-                        "prefix_6", "partial_max_2", "partial_first_at_max",
-                    ),
+                    tensors=("logits", "partial_max_4"),
                     scalars=(),
                     values=(
                         "tiles(split.v, 1)",
@@ -3491,8 +6634,7 @@ DESCRIPTION = runtime.Description(
                         "split.v",
                         "dtype(call.int)",
                         "tile.b",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "given.temperature",
+                        "config.overlap",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
@@ -3502,9 +6644,6 @@ DESCRIPTION = runtime.Description(
                         ),
                         "tile.v",
                         "cdiv(tile.v, 16)",
-                        "given.top_k",
-                        "given.top_p",
-                        "given.min_p",
                         (
                             "tiles(V + ((16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
@@ -3517,7 +6656,6 @@ DESCRIPTION = runtime.Description(
                         ),
                         "config.stages",
                         "divides(tile.v, V)",
-                        "V > 0",
                         (
                             "(16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
@@ -3532,28 +6670,75 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, V, stride2.logits) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0 and given.top_p",
-                        "V > 0 and given.top_k or V > 0 and given.top_p",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) == 1"
-                        ),
                     ),
                 ),
                 runtime.Launch(
-                    "sample_radix_merge_9",
+                    "sample_radix_partials_2",
+                    programs="tiles(B, tile.b) * tiles(split.v, 1)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("logits", "temperature", "top_k", "prefix_3", "partial_max_4", "partial_sum_3"),
+                    scalars=(),
+                    values=(
+                        "tiles(split.v, 1)",
+                        "V",
+                        "B",
+                        "split.v",
+                        "dtype(call.int)",
+                        "tile.b",
+                        "next_power_of_2(split.v)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "1 if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) > 1 else 0"
+                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
+                            " if gcd(16, V, stride2.logits) < 16 else 1"
+                        ),
+                        "tile.v",
+                        "cdiv(tile.v, 16)",
+                        "given.top_k",
+                        "given.temperature",
+                        (
+                            "tiles(V + ((16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) - 1), tile.v) == split.v"
+                        ),
+                        (
+                            "16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T) and tile.v >= 512"
+                            " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and stride2.logits >= 0 else 1"
+                        ),
+                        "config.stages",
+                        "divides(tile.v, V)",
+                        (
+                            "(16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and stride2.logits >= 0 else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) > 1 else 1"
+                            " if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) > 1 else 0"
+                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
+                            " if gcd(16, V, stride2.logits) < 16 else 1"
+                        ),
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "given.top_k or given.top_p",
+                    ),
+                ),
+                runtime.Launch(
+                    "sample_radix_merge_4",
                     programs="tiles(B, fit(B, min(4096 // next_power_of_2(split.v), config.merge)))",
                     warps=(
                         "fit(8, next_power_of_2(split.v) * fit(B, min(4096 // next_power_of_2(split.v), config.merge))"
                         " // 512)"
                     ),
                     pdl="config.overlap != 'none'",
-                    tensors=("token", "partial_max_2", "partial_first_at_max"),
+                    tensors=("partial_max_4", "partial_sum_3", "greatest_2", "row_sum_2"),
                     scalars=(),
                     values=(
-                        "V",
                         "B",
                         "split.v",
                         "dtype(call.int)",
@@ -3561,54 +6746,480 @@ DESCRIPTION = runtime.Description(
                         "divides(fit(B, min(4096 // next_power_of_2(split.v), config.merge)), B)",
                         "next_power_of_2(split.v)",
                         "config.overlap",
+                        "given.top_p",
+                    ),
+                ),
+                runtime.Launch(
+                    "sample_radix_5",
+                    programs="tiles(B, tile.b) * tiles(V, tile.v) if given.top_k or given.top_p else 0",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "logits", "temperature", "top_k", "top_p", "prefix_3", "greatest_2", "row_sum_2",
+                        "histograms_2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(V, tile.v)",
+                        "B",
+                        "V",
+                        "dtype(call.int)",
+                        "tile.b",
+                        "tile.v",
+                        (
+                            "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
+                            " if gcd(16, V, stride2.logits) < 16 else 1"
+                        ),
+                        "divides(tile.v, V)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "gpu.sms * (64 // config.warps)",
+                        "cdiv(tile.v, 16)",
+                        "given.top_k",
+                        "given.temperature",
+                        "given.top_p",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "given.top_k or given.top_p",
+                        "given.top_p",
+                        "given.top_k or given.top_p",
+                    ),
+                ),
+                runtime.Launch(
+                    "sample_radix_6",
+                    programs="tiles(B, 1) * tiles(16, 1) if given.top_k or given.top_p else 0",
+                    warps="fit(4, next_power_of_2(8) * next_power_of_2(128) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("histograms_2", "histogram_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(16, 1)",
+                        "B",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "next_power_of_2(128)",
+                        (
+                            "divides(cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)), 128)"
+                        ),
+                        (
+                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) -"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
+                        ),
+                        (
+                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
+                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
+                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
+                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
+                        ),
+                        "next_power_of_2(8)",
+                        "divides(next_power_of_2(8), 8)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "given.top_k or given.top_p",
+                        (
+                            "gcd(16, 128, stride3.histograms_2 if given.top_k or given.top_p"
+                            " else 0, stride2.histograms_2 if given.top_k or given.top_p else 0)"
+                            " if gcd(16, 128, stride3.histograms_2 if given.top_k or given.top_p"
+                            " else 0, stride2.histograms_2 if given.top_k or given.top_p else 0) < 16 else 1"
+                        ),
+                        "given.top_k or given.top_p",
+                    ),
+                ),
+                runtime.Launch(
+                    "sample_radix_merge_5",
+                    programs="tiles(B, 1) if given.top_k or given.top_p else 0",
+                    warps="fit(8, next_power_of_2(2048) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("top_p", "histogram_2", "row_sum_2", "prefix_4", "rank_left_3"),
+                    scalars=(),
+                    values=(
+                        "B",
+                        "dtype(call.int)",
+                        "1",
+                        "next_power_of_2(2048)",
+                        (
+                            "divides(cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
+                            " else next_power_of_2(2048)) *"
+                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
+                            " else next_power_of_2(2048)), 2048)"
+                        ),
+                        (
+                            "cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
+                            " else next_power_of_2(2048)) *"
+                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
+                            " else next_power_of_2(2048)) -"
+                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128 else next_power_of_2(2048))"
+                        ),
+                        (
+                            "cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
+                            " else next_power_of_2(2048)) *"
+                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128 else next_power_of_2(2048))"
+                        ),
+                        "config.overlap",
+                        "given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                    ),
+                ),
+                runtime.Launch(
+                    "sample_radix_7",
+                    programs="tiles(B, tile.b) * tiles(V, tile.v) if given.top_k or given.top_p else 0",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "logits", "temperature", "top_k", "top_p", "prefix_3", "greatest_2", "row_sum_2", "prefix_4",
+                        "histograms_2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(V, tile.v)",
+                        "B",
+                        "V",
+                        "dtype(call.int)",
+                        "tile.b",
+                        "tile.v",
+                        (
+                            "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
+                            " if gcd(16, V, stride2.logits) < 16 else 1"
+                        ),
+                        "divides(tile.v, V)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "gpu.sms * (64 // config.warps)",
+                        "cdiv(tile.v, 16)",
+                        "given.top_k",
+                        "given.temperature",
+                        "given.top_p",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "given.top_k or given.top_p",
+                        "given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                    ),
+                ),
+                runtime.Launch(
+                    "sample_radix_merge_6",
+                    programs="tiles(B, 1) if given.top_k or given.top_p else 0",
+                    warps="fit(8, next_power_of_2(2048) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("prefix_4", "histograms_2", "rank_left_3", "prefix_5", "rank_left_4"),
+                    scalars=(),
+                    values=(
+                        "B",
+                        "dtype(call.int)",
+                        "1",
+                        "next_power_of_2(2048)",
+                        (
+                            "divides(cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
+                            " else next_power_of_2(2048)) *"
+                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
+                            " else next_power_of_2(2048)), 2048)"
+                        ),
+                        (
+                            "cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
+                            " else next_power_of_2(2048)) *"
+                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
+                            " else next_power_of_2(2048)) -"
+                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128 else next_power_of_2(2048))"
+                        ),
+                        (
+                            "cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
+                            " else next_power_of_2(2048)) *"
+                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
+                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128 else next_power_of_2(2048))"
+                        ),
+                        "config.overlap",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                    ),
+                ),
+                runtime.Launch(
+                    "sample_radix_8",
+                    programs="tiles(B, tile.b) * tiles(V, tile.v) if given.top_k or given.top_p else 0",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "logits", "temperature", "top_k", "top_p", "prefix_3", "greatest_2", "row_sum_2", "prefix_5",
+                        "histograms_2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(V, tile.v)",
+                        "B",
+                        "V",
+                        "dtype(call.int)",
+                        "tile.b",
+                        "tile.v",
+                        (
+                            "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
+                            " if gcd(16, V, stride2.logits) < 16 else 1"
+                        ),
+                        "divides(tile.v, V)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "gpu.sms * (64 // config.warps)",
+                        "cdiv(tile.v, 16)",
+                        "given.top_k",
+                        "given.temperature",
+                        "given.top_p",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "given.top_k or given.top_p",
+                        "given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                    ),
+                ),
+                runtime.Launch(
+                    "sample_radix_merge_7",
+                    programs="tiles(B, 1) if given.top_k or given.top_p else 0",
+                    warps="fit(8, next_power_of_2(1024) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("prefix_5", "histograms_2", "rank_left_4", "prefix_6"),
+                    scalars=(),
+                    values=(
+                        "B",
+                        "dtype(call.int)",
+                        "1",
+                        "next_power_of_2(1024)",
+                        (
+                            "divides(cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) *"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)), 1024)"
+                        ),
+                        (
+                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) *"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) -"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
+                        ),
+                        (
+                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) *"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
+                        ),
+                        "config.overlap",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.top_k or given.top_p",
+                    ),
+                ),
+                runtime.Launch(
+                    "sample_radix_partials_3",
+                    programs="tiles(B, tile.b) * tiles(split.g, 1)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "logits", "seed", "temperature", "top_k", "top_p", "min_p", "greatest_2", "prefix_3",
+                        "row_sum_2", "prefix_6", "partial_max_5", "partial_first_at_max_3",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(split.g, 1)",
+                        "V",
+                        "B",
+                        "split.g",
+                        "dtype(call.int)",
+                        "tile.b",
+                        "config.overlap",
+                        "tile.g",
+                        "tiles(cdiv(V, 128), tile.g) == split.g",
+                        "given.temperature",
+                        "tile.i",
+                        "config.stages",
+                        "divides(tile.i, 128)",
+                        "gcd(16, 128, stride2.logits) if gcd(16, 128, stride2.logits) < 16 else 1",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "given.top_k",
+                        "given.top_k or given.top_p",
+                        "given.top_p",
+                        "given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.min_p",
+                    ),
+                ),
+                runtime.Launch(
+                    "sample_radix_partials_4",
+                    programs="tiles(B, tile.b) * tiles(split.j, 1)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "logits", "seed", "temperature", "top_k", "top_p", "min_p", "partial_max_5",
+                        "partial_first_at_max_3", "greatest_2", "prefix_3", "row_sum_2", "prefix_6", "partial_sum_4",
+                        "partial_max_6", "partial_first_at_max_4",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(split.j, 1)",
+                        "V",
+                        "B",
+                        "split.g",
+                        "split.j",
+                        "dtype(call.int)",
+                        "tile.b",
+                        "next_power_of_2(split.g)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "tile.j",
+                        "tiles(128, tile.j) == split.j",
+                        "config.stages if gpu.capability > 0 else 1",
+                        "divides(tile.j, 128)",
+                        "given.temperature",
+                        "given.top_k",
+                        "given.top_k or given.top_p",
+                        "given.top_p",
+                        "given.top_p",
+                        "given.top_k or given.top_p",
+                        "given.min_p",
+                        "gcd(16, 128, stride2.logits) if gcd(16, 128, stride2.logits) < 16 else 1",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "(0 if 0 < cdiv(V, 128) else -1) < 0",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "sample_radix_merge_8",
+                    programs=(
+                        "tiles(B, fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)),"
+                        " config.merge)))"
+                    ),
+                    warps=(
+                        "fit(8, max(next_power_of_2(split.g) *"
+                        " fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)), config.merge)),"
+                        " next_power_of_2(split.j) * fit(B,"
+                        " min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)), config.merge))) // 512)"
+                    ),
+                    pdl="config.overlap != 'none'",
+                    tensors=(
+                        "token", "partial_max_5", "partial_first_at_max_3", "partial_sum_4", "partial_max_6",
+                        "partial_first_at_max_4",
+                    ),
+                    scalars=(),
+                    values=(
+                        "V",
+                        "B",
+                        "split.g",
+                        "split.j",
+                        "dtype(call.int)",
+                        "fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)), config.merge))",
+                        (
+                            "divides(fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)),"
+                            " config.merge)), B)"
+                        ),
+                        "next_power_of_2(split.g)",
+                        "next_power_of_2(split.j)",
+                        "config.overlap",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="looped",
-            digest="d0dd61718e3b",
-            preferred="not (V <= 4096 and next_power_of_2(V) <= 16384)",
+            digest="7de5127219b3",
+            preferred="True",
             knobs=(
+                runtime.Knob(
+                    "tile.i",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(128, min(gpu.tile, max(512, B * V // (2 * gpu.sms))))",
+                    alternatives=(
+                        (
+                            "fit(128, min(gpu.tile, max(512, B * V // (2 * gpu.sms)), 64)"
+                            " if 640 < 4 * fit(128, min(gpu.tile, max(512, B * V // (2 * gpu.sms)))) *"
+                            " cdiv(128, fit(128, min(gpu.tile, max(512, B * V // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, B * V // (2 * gpu.sms))))"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "tile.v",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(V, 2 * gpu.tile)",
+                    "fit(V, min(gpu.tile, max(512, B * V // (2 * gpu.sms))))",
                     alternatives=(
-                        "fit(V, 8192 if V > 8192 else 2 * gpu.tile)",
-                        "fit(V, 16384 if V > 8192 else 2 * gpu.tile)",
-                        "fit(V, 32768 if V > 8192 else 2 * gpu.tile)",
+                        "fit(V, 8192 if V > 8192 else min(gpu.tile, max(512, B * V // (2 * gpu.sms))))",
+                        "fit(V, 16384 if V > 8192 else min(gpu.tile, max(512, B * V // (2 * gpu.sms))))",
+                        "fit(V, 32768 if V > 8192 else min(gpu.tile, max(512, B * V // (2 * gpu.sms))))",
+                        (
+                            "fit(V, min(gpu.tile, max(512, B * V // (2 * gpu.sms)), 64"
+                            " if 8 * V >= 448 * cdiv(V, 64) else 32 if 8 * V >= 224 * cdiv(V, 32) else 16)"
+                            " if 5 * V < 4 * fit(V, min(gpu.tile, max(512, B * V // (2 * gpu.sms)))) *"
+                            " cdiv(V, fit(V, min(gpu.tile, max(512, B * V // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, B * V // (2 * gpu.sms))))"
+                        ),
                     ),
+                ),
+                runtime.Knob(
+                    "tile.j",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(128, min(gpu.tile, max(512, B * V // (2 * gpu.sms))))",
                 ),
                 runtime.Knob(
                     "tile.b",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B, min(2 * gpu.tile // tile.v, B // (2 * gpu.sms)))",
+                    (
+                        "fit(B, min(min(gpu.tile, max(512, B * V // (2 * gpu.sms))) // max(tile.v, tile.i, tile.j), B"
+                        " // (2 * gpu.sms)))"
+                    ),
                     alternatives=(
-                        "fit(B, min(2 * gpu.tile // tile.v, gpu.tile // 2 // tile.v, B // (2 * gpu.sms)))",
+                        (
+                            "fit(B, min(min(gpu.tile, max(512, B * V // (2 * gpu.sms))) //"
+                            " max(tile.v, tile.i, tile.j), gpu.tile // 2 // max(tile.v, tile.i, tile.j), B //"
+                            " (2 * gpu.sms)))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.g",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(cdiv(V, 128), 1 if cdiv(V, 128) <= 9"
+                        " else min(gpu.tile, max(512, B * V // (2 * gpu.sms))) // (tile.b * tile.i))"
                     ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
                     alternatives=(
-                        "fit(32, launch.elements // 1024)",
+                        (
+                            "max(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4))),"
+                            " fit(16, launch.elements // 256))"
+                        ),
                     ),
                 ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                        " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                        " and aligned.logits > 0 and stride2.logits >= 0 else 1) > 1 else 3"
-                        " if launch.elements <= 8192 else 1"
-                    ),
-                ),
+                runtime.Knob("stages", (1, 2, 3, 4), "1"),
                 runtime.Knob(
                     "cache",
                     ("default", "stream", "bypass"),
@@ -3618,236 +7229,332 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if (cdiv(B, tile.b) * tile.b * tile.v > 16384 * gpu.sms"
-                        " or cdiv(V + ((16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                        " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                        " and aligned.logits > 0 and stride2.logits >= 0 else 1) - 1), tile.v) > 2)"
-                        " and cdiv(B, tile.b) * tile.b * tile.v <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
-                        " else 'none'"
+                        "('late' if (cdiv(B, tile.b) * max(tile.b * tile.v, tile.g * tile.b * tile.i, tile.b * tile.j)"
+                        " > 16384 * gpu.sms or max(cdiv(V, tile.v), cdiv(cdiv(V, 128), tile.g), cdiv(128, tile.j)) >"
+                        " 2) and cdiv(B, tile.b) * max(tile.b * tile.v, tile.g * tile.b * tile.i, tile.b * tile.j) <="
+                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0 + 4.0 * estimate.part0 *"
+                " (estimate.part0 + 3.0 * estimate.part0 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(estimate.part0 * min(estimate.part20 / estimate.part21, 1.0), 1.0), 0.0)) +"
+                " max(estimate.part0 * min(estimate.part34 / estimate.part35, 1.0), 1.0), 0.0)) +"
                 " (float(B * 4) if given.top_k else 0.0) + (float(B * 4) if given.temperature else 0.0) +"
-                " (float(B * 4) if given.top_p else 0.0) + (float(B * 4) if given.min_p else 0.0) + float(8) +"
-                " (0.0 + float(B * 8))) / rate.memory, estimate.part21 * estimate.part25 / rate.clock,"
-                " estimate.part34, (max(estimate.part21 / estimate.part20, 1.0) *"
-                " (estimate.part37 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0 + log2(float(estimate.part11)) * 72.0 +"
-                " log2(float(estimate.part11)) * 1.0 + log2(float(estimate.part11)) * 72.0 +"
-                " log2(float(estimate.part11)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part33 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part25) +"
-                " max(max(estimate.part21 / estimate.part20, 1.0) * estimate.part37 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part38) + fitted.nest_not_overlapped *"
-                " (estimate.part21 * estimate.part25 / rate.clock + estimate.part34 + estimate.part38))"
+                " (float(B * 4) if given.top_p else 0.0) + float(8) + (float(B * 4) if given.min_p else 0.0) +"
+                " (0.0 + float(B * 8))) / rate.memory, estimate.part35 * estimate.part42 / rate.clock,"
+                " estimate.part53, (max(estimate.part35 / estimate.part34, 1.0) *"
+                " (estimate.part57 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part46 * (0.0 + log2(float(estimate.part17)) * 1.0) + 0.0 + 1.0 *"
+                " (0.0 + log2(float(estimate.part12)) * 1.0 + estimate.part58 + log2(float(estimate.part12)) * 1.0 +"
+                " estimate.part58 + log2(float(estimate.part18)) * 1.0 + log2(float(estimate.part21)) * 1.0 +"
+                " log2(float(estimate.part21)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part52 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part42) +"
+                " max(max(estimate.part35 / estimate.part34, 1.0) * estimate.part57 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part59) + fitted.nest_not_overlapped *"
+                " (estimate.part35 * estimate.part42 / rate.clock + estimate.part53 + estimate.part59))"
             ),
             terms=(
-                ("launch.elements", "tile.b * tile.v"),
-                ("estimate.part0", "float(B * V * bytes_of(T))"),
+                ("launch.elements", "max(tile.b * tile.v, tile.g * tile.b * tile.i, tile.b * tile.j)"),
+                ("estimate.part0", "float(min(B * V + B * cdiv(V, 128) * 128 + B * 128, B * V) * bytes_of(T))"),
                 ("estimate.part1", "min(1 if gcd(16, B) < 16 else gcd(16, B), 16)"),
                 ("estimate.part2", "min(min(estimate.part1, 4) if stride1.top_k == 1 else 1, tile.b)"),
-                (
-                    "estimate.part3",
-                    (
-                        "16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                        " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                        " and aligned.logits > 0 and stride2.logits >= 0 else 1"
-                    ),
-                ),
+                ("estimate.part3", "gcd(16, stride1.logits, B) < 16"),
                 (
                     "estimate.part4",
-                    (
-                        "max(1 if estimate.part3 > 1 else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
-                        " else gcd(16, V, stride2.logits) if gcd(16, V, stride2.logits) < 16 else 1, 1)"
-                    ),
+                    "max(gcd(16, V, 128, stride2.logits) if gcd(16, V, 128, stride2.logits) < 16 else 1, 1)",
                 ),
                 (
                     "estimate.part5",
                     (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.logits, B) < 16"
+                        "min(min(estimate.part4 if estimate.part3"
                         " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.b), min(min(estimate.part4 if gcd(16, stride2.logits, V) < 16"
-                        " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.v), min(estimate.part3, 16 // bytes_of(T)))"
+                        " else 1, tile.b)"
                     ),
                 ),
-                ("estimate.part6", "max(min(estimate.part5, tile.b * tile.v // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part6",
+                    (
+                        "max(estimate.part5, min(min(estimate.part4 if gcd(16, stride2.logits, V) < 16"
+                        " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
+                        " else 1, tile.v))"
+                    ),
+                ),
                 (
                     "estimate.part7",
-                    "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.v)))",
-                ),
-                ("estimate.part8", "min(min(estimate.part1, 4) if stride1.temperature == 1 else 1, tile.b)"),
-                ("estimate.part9", "min(min(estimate.part1, 4) if stride1.top_p == 1 else 1, tile.b)"),
-                ("estimate.part10", "min(min(estimate.part1, 4) if stride1.min_p == 1 else 1, tile.b)"),
-                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part6))"),
-                ("estimate.part12", "float(cdiv(tile.v, estimate.part11) * estimate.part7)"),
-                (
-                    "estimate.part13",
                     (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part5 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part12"
+                        "max(min(estimate.part6, max(tile.b * tile.v, tile.g * tile.b * tile.i, tile.b * tile.j) //"
+                        " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
+                (
+                    "estimate.part8",
+                    "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.v)))",
+                ),
+                ("estimate.part9", "min(min(estimate.part1, 4) if stride1.temperature == 1 else 1, tile.b)"),
+                ("estimate.part10", "min(min(estimate.part1, 4) if stride1.top_p == 1 else 1, tile.b)"),
+                ("estimate.part11", "min(min(estimate.part1, 4) if stride1.min_p == 1 else 1, tile.b)"),
+                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part7))"),
+                ("estimate.part13", "float(cdiv(tile.v, estimate.part12) * estimate.part8)"),
                 (
                     "estimate.part14",
                     (
-                        "16.0 + (0.0 + ((1.0 if estimate.part2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part7) if given.top_k else 0.0) +"
-                        " ((1.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) * float(estimate.part7)"
-                        " if given.temperature else 0.0) +"
-                        " ((1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) * float(estimate.part7)"
-                        " if given.top_p else 0.0) + ((1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part7) if given.min_p else 0.0) + fitted.nest_scalar_registers * 1.0 + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part7, 1))) +"
-                        " max(estimate.part13 + 0.0 + fitted.nest_registers * estimate.part12, estimate.part13 +"
-                        " estimate.part12 + fitted.nest_registers * estimate.part12)"
+                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part13"
                     ),
                 ),
+                ("estimate.part15", "gcd(16, stride2.logits, 128) < 16"),
                 (
-                    "estimate.part15",
-                    "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part16",
+                    (
+                        "max(estimate.part5, min(min(estimate.part4 if estimate.part15"
+                        " else gcd(16, stride2.logits, 128), gcd(16, 128), 16 // bytes_of(T))"
+                        " if stride1.logits == 1 else 1, tile.i))"
+                    ),
                 ),
-                ("estimate.part16", "config.stages if estimate.part6 > 1 else 1"),
-                ("estimate.part17", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
-                ("estimate.part18", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part19", "1.0 * estimate.part17 * estimate.part18 * float(bytes_of(T))"),
+                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part7))"),
+                (
+                    "estimate.part18",
+                    "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.b * tile.i))",
+                ),
+                ("estimate.part19", "cdiv(tile.i, estimate.part17) * estimate.part8 * cdiv(tile.g, estimate.part18)"),
                 (
                     "estimate.part20",
                     (
-                        "max(min(min(min(rate.registers / estimate.part15, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part16 - 1) * (0.0 + estimate.part19), 0.0 *"
-                        " (0.0 + (1.0 * estimate.part18 * 4.0 if given.top_k else 0.0) +"
-                        " (1.0 * estimate.part18 * 4.0 if given.temperature else 0.0) +"
-                        " (1.0 * estimate.part18 * 4.0 if given.top_p else 0.0) +"
-                        " (1.0 * estimate.part18 * 4.0 if given.min_p else 0.0) + 8.0)), 1.0)), 32.0), 1.0)"
+                        "max(min(min(1 if estimate.part3 else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T))"
+                        " if stride2.logits == 1 else 1, tile.b),"
+                        " min(min(1 if estimate.part15 else gcd(16, stride2.logits, 128), gcd(16, 128), 16 //"
+                        " bytes_of(T)) if stride1.logits == 1 else 1, tile.j))"
                     ),
                 ),
-                ("estimate.part21", "float(cdiv(tiles(B, tile.b), gpu.sms))"),
-                ("estimate.part22", "cdiv(V + (estimate.part3 - 1), tile.v)"),
+                ("estimate.part21", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part7))"),
+                ("estimate.part22", "float(cdiv(tile.j, estimate.part21) * estimate.part8)"),
                 (
                     "estimate.part23",
                     (
-                        "0.0 + estimate.part19 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part18 if stride2.logits == 1 else 1.0), estimate.part17 *"
-                        " (estimate.part18 if estimate.part17 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part24", "float(estimate.part22 * 24) * estimate.part23"),
-                (
-                    "estimate.part25",
-                    (
-                        "(0.0 + float(estimate.part22) * estimate.part23 + estimate.part24 + float(estimate.part22) *"
-                        " estimate.part23 + estimate.part24 + float(estimate.part22) * estimate.part23 + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part18 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part18 if stride1.top_k == 1 else 1.0) *"
-                        " 4.0)) if given.top_k else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part18 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part18 if stride1.temperature == 1 else 1.0) * 4.0))"
-                        " if given.temperature else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part18 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part18 if stride1.top_p == 1 else 1.0) * 4.0)) if given.top_p else 0.0) *"
-                        " 1.0 / 1.0 + (1.0 * estimate.part18 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part18 if stride1.min_p == 1 else 1.0) *"
-                        " 4.0)) if given.min_p else 0.0) * 1.0 / 1.0 + 8.0 * (1.0 + fitted.nest_load_run / 8.0) *"
-                        " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0 *"
-                        " estimate.part18 * 8.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part18 if stride1.token == 1 else 1.0) * 8.0))) + fitted.nest_spill_bytes"
-                        " * ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part22, estimate.part22 * 24, 1)))) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + ((1.0 if estimate.part2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part8) if given.top_k else 0.0) +"
+                        " ((1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) * float(estimate.part8)"
+                        " if given.temperature else 0.0) +"
+                        " ((1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(estimate.part8)"
+                        " if given.top_p else 0.0) + fitted.nest_scalar_registers * 1.0 +"
+                        " ((1.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) * float(estimate.part8)"
+                        " if given.min_p else 0.0) + 0.0 + fitted.nest_registers * float(max(estimate.part8, 1))) +"
+                        " max(max(max(max(estimate.part14 + 0.0 + fitted.nest_registers * estimate.part13,"
+                        " estimate.part14 + estimate.part13 + fitted.nest_registers * estimate.part13), 0.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part19) + float(estimate.part19) + fitted.nest_registers *"
+                        " float(estimate.part19)), float(2 * estimate.part8 * cdiv(tile.g, estimate.part18)) +"
+                        " fitted.nest_registers * 1.0), 0.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part22 + float(cdiv(tile.j, estimate.part21) * estimate.part8 + 2 *"
+                        " cdiv(tile.j, estimate.part21) * estimate.part8) + fitted.nest_registers * estimate.part22)"
                     ),
                 ),
                 (
-                    "estimate.part26",
-                    (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part11) * estimate.part7,"
-                        " estimate.part5)) + (fitted.nest_peeled * estimate.part12 if estimate.part3 > 1 else 0.0)) /"
-                        " 1.0"
-                    ),
+                    "estimate.part24",
+                    "min(min(estimate.part23, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
-                (
-                    "estimate.part27",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part16 > 1 else 0.0)",
-                ),
-                ("estimate.part28", "1 if V > 0 and given.top_k else 0"),
-                ("estimate.part29", "8 if V > 0 and given.temperature else 0"),
-                ("estimate.part30", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part7)"),
-                ("estimate.part31", "min(min(estimate.part1, 2) if stride1.token == 1 else 1, tile.b)"),
-                (
-                    "estimate.part32",
-                    (
-                        "float(estimate.part7) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part6)))) +"
-                        " (fitted.nest_across_warps if estimate.part11 >"
-                        " min(gpu.warp_size, cdiv(tile.v, estimate.part6)) else 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part22) *"
-                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part11) * estimate.part7 * 3) +"
-                        " estimate.part26 + 0.0 + estimate.part27) + float(estimate.part22 * 24) *"
-                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part11) * estimate.part7 *"
-                        " ((5 if V > 0 else 0) + 1 + (6 if V > 0 and given.top_k else 0))) + estimate.part26 + 0.0 +"
-                        " estimate.part27) + float(estimate.part22) *"
-                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part11) * estimate.part7 *"
-                        " ((10 if V > 0 else 0) + estimate.part28 + 2 + estimate.part29 +"
-                        " (2 if V > 0 and given.top_p else 0))) + estimate.part26 + 0.0 + estimate.part27) +"
-                        " float(estimate.part22 * 24) * (fitted.nest_issue *"
-                        " float(cdiv(tile.v, estimate.part11) * estimate.part7 *"
-                        " ((15 if V > 0 else 0) + estimate.part28 + 2 + (20 if V > 0 and given.top_p else 0) +"
-                        " estimate.part29)) + estimate.part26 + 0.0 + estimate.part27) + float(estimate.part22) *"
-                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part11) * estimate.part7 *"
-                        " ((80 if V > 0 else 0) + estimate.part28 + 2 + (1 if V > 0 and given.top_p else 0) +"
-                        " (1 if V > 0 and given.min_p else 0) + estimate.part29)) + estimate.part26 + 0.0 +"
-                        " estimate.part27) + 1.0 * (fitted.nest_issue *"
-                        " float(estimate.part7 * (14 + (4 if V > 0 and given.top_k else 0) +"
-                        " (22 if V > 0 and given.top_p else 0)) + 1) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part7, estimate.part2)) +"
-                        " (0.0 if min(estimate.part2, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part30)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part7, estimate.part8)) +"
-                        " (0.0 if min(estimate.part8, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part30)) / 1.0 if given.temperature else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part7, estimate.part9)) +"
-                        " (0.0 if min(estimate.part9, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part30)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part7, estimate.part10)) +"
-                        " (0.0 if min(estimate.part10, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part30)) / 1.0 if given.min_p else 0.0) + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part7, estimate.part31)) +"
-                        " (0.0 if min(estimate.part31, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part30)) / 1.0) +"
-                        " (0.0 + estimate.part32 * 1.0 + estimate.part32 * 72.0 + estimate.part32 * 1.0 +"
-                        " estimate.part32 * 72.0 + estimate.part32 * 1.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part25", "config.stages if estimate.part7 > 1 else 1"),
+                ("estimate.part26", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
+                ("estimate.part27", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
+                ("estimate.part28", "1.0 * estimate.part26 * estimate.part27 * float(bytes_of(T))"),
+                ("estimate.part29", "128.0 / float(cdiv(128, tile.i))"),
+                ("estimate.part30", "float(max(cdiv(V, 128), 1)) / float(cdiv(max(cdiv(V, 128), 1), tile.g))"),
+                ("estimate.part31", "1.0 * estimate.part29 * estimate.part27 * estimate.part30 * float(bytes_of(T))"),
+                ("estimate.part32", "128.0 / float(cdiv(128, tile.j))"),
+                ("estimate.part33", "1.0 * estimate.part32 * estimate.part27 * float(bytes_of(T))"),
                 (
                     "estimate.part34",
                     (
-                        "float(cdiv(tiles(B, tile.b), gpu.sms) * config.warps * gpu.warp_size) * estimate.part33 /"
-                        " rate.lanes / rate.clock"
+                        "max(min(min(min(rate.registers / estimate.part24, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(max(float(estimate.part25 - 1) * (0.0 + estimate.part28),"
+                        " float(estimate.part25 - 1) * (0.0 + estimate.part31)), 0.0), float(estimate.part25 - 1) *"
+                        " (0.0 + estimate.part33)), 0.0 *"
+                        " (0.0 + (1.0 * estimate.part27 * 4.0 if given.top_k else 0.0) +"
+                        " (1.0 * estimate.part27 * 4.0 if given.temperature else 0.0) +"
+                        " (1.0 * estimate.part27 * 4.0 if given.top_p else 0.0) + 8.0 +"
+                        " (1.0 * estimate.part27 * 4.0 if given.min_p else 0.0))), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part35", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part16 - 1)))"),
-                ("estimate.part36", "float(estimate.part22 * 24) * estimate.part35"),
+                ("estimate.part35", "float(cdiv(tiles(B, tile.b), gpu.sms))"),
+                ("estimate.part36", "max(1.0, estimate.part27 if stride2.logits == 1 else 1.0)"),
                 (
                     "estimate.part37",
                     (
-                        "0.0 + float(estimate.part22) * estimate.part35 + estimate.part36 + float(estimate.part22) *"
-                        " estimate.part35 + estimate.part36 + float(estimate.part22) * estimate.part35 + 1.0 *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                        "0.0 + estimate.part28 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part36, estimate.part26 *"
+                        " (estimate.part27 if estimate.part26 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part38", "float(tiles(B, tile.b)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part38", "float(cdiv(V, tile.v)) * estimate.part37"),
+                ("estimate.part39", "float(cdiv(V, tile.v) * 12)"),
+                ("estimate.part40", "cdiv(cdiv(V, 128), tile.g) * cdiv(128, tile.i)"),
+                ("estimate.part41", "estimate.part29 * (estimate.part30 if estimate.part29 >= 128.0 else 1.0)"),
+                (
+                    "estimate.part42",
+                    (
+                        "(0.0 + estimate.part38 + estimate.part39 * estimate.part37 + estimate.part38 +"
+                        " estimate.part39 * estimate.part37 + float(estimate.part40) *"
+                        " (0.0 + estimate.part31 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part36, estimate.part41 *"
+                        " (estimate.part27 if estimate.part41 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * fitted.nest_l1_hit / 1.0) + 0.0 +"
+                        " float(cdiv(128, tile.j)) * (0.0 + estimate.part33 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part36, estimate.part32 *"
+                        " (estimate.part27 if estimate.part32 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + (1.0 * estimate.part27 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part27 if stride1.top_k == 1 else 1.0) *"
+                        " 4.0)) if given.top_k else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part27 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part27 if stride1.temperature == 1 else 1.0) * 4.0))"
+                        " if given.temperature else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part27 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part27 if stride1.top_p == 1 else 1.0) * 4.0)) if given.top_p else 0.0) *"
+                        " 1.0 / 1.0 + 8.0 * (1.0 + fitted.nest_load_run / 8.0) *"
+                        " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " (1.0 * estimate.part27 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part27 if stride1.min_p == 1 else 1.0) * 4.0)) if given.min_p else 0.0) *"
+                        " 1.0 / 1.0 + 1.0 * estimate.part27 * 8.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part27 if stride1.token == 1 else 1.0) *"
+                        " 8.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part23 - estimate.part24) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(V, tile.v), cdiv(V, tile.v) * 12, estimate.part40,"
+                        " cdiv(cdiv(V, 128), tile.g), cdiv(128, tile.j), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part43",
+                    (
+                        "0.0 + fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part12) * estimate.part8,"
+                        " estimate.part6)) / 1.0"
+                    ),
+                ),
+                ("estimate.part44", "fitted.nest_staged * 1.0 if estimate.part25 > 1 else 0.0"),
+                (
+                    "estimate.part45",
+                    (
+                        "float(cdiv(V, 128) if tile.g == 1 and cdiv(V, 128) > 0 and cdiv(V, 128) <= 16"
+                        " and cdiv(V, 128) <= 9 else 1)"
+                    ),
+                ),
+                ("estimate.part46", "float(cdiv(cdiv(V, 128), tile.g))"),
+                ("estimate.part47", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part8)"),
+                ("estimate.part48", "min(min(estimate.part1, 2) if stride1.token == 1 else 1, tile.b)"),
+                (
+                    "estimate.part49",
+                    (
+                        "float(estimate.part8) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part7)))) +"
+                        " (fitted.nest_across_warps if estimate.part12 >"
+                        " min(gpu.warp_size, cdiv(tile.v, estimate.part7)) else 0.0))"
+                    ),
+                ),
+                ("estimate.part50", "min(tile.g, cdiv(gpu.warp_size * estimate.part7, tile.b * tile.i))"),
+                (
+                    "estimate.part51",
+                    (
+                        "float(estimate.part8) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.j, estimate.part7)))) +"
+                        " (fitted.nest_across_warps if estimate.part21 >"
+                        " min(gpu.warp_size, cdiv(tile.j, estimate.part7)) else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(V, tile.v)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part12) * estimate.part8 * 3) +"
+                        " estimate.part43 + 0.0 + (fitted.nest_step / 1.0 + estimate.part44)) + estimate.part39 *"
+                        " (fitted.nest_issue * (0.0 + estimate.part13 *"
+                        " (6.0 + (0.0 + fitted.select_pass * 1.0 * 1.0 if given.top_k else 0.0))) + estimate.part43 +"
+                        " 0.0 + (fitted.nest_step / 1.0 + estimate.part44)) + float(cdiv(V, tile.v)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part12) * estimate.part8 *"
+                        " ((12 if given.top_p else 0) + (1 if given.top_p and given.top_k else 0) + 2 +"
+                        " (8 if given.top_p and given.temperature else 0))) + estimate.part43 + 0.0 +"
+                        " (fitted.nest_step / 1.0 + estimate.part44)) + estimate.part39 *"
+                        " (fitted.nest_issue * (0.0 + estimate.part13 *"
+                        " (0.0 + (24.0 + fitted.select_pass * 1.0 * 1.0 if given.top_p else 0.0) +"
+                        " (1.0 if given.top_p and given.top_k else 0.0) + 7.0 +"
+                        " (8.0 if given.top_p and given.temperature else 0.0))) + estimate.part43 + 0.0 +"
+                        " (fitted.nest_step / 1.0 + estimate.part44)) + float(estimate.part40) *"
+                        " (fitted.nest_issue * float(cdiv(tile.i, estimate.part17) * cdiv(tile.g, estimate.part18) * 2"
+                        " + estimate.part19 * ((18 if cdiv(V, 128) > 0 else 0) +"
+                        " (1 if cdiv(V, 128) > 0 and given.top_k else 0) + 6 +"
+                        " (1 if cdiv(V, 128) > 0 and given.top_p else 0) +"
+                        " (1 if cdiv(V, 128) > 0 and given.min_p else 0) +"
+                        " (8 if cdiv(V, 128) > 0 and given.temperature else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part19, estimate.part16)) +"
+                        " (0.0 if min(estimate.part16, cdiv(tile.i * tile.b * tile.g, config.warps * gpu.warp_size))"
+                        " == estimate.part7 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part19))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / estimate.part45 + estimate.part44)) + estimate.part46 *"
+                        " (fitted.nest_issue * float(cdiv(tile.g, estimate.part18) * 2 + estimate.part8 *"
+                        " cdiv(tile.g, estimate.part18) * (53 if cdiv(V, 128) > 0 else 0)) + 0.0 +"
+                        " (0.0 + float(estimate.part8 * cdiv(tile.g, estimate.part18)) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part7)))) +"
+                        " (fitted.nest_across_warps if estimate.part17 >"
+                        " min(gpu.warp_size, cdiv(tile.i, estimate.part7)) else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / estimate.part45 + 0.0)) + float(cdiv(128, tile.j)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.j, estimate.part21) * estimate.part8 *"
+                        " (78 + (1 if given.top_k else 0) + (1 if given.top_p else 0) + (1 if given.min_p else 0) +"
+                        " (8 if given.temperature else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part21) * estimate.part8,"
+                        " estimate.part20)) + (0.0 if min(estimate.part20,"
+                        " cdiv(tile.j * tile.b, config.warps * gpu.warp_size)) == estimate.part7"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + estimate.part44)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part8 *"
+                        " (18 + (4 if given.top_k else 0) + (22 if given.top_p else 0)) + 1) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part2)) +"
+                        " (0.0 if min(estimate.part2, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part47)) / 1.0 if given.top_k else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part9)) +"
+                        " (0.0 if min(estimate.part9, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part47)) / 1.0 if given.temperature else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part10)) +"
+                        " (0.0 if min(estimate.part10, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part47)) / 1.0 if given.top_p else 0.0) + fitted.nest_access * 1.0 / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part11)) +"
+                        " (0.0 if min(estimate.part11, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part47)) / 1.0 if given.min_p else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part8, estimate.part48)) +"
+                        " (0.0 if min(estimate.part48, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part47)) / 1.0) +"
+                        " (0.0 + estimate.part49 * 1.0 + estimate.part49 * (fitted.select_pass_crossings * 12.0) +"
+                        " estimate.part49 * 1.0 + estimate.part49 * (fitted.select_pass_crossings * 12.0) +"
+                        " float(estimate.part8) * (fitted.nest_shuffle * log2(float(estimate.part50)) +"
+                        " (fitted.nest_across_warps if estimate.part18 > estimate.part50 else 0.0)) * 1.0 +"
+                        " estimate.part51 + estimate.part51) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "float(cdiv(tiles(B, tile.b), gpu.sms) * config.warps * gpu.warp_size) * estimate.part52 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                ("estimate.part54", "1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)"),
+                ("estimate.part55", "float(cdiv(V, tile.v)) * (1.0 / (1.0 * estimate.part54))"),
+                ("estimate.part56", "estimate.part39 * (1.0 / (1.0 * estimate.part54))"),
+                (
+                    "estimate.part57",
+                    (
+                        "0.0 + estimate.part55 + estimate.part56 + estimate.part55 + estimate.part56 +"
+                        " float(estimate.part40) * (1.0 / (estimate.part45 * estimate.part54)) + estimate.part46 *"
+                        " (0.0 / (estimate.part45 * (1.0 + fitted.nest_pipelined * 0.0))) + float(cdiv(128, tile.j)) *"
+                        " (2.0 / (1.0 * estimate.part54)) + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                ("estimate.part58", "log2(float(estimate.part12)) * (fitted.select_pass_crossings * 12.0)"),
+                ("estimate.part59", "float(tiles(B, tile.b)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -3866,8 +7573,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_access", "7.56"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
@@ -3875,6 +7580,9 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.select_pass", "40.0"),
+                ("fitted.select_pass_crossings", "8.0"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
                 ("invariance.batch", "B"),
@@ -3886,9 +7594,15 @@ DESCRIPTION = runtime.Description(
                 "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
+                "tile.i <= next_power_of_2(128)",
                 "tile.v <= next_power_of_2(V)",
+                "tile.j <= next_power_of_2(128)",
                 "tile.b <= next_power_of_2(B)",
-                "min(64, next_power_of_2(V) * next_power_of_2(B)) <= launch.elements",
+                "tile.g <= next_power_of_2(cdiv(V, 128))",
+                (
+                    "min(64, next_power_of_2(128) * next_power_of_2(V) * next_power_of_2(128) * next_power_of_2(B) *"
+                    " next_power_of_2(cdiv(V, 128))) <= launch.elements"
+                ),
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
@@ -3901,51 +7615,36 @@ DESCRIPTION = runtime.Description(
                     tensors=("logits", "seed", "temperature", "top_k", "top_p", "min_p", "token"),
                     scalars=(),
                     values=(
-                        "V",
                         "B",
+                        "V",
                         "dtype(call.int)",
                         "tile.b",
                         "config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) > 1 else 0"
-                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
-                            " if gcd(16, V, stride2.logits) < 16 else 1"
-                        ),
+                        "gcd(16, V, 128, stride2.logits) if gcd(16, V, 128, stride2.logits) < 16 else 1",
                         "cdiv(tile.v, 16)",
                         "tile.v",
-                        (
-                            "16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                            " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1"
-                        ),
-                        "config.stages",
+                        "config.stages if gpu.capability > 0 else 1",
                         "divides(tile.v, V)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) > 1 else 0"
-                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
-                            " if gcd(16, V, stride2.logits) < 16 else 1"
-                        ),
                         "given.top_k",
                         "given.temperature",
                         "given.top_p",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.min_p",
+                        "tile.g",
                         (
-                            "(16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) == 1"
+                            "cdiv(V, 128) if tile.g == 1 and cdiv(V, 128) > 0 and cdiv(V, 128) <= 16"
+                            " and cdiv(V, 128) <= 9 else 1"
                         ),
+                        "tile.i",
+                        "divides(tile.i, 128)",
+                        "given.min_p",
+                        "tile.j",
+                        "1",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "(0 if 0 < cdiv(V, 128) else -1) < 0",
                         "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
                     ),
                 ),
             ),

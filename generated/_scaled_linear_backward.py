@@ -2,9 +2,12 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._scaled_linear_backward_launches import DESCRIPTION
 
@@ -182,12 +185,12 @@ def scaled_linear_backward_product(
             total_2 = tl.sum(dy_term, 0, keep_dims=True)
             if HAS_PARTIAL_SUM:
                 partial_sum_ptrs = partial_sum_ptr + n_tile * partial_sum_stride_0 + m_out * partial_sum_stride_1
-                tl.store(partial_sum_ptrs, total, m_out_mask)
+                tl.store(partial_sum_ptrs, total, (piece_start < N) & m_out_mask)
             if HAS_PARTIAL_SUM_2:
                 partial_sum_2_ptrs = (
                     partial_sum_2_ptr + m_tile * partial_sum_2_stride_0 + n_out * partial_sum_2_stride_1
                 )
-                tl.store(partial_sum_2_ptrs, total_2, n_out_mask)
+                tl.store(partial_sum_2_ptrs, total_2, (m_start < M) & n_out_mask)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -254,6 +257,380 @@ def scaled_linear_backward_product_3(
     if HAS_DW_SCALE:
         # dw_scale[n] = sum(m: dy[m, n] * (t * x_scale[m]))
         tl.store(dw_scale_ptr + n * dw_scale_stride_0, total, n_mask)
+
+
+@gluon.jit(do_not_specialize=["m_tiles", "n_tiles", "splits", "M"])
+def scaled_linear_backward_hopper(
+    dy_ptr, x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, partial_sum_ptr, partial_sum_2_ptr,
+    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, w_scale_stride_0,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
+    K, N, m_tiles, n_tiles, splits, M,
+    Q: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr, BLOCK_N: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    INT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    PIECES: tl.constexpr, ACC: tl.constexpr, UNROLL: tl.constexpr, PROMOTES: tl.constexpr, EAGER: tl.constexpr,
+    EVEN_N: tl.constexpr, T: tl.constexpr, HAS_PARTIAL_SUM: tl.constexpr, HAS_PARTIAL_SUM_2: tl.constexpr,
+    x_desc, x_rest_desc, w_desc, w_rest_desc,
+):
+    """One warp group loads, and two multiply. Writes partial_sum, partial_sum_2."""
+    x_tiles = hopper.allocate_parts(Q, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_K, X_TRANSPOSED)
+    w_tiles = hopper.allocate_parts(Q, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_K, W_TRANSPOSED)
+    ring = hopper.make_operand_ring(x_tiles + w_tiles, True, False, 1 if PINGPONG else 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                scaled_linear_backward_hopper_producer,
+                (
+                    ring, K, m_tiles, n_tiles, splits, INT, GROUP, BLOCK_M, BLOCK_N, BLOCK_K, SWAP, PARTS, MAIN, REST,
+                    X_TRANSPOSED, W_TRANSPOSED, x_desc, x_rest_desc, w_desc, w_rest_desc
+                )
+            ),
+            (
+                scaled_linear_backward_hopper_consumer,
+                (
+                    0, ring, w_tiles, x_tiles, dy_ptr, x_scale_ptr, w_scale_ptr, partial_sum_ptr, partial_sum_2_ptr,
+                    dy_stride_0, dy_stride_1, x_scale_stride_0, w_scale_stride_0, partial_sum_stride_0,
+                    partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, K, N, m_tiles, n_tiles,
+                    splits, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, GROUP, BLOCK_M, BLOCK_N, BLOCK_K,
+                    STACKED, PIECES, MAIN, ACC, REST, UNROLL, PROMOTES, EAGER, W_TRANSPOSED, X_TRANSPOSED, EVEN_N, T, Q,
+                    HAS_PARTIAL_SUM, HAS_PARTIAL_SUM_2
+                )
+            ),
+            (
+                scaled_linear_backward_hopper_consumer,
+                (
+                    1, ring, w_tiles, x_tiles, dy_ptr, x_scale_ptr, w_scale_ptr, partial_sum_ptr, partial_sum_2_ptr,
+                    dy_stride_0, dy_stride_1, x_scale_stride_0, w_scale_stride_0, partial_sum_stride_0,
+                    partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, K, N, m_tiles, n_tiles,
+                    splits, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, GROUP, BLOCK_M, BLOCK_N, BLOCK_K,
+                    STACKED, PIECES, MAIN, ACC, REST, UNROLL, PROMOTES, EAGER, W_TRANSPOSED, X_TRANSPOSED, EVEN_N, T, Q,
+                    HAS_PARTIAL_SUM, HAS_PARTIAL_SUM_2
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def scaled_linear_backward_hopper_producer(
+    ring,
+    K, m_tiles, n_tiles, splits,
+    INT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr,
+    x_desc, x_rest_desc, w_desc, w_rest_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    for tile in range(tl.program_id(0).to(INT), m_tiles * n_tiles, tl.num_programs(0)):
+        _, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        m_start = m_tile * BLOCK_M
+        n_start = n_tile * BLOCK_N
+        k_first, k_end = kl.split_k_range(0, K, 0, splits, BLOCK_K, False)
+        for k_tile in range(k_first, k_end, BLOCK_K):
+            x_at = hopper.part_coordinates(
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+            )
+            w_at = hopper.part_coordinates(
+                (), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+            )
+            hopper.tma_load(
+                ring, step,
+                (x_desc, x_rest_desc)[:1 if not SWAP else PARTS] + (w_desc, w_rest_desc)[:1 if SWAP else PARTS],
+                x_at + w_at
+            )
+            step += 1
+
+
+@gluon.jit
+def scaled_linear_backward_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, w_tiles, x_tiles,
+    dy_ptr, x_scale_ptr, w_scale_ptr, partial_sum_ptr, partial_sum_2_ptr,
+    dy_stride_0, dy_stride_1, x_scale_stride_0, w_scale_stride_0, partial_sum_stride_0, partial_sum_stride_1,
+    partial_sum_2_stride_0, partial_sum_2_stride_1,
+    K, N, m_tiles, n_tiles, splits, M,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    STACKED: tl.constexpr, PIECES: tl.constexpr, MAIN: tl.constexpr, ACC: tl.constexpr, REST: tl.constexpr,
+    UNROLL: tl.constexpr, PROMOTES: tl.constexpr, EAGER: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr, Q: tl.constexpr, HAS_PARTIAL_SUM: tl.constexpr,
+    HAS_PARTIAL_SUM_2: tl.constexpr,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    for tile in range(tl.program_id(0).to(INT), m_tiles * n_tiles, tl.num_programs(0)):
+        _, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        m_start = m_tile * BLOCK_M
+        n_start = n_tile * BLOCK_N
+        k_first, k_end = kl.split_k_range(0, K, 0, splits, BLOCK_K, False)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            for ahead in tl.static_range(STACKED * PARTS * PIECES):
+                first_row = (
+                    m_start
+                    + (
+                        ahead // PIECES % PARTS * MAIN + ahead % PIECES * MAIN_PIECE if SWAP
+                        else (HALF * STACKED + ahead // PIECES // PARTS) * 64
+                    )
+                )
+                m_line = first_row + hopper.lanes(PIECE_HEIGHTS[ahead // PIECES % PARTS], 0, hopper.COLUMN_LAYOUT, INT)
+                first_column = (
+                    n_start
+                    + (
+                        (HALF * STACKED + ahead // PIECES // PARTS) * 64 if SWAP
+                        else ahead // PIECES % PARTS * MAIN + ahead % PIECES * MAIN_PIECE
+                    )
+                )
+                n_line = (
+                    hopper.lanes((PIECE_WIDTHS[ahead // PIECES % PARTS] + 31) // 32, 1, hopper.COLUMN_LAYOUT, INT) * 32
+                )
+                n_line = first_column + n_line
+                dy_ptrs = dy_ptr + m_line * dy_stride_0 + n_line * dy_stride_1
+                m_line_mask = m_line < M
+                n_line_mask = n_line < N
+                kl.prefetch(dy_ptrs, m_line_mask & n_line_mask)
+            vectors_ahead = ()
+            for ahead in tl.static_range(STACKED * PARTS * PIECES):
+                first_column = (
+                    n_start
+                    + (
+                        (HALF * STACKED + ahead // PIECES // PARTS) * 64 if SWAP
+                        else ahead // PIECES % PARTS * MAIN + ahead % PIECES * MAIN_PIECE
+                    )
+                )
+                n_ahead = gl.arange(0, PIECE_WIDTHS[ahead // PIECES % PARTS], hopper.FLAT_LAYOUT).to(INT)
+                n_ahead = first_column + n_ahead
+                n_ahead_mask = n_ahead < N
+                w_scale = tl.load(w_scale_ptr + n_ahead * w_scale_stride_0, n_ahead_mask)
+                first_row = (
+                    m_start
+                    + (
+                        ahead // PIECES % PARTS * MAIN + ahead % PIECES * MAIN_PIECE if SWAP
+                        else (HALF * STACKED + ahead // PIECES // PARTS) * 64
+                    )
+                )
+                m_ahead = gl.arange(0, PIECE_HEIGHTS[ahead // PIECES % PARTS], hopper.FLAT_LAYOUT)
+                m_ahead = first_row + m_ahead.to(INT)
+                m_ahead_mask = m_ahead < M
+                x_scale = tl.load(x_scale_ptr + m_ahead * x_scale_stride_0, m_ahead_mask)
+                vectors_ahead += (w_scale, x_scale)
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # let t = fast_sum(k: x[m, k] * w[n, k]) if fast else sum(k: x[m, k] * w[n, k])
+            t_acc = hopper.zero_totals(ACC, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                if PROMOTES:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_K):
+                        hopper.wait_full(ring, step, True)
+                        pending = ()
+                        for product in tl.static_range(COUNT * (STACKED * PARTS) if EAGER else 0):
+                            if product == STACKED * PARTS:
+                                hopper.wait_full(ring, step + 1, True)
+                            b = step + product // (STACKED * PARTS)
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, b, w_tiles, (HALF * STACKED + product % (STACKED * PARTS) // PARTS) * 64,
+                                    W_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, b, x_tiles, (HALF * STACKED + product % (STACKED * PARTS) // PARTS) * 64,
+                                    X_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, b, x_tiles, X_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, b, w_tiles, W_TRANSPOSED)
+                            pending += (hopper.wgmma(a, b[product % PARTS]),)
+                        for product in tl.static_range(COUNT * (STACKED * PARTS)):
+                            if not EAGER:
+                                if product == STACKED * PARTS:
+                                    hopper.wait_full(ring, step + 1, True)
+                            step_plus_product = step + product // (STACKED * PARTS)
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, step_plus_product, w_tiles,
+                                    (HALF * STACKED + product % (STACKED * PARTS) // PARTS) * 64, W_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, step_plus_product, x_tiles,
+                                    (HALF * STACKED + product % (STACKED * PARTS) // PARTS) * 64, X_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, step_plus_product, x_tiles, X_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, step_plus_product, w_tiles, W_TRANSPOSED)
+                            block = hopper.block_product(
+                                pending[product] if EAGER else hopper.wgmma(a, b[product % PARTS]),
+                                COUNT * (STACKED * PARTS) - product - 1 if EAGER else 0, SWAP
+                            )
+                            if product % (STACKED * PARTS) == STACKED * PARTS - 1:
+                                hopper.release(ring, step_plus_product)
+                            t_acc = hopper.add_to(t_acc, product % (STACKED * PARTS), block)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_K):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                                else:
+                                    b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
+                                t_acc = hopper.multiply_into(t_acc, stack, a, b, SWAP, stack + 1)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    t_acc = hopper.finished(t_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    first_column = (
+                        n_start
+                        + (
+                            (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                            else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                        )
+                    )
+                    n_tile_2 = first_column // PIECE_WIDTHS[subtile % PARTS]
+                    first_row = (
+                        m_start
+                        + (
+                            subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                            else (HALF * STACKED + subtile // PARTS) * 64
+                        )
+                    )
+                    m_moved = (
+                        first_row
+                        + hopper.lanes(
+                            PIECE_HEIGHTS[subtile % PARTS], 0,
+                            hopper.reduced_layout(
+                                PIECE_HEIGHTS[subtile % PARTS], PIECE_WIDTHS[subtile % PARTS], SWAP, True, False
+                            ),
+                            INT
+                        )
+                    )
+                    n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                    n_out = first_column + n_out
+                    n_out_mask = (n_out < N) | EVEN_N
+                    m_moved_2 = (
+                        first_row
+                        + hopper.lanes(
+                            PIECE_HEIGHTS[subtile % PARTS], 0, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                    )
+                    n_moved = hopper.lanes(
+                        PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                    )
+                    n_moved = first_column + n_moved
+                    dy_ptrs = dy_ptr + m_moved_2 * dy_stride_0 + n_moved * dy_stride_1
+                    m_moved_mask = m_moved_2 < M
+                    n_moved_mask = (n_moved < N) | EVEN_N
+                    dy_mask = m_moved_mask & n_moved_mask
+                    dy_ptrs_load = tl.load(dy_ptrs, dy_mask, other=0.0)
+                    m_out = (
+                        first_row + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                    )
+                    dy_ptrs = dy_ptr + m_out * dy_stride_0 + n_out * dy_stride_1
+                    m_out_mask = m_out < M
+
+                    # dx_scale[m] = sum(n: dy[m, n] * w_scale[n] * t)
+                    dy = tl.load(dy_ptrs, m_out_mask & n_out_mask).to(tl.float32)
+                    if SWAP:
+                        dy_ptrs_or_dy = gl.convert_layout(dy_ptrs_load, PIECE_LAYOUTS[subtile % PARTS]).to(tl.float32)
+                    else:
+                        dy_ptrs_or_dy = dy
+                    w_scale = hopper.spread(
+                        vectors_ahead[(subtile * PIECES + piece) * 2], 1, PIECE_LAYOUTS[subtile % PARTS]
+                    )
+                    t = hopper.piece_of(
+                        t_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                    )
+                    t = t.to(kl.widest(INT, Q))
+                    w_scale_term = tl.where(n_out_mask, dy_ptrs_or_dy * w_scale * t.to(tl.float32), 0.0)
+                    total = tl.sum(w_scale_term, 1, keep_dims=True)
+                    m_moved_mask = m_moved < M
+                    m_tile_2 = first_row // PIECE_HEIGHTS[subtile % PARTS]
+                    n_moved = hopper.lanes(
+                        PIECE_WIDTHS[subtile % PARTS], 1,
+                        hopper.reduced_layout(
+                            PIECE_HEIGHTS[subtile % PARTS], PIECE_WIDTHS[subtile % PARTS], SWAP, False, True
+                        ),
+                        INT
+                    )
+                    n_moved = first_column + n_moved
+                    x_scale = hopper.spread(
+                        vectors_ahead[(subtile * PIECES + piece) * 2 + 1], 0, PIECE_LAYOUTS[subtile % PARTS]
+                    )
+                    dy_term = tl.where(m_out_mask, dy_ptrs_or_dy * (t.to(tl.float32) * x_scale), 0.0)
+                    total_2 = tl.sum(dy_term, 0, keep_dims=True)
+                    n_moved_mask = (n_moved < N) | EVEN_N
+                    if HAS_PARTIAL_SUM:
+                        partial_sum_ptrs = (
+                            partial_sum_ptr + n_tile_2 * partial_sum_stride_0 + m_moved * partial_sum_stride_1
+                        )
+                        partial_sum_mask = (first_column < N) & m_moved_mask
+                        tl.store(
+                            partial_sum_ptrs,
+                            gl.convert_layout(
+                                total,
+                                hopper.reduced_layout(
+                                    PIECE_HEIGHTS[subtile % PARTS], PIECE_WIDTHS[subtile % PARTS], SWAP, True, False
+                                )
+                            ),
+                            partial_sum_mask
+                        )
+                    if HAS_PARTIAL_SUM_2:
+                        partial_sum_2_ptrs = (
+                            partial_sum_2_ptr + m_tile_2 * partial_sum_2_stride_0 + n_moved * partial_sum_2_stride_1
+                        )
+                        partial_sum_2_mask = (first_row < M) & n_moved_mask
+                        tl.store(
+                            partial_sum_2_ptrs,
+                            gl.convert_layout(
+                                total_2,
+                                hopper.reduced_layout(
+                                    PIECE_HEIGHTS[subtile % PARTS], PIECE_WIDTHS[subtile % PARTS], SWAP, False, True
+                                )
+                            ),
+                            partial_sum_2_mask
+                        )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_K)
+        turn += 1
+    hopper.wait_for_stores()
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -355,4 +732,4 @@ def scaled_linear_backward_looped_2(
         tl.store(dw_scale_ptr + n * dw_scale_stride_0, total, n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(scaled_linear_backward, DESCRIPTION, digest="7347147ec39e")
+KERNEL = runtime.Kernel(scaled_linear_backward, DESCRIPTION, digest="37b9809ea54c")

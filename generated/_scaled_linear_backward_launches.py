@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="scaled_linear_backward",
-    digest="7347147ec39e",
+    digest="37b9809ea54c",
     signature=runtime.Signature(
         types=(
             ("Q", ("e4m3", "e5m2", "i8")),
@@ -33,7 +33,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="caf5dc4b67c1",
+            digest="1da26cba63c2",
             applies="K < 131072 or Q != 'i8'",
             preferred="True",
             knobs=(
@@ -276,13 +276,14 @@ DESCRIPTION = runtime.Description(
                         " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
                     ),
                 ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
                 ("aligned.partial_sum", "True"),
                 ("bytes.partial_sum", "4"),
                 ("aligned.partial_sum_2", "True"),
                 ("bytes.partial_sum_2", "4"),
+                ("invariance.follows_sizes", "want_dx_scale or want_dw_scale"),
+                ("launch.tma", "config.loads == 'tma'"),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
                 ("launch.height", "M"),
                 ("launch.width", "N"),
                 ("launch.length", "K"),
@@ -435,8 +436,9 @@ DESCRIPTION = runtime.Description(
                         "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
                         " float(cdiv(cdiv(K, tile.k), split.k) * cdiv(tile.k, 128) if launch.accumulators > 1 else 0)"
-                        " + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.k == 1"
                         " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.m * tile.n) *"
                         " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
@@ -448,7 +450,6 @@ DESCRIPTION = runtime.Description(
                         " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) / 2.0)))"
                     ),
                 ),
-                ("invariance.follows_sizes", "want_dx_scale or want_dw_scale"),
                 ("estimate.part0", "float(min(N * cdiv(M, epilogue1.columns), cdiv(M, epilogue1.columns) * N) * 4)"),
                 ("estimate.part1", "fit(cdiv(N, epilogue0.columns), 4096 // fit(M, 32))"),
                 ("estimate.part2", "fit(8, estimate.part1 * fit(M, 32) // 512)"),
@@ -717,6 +718,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_address", "0.188"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
                 ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
                 ("fitted.gemm_stalls", "0.994"),
                 ("fitted.gemm_flat_tile_cycles", "1540.0"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
@@ -1017,6 +1019,1133 @@ DESCRIPTION = runtime.Description(
             ),
         ),
         runtime.Variant(
+            name="hopper",
+            digest="b11ce898abd8",
+            applies=(
+                "gpu.capability == 90 and (Q != 'i8' or Q == 'i8' and K < 131072)"
+                " and not (gpu.tma and ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1)"
+                " and gpu.tma and (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                " else aligned.x) and (((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x)"
+                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
+                " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x) == 1"
+                " and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1 else K)"
+                " > 0 and describable(K if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
+                " else M, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x)"
+                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
+                " else (cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x, bytes.x)"
+                " and not (gpu.tma and ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1)"
+                " and (1 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w)"
+                " and (((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
+                " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
+                " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w) == 1"
+                " and (N if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1 else K)"
+                " > 0 and describable(K if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
+                " else N, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w)"
+                " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
+                " else (cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w, bytes.w)"
+            ),
+            preferred="M > 64",
+            knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and (Q != 'i8' or Q == 'i8' and K < 131072)"
+                        " and not (gpu.tma and stride2.x == 1) and gpu.tma and aligned.x"
+                        " and (stride2.x if stride2.x == 1 else stride1.x) == 1"
+                        " and (M if stride2.x == 1 else K) > 0"
+                        " and describable(K if stride2.x == 1 else M, stride1.x if stride2.x == 1"
+                        " else stride2.x, bytes.x) and not (gpu.tma and stride2.w == 1) and aligned.w"
+                        " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                        " and (N if stride2.w == 1 else K) > 0"
+                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
+                        " else stride2.w, bytes.w) else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                            " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 'given'"
+                            " if gpu.capability == 90 and (Q != 'i8' or Q == 'i8' and K < 131072)"
+                            " and not (gpu.tma and stride2.x == 1) and gpu.tma and aligned.x"
+                            " and (stride2.x if stride2.x == 1 else stride1.x) == 1"
+                            " and (M if stride2.x == 1 else K) > 0"
+                            " and describable(K if stride2.x == 1 else M, stride1.x if stride2.x == 1"
+                            " else stride2.x, bytes.x) and not (gpu.tma and stride2.w == 1) and aligned.w"
+                            " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                            " and (N if stride2.w == 1 else K) > 0"
+                            " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
+                            " else stride2.w, bytes.w) else 'aligned'"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    "fit(max(launch.height, 8), 128)",
+                    alternatives=(
+                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                        "fit(max(launch.height, 8), 256)",
+                        (
+                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) // 2 +"
+                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
+                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) > 64 else"
+                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.n",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (
+                        "max(next_power_of_2(min(128, 128 if tile.m > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                        " if not (tile.m == 128 or tile.m == 256)"
+                        " else min(128, 128 if tile.m > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(next_power_of_2(min(256, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(256, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(192, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(160, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(160, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(144, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(144, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(64 if hopper.promotes > 0 else 128, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(64 if hopper.promotes > 0 else 128, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(32 if hopper.promotes > 0 else 128, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(32 if hopper.promotes > 0 else 128, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.m == 128 or tile.m == 256) else 'no'"),
+                runtime.Knob(
+                    "pingpong",
+                    ("no", "yes"),
+                    (
+                        "'yes' if (tile.n if launch.swap else tile.m) == 64 or hopper.promotes <= 0"
+                        " and (tile.n if launch.swap else tile.m) == 128"
+                        " and ((tile.m if launch.swap else tile.n) == 128"
+                        " or (tile.m if launch.swap else tile.n) == 192) else 'no'"
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.k",
+                    (64, 128, 256),
+                    (
+                        "(2 if (tile.m if launch.swap else tile.n) *"
+                        " ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
+                        " and launch.length >= 512 and hopper.promotes <= 0 else 1) * 128 // launch.bytes"
+                    ),
+                ),
+                runtime.Knob("split.k", (1,), "1"),
+                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob(
+                    "unroll",
+                    (1, 2),
+                    (
+                        "2 if ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.m if launch.swap else tile.n) // 2 <= 64 if hopper.promotes > 0 else False) else 1"
+                    ),
+                ),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * (2 if launch.swap else 0) <="
+                        " hopper.room - 4 * launch.stage_bytes else 2"
+                        " if 128 * (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) *"
+                        " (2 if launch.swap else 0) <= hopper.room - 4 * launch.stage_bytes"
+                        " else 4, max(hopper.main // 64, 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4, 5, 6, 7, 8),
+                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+                ),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) * 1.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped((fitted.gemm_hopper_start_cycles +"
+                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.k) / float(gpu.sms))) * estimate.gemm.tile)"
+                " / rate.clock, fitted.gemm_hopper_memory *"
+                " (0.0 + 1.0 * float(M * N * 2) + 1.0 * float(M * K) + 1.0 * float(N * K) +"
+                " (1.0 * float(cdiv(N, epilogue0.columns) * M * 4) if want_dx_scale else 0.0) +"
+                " (1.0 * estimate.part0 if want_dw_scale else 0.0)) / rate.memory) if want_dx_scale"
+                " or want_dw_scale else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part2))"
+                " / rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + (estimate.part3 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part3, 1.0),"
+                " 0.0) if want_dx_scale else 0.0) + (0.0 + (float(M * 4) if want_dx_scale else 0.0))) / rate.memory,"
+                " estimate.part21, estimate.part25,"
+                " (estimate.part26 * (estimate.part28 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part24 * max(float(estimate.part2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part20) + max(estimate.part26 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part29) + fitted.nest_not_overlapped *"
+                " (estimate.part21 + estimate.part25 + estimate.part29) if want_dx_scale else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part31)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 +"
+                " (estimate.part0 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part0, 1.0), 0.0)"
+                " if want_dw_scale else 0.0) + (0.0 + (float(N * 4) if want_dw_scale else 0.0))) / rate.memory,"
+                " estimate.part49, estimate.part53,"
+                " (estimate.part54 * (estimate.part55 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part44)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part52 * max(float(estimate.part31) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part48) + max(estimate.part54 * estimate.part55 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part56) + fitted.nest_not_overlapped *"
+                " (estimate.part49 + estimate.part53 + estimate.part56) if want_dw_scale else 0.0)"
+            ),
+            terms=(
+                ("stride2.partial_sum", "M if cdiv(N, epilogue0.columns) > 1 else 0"),
+                ("stride1.partial_sum", "1 if M > 1 else 0"),
+                ("stride2.partial_sum_2", "N if cdiv(M, epilogue1.columns) > 1 else 0"),
+                ("stride1.partial_sum_2", "1 if N > 1 else 0"),
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "1"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                ("aligned.w_aligned", "True"),
+                ("bytes.w_aligned", "1"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
+                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else span.x"
+                    ),
+                ),
+                (
+                    "operands.stride2.x",
+                    (
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
+                    ),
+                ),
+                (
+                    "operands.aligned.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w",
+                    (
+                        "N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w",
+                    (
+                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
+                    ),
+                ),
+                ("aligned.partial_sum", "True"),
+                ("bytes.partial_sum", "4"),
+                ("aligned.partial_sum_2", "True"),
+                ("bytes.partial_sum_2", "4"),
+                ("invariance.follows_sizes", "want_dx_scale or want_dw_scale"),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "2 if config.grid == 'paired' else 1"),
+                ("launch.height", "M"),
+                ("launch.width", "N"),
+                ("launch.length", "K"),
+                ("launch.batches", "1"),
+                ("launch.bytes", "1"),
+                ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
+                ("launch.steps", "cdiv(launch.length, tile.k)"),
+                ("launch.column_tiles", "tiles(launch.width, tile.n)"),
+                (
+                    "hopper.main",
+                    (
+                        "fit(tile.m if launch.swap else tile.n, min(tile.m if launch.swap else tile.n, 128)"
+                        " if hopper.promotes > 0 else tile.m if launch.swap else tile.n)"
+                    ),
+                ),
+                ("hopper.rest", "(tile.m if launch.swap else tile.n) - hopper.main"),
+                (
+                    "hopper.is_eager",
+                    (
+                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.m if launch.swap else tile.n) // 2 + config.unroll *"
+                        " ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.m if launch.swap else tile.n) // 2) <= 192"
+                    ),
+                ),
+                (
+                    "hopper.registers",
+                    (
+                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.m if launch.swap else tile.n) // 2 +"
+                        " ((config.unroll * ((tile.n if launch.swap else tile.m) //"
+                        " ((1 if config.pingpong == 'yes' else 2) * 64) * (tile.m if launch.swap else tile.n) // 2)"
+                        " if hopper.is_eager else hopper.main // 2) if hopper.promotes > 0 else 0)"
+                    ),
+                ),
+                ("launch.stage_bytes", "tile.m * tile.k + tile.n * tile.k"),
+                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1) + 4096)"),
+                (
+                    "launch.result_bytes",
+                    (
+                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
+                        " min(hopper.rest, hopper.main // config.pieces)) * (2 if launch.swap else 0)"
+                    ),
+                ),
+                ("epilogue0.columns", "64 if launch.swap else hopper.main // config.pieces"),
+                ("epilogue1.columns", "hopper.main // config.pieces if launch.swap else 64"),
+                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(N, tile.n))"),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
+                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
+                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "estimate.gemm.steps * float((tile.n if launch.swap else tile.m) *"
+                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (0.0 + float(tile.k) / rate.mma)"
+                    ),
+                ),
+                ("estimate.gemm.narrow", "0"),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+                        " float(max(tile.m - M, 0)) * float(tile.k) * float(launch.bytes) + fitted.gemm_hopper_load *"
+                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) *"
+                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.k) *"
+                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.n * tile.k) *"
+                        " float(launch.bytes) * 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.computing",
+                    (
+                        "estimate.gemm.steps * 0.0 + (fitted.gemm_hopper_promotes *"
+                        " (estimate.gemm.steps * 1.0 * float(tile.m) * float(tile.n)) / rate.lanes"
+                        " if hopper.promotes > 0 else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(config.stages - 1))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (((estimate.gemm.multiplying + estimate.gemm.computing) /"
+                        " (1.0 if config.pingpong == 'yes' else 2.0) if hopper.promotes > 0 else 0.0) +"
+                        " estimate.gemm.steps * (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (float((1 if hopper.is_eager else (tile.n if launch.swap else tile.m) //"
+                        " ((1 if config.pingpong == 'yes' else 2) * 64) * (1 + min(hopper.rest, 1)))"
+                        " if hopper.promotes > 0 else 0) / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
+                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else float(2 + (2 if want_dx_scale else 0) + (2 if want_dw_scale else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if aligned.dy and (stride1.dy == 1 and N % 16 == 0 and stride2.dy % 16 == 0"
+                        " or stride2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) / 2.0))))) /"
+                        " estimate.gemm.turns + max(2.0 *"
+                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else float(2 + (2 if want_dx_scale else 0) + (2 if want_dw_scale else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if aligned.dy and (stride1.dy == 1 and N % 16 == 0 and stride2.dy % 16 == 0"
+                        " or stride2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) / 2.0))))) -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (((estimate.gemm.multiplying + estimate.gemm.computing) /"
+                        " (1.0 if config.pingpong == 'yes' else 2.0) if hopper.promotes > 0 else 0.0) +"
+                        " estimate.gemm.steps * (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (float((1 if hopper.is_eager else (tile.n if launch.swap else tile.m) //"
+                        " ((1 if config.pingpong == 'yes' else 2) * 64) * (1 + min(hopper.rest, 1)))"
+                        " if hopper.promotes > 0 else 0) / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
+                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else float(2 + (2 if want_dx_scale else 0) + (2 if want_dw_scale else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if aligned.dy and (stride1.dy == 1 and N % 16 == 0 and stride2.dy % 16 == 0"
+                        " or stride2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) / 2.0)))))"
+                    ),
+                ),
+                ("hopper.promotes", "not ((True if fast else False) or Q == 'i8')"),
+                ("estimate.part0", "float(min(N * cdiv(M, epilogue1.columns), cdiv(M, epilogue1.columns) * N) * 4)"),
+                ("estimate.part1", "fit(cdiv(N, epilogue0.columns), 4096 // fit(M, 32))"),
+                ("estimate.part2", "fit(8, estimate.part1 * fit(M, 32) // 512)"),
+                ("estimate.part3", "float(min(M * cdiv(N, epilogue0.columns), cdiv(N, epilogue0.columns) * M) * 4)"),
+                ("estimate.part4", "cdiv(tiles(M, fit(M, 32)), gpu.sms)"),
+                ("estimate.part5", "float(cdiv(cdiv(N, epilogue0.columns), estimate.part1))"),
+                ("estimate.part6", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, 32)))"),
+                (
+                    "estimate.part7",
+                    (
+                        "float(max(cdiv(N, epilogue0.columns), 1)) /"
+                        " float(cdiv(max(cdiv(N, epilogue0.columns), 1), estimate.part1))"
+                    ),
+                ),
+                ("estimate.part8", "1.0 * estimate.part6 * estimate.part7 * 4.0"),
+                ("estimate.part9", "gcd(16, stride1.partial_sum if want_dx_scale else 0, cdiv(N, epilogue0.columns))"),
+                ("estimate.part10", "gcd(16, M, stride2.partial_sum if want_dx_scale else 0)"),
+                (
+                    "estimate.part11",
+                    (
+                        "max(0 if (not want_dx_scale or stride1.partial_sum == 1)"
+                        " and (not want_dx_scale or stride1.dx_scale == 1) and M > 0 and M % 2 == 1"
+                        " else estimate.part10 if estimate.part10 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part12", "gcd(16, stride2.partial_sum if want_dx_scale else 0, M)"),
+                (
+                    "estimate.part13",
+                    (
+                        "max(min(min(estimate.part11 if estimate.part9 < 16 else estimate.part9, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, estimate.part1),"
+                        " min(min(estimate.part11 if estimate.part12 < 16 else estimate.part12, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, fit(M, 32)))"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "max(min(estimate.part13 if want_dx_scale"
+                        " else 0, estimate.part1 * fit(M, 32) // (estimate.part2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part15",
+                    "cdiv(fit(M, 32), min(estimate.part2 * gpu.warp_size, cdiv(fit(M, 32), estimate.part14)))",
+                ),
+                (
+                    "estimate.part16",
+                    "min(estimate.part1, cdiv(estimate.part2 * gpu.warp_size * estimate.part14, fit(M, 32)))",
+                ),
+                ("estimate.part17", "float(estimate.part15 * cdiv(estimate.part1, estimate.part16))"),
+                (
+                    "estimate.part18",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part15)) +"
+                        " (0.0 + ((1.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) * estimate.part17"
+                        " if want_dx_scale else 0.0) + estimate.part17 + fitted.nest_registers * estimate.part17)"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    "min(min(estimate.part18, 255.0), rate.registers / float(estimate.part2 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part20",
+                    (
+                        "(0.0 + estimate.part5 * (0.0 + (estimate.part8 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part6 * (estimate.part7"
+                        " if estimate.part6 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) if want_dx_scale else 0.0) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + (1.0 * estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6 if stride1.dx_scale == 1 else 1.0) *"
+                        " 4.0)) if want_dx_scale else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part18 - estimate.part19) * float(estimate.part2 * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(N, epilogue0.columns), estimate.part1), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part21", "float(estimate.part4) * estimate.part20 / rate.clock"),
+                (
+                    "estimate.part22",
+                    (
+                        "min(min(estimate.part11 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"
+                        " if stride1.dx_scale == 1 else 1, fit(M, 32))"
+                    ),
+                ),
+                ("estimate.part23", "min(estimate.part1, cdiv(gpu.warp_size * estimate.part14, fit(M, 32)))"),
+                (
+                    "estimate.part24",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part5 *"
+                        " (fitted.nest_issue * float(estimate.part15 * cdiv(estimate.part1, estimate.part16) * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15 *"
+                        " cdiv(estimate.part1, estimate.part16), estimate.part13)) / 1.0 if want_dx_scale else 0.0)) +"
+                        " 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part15, estimate.part22)) +"
+                        " (0.0 if min(estimate.part22, cdiv(fit(M, 32), estimate.part2 * gpu.warp_size)) =="
+                        " estimate.part14 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part15))) / 1.0 if want_dx_scale else 0.0)) +"
+                        " (0.0 + float(estimate.part15) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part23)) +"
+                        " (fitted.nest_across_warps if estimate.part16 > estimate.part23 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "float(estimate.part4 * estimate.part2 * gpu.warp_size) * estimate.part24 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "max(float(estimate.part4) / max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
+                        " float(estimate.part2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(0.0 * (0.0 + (estimate.part8 if want_dx_scale else 0.0)), 0.0), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part27", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part28", "0.0 + estimate.part5 * (1.0 / estimate.part27) + 1.0 * (0.0 / estimate.part27)"),
+                ("estimate.part29", "float(tiles(M, fit(M, 32))) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part30", "fit(cdiv(M, epilogue1.columns), 4096 // fit(N, 32))"),
+                ("estimate.part31", "fit(8, estimate.part30 * fit(N, 32) // 512)"),
+                ("estimate.part32", "cdiv(tiles(N, fit(N, 32)), gpu.sms)"),
+                ("estimate.part33", "float(cdiv(cdiv(M, epilogue1.columns), estimate.part30))"),
+                ("estimate.part34", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, 32)))"),
+                (
+                    "estimate.part35",
+                    (
+                        "float(max(cdiv(M, epilogue1.columns), 1)) /"
+                        " float(cdiv(max(cdiv(M, epilogue1.columns), 1), estimate.part30))"
+                    ),
+                ),
+                ("estimate.part36", "1.0 * estimate.part34 * estimate.part35 * 4.0"),
+                (
+                    "estimate.part37",
+                    "gcd(16, stride1.partial_sum_2 if want_dw_scale else 0, cdiv(M, epilogue1.columns))",
+                ),
+                ("estimate.part38", "gcd(16, N, stride2.partial_sum_2 if want_dw_scale else 0)"),
+                (
+                    "estimate.part39",
+                    (
+                        "max(0 if (not want_dw_scale or stride1.partial_sum_2 == 1)"
+                        " and (not want_dw_scale or stride1.dw_scale == 1) and N > 0 and N % 2 == 1"
+                        " else estimate.part38 if estimate.part38 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part40", "gcd(16, stride2.partial_sum_2 if want_dw_scale else 0, N)"),
+                (
+                    "estimate.part41",
+                    (
+                        "max(min(min(estimate.part39 if estimate.part37 < 16 else estimate.part37, 16, 4)"
+                        " if stride2.partial_sum_2 == 1 else 1, estimate.part30),"
+                        " min(min(estimate.part39 if estimate.part40 < 16 else estimate.part40, 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, fit(N, 32)))"
+                    ),
+                ),
+                (
+                    "estimate.part42",
+                    (
+                        "max(min(estimate.part41 if want_dw_scale"
+                        " else 0, estimate.part30 * fit(N, 32) // (estimate.part31 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part43",
+                    "cdiv(fit(N, 32), min(estimate.part31 * gpu.warp_size, cdiv(fit(N, 32), estimate.part42)))",
+                ),
+                (
+                    "estimate.part44",
+                    "min(estimate.part30, cdiv(estimate.part31 * gpu.warp_size * estimate.part42, fit(N, 32)))",
+                ),
+                ("estimate.part45", "float(estimate.part43 * cdiv(estimate.part30, estimate.part44))"),
+                (
+                    "estimate.part46",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part43)) +"
+                        " (0.0 + ((1.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) * estimate.part45"
+                        " if want_dw_scale else 0.0) + estimate.part45 + fitted.nest_registers * estimate.part45)"
+                    ),
+                ),
+                (
+                    "estimate.part47",
+                    "min(min(estimate.part46, 255.0), rate.registers / float(estimate.part31 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part48",
+                    (
+                        "(0.0 + estimate.part33 * (0.0 + (estimate.part36 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part35"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part34 *"
+                        " (estimate.part35 if estimate.part34 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) if want_dw_scale else 0.0) * 1.0 / 1.0) +"
+                        " 1.0 * (0.0 + (1.0 * estimate.part34 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part34 if stride1.dw_scale == 1 else 1.0)"
+                        " * 4.0)) if want_dw_scale else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part46 - estimate.part47) * float(estimate.part31 * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(M, epilogue1.columns), estimate.part30), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part49", "float(estimate.part32) * estimate.part48 / rate.clock"),
+                (
+                    "estimate.part50",
+                    (
+                        "min(min(estimate.part39 if gcd(16, N) < 16 else gcd(16, N), 16, 4)"
+                        " if stride1.dw_scale == 1 else 1, fit(N, 32))"
+                    ),
+                ),
+                ("estimate.part51", "min(estimate.part30, cdiv(gpu.warp_size * estimate.part42, fit(N, 32)))"),
+                (
+                    "estimate.part52",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part33 *"
+                        " (fitted.nest_issue * float(estimate.part43 * cdiv(estimate.part30, estimate.part44) * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part43 *"
+                        " cdiv(estimate.part30, estimate.part44), estimate.part41)) / 1.0 if want_dw_scale else 0.0))"
+                        " + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part43, estimate.part50)) +"
+                        " (0.0 if min(estimate.part50, cdiv(fit(N, 32), estimate.part31 * gpu.warp_size)) =="
+                        " estimate.part42 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part43))) / 1.0 if want_dw_scale else 0.0)) +"
+                        " (0.0 + float(estimate.part43) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part51)) +"
+                        " (fitted.nest_across_warps if estimate.part44 > estimate.part51 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "float(estimate.part32 * estimate.part31 * gpu.warp_size) * estimate.part52 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part54",
+                    (
+                        "max(float(estimate.part32) / max(min(min(min(rate.registers / estimate.part47, rate.threads)"
+                        " / float(estimate.part31 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(0.0 * (0.0 + (estimate.part36 if want_dw_scale else 0.0)), 0.0), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part55", "0.0 + estimate.part33 * (1.0 / estimate.part27) + 1.0 * (0.0 / estimate.part27)"),
+                ("estimate.part56", "float(tiles(N, fit(N, 32))) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.25"),
+                ("fitted.gemm_launch_cycles", "2640.0"),
+                ("fitted.gemm_hopper_start_cycles", "2730.0"),
+                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.gemm_hopper_word_row", "2.54"),
+                ("fitted.gemm_hopper_zero_fill", "0.0499"),
+                ("fitted.gemm_hopper_load", "0.282"),
+                ("fitted.gemm_hopper_gather", "0.00892"),
+                ("fitted.gemm_hopper_promotes", "1.58"),
+                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
+                ("fitted.gemm_hopper_steps", "1.07"),
+                ("fitted.gemm_hopper_load_power", "0.0631"),
+                ("fitted.gemm_hopper_contention", "0.0934"),
+                ("fitted.gemm_hopper_step_cycles", "52.9"),
+                ("fitted.gemm_hopper_wait_cycles", "172.0"),
+                ("fitted.gemm_hopper_gather_cycles", "665.0"),
+                ("fitted.gemm_hopper_tile_cycles", "601.0"),
+                ("fitted.gemm_hopper_partials", "3.46"),
+                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_store", "0.0384"),
+                ("fitted.gemm_narrow_cycles", "0.0906"),
+                ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
+            ),
+            legal=(
+                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+                (
+                    "(tile.n if launch.swap else tile.m) == 128 or (tile.n if launch.swap else tile.m) == 256"
+                    " or config.pingpong == 'yes' and (tile.n if launch.swap else tile.m) == 64"
+                ),
+                "config.pingpong == 'no' or hopper.promotes <= 0",
+                "config.stages > config.unroll",
+                "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                "tile.k * launch.bytes >= 128",
+                "hopper.promotes <= 0 or tile.k == 128",
+                "hopper.main >= 32 * (config.pieces - 1)",
+                (
+                    "(((tile.n if launch.swap else tile.m) if not launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride2.x == 1"
+                    " else tile.k) >= 32"
+                ),
+                (
+                    "(((tile.n if launch.swap else tile.m) if launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride2.w == 1"
+                    " else tile.k) >= 32"
+                ),
+                "1 + min(hopper.rest, 1) == 1",
+                (
+                    "gpu.capability == 90 and (Q != 'i8' or Q == 'i8' and K < 131072)"
+                    " and not (gpu.tma and operands.stride2.x == 1) and gpu.tma and operands.aligned.x"
+                    " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
+                    " and (M if operands.stride2.x == 1 else K) > 0"
+                    " and describable(K if operands.stride2.x == 1 else M, operands.stride1.x"
+                    " if operands.stride2.x == 1 else operands.stride2.x, bytes.x)"
+                    " and not (gpu.tma and operands.stride2.w == 1) and operands.aligned.w"
+                    " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                    " and (N if operands.stride2.w == 1 else K) > 0"
+                    " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                    " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
+                ),
+            ),
+            sensible=(
+                "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
+                (
+                    "(tile.m if launch.swap else tile.n) >= min(launch.height if launch.swap else launch.width, 64)"
+                    " or launch.tiles <= 2 * gpu.sms"
+                ),
+                "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 4 * gpu.sms",
+                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                    " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                ),
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "x_aligned",
+                    "Q",
+                    ("M", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor(
+                    "w_aligned",
+                    "Q",
+                    ("N", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
+                runtime.Tensor(
+                    "partial_sum",
+                    "f32",
+                    ("cdiv(N, epilogue0.columns)", "M"),
+                    role="scratch",
+                    exists="want_dx_scale",
+                ),
+                runtime.Tensor(
+                    "partial_sum_2",
+                    "f32",
+                    ("cdiv(M, epilogue1.columns)", "N"),
+                    role="scratch",
+                    exists="want_dw_scale",
+                ),
+            ),
+            launches=(
+                runtime.Launch(
+                    "scaled_linear_backward_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "scaled_linear_backward_product_align_2",
+                    programs=(
+                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w", "w_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "N",
+                        "K",
+                        "dtype(call.int)",
+                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "scaled_linear_backward_hopper",
+                    programs=(
+                        "(min(split.k * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
+                        " if launch.resident else split.k * tiles(M, tile.m) * launch.column_tiles)"
+                        " if want_dx_scale or want_dw_scale else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dy", "x_aligned", "w_aligned", "x_scale", "w_scale", "partial_sum", "partial_sum_2"),
+                    scalars=(),
+                    values=(
+                        "K",
+                        "N",
+                        "tiles(M, tile.m)",
+                        "tiles(N, tile.n)",
+                        "split.k",
+                        "M",
+                        "dtype(Q)",
+                        "config.stages",
+                        "launch.swap",
+                        "tile.m",
+                        "hopper.main",
+                        "hopper.rest",
+                        "1 + min(hopper.rest, 1)",
+                        "tile.k",
+                        "gpu.tma and operands.stride2.x == 1",
+                        "tile.n",
+                        "gpu.tma and operands.stride2.w == 1",
+                        "config.pingpong == 'yes'",
+                        "config.overlap",
+                        "104 if launch.resident > 1 else 232",
+                        "dtype(call.int)",
+                        "config.group",
+                        "min(hopper.main, hopper.main // config.pieces)",
+                        "min(hopper.rest, hopper.main // config.pieces)",
+                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                        "config.pieces",
+                        "dtype('i32' if Q == 'i8' else 'f32')",
+                        "config.unroll",
+                        "hopper.promotes > 0",
+                        "hopper.is_eager",
+                        "divides(tile.n, N)",
+                        "dtype(T)",
+                        "want_dx_scale",
+                        "want_dw_scale",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
+                            shape=("K if operands.stride2.x == 1 else M", "M if operands.stride2.x == 1 else K"),
+                            strides=(
+                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
+                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
+                            ),
+                            block=(
+                                (
+                                    "tile.k if operands.stride2.x == 1 else (tile.n if launch.swap else tile.m)"
+                                    " if not launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main)"
+                                    " if operands.stride2.x == 1 else tile.k"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if not launch.swap else hopper.rest) > 0",
+                            shape=("K if operands.stride2.x == 1 else M", "M if operands.stride2.x == 1 else K"),
+                            strides=(
+                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
+                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
+                            ),
+                            block=(
+                                "tile.k if operands.stride2.x == 1 else 0 if not launch.swap else hopper.rest",
+                                "(0 if not launch.swap else hopper.rest) if operands.stride2.x == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="((tile.n if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
+                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
+                            strides=(
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+                            ),
+                            block=(
+                                (
+                                    "tile.k if operands.stride2.w == 1 else (tile.n if launch.swap else tile.m)"
+                                    " if launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.n if launch.swap else tile.m) if launch.swap else hopper.main)"
+                                    " if operands.stride2.w == 1 else tile.k"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest) > 0",
+                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
+                            strides=(
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+                            ),
+                            block=(
+                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest",
+                                "(0 if launch.swap else hopper.rest) if operands.stride2.w == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "80 if launch.resident > 1 else 168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "scaled_linear_backward_product_2",
+                    programs="tiles(M, fit(M, 32)) if want_dx_scale else 0",
+                    warps="fit(8, fit(cdiv(N, epilogue0.columns), 4096 // fit(M, 32)) * fit(M, 32) // 512)",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dx_scale", "partial_sum"),
+                    scalars=(),
+                    values=(
+                        "N",
+                        "epilogue0.columns",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 32)",
+                        (
+                            "0 if (not want_dx_scale or stride1.partial_sum == 1)"
+                            " and (not want_dx_scale or stride1.dx_scale == 1) and M > 0 and M % 2 == 1"
+                            " else gcd(16, M, stride2.partial_sum if want_dx_scale else 0)"
+                            " if gcd(16, M, stride2.partial_sum if want_dx_scale else 0) < 16 else 1"
+                        ),
+                        "divides(fit(M, 32), M)",
+                        "config.overlap",
+                        "fit(cdiv(N, epilogue0.columns), 4096 // fit(M, 32))",
+                        "want_dx_scale",
+                        "want_dx_scale",
+                    ),
+                ),
+                runtime.Launch(
+                    "scaled_linear_backward_product_3",
+                    programs="tiles(N, fit(N, 32)) if want_dw_scale else 0",
+                    warps="fit(8, fit(cdiv(M, epilogue1.columns), 4096 // fit(N, 32)) * fit(N, 32) // 512)",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dw_scale", "partial_sum_2"),
+                    scalars=(),
+                    values=(
+                        "N",
+                        "epilogue1.columns",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(N, 32)",
+                        (
+                            "0 if (not want_dw_scale or stride1.partial_sum_2 == 1)"
+                            " and (not want_dw_scale or stride1.dw_scale == 1) and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, stride2.partial_sum_2 if want_dw_scale else 0)"
+                            " if gcd(16, N, stride2.partial_sum_2 if want_dw_scale else 0) < 16 else 1"
+                        ),
+                        "divides(fit(N, 32), N)",
+                        "config.overlap",
+                        "fit(cdiv(M, epilogue1.columns), 4096 // fit(N, 32))",
+                        "want_dw_scale",
+                        "want_dw_scale",
+                    ),
+                ),
+            ),
+            is_portable=False,
+        ),
+        runtime.Variant(
             name="looped",
             digest="d03f968aca68",
             applies="not (K < 131072 or Q != 'i8')",
@@ -1026,6 +2155,14 @@ DESCRIPTION = runtime.Description(
                     "tile.k",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(K, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, min(2 * gpu.tile, 64)) * cdiv(K, fit(K, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.n",
@@ -1034,6 +2171,12 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(N, min(2 * gpu.tile // tile.k, 256))",
                         "fit(N, min(2 * gpu.tile // tile.k, 16))",
+                        (
+                            "fit(N, min(2 * gpu.tile // tile.k, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.k) * cdiv(N, fit(N, 2 * gpu.tile // tile.k))"
+                            " else 2 * gpu.tile // tile.k)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

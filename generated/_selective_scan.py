@@ -57,7 +57,7 @@ def selective_scan_scan_totals(
     s_decays_stride_0, s_decays_stride_1, s_decays_stride_2, s_decays_stride_3,
     t_part_tiles, d_tiles, D, S, N, split_t,
     INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    USED_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
+    FULL_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Combines each part's steps into one. Writes s_parts, s_decays."""
     pid = tl.program_id(0).to(INT)
@@ -67,7 +67,7 @@ def selective_scan_scan_totals(
     d_mask = (d < D) | EVEN_D
     t_part = pid % t_part_tiles
     n = tl.arange(0, BLOCK_N).to(INT)[None, None, :]
-    n_mask = ((n < S) | EVEN_N) & (n < USED_N)
+    n_mask = ((n < S) | EVEN_N | (n < FULL_N)) & (n < USED_N)
     kl.pdl_wait(OVERLAP)
     total = tl.full((1, BLOCK_D, BLOCK_N), 0.0, tl.float32)
     decays = tl.full((1, BLOCK_D, BLOCK_N), 1, tl.float32)
@@ -124,9 +124,9 @@ def selective_scan_scan(
     s_parts_stride_0, s_parts_stride_1, s_parts_stride_2, s_parts_stride_3,
     t_part_tiles, d_tiles, D, S, checkers, points, N, B, split_t,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, USED_N: tl.constexpr, BLOCK_T: tl.constexpr, T: tl.constexpr,
-    HAS_FIRST: tl.constexpr, HAS_S_PARTS: tl.constexpr, BLOCK_T_EARLIER: tl.constexpr, HAS_S_DECAYS: tl.constexpr,
-    STAGES: tl.constexpr, HAS_SKIP: tl.constexpr, HAS_GATE: tl.constexpr,
+    BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, FULL_N: tl.constexpr, USED_N: tl.constexpr, BLOCK_T: tl.constexpr,
+    T: tl.constexpr, HAS_FIRST: tl.constexpr, HAS_S_PARTS: tl.constexpr, BLOCK_T_EARLIER: tl.constexpr,
+    HAS_S_DECAYS: tl.constexpr, STAGES: tl.constexpr, HAS_SKIP: tl.constexpr, HAS_GATE: tl.constexpr,
 ):
     """Each program scans a tile of steps at a time. Writes y, last."""
     checker = tl.program_id(0).to(INT)
@@ -151,7 +151,7 @@ def selective_scan_scan(
     d_mask = (d < D) | EVEN_D
     t_part = pid % t_part_tiles
     n = tl.arange(0, BLOCK_N).to(INT)[None, None, :]
-    n_mask = ((n < S) | EVEN_N) & (n < USED_N)
+    n_mask = ((n < S) | EVEN_N | (n < FULL_N)) & (n < USED_N)
     kl.pdl_wait(OVERLAP)
 
     # No segment has these rows.
@@ -265,8 +265,8 @@ def selective_scan_loop(
     last_stride_0, last_stride_1, last_stride_2,
     d_tiles, D, S, checkers, points, N, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, USED_N: tl.constexpr, T: tl.constexpr, HAS_FIRST: tl.constexpr,
-    STAGES: tl.constexpr, HAS_SKIP: tl.constexpr, HAS_GATE: tl.constexpr,
+    BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, FULL_N: tl.constexpr, USED_N: tl.constexpr, T: tl.constexpr,
+    HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, HAS_SKIP: tl.constexpr, HAS_GATE: tl.constexpr,
 ):
     """Each program steps through its sequences, with the state in registers. Writes y, last."""
     checker = tl.program_id(0).to(INT)
@@ -290,7 +290,7 @@ def selective_scan_loop(
     d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[:, None]
     d_mask = (d < D) | EVEN_D
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = ((n < S) | EVEN_N) & (n < USED_N)
+    n_mask = ((n < S) | EVEN_N | (n < FULL_N)) & (n < USED_N)
     kl.pdl_wait(OVERLAP)
 
     # No segment has these rows.
@@ -479,7 +479,7 @@ def selective_scan_stepwise(
         mixed = total + skip * x if HAS_SKIP else total
 
         # y[t, d] = mixed * (gate[t, d] * sigmoid(gate[t, d]) ?? 1)
-        y_out = (mixed * (gate * tl.sigmoid(gate)) if HAS_GATE else mixed).to(T)
+        y_out = (mixed * (gate * kl.fast_sigmoid(gate)) if HAS_GATE else mixed).to(T)
         tl.store(tl.broadcast_to(y_ptr + t * y_stride_0 + d * y_stride_1, (1,)), y_out)
 
         # The program's other threads read this, or overwrite what it read.
@@ -500,4 +500,4 @@ def selective_scan_stepwise(
     tl.debug_barrier()
 
 
-KERNEL = runtime.Kernel(selective_scan, DESCRIPTION, digest="da1bcea67b39")
+KERNEL = runtime.Kernel(selective_scan, DESCRIPTION, digest="d57fb91a9268")

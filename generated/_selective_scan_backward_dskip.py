@@ -117,7 +117,7 @@ def selective_scan_backward_dskip_split_partials(
             x = tl.load(x_ptrs, t_mask & d_mask & b_mask, eviction_policy=EVICT).to(tl.float32)
 
             # let dmixed = dy[t, d] * (gate[t, d] * sigmoid(gate[t, d]) ?? 1.0)
-            dmixed = dy * (gate * tl.sigmoid(gate)) if HAS_GATE else dy
+            dmixed = dy * (gate * kl.fast_sigmoid(gate)) if HAS_GATE else dy
 
             # dskip[d] = sum(b < B, t in cu[b]..cu[b + 1]: dmixed * x[t, d])
             total_acc = tl.where(t_mask & b_mask, total_acc + dmixed * x, total_acc)
@@ -157,8 +157,8 @@ def selective_scan_backward_dskip_row(
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, cu_stride_0, gate_stride_0, gate_stride_1, dskip_stride_0,
     D, checkers, points, N, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, USED_B: tl.constexpr, BLOCK_T: tl.constexpr,
-    STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_GATE: tl.constexpr, HAS_DSKIP: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, FULL_B: tl.constexpr, USED_B: tl.constexpr,
+    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_GATE: tl.constexpr, HAS_DSKIP: tl.constexpr,
     EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dskip."""
@@ -183,7 +183,7 @@ def selective_scan_backward_dskip_row(
     d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, :, None]
     d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
     b = tl.arange(0, BLOCK_B).to(INT)[None, None, :]
-    b_mask = ((b < kl.multiple_of(B, ALIGN)) | EVEN_B) & (b < USED_B)
+    b_mask = ((b < kl.multiple_of(B, ALIGN)) | EVEN_B | (b < FULL_B)) & (b < USED_B)
     kl.pdl_wait(OVERLAP)
 
     # dskip[d] = sum(b < B, t in cu[b]..cu[b + 1]: dmixed * x[t, d])
@@ -215,7 +215,7 @@ def selective_scan_backward_dskip_row(
         x = tl.load(x_ptrs, t_mask & d_mask & b_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let dmixed = dy[t, d] * (gate[t, d] * sigmoid(gate[t, d]) ?? 1.0)
-        dmixed = dy * (gate * tl.sigmoid(gate)) if HAS_GATE else dy
+        dmixed = dy * (gate * kl.fast_sigmoid(gate)) if HAS_GATE else dy
 
         # dskip[d] = sum(b < B, t in cu[b]..cu[b + 1]: dmixed * x[t, d])
         total_acc = tl.where(t_mask & b_mask, total_acc + dmixed * x, total_acc)
@@ -289,7 +289,7 @@ def selective_scan_backward_dskip_looped(
             x = tl.load(x_ptrs, t_mask & d_mask & b_mask, eviction_policy=EVICT).to(tl.float32)
 
             # let dmixed = dy[t, d] * (gate[t, d] * sigmoid(gate[t, d]) ?? 1.0)
-            dmixed = dy * (gate * tl.sigmoid(gate)) if HAS_GATE else dy
+            dmixed = dy * (gate * kl.fast_sigmoid(gate)) if HAS_GATE else dy
 
             # dskip[d] = sum(b < B, t in cu[b]..cu[b + 1]: dmixed * x[t, d])
             total_acc = tl.where(t_mask & b_mask, total_acc + dmixed * x, total_acc)
@@ -299,4 +299,4 @@ def selective_scan_backward_dskip_looped(
         tl.store(dskip_ptr + d * dskip_stride_0, total, d_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(selective_scan_backward_dskip, DESCRIPTION, digest="591806adae43")
+KERNEL = runtime.Kernel(selective_scan_backward_dskip, DESCRIPTION, digest="352b0588bae0")

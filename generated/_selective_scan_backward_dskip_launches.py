@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="selective_scan_backward_dskip",
-    digest="591806adae43",
+    digest="352b0588bae0",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,13 +32,21 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="8756ce197982",
+            digest="92ff2b51b533",
             preferred="cdiv(D, 256) < 4 * gpu.sms and B > 128",
             knobs=(
                 runtime.Knob(
                     "tile.b",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(B, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(B, min(2 * gpu.tile, 64 if 8 * B >= 448 * cdiv(B, 64) else 32"
+                            " if 8 * B >= 224 * cdiv(B, 32) else 16)"
+                            " if 5 * B < 4 * fit(B, min(2 * gpu.tile, 64)) * cdiv(B, fit(B, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.d",
@@ -47,7 +55,13 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "fit(D, min(2 * gpu.tile // tile.b, 64) if stride1.dy > 1 or stride1.x > 1"
-                            " or 4 * D < 3 * fit(D, 2 * gpu.tile // tile.b) * cdiv(D, fit(D, 2 * gpu.tile // tile.b))"
+                            " or 5 * D < 4 * fit(D, 2 * gpu.tile // tile.b) * cdiv(D, fit(D, 2 * gpu.tile // tile.b))"
+                            " else 2 * gpu.tile // tile.b)"
+                        ),
+                        (
+                            "fit(D, min(2 * gpu.tile // tile.b, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.b) * cdiv(D, fit(D, 2 * gpu.tile // tile.b))"
                             " else 2 * gpu.tile // tile.b)"
                         ),
                     ),
@@ -522,7 +536,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="a0579ce20872",
+            digest="d18257be0740",
             preferred="next_power_of_2(B) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -532,7 +546,14 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "fit(D, min(2 * gpu.tile // next_power_of_2(B), 64) if stride1.dy > 1 or stride1.x > 1"
-                            " or 4 * D < 3 * fit(D, 2 * gpu.tile // next_power_of_2(B)) *"
+                            " or 5 * D < 4 * fit(D, 2 * gpu.tile // next_power_of_2(B)) *"
+                            " cdiv(D, fit(D, 2 * gpu.tile // next_power_of_2(B)))"
+                            " else 2 * gpu.tile // next_power_of_2(B))"
+                        ),
+                        (
+                            "fit(D, min(2 * gpu.tile // next_power_of_2(B), 64 if 8 * D >= 448 * cdiv(D, 64)"
+                            " else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // next_power_of_2(B)) *"
                             " cdiv(D, fit(D, 2 * gpu.tile // next_power_of_2(B)))"
                             " else 2 * gpu.tile // next_power_of_2(B))"
                         ),
@@ -567,10 +588,18 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if (cdiv(D, tile.d) * tile.t * tile.d * next_power_of_2(B) > 16384 * gpu.sms"
+                        "('late' if (cdiv(D, tile.d) * tile.t * tile.d *"
+                        " cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
+                        " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
+                        " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
+                        " if next_power_of_2(B) >= 128 else next_power_of_2(B)) > 16384 * gpu.sms"
                         " or cdiv(cdiv(N, max(B, 1)), tile.t) > 2)"
-                        " and cdiv(D, tile.d) * tile.t * tile.d * next_power_of_2(B) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
+                        " and cdiv(D, tile.d) * tile.t * tile.d *"
+                        " cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
+                        " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
+                        " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
+                        " if next_power_of_2(B) >= 128 else next_power_of_2(B)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -578,14 +607,14 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + (estimate.part0 if given.gate else 0.0) +"
                 " estimate.part0 + (0.0 + (float(D * 4) if given.skip else 0.0))) / rate.memory, estimate.part1 *"
-                " estimate.part21 / rate.clock, estimate.part28,"
-                " (estimate.part29 * (estimate.part30 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12 * estimate.part13)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part27 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
-                " max(estimate.part29 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part31) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part21 / rate.clock + estimate.part28 + estimate.part31)"
+                " estimate.part22 / rate.clock, estimate.part29,"
+                " (estimate.part30 * (estimate.part31 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13 * estimate.part14)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part28 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part22) +"
+                " max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part32) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part22 / rate.clock + estimate.part29 + estimate.part32)"
                 " if given.skip else 0.0)"
             ),
             terms=(
@@ -622,32 +651,38 @@ DESCRIPTION = runtime.Description(
                         " next_power_of_2(B))))"
                     ),
                 ),
-                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(B), estimate.part10))"),
                 (
-                    "estimate.part13",
+                    "estimate.part12",
+                    (
+                        "cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
+                        " if next_power_of_2(B) >= 128 else next_power_of_2(B)"
+                    ),
+                ),
+                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(B), estimate.part10))"),
+                (
+                    "estimate.part14",
                     "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.d * next_power_of_2(B)))",
                 ),
                 (
-                    "estimate.part14",
+                    "estimate.part15",
                     (
-                        "cdiv(cdiv(B, cdiv(next_power_of_2(B), 8)) * cdiv(next_power_of_2(B), 8)"
-                        " if next_power_of_2(B) >= 1024 and divides(64, B) else next_power_of_2(B), estimate.part12) *"
-                        " estimate.part11 * cdiv(tile.t, estimate.part13)"
+                        "cdiv(cdiv(max(B, 1), estimate.part12) * estimate.part12, estimate.part13) * estimate.part11 *"
+                        " cdiv(tile.t, estimate.part14)"
                     ),
                 ),
-                ("estimate.part15", "gcd(16, stride1.gate if given.gate else 0)"),
-                ("estimate.part16", "gcd(16, stride2.gate if given.gate else 0, D)"),
+                ("estimate.part16", "gcd(16, stride1.gate if given.gate else 0)"),
+                ("estimate.part17", "gcd(16, stride2.gate if given.gate else 0, D)"),
                 (
-                    "estimate.part17",
+                    "estimate.part18",
                     (
-                        "max(min(min(estimate.part8 if estimate.part15 < 16"
-                        " else estimate.part15, 16, 16 // bytes_of(T)) if stride2.gate == 1 else 1, tile.t),"
-                        " min(min(estimate.part8 if estimate.part16 < 16 else estimate.part16, 16, 16 // bytes_of(T))"
+                        "max(min(min(estimate.part8 if estimate.part16 < 16"
+                        " else estimate.part16, 16, 16 // bytes_of(T)) if stride2.gate == 1 else 1, tile.t),"
+                        " min(min(estimate.part8 if estimate.part17 < 16 else estimate.part17, 16, 16 // bytes_of(T))"
                         " if stride1.gate == 1 else 1, tile.d))"
                     ),
                 ),
                 (
-                    "estimate.part18",
+                    "estimate.part19",
                     (
                         "max(min(min(estimate.part8 if gcd(16, stride1.x) < 16"
                         " else gcd(16, stride1.x), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.t),"
@@ -656,23 +691,23 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part19",
+                    "estimate.part20",
                     (
                         "16.0 + (0.0 + fitted.nest_registers * float(estimate.part11)) +"
                         " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + ((float(bytes_of(T)) / 4.0 if estimate.part17 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part14) if given.gate else 0.0) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + float(estimate.part14) + fitted.nest_registers *"
-                        " float(estimate.part14))"
+                        " float(estimate.part15) + ((float(bytes_of(T)) / 4.0 if estimate.part18 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part15) if given.gate else 0.0) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part15) + float(estimate.part15) + fitted.nest_registers *"
+                        " float(estimate.part15))"
                     ),
                 ),
                 (
-                    "estimate.part20",
-                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part21",
+                    "min(min(estimate.part20, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part21",
+                    "estimate.part22",
                     (
                         "(0.0 + float(estimate.part2) * (0.0 + estimate.part6 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.dy == 1 else 1.0),"
@@ -688,76 +723,76 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + (1.0 * estimate.part3 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part3 if stride1.dskip == 1 else 1.0) *"
                         " 4.0)) if given.skip else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) *"
+                        " ((estimate.part20 - estimate.part21) * float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part2, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part22", "cdiv(next_power_of_2(B) * tile.d * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part23", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)"),
-                ("estimate.part24", "config.stages if estimate.part10 > 1 else 1"),
+                ("estimate.part23", "cdiv(next_power_of_2(B) * tile.d * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part24", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15)"),
+                ("estimate.part25", "config.stages if estimate.part10 > 1 else 1"),
                 (
-                    "estimate.part25",
+                    "estimate.part26",
                     (
                         "min(min(estimate.part8 if gcd(16, D) < 16 else gcd(16, D), 16, 4) if stride1.dskip == 1"
                         " else 1, tile.d)"
                     ),
                 ),
                 (
-                    "estimate.part26",
+                    "estimate.part27",
                     (
                         "min(gpu.warp_size, cdiv(next_power_of_2(B), estimate.part10)) *"
                         " min(tile.t, cdiv(gpu.warp_size * estimate.part10, tile.d * next_power_of_2(B)))"
                     ),
                 ),
                 (
-                    "estimate.part27",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part2) *"
-                        " (fitted.nest_issue * float(estimate.part14 *"
-                        " ((4 if given.skip else 0) + (18 if given.skip and given.gate else 0) + 3)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part17)) +"
-                        " (0.0 if min(estimate.part17, estimate.part22) == 0 else estimate.part23)) / 1.0"
-                        " if given.gate else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part14, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, estimate.part22) == 0 else estimate.part23)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part24 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(tile.d, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0"
-                        " if given.skip else 0.0)) + (0.0 + float(estimate.part11) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part26)) +"
-                        " (fitted.nest_across_warps if estimate.part12 * estimate.part13 > estimate.part26 else 0.0))"
-                        " * 1.0) + 0.0))"
-                    ),
-                ),
-                (
                     "estimate.part28",
                     (
-                        "float(cdiv(tiles(D, tile.d), gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part2) *"
+                        " (fitted.nest_issue * float(estimate.part15 *"
+                        " ((4 if given.skip else 0) + (18 if given.skip and given.gate else 0) + 3)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part15, estimate.part9)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part15, estimate.part18)) +"
+                        " (0.0 if min(estimate.part18, estimate.part23) == 0 else estimate.part24)) / 1.0"
+                        " if given.gate else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part15, estimate.part19)) +"
+                        " (0.0 if min(estimate.part19, estimate.part23) == 0 else estimate.part24)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part25 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part26)) +"
+                        " (0.0 if min(estimate.part26, cdiv(tile.d, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0"
+                        " if given.skip else 0.0)) + (0.0 + float(estimate.part11) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part27)) +"
+                        " (fitted.nest_across_warps if estimate.part13 * estimate.part14 > estimate.part27 else 0.0))"
+                        " * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part29",
                     (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part24 - 1) *"
-                        " (0.0 + estimate.part6 + (estimate.part6 if given.gate else 0.0) + estimate.part6), 0.0),"
-                        " 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+                        "float(cdiv(tiles(D, tile.d), gpu.sms) * config.warps * gpu.warp_size) * estimate.part28 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part30",
                     (
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part21, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part25 - 1) *"
+                        " (0.0 + estimate.part6 + (estimate.part6 if given.gate else 0.0) + estimate.part6), 0.0),"
+                        " 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
                         "0.0 + float(estimate.part2) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))) + 1.0 *"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))) + 1.0 *"
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                ("estimate.part31", "float(tiles(D, tile.d)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part32", "float(tiles(D, tile.d)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -825,12 +860,24 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.d, D)",
                         "next_power_of_2(B)",
                         (
-                            "divides(cdiv(B, cdiv(next_power_of_2(B), 8)) * cdiv(next_power_of_2(B), 8)"
-                            " if next_power_of_2(B) >= 1024 and divides(64, B) else next_power_of_2(B), B)"
+                            "divides(cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
+                            " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
+                            " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
+                            " if next_power_of_2(B) >= 128 else next_power_of_2(B)), B)"
                         ),
                         (
-                            "cdiv(B, cdiv(next_power_of_2(B), 8)) * cdiv(next_power_of_2(B), 8)"
-                            " if next_power_of_2(B) >= 1024 and divides(64, B) else next_power_of_2(B)"
+                            "cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
+                            " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
+                            " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
+                            " if next_power_of_2(B) >= 128 else next_power_of_2(B)) -"
+                            " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
+                            " if next_power_of_2(B) >= 128 else next_power_of_2(B))"
+                        ),
+                        (
+                            "cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
+                            " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
+                            " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
+                            " if next_power_of_2(B) >= 128 else next_power_of_2(B))"
                         ),
                         "tile.t",
                         "config.stages",
@@ -848,13 +895,21 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="988c43691e92",
+            digest="070c6e80d6a8",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "tile.b",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(B, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(B, min(2 * gpu.tile, 64 if 8 * B >= 448 * cdiv(B, 64) else 32"
+                            " if 8 * B >= 224 * cdiv(B, 32) else 16)"
+                            " if 5 * B < 4 * fit(B, min(2 * gpu.tile, 64)) * cdiv(B, fit(B, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.d",
@@ -863,7 +918,13 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "fit(D, min(2 * gpu.tile // tile.b, 64) if stride1.dy > 1 or stride1.x > 1"
-                            " or 4 * D < 3 * fit(D, 2 * gpu.tile // tile.b) * cdiv(D, fit(D, 2 * gpu.tile // tile.b))"
+                            " or 5 * D < 4 * fit(D, 2 * gpu.tile // tile.b) * cdiv(D, fit(D, 2 * gpu.tile // tile.b))"
+                            " else 2 * gpu.tile // tile.b)"
+                        ),
+                        (
+                            "fit(D, min(2 * gpu.tile // tile.b, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.b) * cdiv(D, fit(D, 2 * gpu.tile // tile.b))"
                             " else 2 * gpu.tile // tile.b)"
                         ),
                     ),

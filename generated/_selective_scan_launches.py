@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="selective_scan",
-    digest="da1bcea67b39",
+    digest="d57fb91a9268",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -45,11 +45,16 @@ DESCRIPTION = runtime.Description(
         steps=(
             runtime.BackwardStep("selective_scan_backward_dskip", ("dt", "log_rate", "k", "q", "skip", "first"), ()),
             runtime.BackwardStep(
-                "selective_scan_backward_dx_ddt",
+                "selective_scan_backward_dx_ddt_dlog_rate",
                 (),
                 (
                     ("dx", "want_dx"), ("ddt", "want_ddt"), ("dlog_rate", "want_dlog_rate"), ("dk", "want_dk"),
                     ("dq", "want_dq"), ("dgate", "want_dgate"), ("dfirst", "want_dfirst"),
+                ),
+                read_for=(
+                    ("x", ("ddt", "dlog_rate", "dk", "dq", "dgate")), ("k", ("dx", "ddt", "dlog_rate", "dq", "dgate")),
+                    ("q", ("dx", "ddt", "dlog_rate", "dk", "dgate", "dfirst")), ("skip", ("dx", "dgate")),
+                    ("first", ("ddt", "dlog_rate", "dq", "dgate")),
                 ),
             ),
         ),
@@ -57,7 +62,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="scan",
-            digest="be28799f5bb3",
+            digest="abe1b013ab5e",
             applies="next_power_of_2(S) <= 1024",
             preferred="True",
             knobs=(
@@ -208,12 +213,24 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.d, D)",
                         "next_power_of_2(S)",
                         (
-                            "divides(cdiv(S, cdiv(next_power_of_2(S), 8)) * cdiv(next_power_of_2(S), 8)"
-                            " if next_power_of_2(S) >= 1024 and divides(64, S) else next_power_of_2(S), S)"
+                            "divides(cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
+                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S)), S)"
                         ),
                         (
-                            "cdiv(S, cdiv(next_power_of_2(S), 8)) * cdiv(next_power_of_2(S), 8)"
-                            " if next_power_of_2(S) >= 1024 and divides(64, S) else next_power_of_2(S)"
+                            "cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
+                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S)) -"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S))"
+                        ),
+                        (
+                            "cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
+                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S))"
                         ),
                         "config.overlap",
                         "tile.t",
@@ -248,12 +265,24 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.d, D)",
                         "next_power_of_2(S)",
                         (
-                            "divides(cdiv(S, cdiv(next_power_of_2(S), 8)) * cdiv(next_power_of_2(S), 8)"
-                            " if next_power_of_2(S) >= 1024 and divides(64, S) else next_power_of_2(S), S)"
+                            "divides(cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
+                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S)), S)"
                         ),
                         (
-                            "cdiv(S, cdiv(next_power_of_2(S), 8)) * cdiv(next_power_of_2(S), 8)"
-                            " if next_power_of_2(S) >= 1024 and divides(64, S) else next_power_of_2(S)"
+                            "cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
+                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S)) -"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S))"
+                        ),
+                        (
+                            "cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
+                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S))"
                         ),
                         "tile.t",
                         "dtype(T)",
@@ -274,7 +303,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="loop",
-            digest="5b0b15bc79ef",
+            digest="de38eb74705a",
             applies="next_power_of_2(S) <= 32768",
             preferred="True",
             knobs=(
@@ -383,12 +412,24 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.d, D)",
                         "next_power_of_2(S)",
                         (
-                            "divides(cdiv(S, cdiv(next_power_of_2(S), 8)) * cdiv(next_power_of_2(S), 8)"
-                            " if next_power_of_2(S) >= 1024 and divides(64, S) else next_power_of_2(S), S)"
+                            "divides(cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
+                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S)), S)"
                         ),
                         (
-                            "cdiv(S, cdiv(next_power_of_2(S), 8)) * cdiv(next_power_of_2(S), 8)"
-                            " if next_power_of_2(S) >= 1024 and divides(64, S) else next_power_of_2(S)"
+                            "cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
+                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S)) -"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S))"
+                        ),
+                        (
+                            "cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
+                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S))"
                         ),
                         "dtype(T)",
                         "given.first",
@@ -405,7 +446,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="stepwise",
-            digest="37edb16b52ba",
+            digest="3ba55805fd91",
             preferred="next_power_of_2(S) > 32768",
             knobs=(
                 runtime.Knob("warps", (1, 2, 4, 8, 16), "8"),

@@ -876,7 +876,7 @@ def sigmoid_attention_looped(
         s = scale * total + bias
 
         # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
-        total_acc_2 = tl.where(mask, total_acc_2 + tl.sigmoid(s).to(T).to(tl.float32) * v, total_acc_2)
+        total_acc_2 = tl.where(mask, total_acc_2 + kl.fast_sigmoid(s).to(T).to(tl.float32) * v, total_acc_2)
     total = tl.sum(total_acc_2, 2, keep_dims=True)
 
     # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
@@ -884,4 +884,4 @@ def sigmoid_attention_looped(
     tl.store(o_ptrs, total.to(T), h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="35f7a08013a5")
+KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="196b9186b7ec")

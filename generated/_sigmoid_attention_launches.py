@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sigmoid_attention",
-    digest="35f7a08013a5",
+    digest="196b9186b7ec",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -38,8 +38,11 @@ DESCRIPTION = runtime.Description(
         upstream=(("o", "do"),),
         results=(("q", "dq"), ("k", "dk"), ("v", "dv")),
         steps=(
-            runtime.BackwardStep("sigmoid_attention_backward_dq", (), ()),
-            runtime.BackwardStep("sigmoid_attention_backward_dk_dv", (), (("dk", "want_dk"), ("dv", "want_dv"))),
+            runtime.BackwardStep(
+                "sigmoid_attention_backward",
+                (),
+                (("dq", "want_dq"), ("dk", "want_dk"), ("dv", "want_dv")),
+            ),
         ),
     ),
     variants=(
@@ -1120,7 +1123,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="9993b24465d3",
+            digest="051ccb49a52d",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1979,7 +1982,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="66917a917393",
+            digest="91d1c5a54b55",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -1990,6 +1993,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(D, min(2 * gpu.tile, 256))",
                         "fit(D, min(2 * gpu.tile, 16))",
+                        (
+                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -1999,6 +2007,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(E, min(2 * gpu.tile, 256))",
                         "fit(E, min(2 * gpu.tile, 64))",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

@@ -45,18 +45,19 @@ def sigmoid_routing_row(
     logits_stride_0, logits_stride_1, bias_stride_0, ids_stride_0, ids_stride_1, gates_stride_0, gates_stride_1,
     M, E,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
-    USED_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, USED_E: tl.constexpr,
-    OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr, EVICT: tl.constexpr, RANKS: tl.constexpr,
-    BEST: tl.constexpr, ALL_RANKS: tl.constexpr, EVICT_STORES: tl.constexpr, normalise: tl.constexpr,
+    FULL_R: tl.constexpr, USED_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr,
+    EVICT: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr, EVICT_STORES: tl.constexpr,
+    normalise: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes ids, gates."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     r = tl.arange(0, BLOCK_R).to(INT)[None, :]
-    r_mask = ((r < K) | EVEN_R) & (r < USED_R)
+    r_mask = ((r < K) | EVEN_R | (r < FULL_R)) & (r < USED_R)
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E) & (e < USED_E)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
         logits_offset = m * logits_stride_0
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
@@ -72,7 +73,7 @@ def sigmoid_routing_row(
     logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
     logits = tl.load(logits_ptrs, m_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
     bias = tl.load(bias_ptr + e * bias_stride_0, e_mask) if HAS_BIAS else 0.0
-    keys = tl.sigmoid(logits) + bias if HAS_BIAS else logits
+    keys = kl.fast_sigmoid(logits) + bias if HAS_BIAS else logits
     logits_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
     e_term = tl.cast(2147483647 - e, tl.int64) << 1 | logits_int
     keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
@@ -89,7 +90,7 @@ def sigmoid_routing_row(
     logits_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
     logits_mask = m_mask & r_mask & (expert >= 0) & (expert < kl.multiple_of(E, ALIGN))
     logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
-    gate = tl.sigmoid(logits)
+    gate = kl.fast_sigmoid(logits)
 
     # gates[m, r] = scale * (gate / (sum(r: gate) + 1e-20) if normalise else gate)
     total = kl.as_scalar_if_one(tl.sum(tl.where(r_mask, gate, 0.0), 1, keep_dims=True))
@@ -104,4 +105,4 @@ def sigmoid_routing_row(
     tl.store(gates_ptrs, gates, m_mask & r_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sigmoid_routing, DESCRIPTION, digest="023a495961a9")
+KERNEL = runtime.Kernel(sigmoid_routing, DESCRIPTION, digest="6553a2714781")

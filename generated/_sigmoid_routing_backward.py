@@ -48,19 +48,19 @@ def sigmoid_routing_backward_row(
     bias_stride_0, dlogits_stride_0, dlogits_stride_1,
     E, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
-    USED_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, USED_E: tl.constexpr,
-    OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr, R_SECTORS: tl.constexpr,
-    EVICT: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr, normalise: tl.constexpr,
-    T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    FULL_R: tl.constexpr, USED_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr,
+    R_SECTORS: tl.constexpr, EVICT: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr,
+    normalise: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dlogits."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     r = tl.arange(0, BLOCK_R).to(INT)[None, :]
-    r_mask = ((r < K) | EVEN_R) & (r < USED_R)
+    r_mask = ((r < K) | EVEN_R | (r < FULL_R)) & (r < USED_R)
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E) & (e < USED_E)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
         logits_offset = m * logits_stride_0
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
@@ -96,10 +96,10 @@ def sigmoid_routing_backward_row(
     logits_saved_expert = tl.load(
         logits_saved_expert_ptrs, logits_saved_expert_mask, eviction_policy=EVICT
     ).to(tl.float32)
-    dlogits = tl.sigmoid(logits_saved_expert)
+    dlogits = kl.fast_sigmoid(logits_saved_expert)
     dgates_term = tl.where(r_mask, dgates * dlogits, 0.0)
     total, total_2 = kl.sum_both(dgates_term, tl.where(r_mask, dlogits, 0.0), 1)
-    keys = tl.sigmoid(logits) + bias if HAS_BIAS else logits
+    keys = kl.fast_sigmoid(logits) + bias if HAS_BIAS else logits
     logits_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
     e_term = tl.cast(2147483647 - e, tl.int64) << 1 | logits_int
     keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
@@ -180,9 +180,9 @@ def sigmoid_routing_backward_streamed(
         logits_saved_expert_ptrs = logits_ptr + logits_offset + saved_expert * logits_stride_1
         logits_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < kl.multiple_of(E, ALIGN))
         logits_saved_expert = tl.load(logits_saved_expert_ptrs, logits_saved_expert_mask).to(tl.float32)
-        logits_saved_expert_sigmoid = tl.sigmoid(logits_saved_expert)
-        total_acc = tl.where(r_mask, total_acc + dgates * logits_saved_expert_sigmoid, total_acc)
-        total_acc_2 = tl.where(r_mask, total_acc_2 + logits_saved_expert_sigmoid, total_acc_2)
+        logits_saved_expert_fast_sigmoid = kl.fast_sigmoid(logits_saved_expert)
+        total_acc = tl.where(r_mask, total_acc + dgates * logits_saved_expert_fast_sigmoid, total_acc)
+        total_acc_2 = tl.where(r_mask, total_acc_2 + logits_saved_expert_fast_sigmoid, total_acc_2)
     total = tl.sum(total_acc, 1, keep_dims=True)
     total_2 = tl.sum(total_acc_2, 1, keep_dims=True)
 
@@ -218,7 +218,7 @@ def sigmoid_routing_backward_streamed(
             logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
             logits = tl.load(logits_ptrs, m_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
             bias = tl.load(bias_ptr + e * bias_stride_0, e_mask) if HAS_BIAS else 0.0
-            keys = tl.sigmoid(logits) + bias if HAS_BIAS else logits
+            keys = kl.fast_sigmoid(logits) + bias if HAS_BIAS else logits
             logits_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
             e_term = tl.cast(2147483647 - e, tl.int64) << 1 | logits_int
             keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
@@ -236,7 +236,7 @@ def sigmoid_routing_backward_streamed(
         # dlogits[m, expert] = dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m, saved_expert[m,
         # r]]))
         dlogits_ptrs = dlogits_ptr + m * dlogits_stride_0 + expert * dlogits_stride_1
-        dlogits = tl.sigmoid(logits_saved_expert)
+        dlogits = kl.fast_sigmoid(logits_saved_expert)
         dlogits_mask = m_mask & r_mask & (expert >= 0) & (expert < kl.multiple_of(E, ALIGN))
         tl.store(dlogits_ptrs, (dgate * dlogits * (1.0 - dlogits)).to(T), dlogits_mask, eviction_policy=EVICT_STORES)
         in_range = ~(m_mask & r_mask & ((saved_expert >= kl.multiple_of(E, ALIGN)) | (saved_expert < 0)))
@@ -291,9 +291,9 @@ def sigmoid_routing_backward_looped(
         logits_saved_expert_ptrs = logits_ptr + logits_offset + saved_expert * logits_stride_1
         logits_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < kl.multiple_of(E, ALIGN))
         logits_saved_expert = tl.load(logits_saved_expert_ptrs, logits_saved_expert_mask).to(tl.float32)
-        logits_saved_expert_sigmoid = tl.sigmoid(logits_saved_expert)
-        total_acc = tl.where(r_mask, total_acc + dgates * logits_saved_expert_sigmoid, total_acc)
-        total_acc_2 = tl.where(r_mask, total_acc_2 + logits_saved_expert_sigmoid, total_acc_2)
+        logits_saved_expert_fast_sigmoid = kl.fast_sigmoid(logits_saved_expert)
+        total_acc = tl.where(r_mask, total_acc + dgates * logits_saved_expert_fast_sigmoid, total_acc)
+        total_acc_2 = tl.where(r_mask, total_acc_2 + logits_saved_expert_fast_sigmoid, total_acc_2)
     total = tl.sum(total_acc, 1, keep_dims=True)
     total_2 = tl.sum(total_acc_2, 1, keep_dims=True)
 
@@ -321,14 +321,10 @@ def sigmoid_routing_backward_looped(
             logits_saved_expert_ptrs, logits_saved_expert_mask, eviction_policy=EVICT
         ).to(tl.float32)
 
-        # The key that is wanted lies between these two.
-        low = tl.full((BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        high = tl.where(
-            r >= 0, tl.full((BLOCK_M, BLOCK_R, 1), kl.highest(tl.int64), tl.int64),
-            tl.full((BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        )
+        # The key that is wanted lies between low and high.
+        low, high, surplus, deficit = kl.whole_range(r, (BLOCK_M, BLOCK_R, 1), tl.int64)
         while kl.any(low < high):
-            pivot = kl.midpoint(low, high)
+            pivot = kl.next_pivot(low, high, surplus, deficit)
             weight = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_E), INT)
             above = tl.full((BLOCK_M, BLOCK_R, BLOCK_E), kl.highest(tl.int64), tl.int64)
             below = tl.full((BLOCK_M, BLOCK_R, BLOCK_E), kl.lowest(tl.int64), tl.int64)
@@ -340,15 +336,18 @@ def sigmoid_routing_backward_looped(
                 logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
                 logits = tl.load(logits_ptrs, m_mask & e_mask).to(tl.float32)
                 bias = tl.load(bias_ptr + e * bias_stride_0, e_mask) if HAS_BIAS else 0.0
-                keys = tl.sigmoid(logits) + bias if HAS_BIAS else logits
+                keys = kl.fast_sigmoid(logits) + bias if HAS_BIAS else logits
                 logits_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
                 e_term = tl.cast(2147483647 - e, tl.int64) << 1 | logits_int
                 keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
                 keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
                 weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
-            weight_test = tl.sum(weight, 2, keep_dims=True) > r
+            weight_sum = tl.sum(weight, 2, keep_dims=True)
             above_min = tl.min(above, 2, keep_dims=True)
-            low, high = kl.narrowed_bounds(low, high, weight_test, above_min, tl.max(below, 2, keep_dims=True))
+            below_max = tl.max(below, 2, keep_dims=True)
+            low, high, surplus, deficit = kl.narrowed_range(
+                low, high, surplus, deficit, weight_sum, r, above_min, below_max
+            )
 
         # let expert = argtop(e: sigmoid(logits[m, e]) + bias[e] ?? logits[m, e], r)
         low_test = low == tl.full((), -9223372036854775808, tl.int64)
@@ -360,7 +359,7 @@ def sigmoid_routing_backward_looped(
         # dlogits[m, expert] = dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m, saved_expert[m,
         # r]]))
         dlogits_ptrs = dlogits_ptr + m * dlogits_stride_0 + expert * dlogits_stride_1
-        dlogits = tl.sigmoid(logits_saved_expert)
+        dlogits = kl.fast_sigmoid(logits_saved_expert)
         dlogits_mask = m_mask & r_mask & (expert >= 0) & (expert < kl.multiple_of(E, ALIGN))
         tl.store(dlogits_ptrs, (dgate * dlogits * (1.0 - dlogits)).to(T), dlogits_mask, eviction_policy=EVICT_STORES)
         in_range = ~(m_mask & r_mask & ((saved_expert >= kl.multiple_of(E, ALIGN)) | (saved_expert < 0)))
@@ -371,4 +370,4 @@ def sigmoid_routing_backward_looped(
         )
 
 
-KERNEL = runtime.Kernel(sigmoid_routing_backward, DESCRIPTION, digest="b6d2c74b923b")
+KERNEL = runtime.Kernel(sigmoid_routing_backward, DESCRIPTION, digest="3425c2e7cbb1")

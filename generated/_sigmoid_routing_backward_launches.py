@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sigmoid_routing_backward",
-    digest="b6d2c74b923b",
+    digest="3425c2e7cbb1",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -38,7 +38,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="row",
-            digest="cc1888b8036d",
+            digest="e732fb8bab0e",
             applies="next_power_of_2(max(min(K, E), 1)) <= 4096",
             preferred="max(next_power_of_2(K), next_power_of_2(E)) <= 16384",
             knobs=(
@@ -75,10 +75,25 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m) * max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E)) >"
-                        " 16384 * gpu.sms and cdiv(M, tile.m) *"
-                        " max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E)) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if cdiv(M, tile.m) * max(tile.m *"
+                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * max(tile.m *"
+                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -86,15 +101,15 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(min(M * E + M * K, M * E) * bytes_of(T)) +"
                 " (float(E * 4) if given.bias else 0.0) + estimate.part0 + estimate.part0 +"
-                " (0.0 + float(min(M * K, M * E) * bytes_of(T)))) / rate.memory, estimate.part1 * estimate.part23 /"
-                " rate.clock, estimate.part36, (estimate.part37 *"
-                " (estimate.part38 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * estimate.part32 + log2(float(estimate.part17)) *"
-                " 1.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part35 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part23) +"
-                " max(estimate.part37 * estimate.part38 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part39) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part23 / rate.clock + estimate.part36 + estimate.part39))"
+                " (0.0 + float(min(M * K, M * E) * bytes_of(T)))) / rate.memory, estimate.part1 * estimate.part25 /"
+                " rate.clock, estimate.part38, (estimate.part39 *"
+                " (estimate.part40 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * estimate.part34 + log2(float(estimate.part19)) *"
+                " 1.0 + log2(float(estimate.part19)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part37 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part25) +"
+                " max(estimate.part39 * estimate.part40 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part41) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part25 / rate.clock + estimate.part38 + estimate.part41))"
             ),
             terms=(
                 ("launch.elements", "max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E))"),
@@ -121,34 +136,35 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part11",
                     (
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    (
                         "max(min(estimate.part10, min(max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E)),"
                         " next_power_of_2(E)) // (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11))"),
+                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
+                ("estimate.part14", "cdiv(cdiv(max(E, 1), estimate.part11) * estimate.part11, estimate.part13)"),
                 (
-                    "estimate.part13",
+                    "estimate.part15",
                     (
-                        "cdiv(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                        " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), estimate.part12)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11,"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part12,"
                         " next_power_of_2(K))))"
                     ),
                 ),
                 (
-                    "estimate.part15",
+                    "estimate.part16",
                     (
                         "min(min(estimate.part9 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
                         " else 1, next_power_of_2(E))"
                     ),
                 ),
                 (
-                    "estimate.part16",
+                    "estimate.part17",
                     (
                         "max(min(min(estimate.part9 if gcd(16, stride1.dgates, M) < 16"
                         " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
@@ -156,24 +172,27 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, next_power_of_2(K)))"
                     ),
                 ),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part11))"),
                 (
                     "estimate.part18",
                     (
-                        "cdiv(cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                        " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K), estimate.part17) *"
-                        " estimate.part14"
+                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
                     ),
                 ),
+                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part12))"),
                 (
-                    "estimate.part19",
+                    "estimate.part20",
+                    "cdiv(cdiv(max(K, 1), estimate.part18) * estimate.part18, estimate.part19) * estimate.part15",
+                ),
+                (
+                    "estimate.part21",
                     (
                         "min(min(1 if estimate.part7 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
                         " if stride2.logits == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part20",
+                    "estimate.part22",
                     (
                         "max(min(min(estimate.part9 if gcd(16, stride1.saved_expert, M) < 16"
                         " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
@@ -183,25 +202,25 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part21",
+                    "estimate.part23",
                     (
                         "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part13 * estimate.part14) +"
-                        " ((1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) * float(estimate.part13)"
-                        " if given.bias else 0.0) + (1.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18) + (float(bytes_of(T)) / 4.0 if estimate.part19 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part18) +"
-                        " (1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) * float(estimate.part18) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part13 * estimate.part14, estimate.part13,"
-                        " estimate.part18))) + 1.0"
+                        " else fitted.nest_scalar_registers) * float(estimate.part14 * estimate.part15) +"
+                        " ((1.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) * float(estimate.part14)"
+                        " if given.bias else 0.0) + (1.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part20) + (float(bytes_of(T)) / 4.0 if estimate.part21 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part20) +"
+                        " (1.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) * float(estimate.part20) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part14 * estimate.part15, estimate.part14,"
+                        " estimate.part20))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part22",
-                    "min(min(estimate.part21, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part24",
+                    "min(min(estimate.part23, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part23",
+                    "estimate.part25",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part5, float(max(E, 1)) *"
@@ -221,97 +240,98 @@ DESCRIPTION = runtime.Description(
                         " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part6 *"
                         " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
                         " (max(1.0, estimate.part3 if stride2.dlogits == 1 else 1.0) * float(bytes_of(T))))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part21 - estimate.part22) *"
+                        " fitted.nest_spill_bytes * ((estimate.part23 - estimate.part24) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part24", "normalise and 0 < K and K > 0"),
-                ("estimate.part25", "max(K, 1) if K <= 16 else 0"),
-                ("estimate.part26", "next_power_of_2(max(min(K, E), 1))"),
+                ("estimate.part26", "normalise and 0 < K and K > 0"),
+                ("estimate.part27", "max(K, 1) if K <= 16 else 0"),
+                ("estimate.part28", "next_power_of_2(max(min(K, E), 1))"),
                 (
-                    "estimate.part27",
+                    "estimate.part29",
                     (
-                        "(log2(float(estimate.part26)) * (log2(float(estimate.part26)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part26)) + 1.0 if next_power_of_2(E) > estimate.part26 else 0.0)) *"
-                        " max(float(estimate.part26) / float(next_power_of_2(E)), 1.0)"
+                        "(log2(float(estimate.part28)) * (log2(float(estimate.part28)) + 1.0) / 2.0 +"
+                        " (log2(float(estimate.part28)) + 1.0 if next_power_of_2(E) > estimate.part28 else 0.0)) *"
+                        " max(float(estimate.part28) / float(next_power_of_2(E)), 1.0)"
                     ),
                 ),
-                ("estimate.part28", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part29", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)"),
+                ("estimate.part30", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part31", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20)"),
                 (
-                    "estimate.part30",
+                    "estimate.part32",
                     (
                         "min(min(1 if gcd(16, stride1.dlogits, M) < 16"
                         " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
                         " else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part31", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11))"),
-                (
-                    "estimate.part32",
-                    (
-                        "float(estimate.part25 * 2) if estimate.part25 > 0"
-                        " else estimate.part27 / log2(float(max(next_power_of_2(E), 2)))"
-                    ),
-                ),
-                ("estimate.part33", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part11))"),
+                ("estimate.part33", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
                 (
                     "estimate.part34",
                     (
-                        "float(estimate.part14) * (fitted.nest_shuffle * log2(float(estimate.part33)) +"
-                        " (fitted.nest_across_warps if estimate.part17 > estimate.part33 else 0.0)) * 1.0"
+                        "float(estimate.part27 * 2) if estimate.part27 > 0"
+                        " else fitted.select_exchange_crossings * estimate.part29 /"
+                        " log2(float(max(next_power_of_2(E), 2)))"
                     ),
                 ),
-                (
-                    "estimate.part35",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part14 *"
-                        " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (17 if estimate.part24 else 0)) + estimate.part18 *"
-                        " (30 + (11 if normalise else 0) + (3 if estimate.part24 else 0))) +"
-                        " float(estimate.part13 * estimate.part14) *"
-                        " (0.0 + (0.0 + (float(3 * estimate.part25) if estimate.part25 > 0 else 6.0 * estimate.part27)"
-                        " * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0) +"
-                        " (17.0 if given.bias else 0.0)) + float(estimate.part13 * 4)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part10))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part13, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, cdiv(next_power_of_2(E), config.warps * gpu.warp_size)) =="
-                        " estimate.part11 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part13))) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part16)) +"
-                        " (0.0 if min(estimate.part16, estimate.part28) == estimate.part11 else estimate.part29)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, estimate.part28) == 0 else estimate.part29)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, estimate.part28) == estimate.part11 else estimate.part29)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, estimate.part28) == 0 else estimate.part29)) / 1.0) +"
-                        " (0.0 + float(estimate.part18) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part31)) +"
-                        " (fitted.nest_across_warps if estimate.part12 > estimate.part31 else 0.0)) * estimate.part32"
-                        " + estimate.part34 + estimate.part34) + 0.0))"
-                    ),
-                ),
+                ("estimate.part35", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part12))"),
                 (
                     "estimate.part36",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 /"
-                        " rate.lanes / rate.clock"
+                        "float(estimate.part15) * (fitted.nest_shuffle * log2(float(estimate.part35)) +"
+                        " (fitted.nest_across_warps if estimate.part19 > estimate.part35 else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part37",
                     (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part22, rate.threads) /"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * (float(estimate.part15 *"
+                        " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
+                        " (17 if estimate.part26 else 0)) + estimate.part20 *"
+                        " (30 + (11 if normalise else 0) + (3 if estimate.part26 else 0))) +"
+                        " float(estimate.part14 * estimate.part15) *"
+                        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part27) if estimate.part27 > 0"
+                        " else fitted.select_exchange * estimate.part29) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 +"
+                        " 1.0 + 1.0 + 1.0 + 0.0) + (17.0 if given.bias else 0.0)) + float(estimate.part14 * 4)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part10))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part16)) +"
+                        " (0.0 if min(estimate.part16, cdiv(next_power_of_2(E), config.warps * gpu.warp_size)) =="
+                        " estimate.part12 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part14))) / 1.0 if given.bias else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part17)) +"
+                        " (0.0 if min(estimate.part17, estimate.part30) == estimate.part12 else estimate.part31)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part20, estimate.part21)) +"
+                        " (0.0 if min(estimate.part21, estimate.part30) == 0 else estimate.part31)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part22)) +"
+                        " (0.0 if min(estimate.part22, estimate.part30) == estimate.part12 else estimate.part31)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part20, estimate.part32)) +"
+                        " (0.0 if min(estimate.part32, estimate.part30) == 0 else estimate.part31)) / 1.0) +"
+                        " (0.0 + float(estimate.part20) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part33)) +"
+                        " (fitted.nest_across_warps if estimate.part13 > estimate.part33 else 0.0)) * estimate.part34"
+                        " + estimate.part36 + estimate.part36) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part38",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part37 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part39",
+                    (
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part24, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part4 + (estimate.part2 * 4.0 if given.bias else 0.0) +"
                         " estimate.part6 * 4.0 + estimate.part6 * float(bytes_of(T)) + estimate.part6 * 4.0), 1.0)),"
                         " 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part38", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part39", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part40", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part41", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -329,10 +349,13 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
+                ("fitted.select_exchange_crossings", "3.0"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
+                ("fitted.select_extract", "11.0"),
+                ("fitted.select_exchange", "13.0"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
@@ -366,12 +389,24 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(K)",
                         "K",
                         (
-                            "divides(cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                            " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K), K)"
+                            "divides(cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)), K)"
                         ),
                         (
-                            "cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                            " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K)"
+                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)) -"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+                        ),
+                        (
+                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
                         ),
                         "next_power_of_2(E)",
                         (
@@ -379,12 +414,24 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, E, K, stride2.logits, stride2.dgates, stride2.saved_expert) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), E)"
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
-                            "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E)"
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(E), 16)",
@@ -407,7 +454,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="streamed",
-            digest="3f21272c1bfc",
+            digest="4015b67d51ff",
             applies="K <= 1024",
             preferred=(
                 "not (E <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
@@ -422,6 +469,11 @@ DESCRIPTION = runtime.Description(
                         "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
                         "fit(E, 16384 if E > 8192 else 2 * gpu.tile)",
                         "fit(E, 32768 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -432,6 +484,11 @@ DESCRIPTION = runtime.Description(
                         "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
                         "fit(K, 16384 if K > 8192 else 2 * gpu.tile)",
                         "fit(K, 32768 if K > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -680,7 +737,7 @@ DESCRIPTION = runtime.Description(
                         " else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part40", "estimate.part38 / log2(float(max(tile.e, 2)))"),
+                ("estimate.part40", "fitted.select_exchange_crossings * estimate.part38 / log2(float(max(tile.e, 2)))"),
                 (
                     "estimate.part41",
                     (
@@ -698,7 +755,8 @@ DESCRIPTION = runtime.Description(
                         " ((3 if estimate.part34 else 0) + 19 + (2 if normalise else 0))) + estimate.part36 + 0.0 +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part32) *"
                         " (fitted.nest_issue * (float(cdiv(tile.e, estimate.part14) * 4) + estimate.part15 *"
-                        " (0.0 + (13.0 + 6.0 * estimate.part38 * 2.0) + (17.0 if given.bias else 0.0))) +"
+                        " (0.0 + (13.0 + fitted.select_exchange * estimate.part38 * 2.0) +"
+                        " (17.0 if given.bias else 0.0))) +"
                         " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part14) * estimate.part9,"
                         " estimate.part6)) / 1.0 + ((fitted.nest_access *"
                         " float(cdiv(cdiv(tile.e, estimate.part14), estimate.part16)) +"
@@ -760,11 +818,13 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
+                ("fitted.select_exchange_crossings", "3.0"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.nest_step", "24.6"),
+                ("fitted.select_exchange", "13.0"),
                 ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
@@ -825,7 +885,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="8cf1afc422c1",
+            digest="d8b5b60f0bbf",
             applies="K > 1024",
             preferred=(
                 "not (E <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
@@ -836,6 +896,14 @@ DESCRIPTION = runtime.Description(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.r",
@@ -845,6 +913,12 @@ DESCRIPTION = runtime.Description(
                         "fit(K, 8192 if K > 8192 else 2 * gpu.tile // tile.e)",
                         "fit(K, 16384 if K > 8192 else 2 * gpu.tile // tile.e)",
                         "fit(K, 32768 if K > 8192 else 2 * gpu.tile // tile.e)",
+                        (
+                            "fit(K, min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -894,7 +968,8 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + float(min(M * K, M * E) * bytes_of(T)))) / rate.memory, estimate.part27 * estimate.part33 /"
                 " rate.clock, estimate.part41, (max(estimate.part27 / estimate.part26, 1.0) *"
                 " (estimate.part44 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part14)) * 72.0) + 1.0 *"
+                " (0.0 + float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part14)) *"
+                " (fitted.select_pass_crossings * 12.0)) + 1.0 *"
                 " (0.0 + log2(float(estimate.part8)) * 1.0 + log2(float(estimate.part8)) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part40 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part33) +"
@@ -980,7 +1055,10 @@ DESCRIPTION = runtime.Description(
                         " else 1, tile.e)"
                     ),
                 ),
-                ("estimate.part16", "cdiv(tile.e, estimate.part14) * cdiv(tile.r, estimate.part8) * estimate.part9"),
+                (
+                    "estimate.part16",
+                    "float(cdiv(tile.e, estimate.part14) * cdiv(tile.r, estimate.part8) * estimate.part9)",
+                ),
                 (
                     "estimate.part17",
                     (
@@ -990,7 +1068,7 @@ DESCRIPTION = runtime.Description(
                         " 0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
                         " float(cdiv(tile.e, estimate.part14) * estimate.part9) +"
                         " ((1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part14)) if given.bias else 0.0) + float(estimate.part16) +"
+                        " float(cdiv(tile.e, estimate.part14)) if given.bias else 0.0) + estimate.part16 +"
                         " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part14) * estimate.part9,"
                         " cdiv(tile.e, estimate.part14)))), estimate.part13 + 0.0 + fitted.nest_registers *"
                         " estimate.part10)"
@@ -1042,7 +1120,7 @@ DESCRIPTION = runtime.Description(
                         " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part32", "cdiv(K, tile.r) * cdiv(E, tile.e) * 24"),
+                ("estimate.part32", "cdiv(K, tile.r) * cdiv(E, tile.e) * 12"),
                 (
                     "estimate.part33",
                     (
@@ -1100,8 +1178,9 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_issue * float(cdiv(tile.r, estimate.part8) * estimate.part9 *"
                         " ((3 if estimate.part34 else 0) + 19 + (2 if normalise else 0))) + estimate.part36 + 0.0 +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part32) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part14) * 4 + cdiv(tile.e, estimate.part14)"
-                        " * estimate.part9 * (13 + (17 if given.bias else 0)) + estimate.part16 * 12) +"
+                        " (fitted.nest_issue * (float(cdiv(tile.e, estimate.part14) * 4 +"
+                        " cdiv(tile.e, estimate.part14) * estimate.part9 * (13 + (17 if given.bias else 0))) +"
+                        " estimate.part16 * (0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0))) +"
                         " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part14) * estimate.part9,"
                         " estimate.part6)) / 1.0 + ((fitted.nest_access *"
                         " float(cdiv(cdiv(tile.e, estimate.part14), estimate.part15)) +"
@@ -1118,8 +1197,8 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.part10 * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part7)))) +"
                         " (fitted.nest_across_warps if estimate.part14 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part7)) else 0.0)) * 72.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " min(gpu.warp_size, cdiv(tile.e, estimate.part7)) else 0.0)) *"
+                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part9 *"
                         " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
                         " (17 if estimate.part34 else 0))) + 0.0 + (0.0 + estimate.part39 + estimate.part39) + 0.0))"
@@ -1147,6 +1226,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.select_pass_crossings", "8.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
@@ -1168,6 +1248,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.nest_step", "24.6"),
+                ("fitted.select_pass", "40.0"),
                 ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),

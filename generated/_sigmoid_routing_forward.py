@@ -48,18 +48,19 @@ def sigmoid_routing_forward_row(
     saved_expert_stride_0, saved_expert_stride_1,
     M, E,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
-    USED_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, USED_E: tl.constexpr,
-    OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr, EVICT: tl.constexpr, RANKS: tl.constexpr,
-    BEST: tl.constexpr, ALL_RANKS: tl.constexpr, EVICT_STORES: tl.constexpr, normalise: tl.constexpr,
+    FULL_R: tl.constexpr, USED_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr,
+    EVICT: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr, EVICT_STORES: tl.constexpr,
+    normalise: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes ids, gates, saved_expert."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     r = tl.arange(0, BLOCK_R).to(INT)[None, :]
-    r_mask = ((r < K) | EVEN_R) & (r < USED_R)
+    r_mask = ((r < K) | EVEN_R | (r < FULL_R)) & (r < USED_R)
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E) & (e < USED_E)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
         logits_offset = m * logits_stride_0
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
@@ -75,7 +76,7 @@ def sigmoid_routing_forward_row(
     logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
     logits = tl.load(logits_ptrs, m_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
     bias = tl.load(bias_ptr + e * bias_stride_0, e_mask) if HAS_BIAS else 0.0
-    keys = tl.sigmoid(logits) + bias if HAS_BIAS else logits
+    keys = kl.fast_sigmoid(logits) + bias if HAS_BIAS else logits
     logits_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
     e_term = tl.cast(2147483647 - e, tl.int64) << 1 | logits_int
     keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
@@ -92,9 +93,9 @@ def sigmoid_routing_forward_row(
     logits_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
     logits_mask = m_mask & r_mask & (expert >= 0) & (expert < kl.multiple_of(E, ALIGN))
     logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
-    logits_term = tl.where(r_mask, tl.sigmoid(logits), 0.0)
-    total = kl.as_scalar_if_one(tl.sum(logits_term, 1, keep_dims=True))
-    t = tl.sigmoid(logits) / (total + 1e-20)
+    gates = kl.fast_sigmoid(logits)
+    total = kl.as_scalar_if_one(tl.sum(tl.where(r_mask, gates, 0.0), 1, keep_dims=True))
+    t = gates / (total + 1e-20)
 
     # ids[m, r] = expert
     ids_ptrs = ids_ptr + kl.multiple_of(m * ids_stride_0, ALIGN) + r * ids_stride_1
@@ -102,8 +103,7 @@ def sigmoid_routing_forward_row(
 
     # gates[m, r] = scale * (t if normalise else sigmoid(logits[m, expert]))
     gates_ptrs = gates_ptr + kl.multiple_of(m * gates_stride_0, ALIGN) + r * gates_stride_1
-    gates = scale * (t if normalise else tl.sigmoid(logits))
-    tl.store(gates_ptrs, gates, m_mask & r_mask, eviction_policy=EVICT_STORES)
+    tl.store(gates_ptrs, scale * (t if normalise else gates), m_mask & r_mask, eviction_policy=EVICT_STORES)
 
     # saved_expert[m, r] = expert
     saved_expert_ptrs = saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
@@ -141,7 +141,7 @@ def sigmoid_routing_forward_streamed(
             logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
             logits = tl.load(logits_ptrs, m_mask & e_mask).to(tl.float32)
             bias = tl.load(bias_ptr + e * bias_stride_0, e_mask) if HAS_BIAS else 0.0
-            keys = tl.sigmoid(logits) + bias if HAS_BIAS else logits
+            keys = kl.fast_sigmoid(logits) + bias if HAS_BIAS else logits
             logits_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
             e_term = tl.cast(2147483647 - e, tl.int64) << 1 | logits_int
             keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
@@ -157,7 +157,7 @@ def sigmoid_routing_forward_streamed(
         logits_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
         logits_mask = m_mask & r_mask & (expert >= 0) & (expert < kl.multiple_of(E, ALIGN))
         logits = tl.load(logits_ptrs, logits_mask).to(tl.float32)
-        total_acc = tl.where(r_mask, total_acc + tl.sigmoid(logits), total_acc)
+        total_acc = tl.where(r_mask, total_acc + kl.fast_sigmoid(logits), total_acc)
     total = tl.sum(total_acc, 1, keep_dims=True)
     for r_start in range(0, K, BLOCK_R):
         r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, :]
@@ -171,7 +171,7 @@ def sigmoid_routing_forward_streamed(
             logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
             logits = tl.load(logits_ptrs, m_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
             bias = tl.load(bias_ptr + e * bias_stride_0, e_mask) if HAS_BIAS else 0.0
-            keys = tl.sigmoid(logits) + bias if HAS_BIAS else logits
+            keys = kl.fast_sigmoid(logits) + bias if HAS_BIAS else logits
             logits_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
             e_term = tl.cast(2147483647 - e, tl.int64) << 1 | logits_int
             keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
@@ -187,7 +187,8 @@ def sigmoid_routing_forward_streamed(
         logits_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
         logits_mask = m_mask & r_mask & (expert >= 0) & (expert < kl.multiple_of(E, ALIGN))
         logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
-        t = tl.sigmoid(logits) / (total + 1e-20)
+        gates = kl.fast_sigmoid(logits)
+        t = gates / (total + 1e-20)
 
         # ids[m, r] = expert
         ids_ptrs = ids_ptr + kl.multiple_of(m * ids_stride_0, ALIGN) + r * ids_stride_1
@@ -195,8 +196,7 @@ def sigmoid_routing_forward_streamed(
 
         # gates[m, r] = scale * (t if normalise else sigmoid(logits[m, expert]))
         gates_ptrs = gates_ptr + kl.multiple_of(m * gates_stride_0, ALIGN) + r * gates_stride_1
-        gates = scale * (t if normalise else tl.sigmoid(logits))
-        tl.store(gates_ptrs, gates, m_mask & r_mask, eviction_policy=EVICT_STORES)
+        tl.store(gates_ptrs, scale * (t if normalise else gates), m_mask & r_mask, eviction_policy=EVICT_STORES)
 
         # saved_expert[m, r] = expert
         saved_expert_ptrs = (
@@ -227,14 +227,10 @@ def sigmoid_routing_forward_looped(
         r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, :, None]
         r_mask = (r < K) | EVEN_R
 
-        # The key that is wanted lies between these two.
-        low = tl.full((BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        high = tl.where(
-            r >= 0, tl.full((BLOCK_M, BLOCK_R, 1), kl.highest(tl.int64), tl.int64),
-            tl.full((BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        )
+        # The key that is wanted lies between low and high.
+        low, high, surplus, deficit = kl.whole_range(r, (BLOCK_M, BLOCK_R, 1), tl.int64)
         while kl.any(low < high):
-            pivot = kl.midpoint(low, high)
+            pivot = kl.next_pivot(low, high, surplus, deficit)
             weight = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_E), INT)
             above = tl.full((BLOCK_M, BLOCK_R, BLOCK_E), kl.highest(tl.int64), tl.int64)
             below = tl.full((BLOCK_M, BLOCK_R, BLOCK_E), kl.lowest(tl.int64), tl.int64)
@@ -246,15 +242,18 @@ def sigmoid_routing_forward_looped(
                 logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
                 logits = tl.load(logits_ptrs, m_mask & e_mask).to(tl.float32)
                 bias = tl.load(bias_ptr + e * bias_stride_0, e_mask) if HAS_BIAS else 0.0
-                keys = tl.sigmoid(logits) + bias if HAS_BIAS else logits
+                keys = kl.fast_sigmoid(logits) + bias if HAS_BIAS else logits
                 logits_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
                 e_term = tl.cast(2147483647 - e, tl.int64) << 1 | logits_int
                 keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
                 keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
                 weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
-            weight_test = tl.sum(weight, 2, keep_dims=True) > r
+            weight_sum = tl.sum(weight, 2, keep_dims=True)
             above_min = tl.min(above, 2, keep_dims=True)
-            low, high = kl.narrowed_bounds(low, high, weight_test, above_min, tl.max(below, 2, keep_dims=True))
+            below_max = tl.max(below, 2, keep_dims=True)
+            low, high, surplus, deficit = kl.narrowed_range(
+                low, high, surplus, deficit, weight_sum, r, above_min, below_max
+            )
 
         # let expert = argtop(e: sigmoid(logits[m, e]) + bias[e] ?? logits[m, e], r)
         low_test = low == tl.full((), -9223372036854775808, tl.int64)
@@ -264,20 +263,16 @@ def sigmoid_routing_forward_looped(
         logits_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
         logits_mask = m_mask & r_mask & (expert >= 0) & (expert < kl.multiple_of(E, ALIGN))
         logits = tl.load(logits_ptrs, logits_mask).to(tl.float32)
-        total_acc = tl.where(r_mask, total_acc + tl.sigmoid(logits), total_acc)
+        total_acc = tl.where(r_mask, total_acc + kl.fast_sigmoid(logits), total_acc)
     total = tl.sum(total_acc, 1, keep_dims=True)
     for r_start in range(0, K, BLOCK_R):
         r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, :, None]
         r_mask = (r < K) | EVEN_R
 
-        # The key that is wanted lies between these two.
-        low = tl.full((BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        high = tl.where(
-            r >= 0, tl.full((BLOCK_M, BLOCK_R, 1), kl.highest(tl.int64), tl.int64),
-            tl.full((BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        )
+        # The key that is wanted lies between low and high.
+        low, high, surplus, deficit = kl.whole_range(r, (BLOCK_M, BLOCK_R, 1), tl.int64)
         while kl.any(low < high):
-            pivot = kl.midpoint(low, high)
+            pivot = kl.next_pivot(low, high, surplus, deficit)
             weight = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_E), INT)
             above = tl.full((BLOCK_M, BLOCK_R, BLOCK_E), kl.highest(tl.int64), tl.int64)
             below = tl.full((BLOCK_M, BLOCK_R, BLOCK_E), kl.lowest(tl.int64), tl.int64)
@@ -289,15 +284,18 @@ def sigmoid_routing_forward_looped(
                 logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
                 logits = tl.load(logits_ptrs, m_mask & e_mask).to(tl.float32)
                 bias = tl.load(bias_ptr + e * bias_stride_0, e_mask) if HAS_BIAS else 0.0
-                keys = tl.sigmoid(logits) + bias if HAS_BIAS else logits
+                keys = kl.fast_sigmoid(logits) + bias if HAS_BIAS else logits
                 logits_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
                 e_term = tl.cast(2147483647 - e, tl.int64) << 1 | logits_int
                 keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
                 keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
                 weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
-            weight_test = tl.sum(weight, 2, keep_dims=True) > r
+            weight_sum = tl.sum(weight, 2, keep_dims=True)
             above_min = tl.min(above, 2, keep_dims=True)
-            low, high = kl.narrowed_bounds(low, high, weight_test, above_min, tl.max(below, 2, keep_dims=True))
+            below_max = tl.max(below, 2, keep_dims=True)
+            low, high, surplus, deficit = kl.narrowed_range(
+                low, high, surplus, deficit, weight_sum, r, above_min, below_max
+            )
 
         # let expert = argtop(e: sigmoid(logits[m, e]) + bias[e] ?? logits[m, e], r)
         low_test = low == tl.full((), -9223372036854775808, tl.int64)
@@ -307,7 +305,8 @@ def sigmoid_routing_forward_looped(
         logits_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
         logits_mask = m_mask & r_mask & (expert >= 0) & (expert < kl.multiple_of(E, ALIGN))
         logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
-        t = tl.sigmoid(logits) / (total + 1e-20)
+        gates = kl.fast_sigmoid(logits)
+        t = gates / (total + 1e-20)
 
         # ids[m, r] = expert
         ids_ptrs = ids_ptr + kl.multiple_of(m * ids_stride_0, ALIGN) + r * ids_stride_1
@@ -315,8 +314,7 @@ def sigmoid_routing_forward_looped(
 
         # gates[m, r] = scale * (t if normalise else sigmoid(logits[m, expert]))
         gates_ptrs = gates_ptr + kl.multiple_of(m * gates_stride_0, ALIGN) + r * gates_stride_1
-        gates = scale * (t if normalise else tl.sigmoid(logits))
-        tl.store(gates_ptrs, gates, m_mask & r_mask, eviction_policy=EVICT_STORES)
+        tl.store(gates_ptrs, scale * (t if normalise else gates), m_mask & r_mask, eviction_policy=EVICT_STORES)
 
         # saved_expert[m, r] = expert
         saved_expert_ptrs = (
@@ -325,4 +323,4 @@ def sigmoid_routing_forward_looped(
         tl.store(saved_expert_ptrs, expert.to(tl.int32), m_mask & r_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sigmoid_routing_forward, DESCRIPTION, digest="0f5a22995790")
+KERNEL = runtime.Kernel(sigmoid_routing_forward, DESCRIPTION, digest="c62865f71e90")

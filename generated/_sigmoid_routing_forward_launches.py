@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sigmoid_routing_forward",
-    digest="0f5a22995790",
+    digest="c62865f71e90",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -38,7 +38,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="row",
-            digest="1ba6106dbe27",
+            digest="15ad4f288232",
             applies="next_power_of_2(max(min(K, E), 1)) <= 4096",
             preferred="max(next_power_of_2(K), next_power_of_2(E)) <= 16384",
             knobs=(
@@ -78,10 +78,25 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m) * max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E)) >"
-                        " 16384 * gpu.sms and cdiv(M, tile.m) *"
-                        " max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E)) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if cdiv(M, tile.m) * max(tile.m *"
+                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * max(tile.m *"
+                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -89,14 +104,14 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(min(M * E + M * K, M * E) * bytes_of(T)) +"
                 " (float(E * 4) if given.bias else 0.0) + (0.0 + estimate.part0 + estimate.part0 + estimate.part0)) /"
-                " rate.memory, estimate.part1 * estimate.part21 / rate.clock, estimate.part34,"
-                " (estimate.part35 * (estimate.part36 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * estimate.part31 + log2(float(estimate.part17)) *"
-                " 1.0)) * fitted.nest_shuffle_latency + estimate.part33 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
-                " max(estimate.part35 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part37) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part21 / rate.clock + estimate.part34 + estimate.part37))"
+                " rate.memory, estimate.part1 * estimate.part23 / rate.clock, estimate.part36,"
+                " (estimate.part37 * (estimate.part38 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * estimate.part33 + log2(float(estimate.part19)) *"
+                " 1.0)) * fitted.nest_shuffle_latency + estimate.part35 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part23) +"
+                " max(estimate.part37 * estimate.part38 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part39) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part23 / rate.clock + estimate.part36 + estimate.part39))"
             ),
             terms=(
                 ("launch.elements", "max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E))"),
@@ -123,65 +138,69 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part11",
                     (
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    (
                         "max(min(estimate.part10, min(max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E)),"
                         " next_power_of_2(E)) // (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11))"),
+                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
+                ("estimate.part14", "cdiv(cdiv(max(E, 1), estimate.part11) * estimate.part11, estimate.part13)"),
                 (
-                    "estimate.part13",
+                    "estimate.part15",
                     (
-                        "cdiv(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                        " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), estimate.part12)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11,"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part12,"
                         " next_power_of_2(K))))"
                     ),
                 ),
                 (
-                    "estimate.part15",
+                    "estimate.part16",
                     (
                         "min(min(estimate.part9 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
                         " else 1, next_power_of_2(E))"
                     ),
                 ),
                 (
-                    "estimate.part16",
+                    "estimate.part17",
                     (
                         "min(min(1 if estimate.part7 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
                         " if stride2.logits == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part11))"),
                 (
                     "estimate.part18",
                     (
-                        "cdiv(cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                        " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K), estimate.part17) *"
-                        " estimate.part14"
+                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
                     ),
                 ),
-                (
-                    "estimate.part19",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part13 * estimate.part14) +"
-                        " ((1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) * float(estimate.part13)"
-                        " if given.bias else 0.0) + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part18) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part13 * estimate.part14, estimate.part13, estimate.part18))) + 1.0"
-                    ),
-                ),
+                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part12))"),
                 (
                     "estimate.part20",
-                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "cdiv(cdiv(max(K, 1), estimate.part18) * estimate.part18, estimate.part19) * estimate.part15",
                 ),
                 (
                     "estimate.part21",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part14 * estimate.part15) +"
+                        " ((1.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) * float(estimate.part14)"
+                        " if given.bias else 0.0) + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part20) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part14 * estimate.part15, estimate.part14, estimate.part20))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    "min(min(estimate.part21, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part23",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part5, float(max(E, 1)) *"
@@ -203,24 +222,24 @@ DESCRIPTION = runtime.Description(
                         " if stride2.saved_expert == 1 else 1.0), float(max(K, 1)) *"
                         " (estimate.part3 if float(max(K, 1)) >= float(stride2.saved_expert) else 1.0)"
                         " if stride1.saved_expert == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part21 - estimate.part22) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part22", "max(K, 1) if K <= 16 else 0"),
-                ("estimate.part23", "next_power_of_2(max(min(K, E), 1))"),
+                ("estimate.part24", "max(K, 1) if K <= 16 else 0"),
+                ("estimate.part25", "next_power_of_2(max(min(K, E), 1))"),
                 (
-                    "estimate.part24",
+                    "estimate.part26",
                     (
-                        "(log2(float(estimate.part23)) * (log2(float(estimate.part23)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part23)) + 1.0 if next_power_of_2(E) > estimate.part23 else 0.0)) *"
-                        " max(float(estimate.part23) / float(next_power_of_2(E)), 1.0)"
+                        "(log2(float(estimate.part25)) * (log2(float(estimate.part25)) + 1.0) / 2.0 +"
+                        " (log2(float(estimate.part25)) + 1.0 if next_power_of_2(E) > estimate.part25 else 0.0)) *"
+                        " max(float(estimate.part25) / float(next_power_of_2(E)), 1.0)"
                     ),
                 ),
-                ("estimate.part25", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part26", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)"),
+                ("estimate.part27", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part28", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20)"),
                 (
-                    "estimate.part27",
+                    "estimate.part29",
                     (
                         "max(min(min(estimate.part9 if gcd(16, stride1.ids, M) < 16"
                         " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
@@ -229,7 +248,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part28",
+                    "estimate.part30",
                     (
                         "max(min(min(estimate.part9 if gcd(16, stride1.gates, M) < 16"
                         " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
@@ -238,7 +257,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part29",
+                    "estimate.part31",
                     (
                         "max(min(min(estimate.part9 if gcd(16, stride1.saved_expert, M) < 16"
                         " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
@@ -247,62 +266,63 @@ DESCRIPTION = runtime.Description(
                         " else 1, next_power_of_2(K)))"
                     ),
                 ),
-                ("estimate.part30", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11))"),
-                (
-                    "estimate.part31",
-                    (
-                        "float(estimate.part22 * 2) if estimate.part22 > 0"
-                        " else estimate.part24 / log2(float(max(next_power_of_2(E), 2)))"
-                    ),
-                ),
-                ("estimate.part32", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part11))"),
+                ("estimate.part32", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
                 (
                     "estimate.part33",
                     (
+                        "float(estimate.part24 * 2) if estimate.part24 > 0"
+                        " else fitted.select_exchange_crossings * estimate.part26 /"
+                        " log2(float(max(next_power_of_2(E), 2)))"
+                    ),
+                ),
+                ("estimate.part34", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part12))"),
+                (
+                    "estimate.part35",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part14 * (1 if normalise else 0) + estimate.part18 *"
-                        " (25 + (10 if normalise else 0))) + float(estimate.part13 * estimate.part14) *"
-                        " (0.0 + (0.0 + (float(3 * estimate.part22) if estimate.part22 > 0 else 6.0 * estimate.part24)"
-                        " * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0) +"
-                        " (17.0 if given.bias else 0.0)) + float(estimate.part13 * 4)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part10))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part13, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, cdiv(next_power_of_2(E), config.warps * gpu.warp_size)) =="
-                        " estimate.part11 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part13))) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part16)) +"
-                        " (0.0 if min(estimate.part16, estimate.part25) == 0 else estimate.part26)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, estimate.part25) == estimate.part11 else estimate.part26)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, estimate.part25) == estimate.part11 else estimate.part26)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, estimate.part25) == estimate.part11 else estimate.part26)) /"
-                        " 1.0) + (0.0 + float(estimate.part18) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part30)) +"
-                        " (fitted.nest_across_warps if estimate.part12 > estimate.part30 else 0.0)) * estimate.part31"
-                        " + float(estimate.part14) * (fitted.nest_shuffle * log2(float(estimate.part32)) +"
-                        " (fitted.nest_across_warps if estimate.part17 > estimate.part32 else 0.0)) * 1.0) + 0.0))"
+                        " (fitted.nest_issue * (float(estimate.part15 * (1 if normalise else 0) + estimate.part20 *"
+                        " (25 + (10 if normalise else 0))) + float(estimate.part14 * estimate.part15) *"
+                        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part24) if estimate.part24 > 0"
+                        " else fitted.select_exchange * estimate.part26) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 +"
+                        " 1.0 + 1.0 + 1.0 + 0.0) + (17.0 if given.bias else 0.0)) + float(estimate.part14 * 4)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part10))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part16)) +"
+                        " (0.0 if min(estimate.part16, cdiv(next_power_of_2(E), config.warps * gpu.warp_size)) =="
+                        " estimate.part12 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part14))) / 1.0 if given.bias else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part17)) +"
+                        " (0.0 if min(estimate.part17, estimate.part27) == 0 else estimate.part28)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part29)) +"
+                        " (0.0 if min(estimate.part29, estimate.part27) == estimate.part12 else estimate.part28)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part20, estimate.part30)) +"
+                        " (0.0 if min(estimate.part30, estimate.part27) == estimate.part12 else estimate.part28)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part20, estimate.part31)) +"
+                        " (0.0 if min(estimate.part31, estimate.part27) == estimate.part12 else estimate.part28)) /"
+                        " 1.0) + (0.0 + float(estimate.part20) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part32)) +"
+                        " (fitted.nest_across_warps if estimate.part13 > estimate.part32 else 0.0)) * estimate.part33"
+                        " + float(estimate.part15) * (fitted.nest_shuffle * log2(float(estimate.part34)) +"
+                        " (fitted.nest_across_warps if estimate.part19 > estimate.part34 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part36",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part33 /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part35",
+                    "estimate.part37",
                     (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part22, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part4 + (estimate.part2 * 4.0 if given.bias else 0.0) +"
                         " estimate.part6 * float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part36", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part37", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part38", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part39", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -320,8 +340,11 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
+                ("fitted.select_exchange_crossings", "3.0"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
+                ("fitted.select_extract", "11.0"),
+                ("fitted.select_exchange", "13.0"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
@@ -357,12 +380,24 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(K)",
                         "K",
                         (
-                            "divides(cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                            " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K), K)"
+                            "divides(cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)), K)"
                         ),
                         (
-                            "cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                            " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K)"
+                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)) -"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+                        ),
+                        (
+                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
                         ),
                         "next_power_of_2(E)",
                         (
@@ -371,12 +406,24 @@ DESCRIPTION = runtime.Description(
                             " else 1"
                         ),
                         (
-                            "divides(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), E)"
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
-                            "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E)"
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(E), 16)",
@@ -393,7 +440,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="streamed",
-            digest="965b1c49d979",
+            digest="af2c459d242b",
             applies="K <= 1024",
             preferred=(
                 "not (E <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
@@ -408,6 +455,11 @@ DESCRIPTION = runtime.Description(
                         "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
                         "fit(E, 16384 if E > 8192 else 2 * gpu.tile)",
                         "fit(E, 32768 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -418,6 +470,11 @@ DESCRIPTION = runtime.Description(
                         "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
                         "fit(K, 16384 if K > 8192 else 2 * gpu.tile)",
                         "fit(K, 32768 if K > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -625,7 +682,8 @@ DESCRIPTION = runtime.Description(
                     (
                         "float(estimate.part26) * (fitted.nest_issue *"
                         " (float(cdiv(tile.e, estimate.part7) * 4) + estimate.part9 *"
-                        " (0.0 + (13.0 + 6.0 * estimate.part33 * 2.0) + (17.0 if given.bias else 0.0))) +"
+                        " (0.0 + (13.0 + fitted.select_exchange * estimate.part33 * 2.0) +"
+                        " (17.0 if given.bias else 0.0))) +"
                         " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part7) * estimate.part8,"
                         " estimate.part5)) / 1.0 + ((fitted.nest_access *"
                         " float(cdiv(cdiv(tile.e, estimate.part7), estimate.part10)) +"
@@ -644,7 +702,7 @@ DESCRIPTION = runtime.Description(
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0"
                     ),
                 ),
-                ("estimate.part37", "estimate.part33 / log2(float(max(tile.e, 2)))"),
+                ("estimate.part37", "fitted.select_exchange_crossings * estimate.part33 / log2(float(max(tile.e, 2)))"),
                 (
                     "estimate.part38",
                     (
@@ -751,11 +809,13 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_issue", "0.414"),
+                ("fitted.select_exchange", "13.0"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
+                ("fitted.select_exchange_crossings", "3.0"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
@@ -813,7 +873,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="90849eb087df",
+            digest="86af8fd501fa",
             applies="K > 1024",
             preferred=(
                 "not (E <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
@@ -824,6 +884,14 @@ DESCRIPTION = runtime.Description(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.r",
@@ -833,6 +901,12 @@ DESCRIPTION = runtime.Description(
                         "fit(K, 8192 if K > 8192 else 2 * gpu.tile // tile.e)",
                         "fit(K, 16384 if K > 8192 else 2 * gpu.tile // tile.e)",
                         "fit(K, 32768 if K > 8192 else 2 * gpu.tile // tile.e)",
+                        (
+                            "fit(K, min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -934,7 +1008,10 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part10", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.e))"),
-                ("estimate.part11", "cdiv(tile.e, estimate.part7) * cdiv(tile.r, estimate.part10) * estimate.part8"),
+                (
+                    "estimate.part11",
+                    "float(cdiv(tile.e, estimate.part7) * cdiv(tile.r, estimate.part10) * estimate.part8)",
+                ),
                 (
                     "estimate.part12",
                     (
@@ -957,7 +1034,7 @@ DESCRIPTION = runtime.Description(
                         " max(max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part5 > 1"
                         " else fitted.nest_scalar_registers) * float(cdiv(tile.e, estimate.part7) * estimate.part8) +"
                         " ((1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part7)) if given.bias else 0.0) + float(estimate.part11) +"
+                        " float(cdiv(tile.e, estimate.part7)) if given.bias else 0.0) + estimate.part11 +"
                         " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part7) * estimate.part8,"
                         " cdiv(tile.e, estimate.part7))), estimate.part14 + estimate.part13 + fitted.nest_registers *"
                         " estimate.part13), estimate.part14 + 0.0 + fitted.nest_registers * estimate.part13)"
@@ -985,7 +1062,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part24", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 ("estimate.part25", "float(M * K * 4)"),
-                ("estimate.part26", "cdiv(K, tile.r) * cdiv(E, tile.e) * 24"),
+                ("estimate.part26", "cdiv(K, tile.r) * cdiv(E, tile.e) * 12"),
                 ("estimate.part27", "max(1.0, estimate.part19 if stride2.logits == 1 else 1.0)"),
                 (
                     "estimate.part28",
@@ -1030,8 +1107,9 @@ DESCRIPTION = runtime.Description(
                     "estimate.part32",
                     (
                         "float(estimate.part26) * (fitted.nest_issue *"
-                        " float(cdiv(tile.e, estimate.part7) * 4 + cdiv(tile.e, estimate.part7) * estimate.part8 *"
-                        " (13 + (17 if given.bias else 0)) + estimate.part11 * 12) +"
+                        " (float(cdiv(tile.e, estimate.part7) * 4 + cdiv(tile.e, estimate.part7) * estimate.part8 *"
+                        " (13 + (17 if given.bias else 0))) + estimate.part11 *"
+                        " (0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0))) +"
                         " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part7) * estimate.part8,"
                         " estimate.part5)) / 1.0 + ((fitted.nest_access *"
                         " float(cdiv(cdiv(tile.e, estimate.part7), estimate.part9)) +"
@@ -1056,7 +1134,8 @@ DESCRIPTION = runtime.Description(
                         "0.0 + estimate.part13 * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part6)))) +"
                         " (fitted.nest_across_warps if estimate.part7 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part6)) else 0.0)) * 72.0"
+                        " min(gpu.warp_size, cdiv(tile.e, estimate.part6)) else 0.0)) *"
+                        " (fitted.select_pass_crossings * 12.0)"
                     ),
                 ),
                 (
@@ -1135,7 +1214,13 @@ DESCRIPTION = runtime.Description(
                         " (0.0 / estimate.part43)"
                     ),
                 ),
-                ("estimate.part46", "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part7)) * 72.0)"),
+                (
+                    "estimate.part46",
+                    (
+                        "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part7)) *"
+                        " (fitted.select_pass_crossings * 12.0))"
+                    ),
+                ),
                 ("estimate.part47", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
@@ -1155,6 +1240,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_issue", "0.414"),
+                ("fitted.select_pass", "40.0"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
@@ -1162,6 +1248,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
+                ("fitted.select_pass_crossings", "8.0"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),

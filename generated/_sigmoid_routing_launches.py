@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sigmoid_routing",
-    digest="023a495961a9",
+    digest="6553a2714781",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -49,7 +49,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="row",
-            digest="98b723fdb557",
+            digest="051b9c4b3e3e",
             applies="next_power_of_2(max(min(K, E), 1)) <= 4096",
             preferred="max(next_power_of_2(K), next_power_of_2(E)) <= 16384",
             knobs=(
@@ -86,10 +86,25 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m) * max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E)) >"
-                        " 16384 * gpu.sms and cdiv(M, tile.m) *"
-                        " max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E)) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if cdiv(M, tile.m) * max(tile.m *"
+                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * max(tile.m *"
+                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -97,14 +112,14 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(min(M * E + M * K, M * E) * bytes_of(T)) +"
                 " (float(E * 4) if given.bias else 0.0) + (0.0 + estimate.part0 + estimate.part0)) / rate.memory,"
-                " estimate.part1 * estimate.part21 / rate.clock, estimate.part33,"
-                " (estimate.part34 * (estimate.part35 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * estimate.part30 + log2(float(estimate.part17)) *"
-                " 1.0)) * fitted.nest_shuffle_latency + estimate.part32 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
-                " max(estimate.part34 * estimate.part35 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part36) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part21 / rate.clock + estimate.part33 + estimate.part36))"
+                " estimate.part1 * estimate.part23 / rate.clock, estimate.part35,"
+                " (estimate.part36 * (estimate.part37 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * estimate.part32 + log2(float(estimate.part19)) *"
+                " 1.0)) * fitted.nest_shuffle_latency + estimate.part34 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part23) +"
+                " max(estimate.part36 * estimate.part37 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part38) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part23 / rate.clock + estimate.part35 + estimate.part38))"
             ),
             terms=(
                 ("launch.elements", "max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E))"),
@@ -131,65 +146,69 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part11",
                     (
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    (
                         "max(min(estimate.part10, min(max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E)),"
                         " next_power_of_2(E)) // (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11))"),
+                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
+                ("estimate.part14", "cdiv(cdiv(max(E, 1), estimate.part11) * estimate.part11, estimate.part13)"),
                 (
-                    "estimate.part13",
+                    "estimate.part15",
                     (
-                        "cdiv(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                        " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), estimate.part12)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11,"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part12,"
                         " next_power_of_2(K))))"
                     ),
                 ),
                 (
-                    "estimate.part15",
+                    "estimate.part16",
                     (
                         "min(min(estimate.part9 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
                         " else 1, next_power_of_2(E))"
                     ),
                 ),
                 (
-                    "estimate.part16",
+                    "estimate.part17",
                     (
                         "min(min(1 if estimate.part7 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
                         " if stride2.logits == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part11))"),
                 (
                     "estimate.part18",
                     (
-                        "cdiv(cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                        " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K), estimate.part17) *"
-                        " estimate.part14"
+                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
                     ),
                 ),
-                (
-                    "estimate.part19",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part13 * estimate.part14) +"
-                        " ((1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) * float(estimate.part13)"
-                        " if given.bias else 0.0) + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part18) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part13 * estimate.part14, estimate.part13, estimate.part18))) + 1.0"
-                    ),
-                ),
+                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part12))"),
                 (
                     "estimate.part20",
-                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "cdiv(cdiv(max(K, 1), estimate.part18) * estimate.part18, estimate.part19) * estimate.part15",
                 ),
                 (
                     "estimate.part21",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part14 * estimate.part15) +"
+                        " ((1.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) * float(estimate.part14)"
+                        " if given.bias else 0.0) + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part20) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part14 * estimate.part15, estimate.part14, estimate.part20))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    "min(min(estimate.part21, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part23",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part5, float(max(E, 1)) *"
@@ -207,24 +226,24 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if stride2.gates == 1 else 1.0),"
                         " float(max(K, 1)) * (estimate.part3 if float(max(K, 1)) >= float(stride2.gates) else 1.0)"
                         " if stride1.gates == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part21 - estimate.part22) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part22", "max(K, 1) if K <= 16 else 0"),
-                ("estimate.part23", "next_power_of_2(max(min(K, E), 1))"),
+                ("estimate.part24", "max(K, 1) if K <= 16 else 0"),
+                ("estimate.part25", "next_power_of_2(max(min(K, E), 1))"),
                 (
-                    "estimate.part24",
+                    "estimate.part26",
                     (
-                        "(log2(float(estimate.part23)) * (log2(float(estimate.part23)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part23)) + 1.0 if next_power_of_2(E) > estimate.part23 else 0.0)) *"
-                        " max(float(estimate.part23) / float(next_power_of_2(E)), 1.0)"
+                        "(log2(float(estimate.part25)) * (log2(float(estimate.part25)) + 1.0) / 2.0 +"
+                        " (log2(float(estimate.part25)) + 1.0 if next_power_of_2(E) > estimate.part25 else 0.0)) *"
+                        " max(float(estimate.part25) / float(next_power_of_2(E)), 1.0)"
                     ),
                 ),
-                ("estimate.part25", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part26", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)"),
+                ("estimate.part27", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part28", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20)"),
                 (
-                    "estimate.part27",
+                    "estimate.part29",
                     (
                         "max(min(min(estimate.part9 if gcd(16, stride1.ids, M) < 16"
                         " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
@@ -233,7 +252,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part28",
+                    "estimate.part30",
                     (
                         "max(min(min(estimate.part9 if gcd(16, stride1.gates, M) < 16"
                         " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
@@ -241,60 +260,61 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, next_power_of_2(K)))"
                     ),
                 ),
-                ("estimate.part29", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11))"),
-                (
-                    "estimate.part30",
-                    (
-                        "float(estimate.part22 * 2) if estimate.part22 > 0"
-                        " else estimate.part24 / log2(float(max(next_power_of_2(E), 2)))"
-                    ),
-                ),
-                ("estimate.part31", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part11))"),
+                ("estimate.part31", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
                 (
                     "estimate.part32",
                     (
+                        "float(estimate.part24 * 2) if estimate.part24 > 0"
+                        " else fitted.select_exchange_crossings * estimate.part26 /"
+                        " log2(float(max(next_power_of_2(E), 2)))"
+                    ),
+                ),
+                ("estimate.part33", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part12))"),
+                (
+                    "estimate.part34",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part14 * (1 if normalise else 0) + estimate.part18 *"
-                        " (25 + (10 if normalise else 0))) + float(estimate.part13 * estimate.part14) *"
-                        " (0.0 + (0.0 + (float(3 * estimate.part22) if estimate.part22 > 0 else 6.0 * estimate.part24)"
-                        " * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0) +"
-                        " (17.0 if given.bias else 0.0)) + float(estimate.part13 * 4)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part10))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part13, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, cdiv(next_power_of_2(E), config.warps * gpu.warp_size)) =="
-                        " estimate.part11 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part13))) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part16)) +"
-                        " (0.0 if min(estimate.part16, estimate.part25) == 0 else estimate.part26)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, estimate.part25) == estimate.part11 else estimate.part26)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, estimate.part25) == estimate.part11 else estimate.part26)) /"
-                        " 1.0) + (0.0 + float(estimate.part18) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part29)) +"
-                        " (fitted.nest_across_warps if estimate.part12 > estimate.part29 else 0.0)) * estimate.part30"
-                        " + float(estimate.part14) * (fitted.nest_shuffle * log2(float(estimate.part31)) +"
-                        " (fitted.nest_across_warps if estimate.part17 > estimate.part31 else 0.0)) * 1.0) + 0.0))"
+                        " (fitted.nest_issue * (float(estimate.part15 * (1 if normalise else 0) + estimate.part20 *"
+                        " (25 + (10 if normalise else 0))) + float(estimate.part14 * estimate.part15) *"
+                        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part24) if estimate.part24 > 0"
+                        " else fitted.select_exchange * estimate.part26) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 +"
+                        " 1.0 + 1.0 + 1.0 + 0.0) + (17.0 if given.bias else 0.0)) + float(estimate.part14 * 4)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part10))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part16)) +"
+                        " (0.0 if min(estimate.part16, cdiv(next_power_of_2(E), config.warps * gpu.warp_size)) =="
+                        " estimate.part12 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part14))) / 1.0 if given.bias else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part17)) +"
+                        " (0.0 if min(estimate.part17, estimate.part27) == 0 else estimate.part28)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part29)) +"
+                        " (0.0 if min(estimate.part29, estimate.part27) == estimate.part12 else estimate.part28)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part20, estimate.part30)) +"
+                        " (0.0 if min(estimate.part30, estimate.part27) == estimate.part12 else estimate.part28)) /"
+                        " 1.0) + (0.0 + float(estimate.part20) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part31)) +"
+                        " (fitted.nest_across_warps if estimate.part13 > estimate.part31 else 0.0)) * estimate.part32"
+                        " + float(estimate.part15) * (fitted.nest_shuffle * log2(float(estimate.part33)) +"
+                        " (fitted.nest_across_warps if estimate.part19 > estimate.part33 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part33",
+                    "estimate.part35",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part32 /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part34 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part36",
                     (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part22, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part4 + (estimate.part2 * 4.0 if given.bias else 0.0) +"
                         " estimate.part6 * float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part35", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part36", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part37", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part38", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -312,8 +332,11 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
+                ("fitted.select_exchange_crossings", "3.0"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
+                ("fitted.select_extract", "11.0"),
+                ("fitted.select_exchange", "13.0"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
@@ -349,12 +372,24 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(K)",
                         "K",
                         (
-                            "divides(cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                            " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K), K)"
+                            "divides(cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)), K)"
                         ),
                         (
-                            "cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                            " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K)"
+                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)) -"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+                        ),
+                        (
+                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
                         ),
                         "next_power_of_2(E)",
                         (
@@ -362,12 +397,24 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), E)"
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
-                            "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E)"
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(E), 16)",

@@ -632,11 +632,12 @@ def sink_attention_stream_merge(
     row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
     row_max_finite_or_zero = kl.finite_or_zero(row_max)
     partial_max_exp = tl.exp(partial_max - row_max_finite_or_zero)
-    total = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0), 0, keep_dims=True)
+    partial_sum_term = tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0)
+    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 0, keep_dims=True))
     total_2 = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_acc, 0.0), 0, keep_dims=True)
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
-    sink_sigmoid = tl.sigmoid(row_max_finite_or_zero - sink + tl.log(total))
-    o_out = (tl.where(total == 0.0, 0.0, total_2 / total) * sink_sigmoid).to(T)
+    sink_fast_sigmoid = kl.fast_sigmoid(row_max_finite_or_zero - sink + tl.log(total))
+    o_out = (tl.where(total == 0.0, 0.0, total_2 / total) * sink_fast_sigmoid).to(T)
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask)
 
 
@@ -730,9 +731,9 @@ def sink_attention_looped(
     row_sum = tl.sum(row_sum_acc, 2, keep_dims=True)
     weighted = tl.sum(weighted_acc, 2, keep_dims=True)
     o_ptrs = o_ptr + kl.multiple_of(b * o_stride_0 + h * o_stride_1 + i * o_stride_2, ALIGN) + e * o_stride_3
-    sink_sigmoid = tl.sigmoid(kl.finite_or_zero(row_max) - sink + tl.log(row_sum))
-    o_out = (tl.where(row_sum == 0.0, 0.0, weighted / row_sum) * sink_sigmoid).to(T)
+    sink_fast_sigmoid = kl.fast_sigmoid(kl.finite_or_zero(row_max) - sink + tl.log(row_sum))
+    o_out = (tl.where(row_sum == 0.0, 0.0, weighted / row_sum) * sink_fast_sigmoid).to(T)
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sink_attention, DESCRIPTION, digest="929eb4c80e81")
+KERNEL = runtime.Kernel(sink_attention, DESCRIPTION, digest="876e31e2eb97")

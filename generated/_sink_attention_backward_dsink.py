@@ -91,7 +91,7 @@ def sink_attention_backward_dsink_split_partials(
                 + i * saved_lse_stride_2
             )
             saved_lse = tl.load(saved_lse_ptrs, b_mask & h_mask & i_mask, eviction_policy=EVICT)
-            t = tl.sigmoid(saved_lse - sink)
+            t = kl.fast_sigmoid(saved_lse - sink)
 
             # dsink[h] = -sum(b, i: dvalue[b, h, i] * t * (1.0 - t))
             total_acc = tl.where(b_mask & i_mask, total_acc + dvalue * t * (1.0 - t), total_acc)
@@ -139,8 +139,8 @@ def sink_attention_backward_dsink_row(
     sink_stride_0, dsink_stride_0,
     I, G, R, B,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, BLOCK_I: tl.constexpr,
-    ALIGN: tl.constexpr, EVEN_I: tl.constexpr, USED_I: tl.constexpr, OVERLAP: tl.constexpr, I_SECTORS: tl.constexpr,
-    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_I: tl.constexpr, FULL_I: tl.constexpr, USED_I: tl.constexpr, OVERLAP: tl.constexpr,
+    I_SECTORS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dsink."""
     pid_h = tl.program_id(0).to(INT)
@@ -149,7 +149,7 @@ def sink_attention_backward_dsink_row(
     b = tl.arange(0, BLOCK_B).to(INT)[:, None, None]
     b_mask = (b < B) | EVEN_B
     i = tl.arange(0, BLOCK_I).to(INT)[None, None, :]
-    i_mask = ((i < kl.multiple_of(I, ALIGN)) | EVEN_I) & (i < USED_I)
+    i_mask = ((i < kl.multiple_of(I, ALIGN)) | EVEN_I | (i < FULL_I)) & (i < USED_I)
     if OVERLAP == "prefetch":
         i_sector = tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
         dvalue_ptrs = (
@@ -176,7 +176,7 @@ def sink_attention_backward_dsink_row(
     saved_lse = tl.load(saved_lse_ptrs, b_mask & h_mask & i_mask, eviction_policy=EVICT)
     sink_ptrs = sink_ptr + h * sink_stride_0
     sink = tl.load(sink_ptrs, h_mask).to(tl.float32)
-    t = tl.sigmoid(saved_lse - sink)
+    t = kl.fast_sigmoid(saved_lse - sink)
 
     # dsink[h] = -sum(b, i: dvalue[b, h, i] * t * (1.0 - t))
     mask_sum = tl.sum(tl.where(b_mask & i_mask, dvalue * t * (1.0 - t), 0.0), 2, keep_dims=True)
@@ -223,7 +223,7 @@ def sink_attention_backward_dsink_looped(
                 + i * saved_lse_stride_2
             )
             saved_lse = tl.load(saved_lse_ptrs, b_mask & h_mask & i_mask, eviction_policy=EVICT)
-            t = tl.sigmoid(saved_lse - sink)
+            t = kl.fast_sigmoid(saved_lse - sink)
 
             # dsink[h] = -sum(b, i: dvalue[b, h, i] * t * (1.0 - t))
             total_acc = tl.where(b_mask & i_mask, total_acc + dvalue * t * (1.0 - t), total_acc)
@@ -233,4 +233,127 @@ def sink_attention_backward_dsink_looped(
     tl.store(dsink_ptr + h * dsink_stride_0, (-total).to(T), h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sink_attention_backward_dsink, DESCRIPTION, digest="8b0f1494d622")
+@triton.jit(do_not_specialize=["G", "R", "B", "split_b"])
+def sink_attention_backward_dsink_grouped_partials(
+    dvalue_ptr, saved_lse_ptr, sink_ptr, partial_sum_ptr,
+    dvalue_stride_0, dvalue_stride_1, dvalue_stride_2,
+    saved_lse_stride_0, saved_lse_stride_1, saved_lse_stride_2,
+    sink_stride_0,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    b_part_tiles, i_tiles, I, G, R, B, split_b,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, ALIGN: tl.constexpr, EVEN_I: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_B: tl.constexpr, I_SECTORS: tl.constexpr, ONE_B_TILE: tl.constexpr,
+    STAGES: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Programs keep a partial result for each channel, and those of a group are then merged. Writes partial_sum."""
+    pid = tl.program_id(0).to(INT)
+    pid_h = pid // b_part_tiles // i_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h_mask = h < G * R
+    pid_i = pid // b_part_tiles % i_tiles
+    i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
+    i_mask = (i < kl.multiple_of(I, ALIGN)) | EVEN_I
+    b_part = pid % b_part_tiles
+    if OVERLAP == "prefetch":
+        b_2 = b_part * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
+        b_mask_2 = b_2 < B
+        dvalue_offset = h * dvalue_stride_1
+        i_sector = pid_i * BLOCK_I + tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
+        dvalue_ptrs_2 = (
+            dvalue_ptr + kl.multiple_of(b_2 * dvalue_stride_0 + dvalue_offset, ALIGN) + i_sector * dvalue_stride_2
+        )
+        kl.prefetch(dvalue_ptrs_2, b_mask_2 & h_mask & (i_sector < kl.multiple_of(I, ALIGN)))
+        saved_lse_offset = h * saved_lse_stride_1
+        saved_lse_ptrs_2 = (
+            saved_lse_ptr + kl.multiple_of(b_2 * saved_lse_stride_0 + saved_lse_offset, ALIGN)
+            + i_sector * saved_lse_stride_2
+        )
+        kl.prefetch(saved_lse_ptrs_2, b_mask_2 & h_mask & (i_sector < kl.multiple_of(I, ALIGN)))
+        sink_ptrs = sink_ptr + h * sink_stride_0
+        kl.prefetch(sink_ptrs, h_mask)
+    kl.pdl_wait(OVERLAP)
+    b_first = b_part * BLOCK_B
+    b_end = b_first + BLOCK_B if ONE_B_TILE else B
+    b_step = BLOCK_B if ONE_B_TILE else split_b * BLOCK_B
+    total_acc = tl.zeros((BLOCK_B, BLOCK_H, BLOCK_I), tl.float32)
+
+    # let t = sigmoid(saved_lse[b, h, i] - sink[h])
+    dvalue_offset = h * dvalue_stride_1
+    saved_lse_offset = h * saved_lse_stride_1
+    sink_ptrs = sink_ptr + h * sink_stride_0
+    sink = tl.load(sink_ptrs, h_mask).to(tl.float32)
+    for b_start in tl.range(b_first, b_end, b_step, num_stages=STAGES):
+        b = b_start + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
+        b_mask = b < B
+
+        # dsink[h] = -sum(b, i: dvalue[b, h, i] * t * (1.0 - t))
+        dvalue_ptrs = dvalue_ptr + kl.multiple_of(b * dvalue_stride_0 + dvalue_offset, ALIGN) + i * dvalue_stride_2
+        dvalue = tl.load(dvalue_ptrs, b_mask & h_mask & i_mask, eviction_policy=EVICT)
+
+        # let t = sigmoid(saved_lse[b, h, i] - sink[h])
+        saved_lse_ptrs = (
+            saved_lse_ptr + kl.multiple_of(b * saved_lse_stride_0 + saved_lse_offset, ALIGN) + i * saved_lse_stride_2
+        )
+        saved_lse = tl.load(saved_lse_ptrs, b_mask & h_mask & i_mask, eviction_policy=EVICT)
+        t = kl.fast_sigmoid(saved_lse - sink)
+        total_acc = tl.where(b_mask, total_acc + dvalue * t * (1.0 - t), total_acc)
+    total = tl.sum(total_acc, 0, keep_dims=True)
+    partial_sum_ptrs = (
+        partial_sum_ptr + kl.multiple_of(b_part * partial_sum_stride_0 + h * partial_sum_stride_1, ALIGN)
+        + i * partial_sum_stride_2
+    )
+    tl.store(partial_sum_ptrs, total, h_mask & i_mask)
+
+
+@triton.jit(do_not_specialize=["G", "R", "split_b"])
+def sink_attention_backward_dsink_grouped_merge(
+    partial_sum_ptr, total_ptr,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    total_stride_0,
+    I, G, R, split_b,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_B_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr,
+):
+    """Merges the partial results. Writes total."""
+    pid_h = tl.program_id(0).to(INT)
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h_mask = (h < G * R) | EVEN_H
+    b_parts = tl.arange(0, BLOCK_B_PARTS).to(INT)[:, None, None]
+    b_parts_mask = b_parts < split_b
+    kl.pdl_wait(OVERLAP)
+    total_acc = tl.zeros((BLOCK_B_PARTS, BLOCK_H, BLOCK_I), tl.float32)
+    for i_start in range(0, I, BLOCK_I):
+        i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
+        i_mask = (i < I) | EVEN_I
+        partial_sum_ptrs = (
+            partial_sum_ptr + b_parts * partial_sum_stride_0 + h * partial_sum_stride_1 + i * partial_sum_stride_2
+        )
+        partial_sum = tl.load(partial_sum_ptrs, b_parts_mask & h_mask & i_mask)
+        total_acc = tl.where(b_parts_mask & i_mask, total_acc + partial_sum, total_acc)
+    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
+    tl.store(total_ptr + h * total_stride_0, total, h_mask)
+
+
+@triton.jit(do_not_specialize=["G", "R"])
+def sink_attention_backward_dsink_grouped(
+    dsink_ptr, total_ptr,
+    dsink_stride_0, total_stride_0,
+    G, R,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr,
+    PEEL: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Programs keep a partial result for each channel, and those of a group are then merged. Writes dsink."""
+    pid_h = tl.program_id(0).to(INT)
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)
+    kl.pdl_wait(OVERLAP)
+    h_test = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
+    h_lanes = tl.arange(0, BLOCK_H).to(INT)
+    _, h_tile = kl.peel(h_test, pid_h * BLOCK_H, h_lanes, 0, kl.multiple_of(G * R, ALIGN), PEEL)
+
+    # dsink[h] = -sum(b, i: dvalue[b, h, i] * t * (1.0 - t))
+    total = kl.load_row(total_ptr + h * total_stride_0, True, h_tile, "")
+    dsink_ptrs = dsink_ptr + h * dsink_stride_0
+    kl.store_row(dsink_ptrs, (-total).to(T), True, h_tile, EVICT_STORES)
+
+
+KERNEL = runtime.Kernel(sink_attention_backward_dsink, DESCRIPTION, digest="5d63766a6453")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sink_attention_backward_dsink",
-    digest="8b0f1494d622",
+    digest="5d63766a6453",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -31,7 +31,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="baca3b6b1fcb",
+            digest="c2650068522d",
             preferred="G * R < 4 * gpu.sms and B * I > 8192",
             knobs=(
                 runtime.Knob(
@@ -40,6 +40,11 @@ DESCRIPTION = runtime.Description(
                     "fit(I, 2 * gpu.tile)",
                     alternatives=(
                         "fit(I, 8192 if I > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(I, min(2 * gpu.tile, 64 if 8 * I >= 448 * cdiv(I, 64) else 32"
+                            " if 8 * I >= 224 * cdiv(I, 32) else 16)"
+                            " if 5 * I < 4 * fit(I, 2 * gpu.tile) * cdiv(I, fit(I, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -524,7 +529,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="1053f7548ace",
+            digest="945d4d5398e7",
             preferred="next_power_of_2(B) * next_power_of_2(I) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -563,23 +568,31 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(G * R, tile.h) * next_power_of_2(B) * tile.h * next_power_of_2(I) > 16384 *"
-                        " gpu.sms and cdiv(G * R, tile.h) * next_power_of_2(B) * tile.h * next_power_of_2(I) <= 32768"
-                        " * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if cdiv(G * R, tile.h) * next_power_of_2(B) * tile.h *"
+                        " cdiv(max(I, 1), cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024"
+                        " and divides(64, I) else 4) if next_power_of_2(I) >= 128 else next_power_of_2(I)) *"
+                        " (cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024 and divides(64, I) else 4)"
+                        " if next_power_of_2(I) >= 128 else next_power_of_2(I)) > 16384 * gpu.sms"
+                        " and cdiv(G * R, tile.h) * next_power_of_2(B) * tile.h *"
+                        " cdiv(max(I, 1), cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024"
+                        " and divides(64, I) else 4) if next_power_of_2(I) >= 128 else next_power_of_2(I)) *"
+                        " (cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024 and divides(64, I) else 4)"
+                        " if next_power_of_2(I) >= 128 else next_power_of_2(I)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
-                " (0.0 + estimate.part1)) / rate.memory, estimate.part22, estimate.part27,"
-                " (estimate.part28 * (estimate.part29 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11 * estimate.part13)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part26 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
-                " max(estimate.part28 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part30) + fitted.nest_not_overlapped *"
-                " (estimate.part22 + estimate.part27 + estimate.part30))"
+                " (0.0 + estimate.part1)) / rate.memory, estimate.part23, estimate.part28,"
+                " (estimate.part29 * (estimate.part30 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12 * estimate.part14)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part27 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part22) +"
+                " max(estimate.part29 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part31) + fitted.nest_not_overlapped *"
+                " (estimate.part23 + estimate.part28 + estimate.part31))"
             ),
             terms=(
                 ("launch.elements", "next_power_of_2(B) * tile.h * next_power_of_2(I)"),
@@ -613,64 +626,70 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part10",
                     (
+                        "cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024 and divides(64, I) else 4)"
+                        " if next_power_of_2(I) >= 128 else next_power_of_2(I)"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
                         "max(min(estimate.part9, next_power_of_2(B) * tile.h * next_power_of_2(I) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(I), estimate.part10))"),
-                (
-                    "estimate.part12",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part10,"
-                        " next_power_of_2(I))))"
-                    ),
-                ),
+                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(I), estimate.part11))"),
                 (
                     "estimate.part13",
                     (
-                        "min(next_power_of_2(B), cdiv(config.warps * gpu.warp_size * estimate.part10, tile.h *"
-                        " next_power_of_2(I)))"
+                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part11,"
+                        " next_power_of_2(I))))"
                     ),
                 ),
                 (
                     "estimate.part14",
                     (
-                        "cdiv(cdiv(I, cdiv(next_power_of_2(I), 8)) * cdiv(next_power_of_2(I), 8)"
-                        " if next_power_of_2(I) >= 1024 and divides(64, I) else next_power_of_2(I), estimate.part11) *"
-                        " estimate.part12 * cdiv(next_power_of_2(B), estimate.part13)"
+                        "min(next_power_of_2(B), cdiv(config.warps * gpu.warp_size * estimate.part11, tile.h *"
+                        " next_power_of_2(I)))"
                     ),
                 ),
-                ("estimate.part15", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
                 (
-                    "estimate.part16",
+                    "estimate.part15",
+                    (
+                        "cdiv(cdiv(max(I, 1), estimate.part10) * estimate.part10, estimate.part12) * estimate.part13 *"
+                        " cdiv(next_power_of_2(B), estimate.part14)"
+                    ),
+                ),
+                ("estimate.part16", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
+                (
+                    "estimate.part17",
                     (
                         "max(min(min(estimate.part7 if gcd(16, stride2.saved_lse, stride1.saved_lse, B) < 16"
                         " else gcd(16, stride2.saved_lse, stride1.saved_lse, B), 16, 4) if stride3.saved_lse == 1"
-                        " else 1, next_power_of_2(B)), min(min(estimate.part7 if estimate.part15 < 16"
-                        " else estimate.part15, 16, 4) if stride2.saved_lse == 1 else 1, tile.h),"
+                        " else 1, next_power_of_2(B)), min(min(estimate.part7 if estimate.part16 < 16"
+                        " else estimate.part16, 16, 4) if stride2.saved_lse == 1 else 1, tile.h),"
                         " min(min(estimate.part7 if gcd(16, stride3.saved_lse, stride2.saved_lse, I) < 16"
                         " else gcd(16, stride3.saved_lse, stride2.saved_lse, I), 16, 4) if stride1.saved_lse == 1"
                         " else 1, next_power_of_2(I)))"
                     ),
                 ),
-                ("estimate.part17", "min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 16 // bytes_of(T))"),
-                ("estimate.part18", "min(estimate.part17 if stride1.sink == 1 else 1, tile.h)"),
+                ("estimate.part18", "min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 16 // bytes_of(T))"),
+                ("estimate.part19", "min(estimate.part18 if stride1.sink == 1 else 1, tile.h)"),
                 (
-                    "estimate.part19",
+                    "estimate.part20",
                     (
                         "16.0 + (0.0 + (1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + (1.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + (float(bytes_of(T)) / 4.0 if estimate.part18 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part12) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part14, estimate.part12))) + 1.0"
+                        " float(estimate.part15) + (1.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part15) + (float(bytes_of(T)) / 4.0 if estimate.part19 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part13) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part15, estimate.part13))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part20",
-                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part21",
+                    "min(min(estimate.part20, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part21",
+                    "estimate.part22",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(B, 1)) if stride3.dvalue == 1"
@@ -688,56 +707,56 @@ DESCRIPTION = runtime.Description(
                         " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part5 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part3 if stride1.dsink == 1 else 1.0) *"
                         " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part20 - estimate.part21) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part22", "float(estimate.part2) * estimate.part21 / rate.clock"),
-                ("estimate.part23", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12)"),
-                ("estimate.part24", "min(estimate.part17 if stride1.dsink == 1 else 1, tile.h)"),
-                (
-                    "estimate.part25",
-                    (
-                        "min(gpu.warp_size, cdiv(next_power_of_2(I), estimate.part10)) *"
-                        " min(next_power_of_2(B), cdiv(gpu.warp_size * estimate.part10, tile.h * next_power_of_2(I)))"
-                    ),
-                ),
+                ("estimate.part23", "float(estimate.part2) * estimate.part22 / rate.clock"),
+                ("estimate.part24", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13)"),
+                ("estimate.part25", "min(estimate.part18 if stride1.dsink == 1 else 1, tile.h)"),
                 (
                     "estimate.part26",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 * 2 + estimate.part14 * 24) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part16)) +"
-                        " (0.0 if min(estimate.part16, cdiv(next_power_of_2(I) * tile.h * next_power_of_2(B),"
-                        " config.warps * gpu.warp_size)) == estimate.part10"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part23)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part12, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part23)) / 1.0) +"
-                        " (0.0 + float(estimate.part12) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part25)) +"
-                        " (fitted.nest_across_warps if estimate.part11 * estimate.part13 > estimate.part25 else 0.0))"
-                        " * 1.0) + 0.0))"
+                        "min(gpu.warp_size, cdiv(next_power_of_2(I), estimate.part11)) *"
+                        " min(next_power_of_2(B), cdiv(gpu.warp_size * estimate.part11, tile.h * next_power_of_2(I)))"
                     ),
                 ),
                 (
                     "estimate.part27",
-                    "float(estimate.part2 * config.warps * gpu.warp_size) * estimate.part26 / rate.lanes / rate.clock",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part13 * 2 + estimate.part15 * 24) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part15, estimate.part9)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part17)) +"
+                        " (0.0 if min(estimate.part17, cdiv(next_power_of_2(I) * tile.h * next_power_of_2(B),"
+                        " config.warps * gpu.warp_size)) == estimate.part11"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part19)) +"
+                        " (0.0 if min(estimate.part19, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part24)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part13, estimate.part25)) +"
+                        " (0.0 if min(estimate.part25, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part24)) / 1.0) +"
+                        " (0.0 + float(estimate.part13) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part26)) +"
+                        " (fitted.nest_across_warps if estimate.part12 * estimate.part14 > estimate.part26 else 0.0))"
+                        " * 1.0) + 0.0))"
+                    ),
                 ),
                 (
                     "estimate.part28",
+                    "float(estimate.part2 * config.warps * gpu.warp_size) * estimate.part27 / rate.lanes / rate.clock",
+                ),
+                (
+                    "estimate.part29",
                     (
-                        "max(float(estimate.part2) / max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
+                        "max(float(estimate.part2) / max(min(min(min(rate.registers / estimate.part21, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part4 + estimate.part4 + estimate.part5), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part29", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part30", "float(tiles(G * R, tile.h)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part30", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part31", "float(tiles(G * R, tile.h)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -801,12 +820,24 @@ DESCRIPTION = runtime.Description(
                             " else 1"
                         ),
                         (
-                            "divides(cdiv(I, cdiv(next_power_of_2(I), 8)) * cdiv(next_power_of_2(I), 8)"
-                            " if next_power_of_2(I) >= 1024 and divides(64, I) else next_power_of_2(I), I)"
+                            "divides(cdiv(max(I, 1), cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024"
+                            " and divides(64, I) else 4) if next_power_of_2(I) >= 128 else next_power_of_2(I)) *"
+                            " (cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024 and divides(64, I) else 4)"
+                            " if next_power_of_2(I) >= 128 else next_power_of_2(I)), I)"
                         ),
                         (
-                            "cdiv(I, cdiv(next_power_of_2(I), 8)) * cdiv(next_power_of_2(I), 8)"
-                            " if next_power_of_2(I) >= 1024 and divides(64, I) else next_power_of_2(I)"
+                            "cdiv(max(I, 1), cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024"
+                            " and divides(64, I) else 4) if next_power_of_2(I) >= 128 else next_power_of_2(I)) *"
+                            " (cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024 and divides(64, I) else 4)"
+                            " if next_power_of_2(I) >= 128 else next_power_of_2(I)) -"
+                            " (cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024 and divides(64, I) else 4)"
+                            " if next_power_of_2(I) >= 128 else next_power_of_2(I))"
+                        ),
+                        (
+                            "cdiv(max(I, 1), cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024"
+                            " and divides(64, I) else 4) if next_power_of_2(I) >= 128 else next_power_of_2(I)) *"
+                            " (cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024 and divides(64, I) else 4)"
+                            " if next_power_of_2(I) >= 128 else next_power_of_2(I))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(I), 16)",
@@ -819,7 +850,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="9253832023b2",
+            digest="1f9bfdc84531",
             preferred="B * I > 8192",
             knobs=(
                 runtime.Knob(
@@ -828,6 +859,11 @@ DESCRIPTION = runtime.Description(
                     "fit(I, 2 * gpu.tile)",
                     alternatives=(
                         "fit(I, 8192 if I > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(I, min(2 * gpu.tile, 64 if 8 * I >= 448 * cdiv(I, 64) else 32"
+                            " if 8 * I >= 224 * cdiv(I, 32) else 16)"
+                            " if 5 * I < 4 * fit(I, 2 * gpu.tile) * cdiv(I, fit(I, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -1108,6 +1144,664 @@ DESCRIPTION = runtime.Description(
                         "config.stages",
                         "divides(tile.i, I)",
                         "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="grouped",
+            digest="dc7b64129f78",
+            preferred="True",
+            knobs=(
+                runtime.Knob(
+                    "tile.i",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(I, min(2 * gpu.tile, 256) if B > 16 else min(2 * gpu.tile, gpu.tile // 2))",
+                    alternatives=(
+                        "fit(I, min(2 * gpu.tile, 64))",
+                        "fit(I, min(2 * gpu.tile, gpu.tile))",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.h",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(G * R, 2 * gpu.tile // tile.i)",
+                    alternatives=(
+                        "fit(G * R, min(2 * gpu.tile // tile.i, gpu.tile // 2 // tile.i))",
+                        "fit(G * R, 2 * gpu.tile // tile.i // 16)",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.b",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(B, 2 * gpu.tile // (tile.h * tile.i))",
+                    alternatives=(
+                        "fit(B, min(2 * gpu.tile // (tile.h * tile.i), gpu.tile // 2 // (tile.h * tile.i)))",
+                    ),
+                ),
+                runtime.Knob(
+                    "split.b",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    "fit(cdiv(B, tile.b), 4 * gpu.sms // max(cdiv(G * R, tile.h) * cdiv(I, tile.i), 1))",
+                    alternatives=(
+                        "fit(cdiv(B, tile.b), 4 * (4 * gpu.sms // max(cdiv(G * R, tile.h) * cdiv(I, tile.i), 1)))",
+                    ),
+                ),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    "3 if launch.elements <= 4096 else 1",
+                    alternatives=(
+                        "1",
+                    ),
+                ),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "within", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(G * R, tile.h) * cdiv(I, tile.i) * split.b * tile.b * tile.h * tile.i >"
+                        " 16384 * gpu.sms or cdiv(cdiv(B, tile.b), split.b) > 2)"
+                        " and cdiv(G * R, tile.h) * cdiv(I, tile.i) * split.b * tile.b * tile.h * tile.i <= 32768 *"
+                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part1 + estimate.part1 + estimate.part2 +"
+                " (0.0 + float(estimate.part3 * 4) *"
+                " max(1.0 - estimate.part4 / max(float(estimate.part3 * 4), 1.0), 0.0))) / rate.memory,"
+                " estimate.part30, estimate.part37,"
+                " (estimate.part38 * (estimate.part40 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part36 * estimate.part41 + estimate.part29) +"
+                " max(estimate.part38 * estimate.part40 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part42) + fitted.nest_not_overlapped *"
+                " (estimate.part30 + estimate.part37 + estimate.part42)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part46) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part47 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part47, 1.0), 0.0) +"
+                " (0.0 + estimate.part48 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part48, 1.0),"
+                " 0.0))) / rate.memory, estimate.part62, estimate.part67,"
+                " (estimate.part68 * (estimate.part69 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part65)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part66 * max(estimate.part46 / 4.0, fitted.nest_instruction_latency) + estimate.part61) +"
+                " max(estimate.part68 * estimate.part69 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part70) + fitted.nest_not_overlapped *"
+                " (estimate.part62 + estimate.part67 + estimate.part70)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part48 * max(1.0 - estimate.part4 / max(estimate.part48, 1.0), 0.0) +"
+                " (0.0 + estimate.part2)) / rate.memory, estimate.part80, estimate.part84,"
+                " (estimate.part85 * (estimate.part86 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part83 * estimate.part41 + estimate.part79) +"
+                " max(estimate.part85 * estimate.part86 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part87) + fitted.nest_not_overlapped *"
+                " (estimate.part80 + estimate.part84 + estimate.part87))"
+            ),
+            terms=(
+                ("stride3.partial_sum", "G * R * I if split.b > 1 else 0"),
+                ("stride2.partial_sum", "I if G * R > 1 else 0"),
+                ("stride1.partial_sum", "1 if I > 1 else 0"),
+                ("aligned.total", "True"),
+                ("stride1.total", "1 if G * R > 1 else 0"),
+                ("launch.elements", "max(tile.b * tile.h * tile.i, tile.h)"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "float(min(G * R * I * B, B * G * R * I) * 4)"),
+                ("estimate.part2", "float(G * R * bytes_of(T))"),
+                ("estimate.part3", "split.b * G * R * I"),
+                (
+                    "estimate.part4",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part5", "tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(split.b, 1)"),
+                ("estimate.part6", "float(cdiv(cdiv(B, tile.b), split.b))"),
+                ("estimate.part7", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
+                ("estimate.part8", "float(max(G * R, 1))"),
+                ("estimate.part9", "estimate.part8 / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part10", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
+                ("estimate.part11", "1.0 * estimate.part7 * estimate.part9 * estimate.part10 * 4.0"),
+                ("estimate.part12", "1.0 * estimate.part9 * float(bytes_of(T))"),
+                ("estimate.part13", "gcd(16, G * R) < 16"),
+                ("estimate.part14", "min(1 if estimate.part13 else gcd(16, G * R), 16)"),
+                ("estimate.part15", "min(min(estimate.part14, 16 // bytes_of(T)) if stride1.sink == 1 else 1, tile.h)"),
+                (
+                    "estimate.part16",
+                    (
+                        "gcd(16, I, stride3.dvalue, stride2.dvalue, stride3.saved_lse, stride2.saved_lse,"
+                        " stride3.partial_sum, stride2.partial_sum)"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "max(0 if stride1.dvalue == 1 and stride1.saved_lse == 1 and stride1.partial_sum == 1"
+                        " and I > 0 and I % 2 == 1 else estimate.part16 if estimate.part16 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part18", "gcd(16, stride3.dvalue, stride1.dvalue, G * R)"),
+                (
+                    "estimate.part19",
+                    (
+                        "max(min(min(estimate.part17 if gcd(16, stride2.dvalue, stride1.dvalue, B) < 16"
+                        " else gcd(16, stride2.dvalue, stride1.dvalue, B), 16, 4) if stride3.dvalue == 1"
+                        " else 1, tile.b), min(min(estimate.part17 if estimate.part18 < 16"
+                        " else estimate.part18, 16, 4) if stride2.dvalue == 1 else 1, tile.h),"
+                        " min(min(estimate.part17 if gcd(16, stride3.dvalue, stride2.dvalue, I) < 16"
+                        " else gcd(16, stride3.dvalue, stride2.dvalue, I), 16, 4) if stride1.dvalue == 1"
+                        " else 1, tile.i))"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    "max(min(estimate.part19, tile.b * tile.h * tile.i // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part21",
+                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.i)))",
+                ),
+                (
+                    "estimate.part22",
+                    "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part20))) * estimate.part21",
+                ),
+                (
+                    "estimate.part23",
+                    "min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.h * tile.i))",
+                ),
+                ("estimate.part24", "float(estimate.part22 * cdiv(tile.b, estimate.part23))"),
+                ("estimate.part25", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
+                (
+                    "estimate.part26",
+                    (
+                        "max(min(min(estimate.part17 if gcd(16, stride2.saved_lse, stride1.saved_lse, B) < 16"
+                        " else gcd(16, stride2.saved_lse, stride1.saved_lse, B), 16, 4) if stride3.saved_lse == 1"
+                        " else 1, tile.b), min(min(estimate.part17 if estimate.part25 < 16"
+                        " else estimate.part25, 16, 4) if stride2.saved_lse == 1 else 1, tile.h),"
+                        " min(min(estimate.part17 if gcd(16, stride3.saved_lse, stride2.saved_lse, I) < 16"
+                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, I), 16, 4) if stride1.saved_lse == 1"
+                        " else 1, tile.i))"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part21) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part21, estimate.part22))) +"
+                        " (0.0 + (1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) * estimate.part24 +"
+                        " (1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) * estimate.part24 +"
+                        " estimate.part24 + fitted.nest_registers * estimate.part24)"
+                    ),
+                ),
+                ("estimate.part28", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part29",
+                    (
+                        "(0.0 + estimate.part6 * (0.0 + estimate.part11 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10 if stride3.dvalue == 1"
+                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.dvalue)"
+                        " else 1.0) if stride2.dvalue == 1 else 1.0), estimate.part7 *"
+                        " (estimate.part9 if estimate.part7 >= float(stride2.dvalue) else 1.0)"
+                        " if stride1.dvalue == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10"
+                        " if stride3.saved_lse == 1 else 1.0), estimate.part9 *"
+                        " (estimate.part10 if estimate.part9 >= float(stride3.saved_lse) else 1.0)"
+                        " if stride2.saved_lse == 1 else 1.0), estimate.part7 *"
+                        " (estimate.part9 if estimate.part7 >= float(stride2.saved_lse) else 1.0)"
+                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + estimate.part12 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part9 if stride1.sink == 1 else 1.0) * float(bytes_of(T)))) *"
+                        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
+                        " * estimate.part7 * estimate.part9 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part7 * (estimate.part9"
+                        " if estimate.part7 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part27 - min(min(estimate.part27, 255.0), estimate.part28)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(B, tile.b), split.b), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part30", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part29 / rate.clock"),
+                ("estimate.part31", "config.stages if estimate.part20 > 1 else 1"),
+                ("estimate.part32", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part33", "gcd(16, stride3.partial_sum, stride2.partial_sum, I) < 16"),
+                (
+                    "estimate.part34",
+                    (
+                        "max(min(min(estimate.part17 if estimate.part32 < 16 else estimate.part32, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, tile.h),"
+                        " min(min(estimate.part17 if estimate.part33"
+                        " else gcd(16, stride3.partial_sum, stride2.partial_sum, I), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, tile.i))"
+                    ),
+                ),
+                ("estimate.part35", "min(tile.b, cdiv(gpu.warp_size * estimate.part20, tile.h * tile.i))"),
+                (
+                    "estimate.part36",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part6 *"
+                        " (fitted.nest_issue * float(estimate.part22 * cdiv(tile.b, estimate.part23) * 24) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part22 * cdiv(tile.b, estimate.part23),"
+                        " estimate.part19)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part22 * cdiv(tile.b, estimate.part23), estimate.part26)) +"
+                        " (0.0 if min(estimate.part26, cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size))"
+                        " == estimate.part20 else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 2.0 if estimate.part31 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part21) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21, estimate.part15)) +"
+                        " (0.0 if min(estimate.part15, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part22, estimate.part34)) +"
+                        " (0.0 if min(estimate.part34, cdiv(tile.i * tile.h, config.warps * gpu.warp_size)) =="
+                        " estimate.part20 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part22))) / 1.0) +"
+                        " (0.0 + float(estimate.part22) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part35)) +"
+                        " (fitted.nest_across_warps if estimate.part23 > estimate.part35 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part37",
+                    (
+                        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part36 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part38",
+                    (
+                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part27, 255.0), estimate.part28),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part31 - 1) * (0.0 + estimate.part11 + estimate.part11), 0.0 *"
+                        " (0.0 + estimate.part12)), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part39", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part40",
+                    (
+                        "0.0 + estimate.part6 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part31 - 1)))) + 1.0 * (1.0 / estimate.part39)"
+                    ),
+                ),
+                ("estimate.part41", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part42", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part43", "fit(I, min(4096 // next_power_of_2(split.b), config.merge))"),
+                (
+                    "estimate.part44",
+                    "fit(G * R, min(4096 // (next_power_of_2(split.b) * estimate.part43), config.merge))",
+                ),
+                ("estimate.part45", "next_power_of_2(split.b) * estimate.part44 * estimate.part43"),
+                ("estimate.part46", "float(fit(8, estimate.part45 // 512))"),
+                ("estimate.part47", "float(min(G * R * split.b * I, estimate.part3) * 4)"),
+                ("estimate.part48", "float(G * R * 4)"),
+                ("estimate.part49", "cdiv(tiles(G * R, estimate.part44), gpu.sms)"),
+                ("estimate.part50", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part43))"),
+                ("estimate.part51", "estimate.part8 / float(cdiv(max(G * R, 1), estimate.part44))"),
+                ("estimate.part52", "1.0 * estimate.part50 * estimate.part51 * float(max(split.b, 1)) * 4.0"),
+                ("estimate.part53", "fit(8, estimate.part45 // 512) * gpu.warp_size"),
+                (
+                    "estimate.part54",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.b) < 16"
+                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.b), 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.b)),"
+                        " min(min(1 if estimate.part32 < 16 else estimate.part32, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, estimate.part44),"
+                        " min(min(1 if estimate.part33 else gcd(16, stride3.partial_sum, stride2.partial_sum, I), 16,"
+                        " 4) if stride1.partial_sum == 1 else 1, estimate.part43))"
+                    ),
+                ),
+                ("estimate.part55", "max(min(estimate.part54, estimate.part45 // estimate.part53), 1)"),
+                (
+                    "estimate.part56",
+                    (
+                        "cdiv(estimate.part44, min(estimate.part44,"
+                        " cdiv(estimate.part53 * estimate.part55, estimate.part43)))"
+                    ),
+                ),
+                (
+                    "estimate.part57",
+                    (
+                        "min(next_power_of_2(split.b), cdiv(estimate.part53 * estimate.part55, estimate.part44 *"
+                        " estimate.part43))"
+                    ),
+                ),
+                (
+                    "estimate.part58",
+                    (
+                        "cdiv(estimate.part43, min(estimate.part53, cdiv(estimate.part43, estimate.part55))) *"
+                        " estimate.part56 * cdiv(next_power_of_2(split.b), estimate.part57)"
+                    ),
+                ),
+                (
+                    "estimate.part59",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part56)) +"
+                        " (0.0 + (1.0 if estimate.part54 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part58) + float(estimate.part58) + fitted.nest_registers *"
+                        " float(estimate.part58))"
+                    ),
+                ),
+                ("estimate.part60", "min(min(estimate.part59, 255.0), rate.registers / float(estimate.part53))"),
+                (
+                    "estimate.part61",
+                    (
+                        "(0.0 + float(cdiv(I, estimate.part43)) *"
+                        " (0.0 + estimate.part52 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, float(max(split.b, 1)) if stride3.partial_sum == 1 else 1.0),"
+                        " estimate.part51 * (float(max(split.b, 1))"
+                        " if estimate.part51 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part50 * (estimate.part51"
+                        " if estimate.part50 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part51 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part51 if stride1.total == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part59 - estimate.part60) * float(estimate.part53) *"
+                        " float(max(cdiv(I, estimate.part43), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part62", "float(estimate.part49) * estimate.part61 / rate.clock"),
+                ("estimate.part63", "min(min(estimate.part14, 4) if stride1.total == 1 else 1, estimate.part44)"),
+                (
+                    "estimate.part64",
+                    (
+                        "min(gpu.warp_size, cdiv(estimate.part43, estimate.part55)) *"
+                        " min(next_power_of_2(split.b), cdiv(gpu.warp_size * estimate.part55, estimate.part44 *"
+                        " estimate.part43))"
+                    ),
+                ),
+                ("estimate.part65", "min(estimate.part53, cdiv(estimate.part43, estimate.part55)) * estimate.part57"),
+                (
+                    "estimate.part66",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(I, estimate.part43)) *"
+                        " (fitted.nest_issue * float(estimate.part58 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part58, estimate.part54)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part56, estimate.part63)) +"
+                        " (0.0 if min(estimate.part63, cdiv(estimate.part44, estimate.part53)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part56))) / 1.0) +"
+                        " (0.0 + float(estimate.part56) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part64)) +"
+                        " (fitted.nest_across_warps if estimate.part65 > estimate.part64 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part67",
+                    "float(estimate.part49 * estimate.part53) * estimate.part66 / rate.lanes / rate.clock",
+                ),
+                (
+                    "estimate.part68",
+                    (
+                        "max(float(estimate.part49) / max(min(min(min(rate.registers / estimate.part60, rate.threads)"
+                        " / float(estimate.part53), float(gpu.shared_bytes) /"
+                        " max(max(0.0 * (0.0 + estimate.part52), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part69",
+                    "0.0 + float(cdiv(I, estimate.part43)) * (1.0 / estimate.part39) + 1.0 * (0.0 / estimate.part39)",
+                ),
+                ("estimate.part70", "float(tiles(G * R, estimate.part44)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part71", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part72",
+                    (
+                        "estimate.part71 if gcd(16, G * R) < estimate.part71 and tile.h >= 512 and G * R > 0"
+                        " and stride1.total == 1 and aligned.total > 0 and stride1.dsink == 1"
+                        " and aligned.dsink > 0 else 1"
+                    ),
+                ),
+                ("estimate.part73", "tiles(G * R + (estimate.part72 - 1), tile.h)"),
+                (
+                    "estimate.part74",
+                    (
+                        "min(max(1 if estimate.part72 > 1 else 0 if stride1.total == 1 and stride1.dsink == 1"
+                        " and G * R > 0 and G * R % 2 == 1 else gcd(16, G * R) if estimate.part13 else 1, 1)"
+                        " if estimate.part13 else gcd(16, G * R), 16)"
+                    ),
+                ),
+                (
+                    "estimate.part75",
+                    "max(min(min(estimate.part74, 4) if stride1.total == 1 else 1, tile.h), min(estimate.part72, 4))",
+                ),
+                ("estimate.part76", "max(min(estimate.part75, tile.h // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part77", "cdiv(tile.h, min(config.warps * gpu.warp_size, cdiv(tile.h, estimate.part76)))"),
+                (
+                    "estimate.part78",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part75 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part77) + 0.0 + fitted.nest_registers * float(estimate.part77)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part79",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part9 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part9 if stride1.total == 1 else 1.0) *"
+                        " 4.0)) * 1.0 / 1.0 + estimate.part12 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.dsink == 1 else 1.0) *"
+                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part78 - min(min(estimate.part78, 255.0), estimate.part28)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part80", "float(cdiv(estimate.part73, gpu.sms)) * estimate.part79 / rate.clock"),
+                ("estimate.part81", "fitted.nest_peeled * float(estimate.part77) if estimate.part72 > 1 else 0.0"),
+                (
+                    "estimate.part82",
+                    (
+                        "max(min(min(estimate.part74, 16 // bytes_of(T)) if stride1.dsink == 1 else 1, tile.h),"
+                        " min(estimate.part72, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part83",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part77 * 2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part77, estimate.part75)) +"
+                        " estimate.part81) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part77, estimate.part82))"
+                        " + estimate.part81 + (0.0 if min(estimate.part82, cdiv(tile.h, config.warps * gpu.warp_size))"
+                        " == estimate.part76 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part77))) / 1.0) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part84",
+                    (
+                        "float(cdiv(estimate.part73, gpu.sms) * config.warps * gpu.warp_size) * estimate.part83 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part85",
+                    (
+                        "max(float(cdiv(estimate.part73, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part78, 255.0), estimate.part28),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part9 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part86", "0.0 + 1.0 * (1.0 / estimate.part39)"),
+                ("estimate.part87", "float(estimate.part73) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("fitted.nest_peeled", "6.42"),
+                ("invariance.batch", "B + G + R"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "D + J + E"),
+            ),
+            legal=(
+                "max(launch.elements, next_power_of_2(split.b)) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.i <= next_power_of_2(I)",
+                "tile.h <= next_power_of_2(G * R)",
+                "tile.b <= next_power_of_2(B)",
+                "min(64, next_power_of_2(I) * next_power_of_2(G * R) * next_power_of_2(B)) <= launch.elements",
+                "split.b <= next_power_of_2(cdiv(B, tile.b))",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            scratch=(
+                runtime.Tensor("partial_sum", "f32", ("split.b", "G * R", "I"), role="scratch"),
+                runtime.Tensor("total", "f32", ("G * R",), role="scratch"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "sink_attention_backward_dsink_grouped_partials",
+                    programs="tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(split.b, 1)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dvalue", "saved_lse", "sink", "partial_sum"),
+                    scalars=(),
+                    values=(
+                        "tiles(split.b, 1)",
+                        "tiles(I, tile.i)",
+                        "I",
+                        "G",
+                        "R",
+                        "B",
+                        "split.b",
+                        "dtype(call.int)",
+                        "tile.h",
+                        "tile.i",
+                        (
+                            "0 if stride1.dvalue == 1 and stride1.saved_lse == 1 and stride1.partial_sum == 1"
+                            " and I > 0 and I % 2 == 1 else"
+                            " gcd(16, I, stride3.dvalue, stride2.dvalue, stride3.saved_lse, stride2.saved_lse,"
+                            " stride3.partial_sum, stride2.partial_sum)"
+                            " if gcd(16, I, stride3.dvalue, stride2.dvalue, stride3.saved_lse, stride2.saved_lse,"
+                            " stride3.partial_sum, stride2.partial_sum) < 16 else 1"
+                        ),
+                        "divides(tile.i, I)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "tile.b",
+                        "cdiv(tile.i, 16)",
+                        "tiles(B, tile.b) == split.b",
+                        "config.stages",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                    ),
+                ),
+                runtime.Launch(
+                    "sink_attention_backward_dsink_grouped_merge",
+                    programs=(
+                        "tiles(G * R, fit(G * R, min(4096 //"
+                        " (next_power_of_2(split.b) * fit(I, min(4096 // next_power_of_2(split.b), config.merge))),"
+                        " config.merge)))"
+                    ),
+                    warps=(
+                        "fit(8, next_power_of_2(split.b) *"
+                        " fit(G * R, min(4096 // (next_power_of_2(split.b) *"
+                        " fit(I, min(4096 // next_power_of_2(split.b), config.merge))), config.merge)) *"
+                        " fit(I, min(4096 // next_power_of_2(split.b), config.merge)) // 512)"
+                    ),
+                    pdl="config.overlap != 'none'",
+                    tensors=("partial_sum", "total"),
+                    scalars=(),
+                    values=(
+                        "I",
+                        "G",
+                        "R",
+                        "split.b",
+                        "dtype(call.int)",
+                        (
+                            "fit(G * R, min(4096 // (next_power_of_2(split.b) *"
+                            " fit(I, min(4096 // next_power_of_2(split.b), config.merge))), config.merge))"
+                        ),
+                        (
+                            "divides(fit(G * R, min(4096 //"
+                            " (next_power_of_2(split.b) * fit(I,"
+                            " min(4096 // next_power_of_2(split.b), config.merge))), config.merge)), G * R)"
+                        ),
+                        "next_power_of_2(split.b)",
+                        "config.overlap",
+                        "fit(I, min(4096 // next_power_of_2(split.b), config.merge))",
+                        "divides(fit(I, min(4096 // next_power_of_2(split.b), config.merge)), I)",
+                    ),
+                ),
+                runtime.Launch(
+                    "sink_attention_backward_dsink_grouped",
+                    programs=(
+                        "tiles(G * R + ((16 // min(4, bytes_of(T)) if gcd(16, G * R) < 16 // min(4, bytes_of(T))"
+                        " and tile.h >= 512 and G * R > 0 and stride1.total == 1 and aligned.total > 0"
+                        " and stride1.dsink == 1 and aligned.dsink > 0 else 1) - 1), tile.h)"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dsink", "total"),
+                    scalars=(),
+                    values=(
+                        "G",
+                        "R",
+                        "dtype(call.int)",
+                        "tile.h",
+                        "config.overlap",
+                        (
+                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, G * R) < 16 // min(4, bytes_of(T))"
+                            " and tile.h >= 512 and G * R > 0 and stride1.total == 1 and aligned.total > 0"
+                            " and stride1.dsink == 1 and aligned.dsink > 0 else 1) > 1 else 0"
+                            " if stride1.total == 1 and stride1.dsink == 1 and G * R > 0 and G * R % 2 == 1"
+                            " else gcd(16, G * R) if gcd(16, G * R) < 16 else 1"
+                        ),
+                        "divides(tile.h, G * R)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, G * R) < 16 // min(4, bytes_of(T))"
+                            " and tile.h >= 512 and G * R > 0 and stride1.total == 1 and aligned.total > 0"
+                            " and stride1.dsink == 1 and aligned.dsink > 0 else 1"
+                        ),
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),

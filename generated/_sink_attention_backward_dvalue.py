@@ -42,6 +42,182 @@ def sink_attention_backward_dvalue(
     return KERNEL((do, saved_attended, q, k, v, sink, bias, dvalue), (scale,), ())
 
 
+@triton.jit(do_not_specialize=["B", "G", "R", "I", "split_e", "partial_sum_stride_0"])
+def sink_attention_backward_dvalue_split_flat_partials(
+    do_ptr, saved_attended_ptr, partial_sum_ptr,
+    do_stride_0, do_stride_1, do_stride_2, do_stride_3,
+    saved_attended_stride_0, saved_attended_stride_1, saved_attended_stride_2, saved_attended_stride_3,
+    partial_sum_stride_0, partial_sum_stride_1,
+    e_part_tiles, E, B, G, R, I, split_e,
+    INT: tl.constexpr, BLOCK_B_H_I: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_E: tl.constexpr,
+    E_SECTORS: tl.constexpr, ONE_E_TILE: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_E: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
+    Writes partial_sum."""
+    pid = tl.program_id(0).to(INT)
+    pid_b_h_i = pid // e_part_tiles
+    b_h_i = pid_b_h_i * BLOCK_B_H_I + tl.arange(0, BLOCK_B_H_I).to(INT)[:, None]
+    b_h_i_mask = b_h_i < B * (G * R) * I
+    e_part = pid % e_part_tiles
+    if OVERLAP == "prefetch":
+        do_offset = b_h_i * do_stride_2
+        e_sector = e_part * BLOCK_E + tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
+        do_ptrs_2 = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_3
+        kl.prefetch(do_ptrs_2, b_h_i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        saved_attended_offset = b_h_i * saved_attended_stride_2
+        saved_attended_ptrs_2 = (
+            saved_attended_ptr + kl.multiple_of(saved_attended_offset, ALIGN) + e_sector * saved_attended_stride_3
+        )
+        kl.prefetch(saved_attended_ptrs_2, b_h_i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    e_first = e_part * BLOCK_E
+    e_end = e_first + BLOCK_E if ONE_E_TILE else kl.multiple_of(E, ALIGN) + (PEEL - 1)
+    e_step = BLOCK_E if ONE_E_TILE else split_e * BLOCK_E
+    total_acc = tl.zeros((BLOCK_B_H_I, BLOCK_E), tl.float32)
+    e_lanes = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    do_offset = b_h_i * do_stride_2
+    e_shift = do_offset % PEEL
+    saved_attended_offset = b_h_i * saved_attended_stride_2
+    for e_start in tl.range(e_first, e_end, e_step, num_stages=STAGES):
+        e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, :]
+        e_test = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+        e_mask, e_tile = kl.peel(e_test, e_start, e_lanes, e_shift, kl.multiple_of(E, ALIGN), PEEL)
+
+        # dvalue[b, h, i] = sum(e: do[b, h, i, e] * saved_attended[b, h, i, e])
+        do_ptrs = do_ptr + (kl.multiple_of(do_offset, ROW_ALIGN) + e_start * do_stride_3) + e_lanes * do_stride_3
+        do = kl.load_row(do_ptrs, b_h_i_mask, e_tile, EVICT).to(tl.float32)
+        saved_attended_ptrs = (
+            saved_attended_ptr + (kl.multiple_of(saved_attended_offset, ROW_ALIGN) + e_start * saved_attended_stride_3)
+            + e_lanes * saved_attended_stride_3
+        )
+        saved_attended = kl.load_row(saved_attended_ptrs, b_h_i_mask, e_tile, EVICT).to(tl.float32)
+        total_acc = tl.where(e_mask, total_acc + do * saved_attended, total_acc)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    partial_sum_ptrs = partial_sum_ptr + e_part * partial_sum_stride_0 + b_h_i * partial_sum_stride_1
+    tl.store(partial_sum_ptrs, total, b_h_i_mask)
+
+
+@triton.jit(
+    do_not_specialize=["B", "G", "R", "I", "split_e", "dvalue_stride_0", "dvalue_stride_1", "partial_sum_stride_0"]
+)
+def sink_attention_backward_dvalue_split_flat_merge(
+    dvalue_ptr, partial_sum_ptr,
+    dvalue_stride_0, dvalue_stride_1, dvalue_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1,
+    B, G, R, I, split_e,
+    INT: tl.constexpr, BLOCK_B_H_I: tl.constexpr, EVEN_B_H_I: tl.constexpr, BLOCK_E_PARTS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Merges the partial results. Writes dvalue."""
+    pid_b_h_i = tl.program_id(0).to(INT)
+    b_h_i = pid_b_h_i * BLOCK_B_H_I + tl.arange(0, BLOCK_B_H_I).to(INT)[None, :]
+    b_h_i_mask = (b_h_i < B * (G * R) * I) | EVEN_B_H_I
+    e_parts = tl.arange(0, BLOCK_E_PARTS).to(INT)[:, None]
+    e_parts_mask = e_parts < split_e
+    kl.pdl_wait(OVERLAP)
+    partial_sum_ptrs = partial_sum_ptr + e_parts * partial_sum_stride_0 + b_h_i * partial_sum_stride_1
+    partial_sum = tl.load(partial_sum_ptrs, e_parts_mask & b_h_i_mask)
+
+    # dvalue[b, h, i] = sum(e: do[b, h, i, e] * saved_attended[b, h, i, e])
+    total = tl.sum(tl.where(e_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+    tl.store(dvalue_ptr + b_h_i * dvalue_stride_2, total, b_h_i_mask)
+
+
+@triton.jit(do_not_specialize=["B", "G", "R", "I", "dvalue_stride_0", "dvalue_stride_1"])
+def sink_attention_backward_dvalue_row_flat(
+    do_ptr, saved_attended_ptr, dvalue_ptr,
+    do_stride_0, do_stride_1, do_stride_2, do_stride_3,
+    saved_attended_stride_0, saved_attended_stride_1, saved_attended_stride_2, saved_attended_stride_3,
+    dvalue_stride_0, dvalue_stride_1, dvalue_stride_2,
+    E, B, G, R, I,
+    INT: tl.constexpr, BLOCK_B_H_I: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Each row is read once and held in registers, with adjacent dimensions taken as one. Writes dvalue."""
+    pid_b_h_i = tl.program_id(0).to(INT)
+    b_h_i = pid_b_h_i * BLOCK_B_H_I + tl.arange(0, BLOCK_B_H_I).to(INT)[:, None]
+    b_h_i_mask = b_h_i < B * (G * R) * I
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    do_offset = b_h_i * do_stride_2
+    e_shift = do_offset % PEEL
+    e_mask, e_tile = kl.peel(mask, 0, e, e_shift, kl.multiple_of(E, ALIGN), PEEL)
+    if OVERLAP == "prefetch":
+        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
+        do_ptrs = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_3
+        kl.prefetch(do_ptrs, b_h_i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        saved_attended_offset = b_h_i * saved_attended_stride_2
+        saved_attended_ptrs = (
+            saved_attended_ptr + kl.multiple_of(saved_attended_offset, ALIGN) + e_sector * saved_attended_stride_3
+        )
+        kl.prefetch(saved_attended_ptrs, b_h_i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+
+    # dvalue[b, h, i] = sum(e: do[b, h, i, e] * saved_attended[b, h, i, e])
+    do_ptrs = do_ptr + kl.multiple_of(do_offset, ROW_ALIGN) + e * do_stride_3
+    do = kl.load_row(do_ptrs, b_h_i_mask, e_tile, EVICT).to(tl.float32)
+    saved_attended_offset = b_h_i * saved_attended_stride_2
+    saved_attended_ptrs = (
+        saved_attended_ptr + kl.multiple_of(saved_attended_offset, ROW_ALIGN) + e * saved_attended_stride_3
+    )
+    saved_attended = kl.load_row(saved_attended_ptrs, b_h_i_mask, e_tile, EVICT).to(tl.float32)
+    total = tl.sum(tl.where(e_mask, do * saved_attended, 0.0), 1, keep_dims=True)
+    tl.store(dvalue_ptr + b_h_i * dvalue_stride_2, total, b_h_i_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "G", "R", "I", "dvalue_stride_0", "dvalue_stride_1"])
+def sink_attention_backward_dvalue_looped_flat(
+    do_ptr, saved_attended_ptr, dvalue_ptr,
+    do_stride_0, do_stride_1, do_stride_2, do_stride_3,
+    saved_attended_stride_0, saved_attended_stride_1, saved_attended_stride_2, saved_attended_stride_3,
+    dvalue_stride_0, dvalue_stride_1, dvalue_stride_2,
+    E, B, G, R, I,
+    INT: tl.constexpr, BLOCK_B_H_I: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, E_SECTORS: tl.constexpr,
+    BLOCK_E: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_E: tl.constexpr, ROW_ALIGN: tl.constexpr,
+    EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Each program loops along its rows, with adjacent dimensions taken as one. Writes dvalue."""
+    pid_b_h_i = tl.program_id(0).to(INT)
+    b_h_i = pid_b_h_i * BLOCK_B_H_I + tl.arange(0, BLOCK_B_H_I).to(INT)[:, None]
+    b_h_i_mask = b_h_i < B * (G * R) * I
+    if OVERLAP == "prefetch":
+        do_offset = b_h_i * do_stride_2
+        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
+        do_ptrs_2 = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_3
+        kl.prefetch(do_ptrs_2, b_h_i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        saved_attended_offset = b_h_i * saved_attended_stride_2
+        saved_attended_ptrs_2 = (
+            saved_attended_ptr + kl.multiple_of(saved_attended_offset, ALIGN) + e_sector * saved_attended_stride_3
+        )
+        kl.prefetch(saved_attended_ptrs_2, b_h_i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    total_acc = tl.zeros((BLOCK_B_H_I, BLOCK_E), tl.float32)
+    e_lanes = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    do_offset = b_h_i * do_stride_2
+    e_shift = do_offset % PEEL
+    saved_attended_offset = b_h_i * saved_attended_stride_2
+    for e_start in tl.range(0, kl.multiple_of(E, ALIGN) + (PEEL - 1), BLOCK_E, num_stages=STAGES):
+        e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, :]
+        e_test = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+        e_mask, e_tile = kl.peel(e_test, e_start, e_lanes, e_shift, kl.multiple_of(E, ALIGN), PEEL)
+
+        # dvalue[b, h, i] = sum(e: do[b, h, i, e] * saved_attended[b, h, i, e])
+        do_ptrs = do_ptr + (kl.multiple_of(do_offset, ROW_ALIGN) + e_start * do_stride_3) + e_lanes * do_stride_3
+        do = kl.load_row(do_ptrs, b_h_i_mask, e_tile, EVICT).to(tl.float32)
+        saved_attended_ptrs = (
+            saved_attended_ptr + (kl.multiple_of(saved_attended_offset, ROW_ALIGN) + e_start * saved_attended_stride_3)
+            + e_lanes * saved_attended_stride_3
+        )
+        saved_attended = kl.load_row(saved_attended_ptrs, b_h_i_mask, e_tile, EVICT).to(tl.float32)
+        total_acc = tl.where(e_mask, total_acc + do * saved_attended, total_acc)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+
+    # dvalue[b, h, i] = sum(e: do[b, h, i, e] * saved_attended[b, h, i, e])
+    tl.store(dvalue_ptr + b_h_i * dvalue_stride_2, total, b_h_i_mask, eviction_policy=EVICT_STORES)
+
+
 @triton.jit(
     do_not_specialize=[
         "B", "G", "R", "I", "split_e", "partial_sum_stride_0", "partial_sum_stride_1", "partial_sum_stride_2"
@@ -160,8 +336,9 @@ def sink_attention_backward_dvalue_row(
     dvalue_stride_0, dvalue_stride_1, dvalue_stride_2,
     i_tiles, h_tiles, E, B, G, R, I,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr,
-    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, USED_E: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr,
-    E_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr, PEEL: tl.constexpr,
+    OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dvalue."""
     pid = tl.program_id(0).to(INT)
@@ -175,7 +352,7 @@ def sink_attention_backward_dvalue_row(
     i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :, None]
     i_mask = i < I
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
-    mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E) & (e < USED_E)
+    mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     do_offset = b * do_stride_0 + h * do_stride_1 + i * do_stride_2
     e_shift = do_offset % PEEL
     e_mask, e_tile = kl.peel(mask, 0, e, e_shift, kl.multiple_of(E, ALIGN), PEEL)
@@ -264,4 +441,4 @@ def sink_attention_backward_dvalue_looped(
     tl.store(dvalue_ptrs, total, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sink_attention_backward_dvalue, DESCRIPTION, digest="3ce1363e6bf6")
+KERNEL = runtime.Kernel(sink_attention_backward_dvalue, DESCRIPTION, digest="50c67c42a09f")

@@ -693,7 +693,8 @@ def sink_attention_forward_stream_merge(
     row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
     row_max_finite_or_zero = kl.finite_or_zero(row_max)
     partial_max_exp = tl.exp(partial_max - row_max_finite_or_zero)
-    total = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0), 0, keep_dims=True)
+    partial_sum_term = tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0)
+    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 0, keep_dims=True))
     total_2 = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_acc, 0.0), 0, keep_dims=True)
 
     # let t = attend(j if seen: s, v[b, h // R, j, e])
@@ -701,7 +702,7 @@ def sink_attention_forward_stream_merge(
 
     # o[b, h, i, e] = t * sigmoid(t2 - sink[h])
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
-    o_out = (t * tl.sigmoid(row_max_finite_or_zero - sink + tl.log(total))).to(T)
+    o_out = (t * kl.fast_sigmoid(row_max_finite_or_zero - sink + tl.log(total))).to(T)
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask)
 
     # saved_attended[b, h, i, e] = t
@@ -891,7 +892,7 @@ def sink_attention_forward_looped(
 
         # o[b, h, i, e] = t * sigmoid(t2 - sink[h])
         o_ptrs = o_ptr + kl.multiple_of(b * o_stride_0 + h * o_stride_1 + i * o_stride_2, ALIGN) + e * o_stride_3
-        o_out = (t * tl.sigmoid(row_max_finite_or_zero - sink + tl.log(row_sum))).to(T)
+        o_out = (t * kl.fast_sigmoid(row_max_finite_or_zero - sink + tl.log(row_sum))).to(T)
         tl.store(o_ptrs, o_out, b_mask & h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
         # saved_attended[b, h, i, e] = t
@@ -906,4 +907,4 @@ def sink_attention_forward_looped(
     tl.store(saved_lse_ptrs, t2, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sink_attention_forward, DESCRIPTION, digest="116b95269168")
+KERNEL = runtime.Kernel(sink_attention_forward, DESCRIPTION, digest="e3ae09af5664")

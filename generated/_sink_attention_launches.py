@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sink_attention",
-    digest="929eb4c80e81",
+    digest="876e31e2eb97",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -39,14 +39,17 @@ DESCRIPTION = runtime.Description(
             runtime.BackwardStep("sink_attention_backward_dvalue", ("q", "k", "v", "sink", "bias"), ()),
             runtime.BackwardStep("sink_attention_backward_delta", ("q", "k", "v", "bias"), ()),
             runtime.BackwardStep("sink_attention_backward_dsink", ("q", "k", "v", "bias"), ()),
-            runtime.BackwardStep("sink_attention_backward_dq", (), ()),
-            runtime.BackwardStep("sink_attention_backward_dk_dv", (), (("dk", "want_dk"), ("dv", "want_dv"))),
+            runtime.BackwardStep(
+                "sink_attention_backward_dq_dk_dv",
+                (),
+                (("dq", "want_dq"), ("dk", "want_dk"), ("dv", "want_dv")),
+            ),
         ),
     ),
     variants=(
         runtime.Variant(
             name="stream",
-            digest="d15e0cbab75e",
+            digest="f55532fd1c3c",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -1328,7 +1331,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="221d12928747",
+            digest="2f77af0b5f34",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -1336,11 +1339,28 @@ DESCRIPTION = runtime.Description(
                     "tile.d",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(D, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, min(2 * gpu.tile, 64)) * cdiv(D, fit(D, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.j",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(J, min(2 * gpu.tile // max(tile.d, 1), 64))",
+                    alternatives=(
+                        (
+                            "fit(J, min(2 * gpu.tile // max(tile.d, 1), 64 if 8 * J >= 448 * cdiv(J, 64) else 32"
+                            " if 8 * J >= 224 * cdiv(J, 32) else 16)"
+                            " if 5 * J < 4 * fit(J, min(2 * gpu.tile // max(tile.d, 1), 64)) *"
+                            " cdiv(J, fit(J, min(2 * gpu.tile // max(tile.d, 1), 64)))"
+                            " else min(2 * gpu.tile // max(tile.d, 1), 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.e",
@@ -1349,6 +1369,12 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(E, min(2 * gpu.tile // tile.j, 256))",
                         "fit(E, min(2 * gpu.tile // tile.j, 64))",
+                        (
+                            "fit(E, min(2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
+                            " else 2 * gpu.tile // tile.j)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

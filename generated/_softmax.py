@@ -136,15 +136,15 @@ def softmax_row(
     x_stride_0, x_stride_1, y_stride_0, y_stride_1,
     N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    USED_N: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr,
-    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    FULL_N: tl.constexpr, USED_N: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
-    mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N) & (n < USED_N)
+    mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N | (n < FULL_N)) & (n < USED_N)
     m_unfold = kl.unfold(m, x_stride_0)
     n_shift = m_unfold % PEEL
     n_mask, n_tile = kl.peel(mask, 0, n, n_shift, kl.multiple_of(N, ALIGN), PEEL)
@@ -224,4 +224,4 @@ def softmax_looped(
         kl.store_row(y_ptrs, y.to(T), m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax, DESCRIPTION, digest="a6e6f2fcd4b7")
+KERNEL = runtime.Kernel(softmax, DESCRIPTION, digest="cc852d04537e")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="softmax_backward",
-    digest="4fdf80e6acf2",
+    digest="0402acdeccab",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -30,6 +30,11 @@ DESCRIPTION = runtime.Description(
                     "fit(N, 2 * gpu.tile)",
                     alternatives=(
                         "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -630,7 +635,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="71fee2696533",
+            digest="bf80937fb27b",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -665,22 +670,63 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m) * tile.m * next_power_of_2(N) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * tile.m * next_power_of_2(N) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
+                        "('late' if cdiv(M, tile.m) * tile.m *"
+                        " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.y) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.y) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(N)) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * tile.m * cdiv(max(N, 1),"
+                        " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 and"
+                        " (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.y) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.y) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + (0.0 + estimate.part0)) /"
-                " rate.memory, estimate.part1 * estimate.part17 / rate.clock, estimate.part24,"
-                " (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part23 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17)"
-                " + max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part27) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part17 / rate.clock + estimate.part24 + estimate.part27))"
+                " rate.memory, estimate.part1 * estimate.part18 / rate.clock, estimate.part25,"
+                " (estimate.part26 * (estimate.part27 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part24 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18)"
+                " + max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part28) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part18 / rate.clock + estimate.part25 + estimate.part28))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
@@ -694,6 +740,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                         " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.y) == 1 and next_power_of_2(N) >= 2048"
                         " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                         " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                         " and folded2.dy % (16 // bytes_of(T)) == estimate.part4 and stride1.dx == 1"
@@ -723,26 +770,29 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part10",
+                    (
+                        "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 and estimate.part5 - 1 == 0 else next_power_of_2(N)"
+                    ),
+                ),
+                (
+                    "estimate.part11",
                     "max(min(estimate.part9, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
                 ),
-                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part10))"),
+                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part11))"),
                 (
-                    "estimate.part12",
+                    "estimate.part13",
                     (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10,"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11,"
                         " next_power_of_2(N))))"
                     ),
                 ),
                 (
-                    "estimate.part13",
-                    (
-                        "cdiv(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                        " if next_power_of_2(N) >= 1024 and divides(64, N) and estimate.part5 - 1 == 0"
-                        " else next_power_of_2(N), estimate.part11) * estimate.part12"
-                    ),
+                    "estimate.part14",
+                    "cdiv(cdiv(max(N, 1), estimate.part10) * estimate.part10, estimate.part12) * estimate.part13",
                 ),
                 (
-                    "estimate.part14",
+                    "estimate.part15",
                     (
                         "max(min(min(estimate.part7 if gcd(16, stride1.dy, M) < 16"
                         " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
@@ -752,20 +802,20 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part15",
+                    "estimate.part16",
                     (
                         "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part13) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13) + 0.0 + fitted.nest_registers * float(estimate.part13)) + 1.0"
+                        " else fitted.nest_scalar_registers) * float(estimate.part14) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14) + 0.0 + fitted.nest_registers * float(estimate.part14)) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part16",
-                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part17",
+                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part17",
+                    "estimate.part18",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part3 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if folded2.y == 1 else 1.0),"
@@ -777,15 +827,15 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if folded2.dx == 1 else 1.0),"
                         " float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.dx) else 1.0)"
                         " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part18", "fitted.nest_peeled * float(estimate.part13) if estimate.part5 > 1 else 0.0"),
-                ("estimate.part19", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part20", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13)"),
+                ("estimate.part19", "fitted.nest_peeled * float(estimate.part14) if estimate.part5 > 1 else 0.0"),
+                ("estimate.part20", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part21", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)"),
                 (
-                    "estimate.part21",
+                    "estimate.part22",
                     (
                         "max(min(min(estimate.part7 if gcd(16, stride1.dx, M) < 16"
                         " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
@@ -794,40 +844,40 @@ DESCRIPTION = runtime.Description(
                         " else 1, next_power_of_2(N)), estimate.part8)"
                     ),
                 ),
-                ("estimate.part22", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part10))"),
-                (
-                    "estimate.part23",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part13 * 7) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part9)) + estimate.part18)"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part14)) +"
-                        " estimate.part18 + (0.0 if min(estimate.part14, estimate.part19) == estimate.part10"
-                        " else estimate.part20)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part13, estimate.part21)) + estimate.part18 +"
-                        " (0.0 if min(estimate.part21, estimate.part19) == estimate.part10 else estimate.part20)) /"
-                        " 1.0) + (0.0 + float(estimate.part12) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part22)) +"
-                        " (fitted.nest_across_warps if estimate.part11 > estimate.part22 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part23", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part11))"),
                 (
                     "estimate.part24",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part23 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part14 * 7) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) + estimate.part19)"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part15)) +"
+                        " estimate.part19 + (0.0 if min(estimate.part15, estimate.part20) == estimate.part11"
+                        " else estimate.part21)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part14, estimate.part22)) + estimate.part19 +"
+                        " (0.0 if min(estimate.part22, estimate.part20) == estimate.part11 else estimate.part21)) /"
+                        " 1.0) + (0.0 + float(estimate.part13) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part23)) +"
+                        " (fitted.nest_across_warps if estimate.part12 > estimate.part23 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part25",
                     (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part24 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part3 + estimate.part3), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part26", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part27", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part27", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part28", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -883,6 +933,7 @@ DESCRIPTION = runtime.Description(
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.y) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
                             " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
@@ -893,32 +944,88 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                            " if next_power_of_2(N) >= 1024 and divides(64, N)"
+                            "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
                             " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.y) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
                             " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N), N)"
+                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.y) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N)), N)"
                         ),
                         (
-                            "cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                            " if next_power_of_2(N) >= 1024 and divides(64, N)"
+                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
                             " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.y) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
                             " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)"
+                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.y) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N)) - (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.y) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N))"
+                        ),
+                        (
+                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.y) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.y) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N))"
                         ),
                         (
                             "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.y) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
                             " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
@@ -930,6 +1037,7 @@ DESCRIPTION = runtime.Description(
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.y) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
                             " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
@@ -937,6 +1045,7 @@ DESCRIPTION = runtime.Description(
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1)"
                             " if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.y) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
                             " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
@@ -944,6 +1053,7 @@ DESCRIPTION = runtime.Description(
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
                             " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.y) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
                             " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
@@ -973,6 +1083,11 @@ DESCRIPTION = runtime.Description(
                         "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
                         "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
                         "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

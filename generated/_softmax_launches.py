@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="softmax",
-    digest="a6e6f2fcd4b7",
+    digest="cc852d04537e",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,6 +32,11 @@ DESCRIPTION = runtime.Description(
                     "fit(N, 2 * gpu.tile)",
                     alternatives=(
                         "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -596,7 +601,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="1c4ac864e430",
+            digest="7a87af169e38",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -631,23 +636,56 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m) * tile.m * next_power_of_2(N) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * tile.m * next_power_of_2(N) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
+                        "('late' if cdiv(M, tile.m) * tile.m *"
+                        " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(N)) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * tile.m * cdiv(max(N, 1),"
+                        " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 and"
+                        " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                        " else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (estimate.part0 + estimate.part0) / rate.memory, estimate.part1 *"
-                " estimate.part14 / rate.clock, estimate.part20,"
-                " (estimate.part21 * (estimate.part22 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * 1.0 + log2(float(estimate.part9)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part19 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part14) +"
-                " max(estimate.part21 * estimate.part22 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part23) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part14 / rate.clock + estimate.part20 + estimate.part23))"
+                " estimate.part15 / rate.clock, estimate.part21,"
+                " (estimate.part22 * (estimate.part23 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part10)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part20 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part15) +"
+                " max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part24) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part15 / rate.clock + estimate.part21 + estimate.part24))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
@@ -660,6 +698,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                         " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                         " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                         " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                         " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
@@ -686,38 +725,41 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part8",
+                    (
+                        "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 and estimate.part4 - 1 == 0 else next_power_of_2(N)"
+                    ),
+                ),
+                (
+                    "estimate.part9",
                     "max(min(estimate.part7, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
                 ),
-                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part8))"),
+                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part9))"),
                 (
-                    "estimate.part10",
+                    "estimate.part11",
                     (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8,"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9,"
                         " next_power_of_2(N))))"
                     ),
                 ),
                 (
-                    "estimate.part11",
-                    (
-                        "cdiv(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                        " if next_power_of_2(N) >= 1024 and divides(64, N) and estimate.part4 - 1 == 0"
-                        " else next_power_of_2(N), estimate.part9) * estimate.part10"
-                    ),
-                ),
-                (
                     "estimate.part12",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part11) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part11)) + 1.0"
-                    ),
+                    "cdiv(cdiv(max(N, 1), estimate.part8) * estimate.part8, estimate.part10) * estimate.part11",
                 ),
                 (
                     "estimate.part13",
-                    "min(min(estimate.part12, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part12) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part12)) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part14",
+                    "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part15",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part3 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if folded2.x == 1 else 1.0),"
@@ -726,13 +768,13 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if folded2.y == 1 else 1.0),"
                         " float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.y) else 1.0)"
                         " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part12 - estimate.part13) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part15", "fitted.nest_peeled * float(estimate.part11) if estimate.part4 > 1 else 0.0"),
+                ("estimate.part16", "fitted.nest_peeled * float(estimate.part12) if estimate.part4 > 1 else 0.0"),
                 (
-                    "estimate.part16",
+                    "estimate.part17",
                     (
                         "max(min(min(estimate.part5 if gcd(16, stride1.y, M) < 16"
                         " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
@@ -741,44 +783,44 @@ DESCRIPTION = runtime.Description(
                         " else 1, next_power_of_2(N)), estimate.part6)"
                     ),
                 ),
-                ("estimate.part17", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part8))"),
-                (
-                    "estimate.part18",
-                    (
-                        "float(estimate.part10) * (fitted.nest_shuffle * log2(float(estimate.part17)) +"
-                        " (fitted.nest_across_warps if estimate.part9 > estimate.part17 else 0.0)) * 1.0"
-                    ),
-                ),
+                ("estimate.part18", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part9))"),
                 (
                     "estimate.part19",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part11 * 22) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part7)) + estimate.part15)"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part16)) +"
-                        " estimate.part15 + (0.0 if min(estimate.part16,"
-                        " cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)) == estimate.part8"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0) +"
-                        " (0.0 + estimate.part18 + estimate.part18) + 0.0))"
+                        "float(estimate.part11) * (fitted.nest_shuffle * log2(float(estimate.part18)) +"
+                        " (fitted.nest_across_warps if estimate.part10 > estimate.part18 else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part20",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part19 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part12 * 22) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part7)) + estimate.part16)"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part17)) +"
+                        " estimate.part16 + (0.0 if min(estimate.part17,"
+                        " cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)) == estimate.part9"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0) +"
+                        " (0.0 + estimate.part19 + estimate.part19) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part21",
                     (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part13, rate.threads) /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part20 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part3), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part22", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part23", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part23", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part24", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -834,6 +876,7 @@ DESCRIPTION = runtime.Description(
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
@@ -841,28 +884,74 @@ DESCRIPTION = runtime.Description(
                             " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                            " if next_power_of_2(N) >= 1024 and divides(64, N)"
+                            "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
                             " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N), N)"
+                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N)), N)"
                         ),
                         (
-                            "cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                            " if next_power_of_2(N) >= 1024 and divides(64, N)"
+                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
                             " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)"
+                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N)) - (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N))"
+                        ),
+                        (
+                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N))"
                         ),
                         (
                             "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
@@ -872,16 +961,19 @@ DESCRIPTION = runtime.Description(
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
                             " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
                             " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
                             " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
@@ -908,6 +1000,11 @@ DESCRIPTION = runtime.Description(
                         "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
                         "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
                         "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

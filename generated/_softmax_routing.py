@@ -40,18 +40,19 @@ def softmax_routing_row(
     logits_stride_0, logits_stride_1, ids_stride_0, ids_stride_1, gates_stride_0, gates_stride_1,
     M, E,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
-    USED_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, USED_E: tl.constexpr,
-    OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, EVICT: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr,
-    ALL_RANKS: tl.constexpr, EVICT_STORES: tl.constexpr, normalise: tl.constexpr,
+    FULL_R: tl.constexpr, USED_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, EVICT: tl.constexpr,
+    RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr, EVICT_STORES: tl.constexpr,
+    normalise: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes ids, gates."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     r = tl.arange(0, BLOCK_R).to(INT)[None, :]
-    r_mask = ((r < K) | EVEN_R) & (r < USED_R)
+    r_mask = ((r < K) | EVEN_R | (r < FULL_R)) & (r < USED_R)
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E) & (e < USED_E)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
         logits_offset = m * logits_stride_0
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
@@ -100,4 +101,4 @@ def softmax_routing_row(
     tl.store(gates_ptrs, gates, m_mask & r_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax_routing, DESCRIPTION, digest="7aa0d0b63b00")
+KERNEL = runtime.Kernel(softmax_routing, DESCRIPTION, digest="12fc777c44b3")

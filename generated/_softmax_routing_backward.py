@@ -50,19 +50,20 @@ def softmax_routing_backward_row(
     dlogits_total_stride_1,
     E, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
-    USED_E: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr, USED_R: tl.constexpr,
-    OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, HAS_SAVED_LSE_2: tl.constexpr, R_SECTORS: tl.constexpr,
-    HAS_SAVED_EXPERT: tl.constexpr, HAS_SAVED_LSE: tl.constexpr, EVICT: tl.constexpr, RANKS: tl.constexpr,
-    BEST: tl.constexpr, ALL_RANKS: tl.constexpr, normalise: tl.constexpr, HAS_CHECK: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
+    FULL_R: tl.constexpr, USED_R: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr,
+    HAS_SAVED_LSE_2: tl.constexpr, R_SECTORS: tl.constexpr, HAS_SAVED_EXPERT: tl.constexpr, HAS_SAVED_LSE: tl.constexpr,
+    EVICT: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr, normalise: tl.constexpr,
+    HAS_CHECK: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dlogits_total."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E) & (e < USED_E)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     r = tl.arange(0, BLOCK_R).to(INT)[None, :]
-    r_mask = ((r < K) | EVEN_R) & (r < USED_R)
+    r_mask = ((r < K) | EVEN_R | (r < FULL_R)) & (r < USED_R)
     if OVERLAP == "prefetch":
         logits_offset = m * logits_stride_0
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
@@ -456,14 +457,10 @@ def softmax_routing_backward_looped(
         logits_mask = m_mask & r_mask & (logits_index >= 0) & (logits_index < kl.multiple_of(E, ALIGN))
         logits_2 = tl.load(logits_ptrs_2, logits_mask, eviction_policy=EVICT).to(tl.float32)
 
-        # The key that is wanted lies between these two.
-        low = tl.full((BLOCK_M, 1, BLOCK_R), kl.lowest(tl.int64), tl.int64)
-        high = tl.where(
-            r >= 0, tl.full((BLOCK_M, 1, BLOCK_R), kl.highest(tl.int64), tl.int64),
-            tl.full((BLOCK_M, 1, BLOCK_R), kl.lowest(tl.int64), tl.int64)
-        )
+        # The key that is wanted lies between low and high.
+        low, high, surplus, deficit = kl.whole_range(r, (BLOCK_M, 1, BLOCK_R), tl.int64)
         while kl.any(low < high):
-            pivot = kl.midpoint(low, high)
+            pivot = kl.next_pivot(low, high, surplus, deficit)
             weight = tl.zeros((BLOCK_M, BLOCK_E, BLOCK_R), INT)
             above = tl.full((BLOCK_M, BLOCK_E, BLOCK_R), kl.highest(tl.int64), tl.int64)
             below = tl.full((BLOCK_M, BLOCK_E, BLOCK_R), kl.lowest(tl.int64), tl.int64)
@@ -479,9 +476,12 @@ def softmax_routing_backward_looped(
                 keys = tl.cast(keys | (tl.cast(2147483647 - e, tl.int64) << 1 | logits_int), tl.int64)
                 keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
                 weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
-            weight_test = tl.sum(weight, 1, keep_dims=True) > r
+            weight_sum = tl.sum(weight, 1, keep_dims=True)
             above_min = tl.min(above, 1, keep_dims=True)
-            low, high = kl.narrowed_bounds(low, high, weight_test, above_min, tl.max(below, 1, keep_dims=True))
+            below_max = tl.max(below, 1, keep_dims=True)
+            low, high, surplus, deficit = kl.narrowed_range(
+                low, high, surplus, deficit, weight_sum, r, above_min, below_max
+            )
 
         # let expert = argtop(e: logits[m, e], r)
         low_test = low == tl.full((), -9223372036854775808, tl.int64)
@@ -502,4 +502,4 @@ def softmax_routing_backward_looped(
             )
 
 
-KERNEL = runtime.Kernel(softmax_routing_backward, DESCRIPTION, digest="fd3ea707ee81")
+KERNEL = runtime.Kernel(softmax_routing_backward, DESCRIPTION, digest="a7504120479b")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="softmax_routing_backward",
-    digest="fd3ea707ee81",
+    digest="a7504120479b",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -37,12 +37,11 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="row",
-            digest="4815b5e21410",
+            digest="38e62b7e527d",
             applies="next_power_of_2(max(min(K, E), 1)) <= 4096",
             preferred=(
                 "max(next_power_of_2(E), next_power_of_2(K), 1) <= 16384"
-                " and not ((stride2.dlogits_total == stride1.dlogits_total * E or M == 1)"
-                " and (stride2.dlogits == stride1.dlogits * E or M == 1)"
+                " and not ((stride2.dlogits == stride1.dlogits * E or M == 1)"
                 " and not divides(fit(64, max(16, 2 * E - 1)), E))"
             ),
             knobs=(
@@ -80,10 +79,25 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m) * max(tile.m * next_power_of_2(E), tile.m * next_power_of_2(K)) >"
-                        " 16384 * gpu.sms and cdiv(M, tile.m) *"
-                        " max(tile.m * next_power_of_2(E), tile.m * next_power_of_2(K)) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if cdiv(M, tile.m) * max(tile.m *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)), tile.m *"
+                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K))) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * max(tile.m *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)), tile.m *"
+                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K))) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -94,21 +108,21 @@ DESCRIPTION = runtime.Description(
                 " (float(M * 4) if given.saved_lse else 0.0) +"
                 " (0.0 + float(estimate.part1 * 4) *"
                 " max(1.0 - estimate.part3 / max(float(estimate.part1 * 4), 1.0), 0.0))) / rate.memory, estimate.part4"
-                " * estimate.part31 / rate.clock, estimate.part46,"
-                " (estimate.part47 * (estimate.part49 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part15)) *"
-                " estimate.part44)) * fitted.nest_shuffle_latency + estimate.part45 * estimate.part50 +"
-                " estimate.part31) + max(estimate.part47 * estimate.part49 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part51) + fitted.nest_not_overlapped *"
-                " (estimate.part4 * estimate.part31 / rate.clock + estimate.part46 + estimate.part51)) +"
+                " * estimate.part33 / rate.clock, estimate.part48,"
+                " (estimate.part49 * (estimate.part51 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23)) * 1.0 + log2(float(estimate.part16)) *"
+                " estimate.part46)) * fitted.nest_shuffle_latency + estimate.part47 * estimate.part52 +"
+                " estimate.part33) + max(estimate.part49 * estimate.part51 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part53) + fitted.nest_not_overlapped *"
+                " (estimate.part4 * estimate.part33 / rate.clock + estimate.part48 + estimate.part53)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part52 * max(1.0 - estimate.part3 / max(estimate.part52, 1.0), 0.0) +"
-                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part64, estimate.part68,"
-                " (estimate.part69 * (estimate.part70 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part67 * estimate.part50 + estimate.part63) +"
-                " max(estimate.part69 * estimate.part70 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part71) + fitted.nest_not_overlapped *"
-                " (estimate.part64 + estimate.part68 + estimate.part71))"
+                " (0.0 + estimate.part54 * max(1.0 - estimate.part3 / max(estimate.part54, 1.0), 0.0) +"
+                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part66, estimate.part70,"
+                " (estimate.part71 * (estimate.part72 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part69 * estimate.part52 + estimate.part65) +"
+                " max(estimate.part71 * estimate.part72 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part73) + fitted.nest_not_overlapped *"
+                " (estimate.part66 + estimate.part70 + estimate.part73))"
             ),
             terms=(
                 ("aligned.dlogits_total", "True"),
@@ -154,29 +168,30 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part14",
                     (
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
+                    ),
+                ),
+                (
+                    "estimate.part15",
+                    (
                         "max(min(estimate.part13, max(tile.m * next_power_of_2(E), tile.m * next_power_of_2(K)) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part15", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part14))"),
+                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part15))"),
+                ("estimate.part17", "cdiv(cdiv(max(E, 1), estimate.part14) * estimate.part14, estimate.part16)"),
                 (
-                    "estimate.part16",
+                    "estimate.part18",
                     (
-                        "cdiv(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                        " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), estimate.part15)"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part14,"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part15,"
                         " next_power_of_2(E))))"
                     ),
                 ),
-                ("estimate.part18", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
-                ("estimate.part19", "min(estimate.part18 if stride1.saved_lse_2 == 1 else 1, tile.m)"),
+                ("estimate.part19", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
+                ("estimate.part20", "min(estimate.part19 if stride1.saved_lse_2 == 1 else 1, tile.m)"),
                 (
-                    "estimate.part20",
+                    "estimate.part21",
                     (
                         "max(min(min(estimate.part12 if gcd(16, stride1.dgates, M) < 16"
                         " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
@@ -184,17 +199,20 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, next_power_of_2(K)))"
                     ),
                 ),
-                ("estimate.part21", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part14))"),
                 (
                     "estimate.part22",
                     (
-                        "cdiv(cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                        " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K), estimate.part21) *"
-                        " estimate.part17"
+                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
                     ),
                 ),
+                ("estimate.part23", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part15))"),
                 (
-                    "estimate.part23",
+                    "estimate.part24",
+                    "cdiv(cdiv(max(K, 1), estimate.part22) * estimate.part22, estimate.part23) * estimate.part18",
+                ),
+                (
+                    "estimate.part25",
                     (
                         "max(min(min(estimate.part12 if gcd(16, stride1.gates, M) < 16"
                         " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
@@ -203,44 +221,44 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part24",
+                    "estimate.part26",
                     (
                         "min(min(1 if estimate.part10 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
                         " if stride2.logits == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part25", "gcd(16, stride1.saved_expert if given.saved_expert else 0, M)"),
-                ("estimate.part26", "gcd(16, stride2.saved_expert if given.saved_expert else 0, K)"),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min(min(estimate.part12 if estimate.part25 < 16 else estimate.part25, 16, 4)"
-                        " if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part12 if estimate.part26 < 16 else estimate.part26, 16, 4)"
-                        " if stride1.saved_expert == 1 else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                ("estimate.part28", "min(estimate.part18 if stride1.saved_lse == 1 else 1, tile.m)"),
+                ("estimate.part27", "gcd(16, stride1.saved_expert if given.saved_expert else 0, M)"),
+                ("estimate.part28", "gcd(16, stride2.saved_expert if given.saved_expert else 0, K)"),
                 (
                     "estimate.part29",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part16 * estimate.part17) +"
-                        " ((1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part17)"
-                        " if given.saved_lse_2 else 0.0) +"
-                        " (1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) * float(estimate.part22) +"
-                        " (1.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) * float(estimate.part22) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part22) + ((1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part22) if given.saved_expert else 0.0) +"
-                        " ((1.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) * float(estimate.part17)"
-                        " if given.saved_lse else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part16 * estimate.part17, estimate.part17, estimate.part22))) + 1.0"
+                        "max(min(min(estimate.part12 if estimate.part27 < 16 else estimate.part27, 16, 4)"
+                        " if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part12 if estimate.part28 < 16 else estimate.part28, 16, 4)"
+                        " if stride1.saved_expert == 1 else 1, next_power_of_2(K)))"
                     ),
                 ),
-                ("estimate.part30", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part30", "min(estimate.part19 if stride1.saved_lse == 1 else 1, tile.m)"),
                 (
                     "estimate.part31",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part17 * estimate.part18) +"
+                        " ((1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) * float(estimate.part18)"
+                        " if given.saved_lse_2 else 0.0) +"
+                        " (1.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) * float(estimate.part24) +"
+                        " (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) * float(estimate.part24) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part24) + ((1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part24) if given.saved_expert else 0.0) +"
+                        " ((1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) * float(estimate.part18)"
+                        " if given.saved_lse else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part17 * estimate.part18, estimate.part18, estimate.part24))) + 1.0"
+                    ),
+                ),
+                ("estimate.part32", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part33",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part6 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part7, float(max(E, 1)) *"
@@ -267,104 +285,105 @@ DESCRIPTION = runtime.Description(
                         " (estimate.part5 if float(max(E, 1)) >= float(stride2.dlogits_total) else 1.0)"
                         " if stride1.dlogits_total == 1 else 1.0) * 4.0)) + estimate.part8 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (estimate.part9 * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part29 - min(min(estimate.part29, 255.0), estimate.part30)) *"
+                        " ((estimate.part31 - min(min(estimate.part31, 255.0), estimate.part32)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part32", "max(K, 1) if K <= 16 else 0"),
-                ("estimate.part33", "next_power_of_2(max(min(K, E), 1))"),
+                ("estimate.part34", "max(K, 1) if K <= 16 else 0"),
+                ("estimate.part35", "next_power_of_2(max(min(K, E), 1))"),
                 (
-                    "estimate.part34",
+                    "estimate.part36",
                     (
-                        "(log2(float(estimate.part33)) * (log2(float(estimate.part33)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part33)) + 1.0 if next_power_of_2(E) > estimate.part33 else 0.0)) *"
-                        " max(float(estimate.part33) / float(next_power_of_2(E)), 1.0)"
+                        "(log2(float(estimate.part35)) * (log2(float(estimate.part35)) + 1.0) / 2.0 +"
+                        " (log2(float(estimate.part35)) + 1.0 if next_power_of_2(E) > estimate.part35 else 0.0)) *"
+                        " max(float(estimate.part35) / float(next_power_of_2(E)), 1.0)"
                     ),
                 ),
-                ("estimate.part35", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part17)"),
-                ("estimate.part36", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part37", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part22)"),
-                ("estimate.part38", "gcd(16, stride1.dlogits_total, M) < 16"),
-                ("estimate.part39", "gcd(16, stride2.dlogits_total, E) < 16"),
+                ("estimate.part37", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)"),
+                ("estimate.part38", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part39", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part24)"),
+                ("estimate.part40", "gcd(16, stride1.dlogits_total, M) < 16"),
+                ("estimate.part41", "gcd(16, stride2.dlogits_total, E) < 16"),
                 (
-                    "estimate.part40",
+                    "estimate.part42",
                     (
-                        "max(min(min(estimate.part12 if estimate.part38 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        "max(min(min(estimate.part12 if estimate.part40 else gcd(16, stride1.dlogits_total, M), 16, 4)"
                         " if stride2.dlogits_total == 1 else 1, tile.m),"
-                        " min(min(estimate.part12 if estimate.part39 else gcd(16, stride2.dlogits_total, E), 16, 4)"
+                        " min(min(estimate.part12 if estimate.part41 else gcd(16, stride2.dlogits_total, E), 16, 4)"
                         " if stride1.dlogits_total == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
-                    "estimate.part41",
+                    "estimate.part43",
                     (
-                        "min(min(1 if estimate.part38 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        "min(min(1 if estimate.part40 else gcd(16, stride1.dlogits_total, M), 16, 4)"
                         " if stride2.dlogits_total == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part42", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part14))"),
-                ("estimate.part43", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part14))"),
-                (
-                    "estimate.part44",
-                    (
-                        "float(estimate.part32 * 2) if estimate.part32 > 0"
-                        " else estimate.part34 / log2(float(max(next_power_of_2(E), 2)))"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part17 * 8 + estimate.part16 * 3) +"
-                        " float(estimate.part16 * estimate.part17) *"
-                        " (0.0 + (3.0 + (float(3 * estimate.part32) if estimate.part32 > 0 else 6.0 * estimate.part34)"
-                        " * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 + 1.0 + 0.0) +"
-                        " (10.0 if 0 < K and not normalise else 0.0)) +"
-                        " float(estimate.part22 * (16 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0))) +"
-                        " 0.0) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part16 * estimate.part17, estimate.part13)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part17, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part35)) / 1.0 if given.saved_lse_2 else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part22, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, estimate.part36) == estimate.part14 else estimate.part37)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part22, estimate.part23)) +"
-                        " (0.0 if min(estimate.part23, estimate.part36) == estimate.part14 else estimate.part37)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part22, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, estimate.part36) == 0 else estimate.part37)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part22, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, estimate.part36) == estimate.part14 else estimate.part37)) /"
-                        " 1.0 if given.saved_expert else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part17, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part35)) / 1.0 if given.saved_lse else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part17, estimate.part40)) +"
-                        " (0.0 if min(estimate.part40, cdiv(next_power_of_2(E) * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part14"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part16 * estimate.part17))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part22, estimate.part41)) +"
-                        " (0.0 if min(estimate.part41, estimate.part36) == 0 else estimate.part37)) / 1.0) +"
-                        " (0.0 + float(estimate.part17) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part42)) +"
-                        " (fitted.nest_across_warps if estimate.part21 > estimate.part42 else 0.0)) * 1.0 +"
-                        " float(estimate.part22) * (fitted.nest_shuffle * log2(float(estimate.part43)) +"
-                        " (fitted.nest_across_warps if estimate.part15 > estimate.part43 else 0.0)) * estimate.part44)"
-                        " + 0.0))"
-                    ),
-                ),
+                ("estimate.part44", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part15))"),
+                ("estimate.part45", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part15))"),
                 (
                     "estimate.part46",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part45 /"
-                        " rate.lanes / rate.clock"
+                        "float(estimate.part34 * 2) if estimate.part34 > 0"
+                        " else fitted.select_exchange_crossings * estimate.part36 /"
+                        " log2(float(max(next_power_of_2(E), 2)))"
                     ),
                 ),
                 (
                     "estimate.part47",
                     (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * (float(estimate.part18 * 8 + estimate.part17 * 3) +"
+                        " float(estimate.part17 * estimate.part18) *"
+                        " (0.0 + (3.0 + (fitted.select_extract * float(estimate.part34) if estimate.part34 > 0"
+                        " else fitted.select_exchange * estimate.part36) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 +"
+                        " 1.0 + 0.0) + (10.0 if 0 < K and not normalise else 0.0)) +"
+                        " float(estimate.part24 * (16 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0))) +"
+                        " 0.0) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part17 * estimate.part18, estimate.part13)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part20)) +"
+                        " (0.0 if min(estimate.part20, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part37)) / 1.0 if given.saved_lse_2 else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part24, estimate.part21)) +"
+                        " (0.0 if min(estimate.part21, estimate.part38) == estimate.part15 else estimate.part39)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part24, estimate.part25)) +"
+                        " (0.0 if min(estimate.part25, estimate.part38) == estimate.part15 else estimate.part39)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part24, estimate.part26)) +"
+                        " (0.0 if min(estimate.part26, estimate.part38) == 0 else estimate.part39)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part24, estimate.part29)) +"
+                        " (0.0 if min(estimate.part29, estimate.part38) == estimate.part15 else estimate.part39)) /"
+                        " 1.0 if given.saved_expert else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part30)) +"
+                        " (0.0 if min(estimate.part30, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part37)) / 1.0 if given.saved_lse else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part18, estimate.part42)) +"
+                        " (0.0 if min(estimate.part42, cdiv(next_power_of_2(E) * tile.m, config.warps *"
+                        " gpu.warp_size)) == estimate.part15"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part17 * estimate.part18))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part24, estimate.part43)) +"
+                        " (0.0 if min(estimate.part43, estimate.part38) == 0 else estimate.part39)) / 1.0) +"
+                        " (0.0 + float(estimate.part18) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part44)) +"
+                        " (fitted.nest_across_warps if estimate.part23 > estimate.part44 else 0.0)) * 1.0 +"
+                        " float(estimate.part24) * (fitted.nest_shuffle * log2(float(estimate.part45)) +"
+                        " (fitted.nest_across_warps if estimate.part16 > estimate.part45 else 0.0)) * estimate.part46)"
+                        " + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part48",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part47 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part49",
+                    (
                         "max(estimate.part4 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part29, 255.0), estimate.part30), rate.threads) /"
+                        " min(min(estimate.part31, 255.0), estimate.part32), rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part6 * float(bytes_of(T)) +"
                         " (1.0 * estimate.part5 * 4.0 if given.saved_lse_2 else 0.0) + estimate.part8 * 4.0 +"
@@ -373,117 +392,117 @@ DESCRIPTION = runtime.Description(
                         " (1.0 * estimate.part5 * 4.0 if given.saved_lse else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part48", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part49", "0.0 + 1.0 * (2.0 / estimate.part48)"),
-                ("estimate.part50", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part51", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part52", "float(M * E * 4)"),
-                ("estimate.part53", "16 // min(4, bytes_of(T))"),
+                ("estimate.part50", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part51", "0.0 + 1.0 * (2.0 / estimate.part50)"),
+                ("estimate.part52", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part53", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part54", "float(M * E * 4)"),
+                ("estimate.part55", "16 // min(4, bytes_of(T))"),
                 (
-                    "estimate.part54",
+                    "estimate.part56",
                     (
-                        "estimate.part53 if gcd(16, E, stride2.dlogits_total) < estimate.part53 and tile.e >= 512"
+                        "estimate.part55 if gcd(16, E, stride2.dlogits_total) < estimate.part55 and tile.e >= 512"
                         " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
                         " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and stride2.dlogits >= 0 and stride2.dlogits % estimate.part53 == stride2.dlogits_total %"
-                        " estimate.part53 else 1"
+                        " and stride2.dlogits >= 0 and stride2.dlogits % estimate.part55 == stride2.dlogits_total %"
+                        " estimate.part55 else 1"
                     ),
                 ),
-                ("estimate.part55", "tiles(M, tile.m) * tiles(E + (estimate.part54 - 1), tile.e)"),
-                ("estimate.part56", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part57", "1.0 * estimate.part56 * estimate.part5 * 4.0"),
+                ("estimate.part57", "tiles(M, tile.m) * tiles(E + (estimate.part56 - 1), tile.e)"),
+                ("estimate.part58", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part59", "1.0 * estimate.part58 * estimate.part5 * 4.0"),
                 (
-                    "estimate.part58",
+                    "estimate.part60",
                     (
-                        "max(1 if estimate.part54 > 1 else 0 if stride1.dlogits_total == 1"
+                        "max(1 if estimate.part56 > 1 else 0 if stride1.dlogits_total == 1"
                         " and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
                         " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
                         " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part59",
-                    (
-                        "max(min(min(estimate.part58 if estimate.part38 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, tile.m),"
-                        " min(min(estimate.part58 if estimate.part39 else gcd(16, stride2.dlogits_total, E), 16, 4)"
-                        " if stride1.dlogits_total == 1 else 1, tile.e), min(estimate.part54, 4))"
-                    ),
-                ),
-                ("estimate.part60", "max(min(estimate.part59, tile.m * tile.e // (config.warps * gpu.warp_size)), 1)"),
-                (
                     "estimate.part61",
                     (
-                        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part60))) *"
-                        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part60, tile.e)))"
+                        "max(min(min(estimate.part60 if estimate.part40 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        " if stride2.dlogits_total == 1 else 1, tile.m),"
+                        " min(min(estimate.part60 if estimate.part41 else gcd(16, stride2.dlogits_total, E), 16, 4)"
+                        " if stride1.dlogits_total == 1 else 1, tile.e), min(estimate.part56, 4))"
                     ),
                 ),
-                (
-                    "estimate.part62",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part61) + 0.0 + fitted.nest_registers * float(estimate.part61)) + 1.0"
-                    ),
-                ),
+                ("estimate.part62", "max(min(estimate.part61, tile.m * tile.e // (config.warps * gpu.warp_size)), 1)"),
                 (
                     "estimate.part63",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part57 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part9, estimate.part56 *"
-                        " (estimate.part5 if estimate.part56 >= float(stride2.dlogits_total) else 1.0)"
-                        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part56 *"
+                        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part62))) *"
+                        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part62, tile.e)))"
+                    ),
+                ),
+                (
+                    "estimate.part64",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part63) + 0.0 + fitted.nest_registers * float(estimate.part63)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part65",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part59 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part9, estimate.part58 *"
+                        " (estimate.part5 if estimate.part58 >= float(stride2.dlogits_total) else 1.0)"
+                        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part58 *"
                         " estimate.part5 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if stride2.dlogits == 1"
-                        " else 1.0), estimate.part56 * (estimate.part5"
-                        " if estimate.part56 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
+                        " else 1.0), estimate.part58 * (estimate.part5"
+                        " if estimate.part58 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
                         " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part62 - min(min(estimate.part62, 255.0), estimate.part30)) *"
+                        " ((estimate.part64 - min(min(estimate.part64, 255.0), estimate.part32)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part64", "float(cdiv(estimate.part55, gpu.sms)) * estimate.part63 / rate.clock"),
-                ("estimate.part65", "fitted.nest_peeled * float(estimate.part61) if estimate.part54 > 1 else 0.0"),
-                (
-                    "estimate.part66",
-                    (
-                        "max(min(min(estimate.part58 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, tile.m), min(min(estimate.part58 if gcd(16, stride2.dlogits, E) < 16"
-                        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
-                        " else 1, tile.e), min(estimate.part54, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part61) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part61, estimate.part59)) +"
-                        " estimate.part65) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part61, estimate.part66))"
-                        " + estimate.part65 + (0.0 if min(estimate.part66,"
-                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part60"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part61))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
+                ("estimate.part66", "float(cdiv(estimate.part57, gpu.sms)) * estimate.part65 / rate.clock"),
+                ("estimate.part67", "fitted.nest_peeled * float(estimate.part63) if estimate.part56 > 1 else 0.0"),
                 (
                     "estimate.part68",
                     (
-                        "float(cdiv(estimate.part55, gpu.sms) * config.warps * gpu.warp_size) * estimate.part67 /"
-                        " rate.lanes / rate.clock"
+                        "max(min(min(estimate.part60 if gcd(16, stride1.dlogits, M) < 16"
+                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
+                        " else 1, tile.m), min(min(estimate.part60 if gcd(16, stride2.dlogits, E) < 16"
+                        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
+                        " else 1, tile.e), min(estimate.part56, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
                     "estimate.part69",
                     (
-                        "max(float(cdiv(estimate.part55, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part62, 255.0), estimate.part30),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part57), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part63) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part63, estimate.part61)) +"
+                        " estimate.part67) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part63, estimate.part68))"
+                        " + estimate.part67 + (0.0 if min(estimate.part68,"
+                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part62"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part63))) / 1.0) + 0.0"
+                        " + 0.0))"
                     ),
                 ),
-                ("estimate.part70", "0.0 + 1.0 * (1.0 / estimate.part48)"),
-                ("estimate.part71", "float(estimate.part55) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part70",
+                    (
+                        "float(cdiv(estimate.part57, gpu.sms) * config.warps * gpu.warp_size) * estimate.part69 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part71",
+                    (
+                        "max(float(cdiv(estimate.part57, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part64, 255.0), estimate.part32),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part59), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part72", "0.0 + 1.0 * (1.0 / estimate.part50)"),
+                ("estimate.part73", "float(estimate.part57) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -501,8 +520,11 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
+                ("fitted.select_exchange_crossings", "3.0"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
+                ("fitted.select_extract", "11.0"),
+                ("fitted.select_exchange", "13.0"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
@@ -550,22 +572,46 @@ DESCRIPTION = runtime.Description(
                             " if given.saved_expert else 0, stride2.dlogits_total) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), E)"
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
-                            "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E)"
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "next_power_of_2(K)",
                         "K",
                         (
-                            "divides(cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                            " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K), K)"
+                            "divides(cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)), K)"
                         ),
                         (
-                            "cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                            " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K)"
+                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)) -"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+                        ),
+                        (
+                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(E), 16)",
@@ -665,13 +711,12 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="streamed",
-            digest="a9868987f022",
+            digest="ae2e70b6ee73",
             applies="K <= 1024",
             preferred=(
                 "not (E <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
                 " and max(next_power_of_2(E), next_power_of_2(K), 1) <= 16384"
-                " and not ((stride2.dlogits_total == stride1.dlogits_total * E or M == 1)"
-                " and (stride2.dlogits == stride1.dlogits * E or M == 1)"
+                " and not ((stride2.dlogits == stride1.dlogits * E or M == 1)"
                 " and not divides(fit(64, max(16, 2 * E - 1)), E)))"
             ),
             knobs=(
@@ -683,6 +728,11 @@ DESCRIPTION = runtime.Description(
                         "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
                         "fit(K, 16384 if K > 8192 else 2 * gpu.tile)",
                         "fit(K, 32768 if K > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -693,6 +743,11 @@ DESCRIPTION = runtime.Description(
                         "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
                         "fit(E, 16384 if E > 8192 else 2 * gpu.tile)",
                         "fit(E, 32768 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -1015,7 +1070,7 @@ DESCRIPTION = runtime.Description(
                         " if stride2.dlogits_total == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part56", "estimate.part54 / log2(float(max(tile.e, 2)))"),
+                ("estimate.part56", "fitted.select_exchange_crossings * estimate.part54 / log2(float(max(tile.e, 2)))"),
                 ("estimate.part57", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10)"),
                 (
                     "estimate.part58",
@@ -1031,9 +1086,9 @@ DESCRIPTION = runtime.Description(
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0) + 0.0 +"
                         " estimate.part52) + float(estimate.part43) *"
                         " (fitted.nest_issue * (float(cdiv(tile.e, estimate.part17) * 3) + estimate.part18 *"
-                        " (0.0 + (12.0 + 6.0 * estimate.part54 * 2.0))) + estimate.part47 + 0.0 + estimate.part52) +"
-                        " float(cdiv(K, tile.r)) * (fitted.nest_issue *"
-                        " float(cdiv(tile.r, estimate.part13) * estimate.part10 *"
+                        " (0.0 + (12.0 + fitted.select_exchange * estimate.part54 * 2.0))) + estimate.part47 + 0.0 +"
+                        " estimate.part52) + float(cdiv(K, tile.r)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part13) * estimate.part10 *"
                         " (14 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0))) +"
                         " (estimate.part46 + (fitted.nest_access *"
                         " float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10, estimate.part20)) +"
@@ -1203,8 +1258,10 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
+                ("fitted.select_exchange_crossings", "3.0"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
+                ("fitted.select_exchange", "13.0"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
@@ -1351,13 +1408,12 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="94422715f0aa",
+            digest="fb8aff587e19",
             applies="K > 1024",
             preferred=(
                 "not (E <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
                 " and max(next_power_of_2(E), next_power_of_2(K), 1) <= 16384"
-                " and not ((stride2.dlogits_total == stride1.dlogits_total * E or M == 1)"
-                " and (stride2.dlogits == stride1.dlogits * E or M == 1)"
+                " and not ((stride2.dlogits == stride1.dlogits * E or M == 1)"
                 " and not divides(fit(64, max(16, 2 * E - 1)), E)))"
             ),
             knobs=(
@@ -1365,6 +1421,14 @@ DESCRIPTION = runtime.Description(
                     "tile.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(K, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, min(2 * gpu.tile, 64)) * cdiv(K, fit(K, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.e",
@@ -1374,6 +1438,12 @@ DESCRIPTION = runtime.Description(
                         "fit(E, 8192 if E > 8192 else 2 * gpu.tile // tile.r)",
                         "fit(E, 16384 if E > 8192 else 2 * gpu.tile // tile.r)",
                         "fit(E, 32768 if E > 8192 else 2 * gpu.tile // tile.r)",
+                        (
+                            "fit(E, min(2 * gpu.tile // tile.r, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.r) * cdiv(E, fit(E, 2 * gpu.tile // tile.r))"
+                            " else 2 * gpu.tile // tile.r)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -1424,9 +1494,9 @@ DESCRIPTION = runtime.Description(
                 " estimate.part35 * estimate.part45 / rate.clock, estimate.part58,"
                 " (max(estimate.part35 / estimate.part34, 1.0) *"
                 " (estimate.part61 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part17)) * 72.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part57 *"
-                " estimate.part62 + estimate.part45) +"
+                " (0.0 + float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part17)) *"
+                " (fitted.select_pass_crossings * 12.0)) + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part57 * estimate.part62 + estimate.part45) +"
                 " max(max(estimate.part35 / estimate.part34, 1.0) * estimate.part61 - 1.0, 0.0) *"
                 " fitted.nest_queueing) / rate.clock, estimate.part63) + fitted.nest_not_overlapped *"
                 " (estimate.part35 * estimate.part45 / rate.clock + estimate.part58 + estimate.part63)) +"
@@ -1520,7 +1590,10 @@ DESCRIPTION = runtime.Description(
                         " estimate.part18"
                     ),
                 ),
-                ("estimate.part20", "cdiv(tile.r, estimate.part13) * cdiv(tile.e, estimate.part17) * estimate.part10"),
+                (
+                    "estimate.part20",
+                    "float(cdiv(tile.r, estimate.part13) * cdiv(tile.e, estimate.part17) * estimate.part10)",
+                ),
                 (
                     "estimate.part21",
                     (
@@ -1548,7 +1621,7 @@ DESCRIPTION = runtime.Description(
                         " if given.saved_lse else 0.0) + 0.0 + fitted.nest_registers * float(estimate.part10)) +"
                         " max(max(max(estimate.part16 + estimate.part14 + fitted.nest_registers * estimate.part14,"
                         " estimate.part19 + 0.0 + fitted.nest_registers * estimate.part18), estimate.part19 +"
-                        " float(estimate.part20) + fitted.nest_registers * estimate.part18), estimate.part16 +"
+                        " estimate.part20 + fitted.nest_registers * estimate.part18), estimate.part16 +"
                         " (float(bytes_of(T)) / 4.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
                         " estimate.part14 + ((1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
                         " estimate.part14 if given.saved_expert else 0.0) + 0.0 + fitted.nest_registers *"
@@ -1618,7 +1691,7 @@ DESCRIPTION = runtime.Description(
                         " if stride1.dlogits_total == 1 else 1.0) * 4.0"
                     ),
                 ),
-                ("estimate.part44", "cdiv(K, tile.r) * cdiv(E, tile.e) * 24"),
+                ("estimate.part44", "cdiv(K, tile.r) * cdiv(E, tile.e) * 12"),
                 (
                     "estimate.part45",
                     (
@@ -1700,8 +1773,9 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part51, estimate.part52) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0) + 0.0 +"
                         " estimate.part53) + float(estimate.part44) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part17) * 3 + cdiv(tile.e, estimate.part17)"
-                        " * estimate.part10 * 12 + estimate.part20 * 12) + estimate.part48 + 0.0 + estimate.part53) +"
+                        " (fitted.nest_issue * (float(cdiv(tile.e, estimate.part17) * 3 +"
+                        " cdiv(tile.e, estimate.part17) * estimate.part10 * 12) + estimate.part20 *"
+                        " (0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0))) + estimate.part48 + 0.0 + estimate.part53) +"
                         " float(cdiv(K, tile.r)) * (fitted.nest_issue *"
                         " float(cdiv(tile.r, estimate.part13) * estimate.part10 *"
                         " (14 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0))) +"
@@ -1717,8 +1791,8 @@ DESCRIPTION = runtime.Description(
                         " estimate.part54)) + (0.0 if min(estimate.part54, estimate.part46) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0) +"
                         " (0.0 + estimate.part14 * (fitted.nest_shuffle * log2(float(estimate.part55)) +"
-                        " (fitted.nest_across_warps if estimate.part17 > estimate.part55 else 0.0)) * 72.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_across_warps if estimate.part17 > estimate.part55 else 0.0)) *"
+                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part10 * 8) +"
                         " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part10, estimate.part4)) +"
                         " (0.0 if min(estimate.part4, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
@@ -1853,6 +1927,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part81", "float(estimate.part67) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.select_pass_crossings", "8.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
@@ -1873,6 +1948,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
+                ("fitted.select_pass", "40.0"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),

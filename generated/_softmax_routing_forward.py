@@ -51,19 +51,19 @@ def softmax_routing_forward_row(
     saved_expert_stride_1, saved_lse_stride_0, saved_lse_2_stride_0,
     M, E,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
-    USED_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, USED_E: tl.constexpr,
-    OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, EVICT: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr,
-    ALL_RANKS: tl.constexpr, EVICT_STORES: tl.constexpr, normalise: tl.constexpr, HAS_SAVED_EXPERT: tl.constexpr,
-    HAS_SAVED_LSE: tl.constexpr, HAS_SAVED_LSE_2: tl.constexpr,
+    FULL_R: tl.constexpr, USED_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, EVICT: tl.constexpr,
+    RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr, EVICT_STORES: tl.constexpr,
+    normalise: tl.constexpr, HAS_SAVED_EXPERT: tl.constexpr, HAS_SAVED_LSE: tl.constexpr, HAS_SAVED_LSE_2: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes ids, gates, saved_expert, saved_lse, saved_lse_2."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     r = tl.arange(0, BLOCK_R).to(INT)[None, :]
-    r_mask = ((r < K) | EVEN_R) & (r < USED_R)
+    r_mask = ((r < K) | EVEN_R | (r < FULL_R)) & (r < USED_R)
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E) & (e < USED_E)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
         logits_offset = m * logits_stride_0
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
@@ -269,14 +269,10 @@ def softmax_routing_forward_looped(
         r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, :, None]
         r_mask = (r < K) | EVEN_R
 
-        # The key that is wanted lies between these two.
-        low = tl.full((BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        high = tl.where(
-            r >= 0, tl.full((BLOCK_M, BLOCK_R, 1), kl.highest(tl.int64), tl.int64),
-            tl.full((BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        )
+        # The key that is wanted lies between low and high.
+        low, high, surplus, deficit = kl.whole_range(r, (BLOCK_M, BLOCK_R, 1), tl.int64)
         while kl.any(low < high):
-            pivot = kl.midpoint(low, high)
+            pivot = kl.next_pivot(low, high, surplus, deficit)
             weight = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_E), INT)
             above = tl.full((BLOCK_M, BLOCK_R, BLOCK_E), kl.highest(tl.int64), tl.int64)
             below = tl.full((BLOCK_M, BLOCK_R, BLOCK_E), kl.lowest(tl.int64), tl.int64)
@@ -292,9 +288,12 @@ def softmax_routing_forward_looped(
                 keys = tl.cast(keys | (tl.cast(2147483647 - e, tl.int64) << 1 | logits_int), tl.int64)
                 keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
                 weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
-            weight_test = tl.sum(weight, 2, keep_dims=True) > r
+            weight_sum = tl.sum(weight, 2, keep_dims=True)
             above_min = tl.min(above, 2, keep_dims=True)
-            low, high = kl.narrowed_bounds(low, high, weight_test, above_min, tl.max(below, 2, keep_dims=True))
+            below_max = tl.max(below, 2, keep_dims=True)
+            low, high, surplus, deficit = kl.narrowed_range(
+                low, high, surplus, deficit, weight_sum, r, above_min, below_max
+            )
 
         # let expert = argtop(e: logits[m, e], r)
         low_test = low == tl.full((), -9223372036854775808, tl.int64)
@@ -330,14 +329,10 @@ def softmax_routing_forward_looped(
         r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, :, None]
         r_mask = (r < K) | EVEN_R
 
-        # The key that is wanted lies between these two.
-        low = tl.full((BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        high = tl.where(
-            r >= 0, tl.full((BLOCK_M, BLOCK_R, 1), kl.highest(tl.int64), tl.int64),
-            tl.full((BLOCK_M, BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        )
+        # The key that is wanted lies between low and high.
+        low, high, surplus, deficit = kl.whole_range(r, (BLOCK_M, BLOCK_R, 1), tl.int64)
         while kl.any(low < high):
-            pivot = kl.midpoint(low, high)
+            pivot = kl.next_pivot(low, high, surplus, deficit)
             weight = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_E), INT)
             above = tl.full((BLOCK_M, BLOCK_R, BLOCK_E), kl.highest(tl.int64), tl.int64)
             below = tl.full((BLOCK_M, BLOCK_R, BLOCK_E), kl.lowest(tl.int64), tl.int64)
@@ -353,9 +348,12 @@ def softmax_routing_forward_looped(
                 keys = tl.cast(keys | (tl.cast(2147483647 - e, tl.int64) << 1 | logits_int), tl.int64)
                 keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
                 weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
-            weight_test = tl.sum(weight, 2, keep_dims=True) > r
+            weight_sum = tl.sum(weight, 2, keep_dims=True)
             above_min = tl.min(above, 2, keep_dims=True)
-            low, high = kl.narrowed_bounds(low, high, weight_test, above_min, tl.max(below, 2, keep_dims=True))
+            below_max = tl.max(below, 2, keep_dims=True)
+            low, high, surplus, deficit = kl.narrowed_range(
+                low, high, surplus, deficit, weight_sum, r, above_min, below_max
+            )
 
         # let expert = argtop(e: logits[m, e], r)
         low_test = low == tl.full((), -9223372036854775808, tl.int64)
@@ -389,4 +387,4 @@ def softmax_routing_forward_looped(
         tl.store(saved_lse_2_ptr + m * saved_lse_2_stride_0, saved_lse_2, m_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax_routing_forward, DESCRIPTION, digest="8469d9a53fe6")
+KERNEL = runtime.Kernel(softmax_routing_forward, DESCRIPTION, digest="b3bb59e9afc2")

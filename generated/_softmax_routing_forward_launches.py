@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="softmax_routing_forward",
-    digest="8469d9a53fe6",
+    digest="b3bb59e9afc2",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -36,7 +36,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="row",
-            digest="9b85f1d5dcb8",
+            digest="87c9f06e6391",
             applies="next_power_of_2(max(min(K, E), 1)) <= 4096",
             preferred="max(next_power_of_2(K), next_power_of_2(E)) <= 16384",
             knobs=(
@@ -76,10 +76,25 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m) * max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E)) >"
-                        " 16384 * gpu.sms and cdiv(M, tile.m) *"
-                        " max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E)) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if cdiv(M, tile.m) * max(tile.m *"
+                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * max(tile.m *"
+                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -88,15 +103,15 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + float(min(M * E + M * K, M * E) * bytes_of(T)) +"
                 " (0.0 + estimate.part0 + estimate.part0 + (estimate.part0 if 0 < K and normalise else 0.0) +"
                 " (float(M * 4) if 0 < K and normalise else 0.0) + (float(M * 4) if estimate.part1 else 0.0))) /"
-                " rate.memory, estimate.part2 * estimate.part21 / rate.clock, estimate.part42,"
-                " (estimate.part43 * (estimate.part44 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * estimate.part37 + log2(float(estimate.part17)) *"
-                " 1.0 + log2(float(estimate.part17)) * 1.0 + log2(float(estimate.part13)) * 1.0 +"
-                " log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part41 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
-                " max(estimate.part43 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part45) + fitted.nest_not_overlapped *"
-                " (estimate.part2 * estimate.part21 / rate.clock + estimate.part42 + estimate.part45))"
+                " rate.memory, estimate.part2 * estimate.part23 / rate.clock, estimate.part44,"
+                " (estimate.part45 * (estimate.part46 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part14)) * estimate.part39 + log2(float(estimate.part19)) *"
+                " 1.0 + log2(float(estimate.part19)) * 1.0 + log2(float(estimate.part14)) * 1.0 +"
+                " log2(float(estimate.part14)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part43 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part23) +"
+                " max(estimate.part45 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part47) + fitted.nest_not_overlapped *"
+                " (estimate.part2 * estimate.part23 / rate.clock + estimate.part44 + estimate.part47))"
             ),
             terms=(
                 ("launch.elements", "max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E))"),
@@ -124,57 +139,61 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part12",
                     (
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    (
                         "max(min(estimate.part11, max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E)) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
+                ("estimate.part14", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part13))"),
+                ("estimate.part15", "cdiv(cdiv(max(E, 1), estimate.part12) * estimate.part12, estimate.part14)"),
                 (
-                    "estimate.part14",
+                    "estimate.part16",
                     (
-                        "cdiv(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                        " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), estimate.part13)"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part12,"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part13,"
                         " next_power_of_2(K))))"
                     ),
                 ),
                 (
-                    "estimate.part16",
+                    "estimate.part17",
                     (
                         "min(min(1 if estimate.part7 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
                         " if stride2.logits == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part12))"),
                 (
                     "estimate.part18",
                     (
-                        "cdiv(cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                        " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K), estimate.part17) *"
-                        " estimate.part15"
+                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
                     ),
                 ),
-                (
-                    "estimate.part19",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part11 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part14 * estimate.part15) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part14 * estimate.part15, estimate.part18, estimate.part15))) + 1.0"
-                    ),
-                ),
+                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part13))"),
                 (
                     "estimate.part20",
-                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "cdiv(cdiv(max(K, 1), estimate.part18) * estimate.part18, estimate.part19) * estimate.part16",
                 ),
                 (
                     "estimate.part21",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part11 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part15 * estimate.part16) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part20) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part15 * estimate.part16, estimate.part20, estimate.part16))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    "min(min(estimate.part21, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part23",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part5, float(max(E, 1)) *"
@@ -197,24 +216,24 @@ DESCRIPTION = runtime.Description(
                         " and normalise else 0.0) + (1.0 * estimate.part3 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part3 if stride1.saved_lse_2 == 1"
                         " else 1.0) * 4.0)) if estimate.part1 else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part21 - estimate.part22) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part22", "max(K, 1) if K <= 16 else 0"),
-                ("estimate.part23", "next_power_of_2(max(min(K, E), 1))"),
+                ("estimate.part24", "max(K, 1) if K <= 16 else 0"),
+                ("estimate.part25", "next_power_of_2(max(min(K, E), 1))"),
                 (
-                    "estimate.part24",
+                    "estimate.part26",
                     (
-                        "(log2(float(estimate.part23)) * (log2(float(estimate.part23)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part23)) + 1.0 if next_power_of_2(E) > estimate.part23 else 0.0)) *"
-                        " max(float(estimate.part23) / float(next_power_of_2(E)), 1.0)"
+                        "(log2(float(estimate.part25)) * (log2(float(estimate.part25)) + 1.0) / 2.0 +"
+                        " (log2(float(estimate.part25)) + 1.0 if next_power_of_2(E) > estimate.part25 else 0.0)) *"
+                        " max(float(estimate.part25) / float(next_power_of_2(E)), 1.0)"
                     ),
                 ),
-                ("estimate.part25", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part26", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)"),
+                ("estimate.part27", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part28", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20)"),
                 (
-                    "estimate.part27",
+                    "estimate.part29",
                     (
                         "max(min(min(estimate.part10 if gcd(16, stride1.ids, M) < 16"
                         " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
@@ -223,7 +242,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part28",
+                    "estimate.part30",
                     (
                         "max(min(min(estimate.part10 if gcd(16, stride1.gates, M) < 16"
                         " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
@@ -231,94 +250,96 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, next_power_of_2(K)))"
                     ),
                 ),
-                ("estimate.part29", "gcd(16, stride1.saved_expert if 0 < K and normalise else 0, M)"),
+                ("estimate.part31", "gcd(16, stride1.saved_expert if 0 < K and normalise else 0, M)"),
                 (
-                    "estimate.part30",
+                    "estimate.part32",
                     (
-                        "max(min(min(estimate.part10 if estimate.part29 < 16 else estimate.part29, 16, 4)"
+                        "max(min(min(estimate.part10 if estimate.part31 < 16 else estimate.part31, 16, 4)"
                         " if stride2.saved_expert == 1 else 1, tile.m),"
                         " min(min(estimate.part10 if gcd(16, estimate.part8, K) < 16"
                         " else gcd(16, estimate.part8, K), 16, 4) if stride1.saved_expert == 1"
                         " else 1, next_power_of_2(K)))"
                     ),
                 ),
-                ("estimate.part31", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
-                ("estimate.part32", "min(estimate.part31 if stride1.saved_lse == 1 else 1, tile.m)"),
-                ("estimate.part33", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15)"),
-                ("estimate.part34", "min(estimate.part31 if stride1.saved_lse_2 == 1 else 1, tile.m)"),
-                ("estimate.part35", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
+                ("estimate.part33", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
+                ("estimate.part34", "min(estimate.part33 if stride1.saved_lse == 1 else 1, tile.m)"),
+                ("estimate.part35", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16)"),
+                ("estimate.part36", "min(estimate.part33 if stride1.saved_lse_2 == 1 else 1, tile.m)"),
+                ("estimate.part37", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part13))"),
                 (
-                    "estimate.part36",
+                    "estimate.part38",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part35)) +"
-                        " (fitted.nest_across_warps if estimate.part13 > estimate.part35 else 0.0)"
+                        "fitted.nest_shuffle * log2(float(estimate.part37)) +"
+                        " (fitted.nest_across_warps if estimate.part14 > estimate.part37 else 0.0)"
                     ),
                 ),
-                (
-                    "estimate.part37",
-                    (
-                        "float(estimate.part22 * 2) if estimate.part22 > 0"
-                        " else estimate.part24 / log2(float(max(next_power_of_2(E), 2)))"
-                    ),
-                ),
-                ("estimate.part38", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part12))"),
                 (
                     "estimate.part39",
                     (
-                        "float(estimate.part15) * (fitted.nest_shuffle * log2(float(estimate.part38)) +"
-                        " (fitted.nest_across_warps if estimate.part17 > estimate.part38 else 0.0)) * 1.0"
+                        "float(estimate.part24 * 2) if estimate.part24 > 0"
+                        " else fitted.select_exchange_crossings * estimate.part26 /"
+                        " log2(float(max(next_power_of_2(E), 2)))"
                     ),
                 ),
-                ("estimate.part40", "float(estimate.part15) * estimate.part36 * 1.0"),
+                ("estimate.part40", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part13))"),
                 (
                     "estimate.part41",
                     (
+                        "float(estimate.part16) * (fitted.nest_shuffle * log2(float(estimate.part40)) +"
+                        " (fitted.nest_across_warps if estimate.part19 > estimate.part40 else 0.0)) * 1.0"
+                    ),
+                ),
+                ("estimate.part42", "float(estimate.part16) * estimate.part38 * 1.0"),
+                (
+                    "estimate.part43",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part15 *"
+                        " (fitted.nest_issue * (float(estimate.part16 *"
                         " (2 + (22 if normalise else 0) + (21 if not normalise else 0) +"
-                        " (1 if 0 < K and normalise else 0) + (1 if estimate.part1 else 0)) + estimate.part18 *"
-                        " (16 + (13 if normalise else 0))) + float(estimate.part14 * estimate.part15) *"
-                        " (0.0 + (0.0 + (float(3 * estimate.part22) if estimate.part22 > 0 else 6.0 * estimate.part24)"
-                        " * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0 + 2.0 + 1.0) +"
-                        " (10.0 if not normalise else 0.0)) + float(estimate.part14 * 3)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part11))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part16)) +"
-                        " (0.0 if min(estimate.part16, estimate.part25) == 0 else estimate.part26)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, estimate.part25) == estimate.part12 else estimate.part26)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, estimate.part25) == estimate.part12 else estimate.part26)) /"
-                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, estimate.part25) == estimate.part12 else estimate.part26)) /"
+                        " (1 if 0 < K and normalise else 0) + (1 if estimate.part1 else 0)) + estimate.part20 *"
+                        " (16 + (13 if normalise else 0))) + float(estimate.part15 * estimate.part16) *"
+                        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part24) if estimate.part24 > 0"
+                        " else fitted.select_exchange * estimate.part26) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 +"
+                        " 1.0 + 1.0 + 0.0 + 2.0 + 1.0) + (10.0 if not normalise else 0.0)) +"
+                        " float(estimate.part15 * 3)) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part15 * estimate.part16, estimate.part11)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part17)) +"
+                        " (0.0 if min(estimate.part17, estimate.part27) == 0 else estimate.part28)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part29)) +"
+                        " (0.0 if min(estimate.part29, estimate.part27) == estimate.part13 else estimate.part28)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part20, estimate.part30)) +"
+                        " (0.0 if min(estimate.part30, estimate.part27) == estimate.part13 else estimate.part28)) /"
+                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part20, estimate.part32)) +"
+                        " (0.0 if min(estimate.part32, estimate.part27) == estimate.part13 else estimate.part28)) /"
                         " 1.0 if 0 < K and normalise else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part15, estimate.part32)) +"
-                        " (0.0 if min(estimate.part32, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part33)) / 1.0 if 0 < K and normalise else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part15, estimate.part34)) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part16, estimate.part34)) +"
                         " (0.0 if min(estimate.part34, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part33)) / 1.0 if estimate.part1 else 0.0)) +"
-                        " (0.0 + float(estimate.part18) * estimate.part36 * estimate.part37 + estimate.part39 +"
-                        " estimate.part39 + estimate.part40 + estimate.part40) + 0.0))"
+                        " else estimate.part35)) / 1.0 if 0 < K and normalise else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part16, estimate.part36)) +"
+                        " (0.0 if min(estimate.part36, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part35)) / 1.0 if estimate.part1 else 0.0)) +"
+                        " (0.0 + float(estimate.part20) * estimate.part38 * estimate.part39 + estimate.part41 +"
+                        " estimate.part41 + estimate.part42 + estimate.part42) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part42",
+                    "estimate.part44",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part41 /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part43 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part43",
+                    "estimate.part45",
                     (
-                        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
+                        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part22, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part4 + estimate.part6 * float(bytes_of(T))), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part44", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part45", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part46", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part47", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -337,8 +358,11 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
+                ("fitted.select_exchange_crossings", "3.0"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
+                ("fitted.select_extract", "11.0"),
+                ("fitted.select_exchange", "13.0"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
@@ -372,12 +396,24 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(K)",
                         "K",
                         (
-                            "divides(cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                            " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K), K)"
+                            "divides(cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)), K)"
                         ),
                         (
-                            "cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                            " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K)"
+                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)) -"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+                        ),
+                        (
+                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
                         ),
                         "next_power_of_2(E)",
                         (
@@ -387,12 +423,24 @@ DESCRIPTION = runtime.Description(
                             " if 0 < K and normalise else 0) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), E)"
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
-                            "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E)"
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(E), 16)",
@@ -411,7 +459,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="streamed",
-            digest="e5413f22269d",
+            digest="6add6d895e18",
             applies="K <= 1024",
             preferred=(
                 "not (E <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
@@ -426,6 +474,11 @@ DESCRIPTION = runtime.Description(
                         "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
                         "fit(E, 16384 if E > 8192 else 2 * gpu.tile)",
                         "fit(E, 32768 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -436,6 +489,11 @@ DESCRIPTION = runtime.Description(
                         "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
                         "fit(K, 16384 if K > 8192 else 2 * gpu.tile)",
                         "fit(K, 32768 if K > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -646,7 +704,8 @@ DESCRIPTION = runtime.Description(
                     (
                         "float(estimate.part26) * (fitted.nest_issue *"
                         " (float(cdiv(tile.e, estimate.part8) * 3) + estimate.part9 *"
-                        " (0.0 + (12.0 + 6.0 * estimate.part33 * 2.0))) + estimate.part34 + 0.0 + estimate.part35)"
+                        " (0.0 + (12.0 + fitted.select_exchange * estimate.part33 * 2.0))) + estimate.part34 + 0.0 +"
+                        " estimate.part35)"
                     ),
                 ),
                 ("estimate.part37", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
@@ -666,7 +725,7 @@ DESCRIPTION = runtime.Description(
                         " min(gpu.warp_size, cdiv(tile.e, estimate.part6)) else 0.0)"
                     ),
                 ),
-                ("estimate.part40", "estimate.part33 / log2(float(max(tile.e, 2)))"),
+                ("estimate.part40", "fitted.select_exchange_crossings * estimate.part33 / log2(float(max(tile.e, 2)))"),
                 ("estimate.part41", "0.0 + estimate.part13 * estimate.part39 * estimate.part40"),
                 (
                     "estimate.part42",
@@ -783,10 +842,12 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_issue", "0.414"),
+                ("fitted.select_exchange", "13.0"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
+                ("fitted.select_exchange_crossings", "3.0"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
@@ -853,7 +914,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="7b18c79f2452",
+            digest="433e5a64432f",
             applies="K > 1024",
             preferred=(
                 "not (E <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
@@ -864,6 +925,14 @@ DESCRIPTION = runtime.Description(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.r",
@@ -873,6 +942,12 @@ DESCRIPTION = runtime.Description(
                         "fit(K, 8192 if K > 8192 else 2 * gpu.tile // tile.e)",
                         "fit(K, 16384 if K > 8192 else 2 * gpu.tile // tile.e)",
                         "fit(K, 32768 if K > 8192 else 2 * gpu.tile // tile.e)",
+                        (
+                            "fit(K, min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -970,7 +1045,10 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part11", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.e))"),
-                ("estimate.part12", "cdiv(tile.e, estimate.part8) * cdiv(tile.r, estimate.part11) * estimate.part7"),
+                (
+                    "estimate.part12",
+                    "float(cdiv(tile.e, estimate.part8) * cdiv(tile.r, estimate.part11) * estimate.part7)",
+                ),
                 (
                     "estimate.part13",
                     (
@@ -983,8 +1061,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part15",
                     (
                         "16.0 + (0.0 + fitted.nest_registers * float(estimate.part7)) +"
-                        " max(max(estimate.part10 + float(estimate.part12) + fitted.nest_registers * estimate.part9,"
-                        " 0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
+                        " max(max(estimate.part10 + estimate.part12 + fitted.nest_registers * estimate.part9, 0.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
                         " estimate.part14 + 0.0 + fitted.nest_registers * estimate.part14), estimate.part10 + 0.0 +"
                         " fitted.nest_registers * estimate.part9)"
                     ),
@@ -1011,7 +1089,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part24", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 ("estimate.part25", "float(M * K * 4)"),
                 ("estimate.part26", "0 < K and not normalise"),
-                ("estimate.part27", "cdiv(K, tile.r) * cdiv(E, tile.e) * 24"),
+                ("estimate.part27", "cdiv(K, tile.r) * cdiv(E, tile.e) * 12"),
                 ("estimate.part28", "max(1.0, estimate.part19 if stride2.logits == 1 else 1.0)"),
                 (
                     "estimate.part29",
@@ -1071,8 +1149,9 @@ DESCRIPTION = runtime.Description(
                     "estimate.part35",
                     (
                         "float(estimate.part27) * (fitted.nest_issue *"
-                        " float(cdiv(tile.e, estimate.part8) * 3 + cdiv(tile.e, estimate.part8) * estimate.part7 * 12"
-                        " + estimate.part12 * 12) + estimate.part33 + 0.0 + estimate.part34)"
+                        " (float(cdiv(tile.e, estimate.part8) * 3 + cdiv(tile.e, estimate.part8) * estimate.part7 *"
+                        " 12) + estimate.part12 * (0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0))) + estimate.part33 +"
+                        " 0.0 + estimate.part34)"
                     ),
                 ),
                 ("estimate.part36", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
@@ -1092,7 +1171,7 @@ DESCRIPTION = runtime.Description(
                         " min(gpu.warp_size, cdiv(tile.e, estimate.part6)) else 0.0)"
                     ),
                 ),
-                ("estimate.part39", "0.0 + estimate.part14 * estimate.part38 * 72.0"),
+                ("estimate.part39", "0.0 + estimate.part14 * estimate.part38 * (fitted.select_pass_crossings * 12.0)"),
                 (
                     "estimate.part40",
                     (
@@ -1185,7 +1264,13 @@ DESCRIPTION = runtime.Description(
                         " (0.0 / estimate.part54)"
                     ),
                 ),
-                ("estimate.part57", "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part8)) * 72.0)"),
+                (
+                    "estimate.part57",
+                    (
+                        "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part8)) *"
+                        " (fitted.select_pass_crossings * 12.0))"
+                    ),
+                ),
                 ("estimate.part58", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
@@ -1207,10 +1292,12 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_issue", "0.414"),
+                ("fitted.select_pass", "40.0"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
+                ("fitted.select_pass_crossings", "8.0"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="softmax_routing",
-    digest="7aa0d0b63b00",
+    digest="12fc777c44b3",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -45,7 +45,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="row",
-            digest="292c3a7895cf",
+            digest="8bcef2e6abd2",
             applies="next_power_of_2(max(min(K, E), 1)) <= 4096",
             preferred="max(next_power_of_2(K), next_power_of_2(E)) <= 16384",
             knobs=(
@@ -82,26 +82,41 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m) * max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E)) >"
-                        " 16384 * gpu.sms and cdiv(M, tile.m) *"
-                        " max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E)) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if cdiv(M, tile.m) * max(tile.m *"
+                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * max(tile.m *"
+                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(min(M * E + M * K, M * E) * bytes_of(T)) +"
-                " (0.0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part19 /"
-                " rate.clock, estimate.part34, (estimate.part35 *"
-                " (estimate.part36 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * estimate.part29 + log2(float(estimate.part15)) *"
-                " 1.0 + log2(float(estimate.part15)) * 1.0 + log2(float(estimate.part11)) * 1.0 +"
-                " log2(float(estimate.part11)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part33 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
-                " max(estimate.part35 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part37) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part19 / rate.clock + estimate.part34 + estimate.part37))"
+                " (0.0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part21 /"
+                " rate.clock, estimate.part36, (estimate.part37 *"
+                " (estimate.part38 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * estimate.part31 + log2(float(estimate.part17)) *"
+                " 1.0 + log2(float(estimate.part17)) * 1.0 + log2(float(estimate.part12)) * 1.0 +"
+                " log2(float(estimate.part12)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part35 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
+                " max(estimate.part37 * estimate.part38 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part39) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part21 / rate.clock + estimate.part36 + estimate.part39))"
             ),
             terms=(
                 ("launch.elements", "max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E))"),
@@ -127,57 +142,61 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part10",
                     (
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
                         "max(min(estimate.part9, max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E)) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part10))"),
+                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11))"),
+                ("estimate.part13", "cdiv(cdiv(max(E, 1), estimate.part10) * estimate.part10, estimate.part12)"),
                 (
-                    "estimate.part12",
+                    "estimate.part14",
                     (
-                        "cdiv(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                        " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), estimate.part11)"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10,"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11,"
                         " next_power_of_2(K))))"
                     ),
                 ),
                 (
-                    "estimate.part14",
+                    "estimate.part15",
                     (
                         "min(min(1 if estimate.part6 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
                         " if stride2.logits == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part15", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part10))"),
                 (
                     "estimate.part16",
                     (
-                        "cdiv(cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                        " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K), estimate.part15) *"
-                        " estimate.part13"
+                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
                     ),
                 ),
-                (
-                    "estimate.part17",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part12 * estimate.part13) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part12 * estimate.part13, estimate.part16))) + 1.0"
-                    ),
-                ),
+                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part11))"),
                 (
                     "estimate.part18",
-                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "cdiv(cdiv(max(K, 1), estimate.part16) * estimate.part16, estimate.part17) * estimate.part14",
                 ),
                 (
                     "estimate.part19",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part13 * estimate.part14) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part18) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part13 * estimate.part14, estimate.part18))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part21",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part3 *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part4, float(max(E, 1)) *"
@@ -191,24 +210,24 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if stride2.gates == 1 else 1.0),"
                         " float(max(K, 1)) * (estimate.part2 if float(max(K, 1)) >= float(stride2.gates) else 1.0)"
                         " if stride1.gates == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part20", "max(K, 1) if K <= 16 else 0"),
-                ("estimate.part21", "next_power_of_2(max(min(K, E), 1))"),
+                ("estimate.part22", "max(K, 1) if K <= 16 else 0"),
+                ("estimate.part23", "next_power_of_2(max(min(K, E), 1))"),
                 (
-                    "estimate.part22",
+                    "estimate.part24",
                     (
-                        "(log2(float(estimate.part21)) * (log2(float(estimate.part21)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part21)) + 1.0 if next_power_of_2(E) > estimate.part21 else 0.0)) *"
-                        " max(float(estimate.part21) / float(next_power_of_2(E)), 1.0)"
+                        "(log2(float(estimate.part23)) * (log2(float(estimate.part23)) + 1.0) / 2.0 +"
+                        " (log2(float(estimate.part23)) + 1.0 if next_power_of_2(E) > estimate.part23 else 0.0)) *"
+                        " max(float(estimate.part23) / float(next_power_of_2(E)), 1.0)"
                     ),
                 ),
-                ("estimate.part23", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part24", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16)"),
+                ("estimate.part25", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part26", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)"),
                 (
-                    "estimate.part25",
+                    "estimate.part27",
                     (
                         "max(min(min(estimate.part8 if gcd(16, stride1.ids, M) < 16"
                         " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
@@ -217,7 +236,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part26",
+                    "estimate.part28",
                     (
                         "max(min(min(estimate.part8 if gcd(16, stride1.gates, M) < 16"
                         " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
@@ -225,69 +244,71 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, next_power_of_2(K)))"
                     ),
                 ),
-                ("estimate.part27", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part10))"),
+                ("estimate.part29", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11))"),
                 (
-                    "estimate.part28",
+                    "estimate.part30",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part27)) +"
-                        " (fitted.nest_across_warps if estimate.part11 > estimate.part27 else 0.0)"
+                        "fitted.nest_shuffle * log2(float(estimate.part29)) +"
+                        " (fitted.nest_across_warps if estimate.part12 > estimate.part29 else 0.0)"
                     ),
                 ),
-                (
-                    "estimate.part29",
-                    (
-                        "float(estimate.part20 * 2) if estimate.part20 > 0"
-                        " else estimate.part22 / log2(float(max(next_power_of_2(E), 2)))"
-                    ),
-                ),
-                ("estimate.part30", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part10))"),
                 (
                     "estimate.part31",
                     (
-                        "float(estimate.part13) * (fitted.nest_shuffle * log2(float(estimate.part30)) +"
-                        " (fitted.nest_across_warps if estimate.part15 > estimate.part30 else 0.0)) * 1.0"
+                        "float(estimate.part22 * 2) if estimate.part22 > 0"
+                        " else fitted.select_exchange_crossings * estimate.part24 /"
+                        " log2(float(max(next_power_of_2(E), 2)))"
                     ),
                 ),
-                ("estimate.part32", "float(estimate.part13) * estimate.part28 * 1.0"),
+                ("estimate.part32", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part11))"),
                 (
                     "estimate.part33",
                     (
+                        "float(estimate.part14) * (fitted.nest_shuffle * log2(float(estimate.part32)) +"
+                        " (fitted.nest_across_warps if estimate.part17 > estimate.part32 else 0.0)) * 1.0"
+                    ),
+                ),
+                ("estimate.part34", "float(estimate.part14) * estimate.part30 * 1.0"),
+                (
+                    "estimate.part35",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part13 *"
-                        " (2 + (22 if normalise else 0) + (21 if not normalise else 0)) + estimate.part16 *"
-                        " (16 + (13 if normalise else 0))) + float(estimate.part12 * estimate.part13) *"
-                        " (0.0 + (0.0 + (float(3 * estimate.part20) if estimate.part20 > 0 else 6.0 * estimate.part22)"
-                        " * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0 + 2.0 + 1.0) +"
-                        " (10.0 if not normalise else 0.0)) + float(estimate.part12 * 3)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part9)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part14)) +"
-                        " (0.0 if min(estimate.part14, estimate.part23) == 0 else estimate.part24)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, estimate.part23) == estimate.part10 else estimate.part24)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, estimate.part23) == estimate.part10 else estimate.part24)) /"
-                        " 1.0) + (0.0 + float(estimate.part16) * estimate.part28 * estimate.part29 + estimate.part31 +"
-                        " estimate.part31 + estimate.part32 + estimate.part32) + 0.0))"
+                        " (fitted.nest_issue * (float(estimate.part14 *"
+                        " (2 + (22 if normalise else 0) + (21 if not normalise else 0)) + estimate.part18 *"
+                        " (16 + (13 if normalise else 0))) + float(estimate.part13 * estimate.part14) *"
+                        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part22) if estimate.part22 > 0"
+                        " else fitted.select_exchange * estimate.part24) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 +"
+                        " 1.0 + 1.0 + 0.0 + 2.0 + 1.0) + (10.0 if not normalise else 0.0)) +"
+                        " float(estimate.part13 * 3)) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part13 * estimate.part14, estimate.part9)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part15)) +"
+                        " (0.0 if min(estimate.part15, estimate.part25) == 0 else estimate.part26)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part27)) +"
+                        " (0.0 if min(estimate.part27, estimate.part25) == estimate.part11 else estimate.part26)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part28)) +"
+                        " (0.0 if min(estimate.part28, estimate.part25) == estimate.part11 else estimate.part26)) /"
+                        " 1.0) + (0.0 + float(estimate.part18) * estimate.part30 * estimate.part31 + estimate.part33 +"
+                        " estimate.part33 + estimate.part34 + estimate.part34) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part36",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part33 /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part35",
+                    "estimate.part37",
                     (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part3 + estimate.part5 * float(bytes_of(T))), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part36", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part37", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part38", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part39", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -306,8 +327,11 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
+                ("fitted.select_exchange_crossings", "3.0"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
+                ("fitted.select_extract", "11.0"),
+                ("fitted.select_exchange", "13.0"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
@@ -341,12 +365,24 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(K)",
                         "K",
                         (
-                            "divides(cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                            " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K), K)"
+                            "divides(cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)), K)"
                         ),
                         (
-                            "cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                            " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K)"
+                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)) -"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+                        ),
+                        (
+                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
                         ),
                         "next_power_of_2(E)",
                         (
@@ -354,12 +390,24 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), E)"
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
-                            "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E)"
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(E), 16)",

@@ -39,15 +39,18 @@ def sort_by_expert_row(
     ids_ptr, rows_ptr, places_ptr,
     ids_stride_0, rows_stride_0, places_stride_0,
     P,
-    BLOCK_R: tl.constexpr, INT: tl.constexpr, ALIGN: tl.constexpr, EVEN_R: tl.constexpr, USED_R: tl.constexpr,
-    BLOCK_P: tl.constexpr, EVEN_P: tl.constexpr, USED_P: tl.constexpr, OVERLAP: tl.constexpr, P_SECTORS: tl.constexpr,
-    RANKS: tl.constexpr, E: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr, EVICT_STORES: tl.constexpr,
+    BLOCK_R: tl.constexpr, INT: tl.constexpr, ALIGN: tl.constexpr, EVEN_R: tl.constexpr, FULL_R: tl.constexpr,
+    USED_R: tl.constexpr, BLOCK_P: tl.constexpr, EVEN_P: tl.constexpr, FULL_P: tl.constexpr, USED_P: tl.constexpr,
+    OVERLAP: tl.constexpr, P_SECTORS: tl.constexpr, RANKS: tl.constexpr, E: tl.constexpr, BEST: tl.constexpr,
+    ALL_RANKS: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes places, rows."""
     r = tl.arange(0, BLOCK_R).to(INT)
-    r_mask = ((r < kl.multiple_of(kl.multiple_of(P, ALIGN), ALIGN)) | EVEN_R) & (r < USED_R)
+    r_mask = (r < kl.multiple_of(kl.multiple_of(P, ALIGN), ALIGN)) | EVEN_R
+    r_mask = (r_mask | (r < FULL_R)) & (r < USED_R)
     p = tl.arange(0, BLOCK_P).to(INT)
-    p_mask = ((p < kl.multiple_of(kl.multiple_of(P, ALIGN), ALIGN)) | EVEN_P) & (p < USED_P)
+    p_mask = (p < kl.multiple_of(kl.multiple_of(P, ALIGN), ALIGN)) | EVEN_P
+    p_mask = (p_mask | (p < FULL_P)) & (p < USED_P)
     if OVERLAP == "prefetch":
         p_sector = tl.arange(0, P_SECTORS).to(INT) * 16
         ids_mask = p_sector < kl.multiple_of(kl.multiple_of(P, ALIGN), ALIGN)
@@ -82,15 +85,15 @@ def sort_by_expert_row_2(
     ids_stride_0, starts_stride_0,
     P,
     INT: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_P: tl.constexpr,
-    ALIGN: tl.constexpr, EVEN_P: tl.constexpr, USED_P: tl.constexpr, OVERLAP: tl.constexpr, P_SECTORS: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_P: tl.constexpr, FULL_P: tl.constexpr, USED_P: tl.constexpr, OVERLAP: tl.constexpr,
+    P_SECTORS: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes starts."""
     pid_e = tl.program_id(0).to(INT)
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
     e_mask = (e < E + 1) | EVEN_E
     p = tl.arange(0, BLOCK_P).to(INT)[None, :]
-    p_mask = ((p < kl.multiple_of(P, ALIGN)) | EVEN_P) & (p < USED_P)
+    p_mask = ((p < kl.multiple_of(P, ALIGN)) | EVEN_P | (p < FULL_P)) & (p < USED_P)
     if OVERLAP == "prefetch":
         p_sector = tl.arange(0, P_SECTORS).to(INT)[None, :] * 16
         ids_mask = p_sector < kl.multiple_of(P, ALIGN)
@@ -113,7 +116,7 @@ def sort_by_expert_counting(
     p_tile_tiles, P,
     INT: tl.constexpr, BLOCK_EDGE: tl.constexpr, E: tl.constexpr, BLOCK_P_TILE: tl.constexpr, ALIGN: tl.constexpr,
     EVEN_P_TILE: tl.constexpr, BLOCK_P_IN_TILE: tl.constexpr, EVEN_P_IN_TILE: tl.constexpr,
-    USED_P_IN_TILE: tl.constexpr, OVERLAP: tl.constexpr, P_IN_TILE_SECTORS: tl.constexpr,
+    FULL_P_IN_TILE: tl.constexpr, USED_P_IN_TILE: tl.constexpr, OVERLAP: tl.constexpr, P_IN_TILE_SECTORS: tl.constexpr,
 ):
     """Programs count the keys of each value, and then place them. Writes ahead."""
     pid = tl.program_id(0).to(INT)
@@ -122,16 +125,17 @@ def sort_by_expert_counting(
     edge_mask = edge < tl.maximum(-tl.minimum(0, E) - -tl.maximum(E + 1 - 1, E) + 1, 0) + 2
     pid_p_tile = pid % p_tile_tiles
     p_tile = pid_p_tile * BLOCK_P_TILE + tl.arange(0, BLOCK_P_TILE).to(INT)[None, :, None]
-    p_tile_mask = (p_tile < kl.multiple_of(tl.cdiv(P, 1024), ALIGN)) | EVEN_P_TILE
+    p_tile_mask = (p_tile < kl.multiple_of(tl.cdiv(P, 512), ALIGN)) | EVEN_P_TILE
     p_in_tile = tl.arange(0, BLOCK_P_IN_TILE).to(INT)[None, None, :]
-    p_in_tile_mask = ((p_in_tile < 1024) | EVEN_P_IN_TILE) & (p_in_tile < USED_P_IN_TILE)
+    p_in_tile_mask = (p_in_tile < 512) | EVEN_P_IN_TILE | (p_in_tile < FULL_P_IN_TILE)
+    p_in_tile_mask &= p_in_tile < USED_P_IN_TILE
     if OVERLAP == "prefetch":
         p_in_tile_sector = tl.arange(0, P_IN_TILE_SECTORS).to(INT)[None, None, :] * 16
-        ids_index = p_tile * 1024 + p_in_tile_sector
-        ids_mask = p_tile_mask & (p_in_tile_sector < 1024) & (ids_index < P)
+        ids_index = p_tile * 512 + p_in_tile_sector
+        ids_mask = p_tile_mask & (p_in_tile_sector < 512) & (ids_index < P)
         kl.prefetch(ids_ptr + ids_index * ids_stride_0, ids_mask & (pid_edge == 0))
     kl.pdl_wait(OVERLAP)
-    ids_index = p_tile * 1024 + p_in_tile
+    ids_index = p_tile * 512 + p_in_tile
 
     # let expert[p] = i32(ids[p] if 0 <= ids[p] < E else E)
     ids_mask = p_tile_mask & p_in_tile_mask & (ids_index < P)
@@ -147,52 +151,107 @@ def sort_by_expert_counting(
 
 @triton.jit
 def sort_by_expert_counting_2(
-    ids_ptr, ahead_ptr, order_ptr,
-    ids_stride_0, ahead_stride_0, ahead_stride_1, order_stride_0,
-    bucket_tiles, P,
-    INT: tl.constexpr, BLOCK_P_TILE: tl.constexpr, ALIGN: tl.constexpr, BLOCK_BUCKET: tl.constexpr, E: tl.constexpr,
-    BLOCK_P_IN_TILE: tl.constexpr, EVEN_P_IN_TILE: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_P_TILES: tl.constexpr,
-    STAGES: tl.constexpr, EVEN_P_TILES: tl.constexpr,
+    ahead_ptr, bucket_starts_ptr,
+    ahead_stride_0, ahead_stride_1, bucket_starts_stride_0, bucket_starts_stride_1,
+    p_tile_tiles, P,
+    INT: tl.constexpr, BLOCK_BUCKET: tl.constexpr, E: tl.constexpr, BLOCK_P_TILE: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_P_TILE: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_P_TILES: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_P_TILES: tl.constexpr,
+):
+    """Programs count the keys of each value, and then place them. Writes bucket_starts."""
+    pid = tl.program_id(0).to(INT)
+    pid_bucket = pid // p_tile_tiles
+    bucket = pid_bucket * BLOCK_BUCKET + tl.arange(0, BLOCK_BUCKET).to(INT)[:, None, None]
+    bucket_mask = bucket < tl.maximum(-tl.minimum(0, E) - -tl.maximum(E + 1 - 1, E) + 1, 0)
+    pid_p_tile = pid % p_tile_tiles
+    p_tile = pid_p_tile * BLOCK_P_TILE + tl.arange(0, BLOCK_P_TILE).to(INT)[None, :, None]
+    p_tile_mask = (p_tile < kl.multiple_of(kl.multiple_of(tl.cdiv(P, 512), ALIGN), ALIGN)) | EVEN_P_TILE
+    kl.pdl_wait(OVERLAP)
+    total_acc = tl.zeros((BLOCK_BUCKET, BLOCK_P_TILE, BLOCK_P_TILES), INT)
+    for p_tiles_start in tl.range(
+        0, kl.multiple_of(kl.multiple_of(tl.cdiv(P, 512), ALIGN), ALIGN), BLOCK_P_TILES, num_stages=STAGES
+    ):
+        p_tiles = p_tiles_start + tl.arange(0, BLOCK_P_TILES).to(INT)[None, None, :]
+        p_tiles_mask = p_tiles < kl.multiple_of(kl.multiple_of(tl.cdiv(P, 512), ALIGN), ALIGN)
+        p_tiles_mask |= EVEN_P_TILES
+        ahead_offset = p_tiles * ahead_stride_1
+        ahead_next_ptrs = ahead_ptr + kl.multiple_of((bucket + 1) * ahead_stride_0, ALIGN) + ahead_offset
+        ahead_next = tl.load(ahead_next_ptrs, bucket_mask & p_tiles_mask, other=0).to(INT)
+        ahead_ptrs = ahead_ptr + kl.multiple_of(bucket * ahead_stride_0, ALIGN) + ahead_offset
+        ahead = tl.load(ahead_ptrs, bucket_mask & p_tiles_mask, other=0).to(INT)
+        total_acc_plus_ahead_next = total_acc + tl.cast(tl.where(p_tiles < p_tile, ahead_next, ahead), INT)
+        total_acc = tl.where(p_tiles_mask, total_acc_plus_ahead_next, total_acc)
+    total = tl.sum(total_acc, 2, keep_dims=True)
+    bucket_starts_ptrs = (
+        bucket_starts_ptr + kl.multiple_of(bucket * bucket_starts_stride_0, ALIGN) + p_tile * bucket_starts_stride_1
+    )
+    tl.store(bucket_starts_ptrs, total.to(INT), bucket_mask & p_tile_mask)
+
+
+@triton.jit
+def sort_by_expert_counting_3(
+    ids_ptr, bucket_starts_ptr, order_ptr,
+    ids_stride_0, bucket_starts_stride_0, bucket_starts_stride_1, order_stride_0,
+    p_tile_tiles, P,
+    INT: tl.constexpr, BLOCK_PIECE: tl.constexpr, BLOCK_P_TILE: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_P_TILE: tl.constexpr, BLOCK_IN_PIECE: tl.constexpr, EVEN_IN_PIECE: tl.constexpr, FULL_IN_PIECE: tl.constexpr,
+    USED_IN_PIECE: tl.constexpr, BLOCK_P_IN_TILE: tl.constexpr, EVEN_P_IN_TILE: tl.constexpr,
+    FULL_P_IN_TILE: tl.constexpr, USED_P_IN_TILE: tl.constexpr, OVERLAP: tl.constexpr, IN_PIECE_SECTORS: tl.constexpr,
+    P_IN_TILE_SECTORS: tl.constexpr, E: tl.constexpr,
 ):
     """Programs count the keys of each value, and then place them. Writes order."""
     pid = tl.program_id(0).to(INT)
-    pid_p_tile = pid // bucket_tiles
-    p_tile = pid_p_tile * BLOCK_P_TILE + tl.arange(0, BLOCK_P_TILE).to(INT)[:, None, None]
-    p_tile_mask = p_tile < kl.multiple_of(tl.cdiv(P, 1024), ALIGN)
-    pid_bucket = pid % bucket_tiles
-    bucket = pid_bucket * BLOCK_BUCKET + tl.arange(0, BLOCK_BUCKET).to(INT)[None, :, None]
-    bucket_mask = bucket < tl.maximum(-tl.minimum(0, E) - -tl.maximum(E + 1 - 1, E) + 1, 0)
-    p_in_tile = tl.arange(0, BLOCK_P_IN_TILE).to(INT)[None, None, :]
-    p_in_tile_mask = (p_in_tile < 1024) | EVEN_P_IN_TILE
+    pid_piece = pid // p_tile_tiles
+    piece = pid_piece * BLOCK_PIECE + tl.arange(0, BLOCK_PIECE).to(INT)[:, None, None, None]
+    piece_mask = piece < 32
+    pid_p_tile = pid % p_tile_tiles
+    p_tile = pid_p_tile * BLOCK_P_TILE + tl.arange(0, BLOCK_P_TILE).to(INT)[None, :, None, None]
+    p_tile_mask = (p_tile < kl.multiple_of(tl.cdiv(P, 512), ALIGN)) | EVEN_P_TILE
+    in_piece = tl.arange(0, BLOCK_IN_PIECE).to(INT)[None, None, :, None]
+    in_piece_mask = (in_piece < 16) | EVEN_IN_PIECE | (in_piece < FULL_IN_PIECE)
+    in_piece_mask &= in_piece < USED_IN_PIECE
+    p_in_tile = tl.arange(0, BLOCK_P_IN_TILE).to(INT)[None, None, None, :]
+    p_in_tile_mask = (p_in_tile < 512) | EVEN_P_IN_TILE | (p_in_tile < FULL_P_IN_TILE)
+    p_in_tile_mask &= p_in_tile < USED_P_IN_TILE
     if OVERLAP == "prefetch":
-        ids_index = p_tile * 1024 + p_in_tile
-        ids_ptrs = ids_ptr + ids_index * ids_stride_0
-        ids_mask = p_tile_mask & p_in_tile_mask & (ids_index < P)
-        kl.prefetch(ids_ptrs, ids_mask & (pid_bucket == 0))
+        in_piece_sector = tl.arange(0, IN_PIECE_SECTORS).to(INT)[None, None, :, None] * 16
+        ids_index = p_tile * 512 + (piece * 16 + in_piece_sector)
+        ids_mask = piece_mask & p_tile_mask & (in_piece_sector < 16) & (ids_index < P)
+        kl.prefetch(ids_ptr + ids_index * ids_stride_0, ids_mask)
+        p_in_tile_sector = tl.arange(0, P_IN_TILE_SECTORS).to(INT)[None, None, None, :] * 16
+        ids_index = p_tile * 512 + p_in_tile_sector
+        ids_mask = p_tile_mask & (p_in_tile_sector < 512) & (ids_index < P)
+        kl.prefetch(ids_ptr + ids_index * ids_stride_0, ids_mask & (pid_piece == 0))
     kl.pdl_wait(OVERLAP)
-    ids_index = p_tile * 1024 + p_in_tile
+    piece_plus_in_piece = piece * 16 + in_piece
+    ids_index = p_tile * 512 + piece_plus_in_piece
 
     # let expert[p] = i32(ids[p] if 0 <= ids[p] < E else E)
-    ids_ptrs = ids_ptr + ids_index * ids_stride_0
-    ids_mask = p_tile_mask & p_in_tile_mask & (ids_index < P)
-    ids = kl.widen(tl.load(ids_ptrs, ids_mask, other=0), INT)
-    total_acc = tl.zeros((BLOCK_P_TILE, BLOCK_BUCKET, BLOCK_P_TILES), INT)
-    for p_tiles_start in tl.range(0, kl.multiple_of(tl.cdiv(P, 1024), ALIGN), BLOCK_P_TILES, num_stages=STAGES):
-        p_tiles = p_tiles_start + tl.arange(0, BLOCK_P_TILES).to(INT)[None, None, :]
-        p_tiles_mask = (p_tiles < kl.multiple_of(tl.cdiv(P, 1024), ALIGN)) | EVEN_P_TILES
-        ahead_ptrs = (
-            ahead_ptr + kl.multiple_of((bucket + (p_tiles < p_tile).to(INT)) * ahead_stride_0, ALIGN)
-            + p_tiles * ahead_stride_1
-        )
-        ahead = tl.load(ahead_ptrs, p_tile_mask & bucket_mask & p_tiles_mask, other=0).to(INT)
-        total_acc = tl.where(p_tiles_mask, total_acc + tl.cast(ahead, INT), total_acc)
-    total = tl.sum(total_acc, 2, keep_dims=True)
+    mask_2 = piece_mask & p_tile_mask & in_piece_mask & (ids_index < P)
+    ids_mask = mask_2
+    ids = kl.widen(tl.load(ids_ptr + ids_index * ids_stride_0, ids_mask, other=0), INT)
+    ids_index_2 = p_tile * 512 + p_in_tile
+    ids_mask = p_tile_mask & p_in_tile_mask & (ids_index_2 < P)
+    ids_2 = kl.widen(tl.load(ids_ptr + ids_index_2 * ids_stride_0, ids_mask, other=0), INT)
     expert = kl.narrow(tl.where((0 <= ids) & (ids < E), ids, E), tl.int32).to(INT)
-    order_mask = -tl.cast(expert, tl.int64) == -tl.minimum(0, E) - bucket
-    order_index = total + kl.sum_before(((ids_index < P) & order_mask).to(INT), p_in_tile)
-    order_mask = p_tile_mask & bucket_mask & p_in_tile_mask & (ids_index < P) & order_mask
-    order_mask = order_mask & (order_index >= 0) & (order_index < P)
-    tl.store(order_ptr + order_index * order_stride_0, ids_index.to(INT), order_mask)
+    expert_neg = -tl.cast(expert, tl.int64)
+    bucket_starts_index = -tl.minimum(0, E) - expert_neg
+    bucket_starts_ptrs = (
+        bucket_starts_ptr + kl.multiple_of(bucket_starts_index * bucket_starts_stride_0, ALIGN)
+        + p_tile * bucket_starts_stride_1
+    )
+    bucket_starts_mask = piece_mask & p_tile_mask & in_piece_mask & (bucket_starts_index >= 0)
+    bucket_starts_index_test = bucket_starts_index < tl.maximum(-tl.minimum(0, E) - -tl.maximum(E + 1 - 1, E) + 1, 0)
+    bucket_starts = tl.load(bucket_starts_ptrs, bucket_starts_mask & bucket_starts_index_test, other=0).to(INT)
+    mask = p_in_tile_mask & (ids_index_2 < P) & (p_in_tile < piece_plus_in_piece)
+    expert = kl.narrow(tl.where((0 <= ids_2) & (ids_2 < E), ids_2, E), tl.int32).to(INT)
+    mask &= -tl.cast(expert, tl.int64) == expert_neg
+    total = tl.sum(tl.where(mask, tl.cast(1, INT), 0), 3, keep_dims=True)
+    order_index = bucket_starts + total
+    order_ptrs = order_ptr + order_index * order_stride_0
+    order_mask = expert_neg > -tl.minimum(0, E) - tl.maximum(-tl.minimum(0, E) - -tl.maximum(E + 1 - 1, E) + 1, 0)
+    order_mask = mask_2 & (expert_neg <= -tl.minimum(0, E)) & order_mask & (order_index >= 0)
+    tl.store(order_ptrs, ids_index.to(INT), order_mask & (order_index < P))
 
 
 @triton.jit
@@ -200,25 +259,20 @@ def sort_by_expert_counting_merge(
     ids_ptr, ahead_ptr, order_ptr,
     ids_stride_0, ahead_stride_0, ahead_stride_1, order_stride_0,
     P,
-    INT: tl.constexpr, BLOCK_P_IN_TILE: tl.constexpr, EVEN_P_IN_TILE: tl.constexpr, USED_P_IN_TILE: tl.constexpr,
-    OVERLAP: tl.constexpr, E: tl.constexpr, BLOCK_P_OTHER: tl.constexpr,
+    INT: tl.constexpr, BLOCK_P_IN_TILE: tl.constexpr, EVEN_P_IN_TILE: tl.constexpr, FULL_P_IN_TILE: tl.constexpr,
+    USED_P_IN_TILE: tl.constexpr, OVERLAP: tl.constexpr, E: tl.constexpr, BLOCK_P_OTHER: tl.constexpr,
 ):
     """Merges the partial results. Writes order."""
     p_tile = tl.program_id(0).to(INT)
     p_in_tile = tl.arange(0, BLOCK_P_IN_TILE).to(INT)[:, None]
-    p_in_tile_mask = ((p_in_tile < 1024) | EVEN_P_IN_TILE) & (p_in_tile < USED_P_IN_TILE)
-    if OVERLAP == "prefetch":
-        ids_index = p_tile * 1024 + p_in_tile
-        ids_ptrs = ids_ptr + ids_index * ids_stride_0
-        ids_mask = p_in_tile_mask & (ids_index < P)
-        kl.prefetch(ids_ptrs, ids_mask)
+    p_in_tile_mask = (p_in_tile < 512) | EVEN_P_IN_TILE | (p_in_tile < FULL_P_IN_TILE)
+    p_in_tile_mask &= p_in_tile < USED_P_IN_TILE
     kl.pdl_wait(OVERLAP)
-    ids_index = p_tile * 1024 + p_in_tile
+    ids_index = p_tile * 512 + p_in_tile
 
     # let expert[p] = i32(ids[p] if 0 <= ids[p] < E else E)
     ids_ptrs = ids_ptr + ids_index * ids_stride_0
-    ids_mask = p_in_tile_mask & (ids_index < P)
-    ids_2 = kl.widen(tl.load(ids_ptrs, ids_mask, other=0), INT)
+    ids_2 = kl.widen(tl.load(ids_ptrs, p_in_tile_mask & (ids_index < P), other=0), INT)
     ahead = tl.load(ahead_ptr + p_tile * ahead_stride_1).to(INT)
     ahead_next_ptrs = (
         ahead_ptr + (tl.maximum(-tl.minimum(0, E) - -tl.maximum(E + 1 - 1, E) + 1, 0) + 1) * ahead_stride_0
@@ -231,7 +285,7 @@ def sort_by_expert_counting_merge(
     )
     ahead_2 = tl.load(ahead_ptrs).to(INT)
     p_other_hi = tl.where(ahead + ahead_next - ahead_2 > 0, P, 0)
-    p_other_end = kl.loop_end(0, p_other_hi, p_in_tile < 1024, INT)
+    p_other_end = kl.loop_end(0, p_other_hi, p_in_tile < 512, INT)
     total_acc = tl.zeros((BLOCK_P_IN_TILE, BLOCK_P_OTHER), INT)
     expert_2 = kl.narrow(tl.where((0 <= ids_2) & (ids_2 < E), ids_2, E), tl.int32).to(INT)
     expert_neg_2 = -tl.cast(expert_2, tl.int64)
@@ -291,7 +345,7 @@ def sort_by_expert_counting_partials(
 
 
 @triton.jit
-def sort_by_expert_counting_3(
+def sort_by_expert_counting_4(
     rows_ptr, places_ptr, order_ptr,
     rows_stride_0, places_stride_0, order_stride_0,
     P,
@@ -344,18 +398,21 @@ def sort_by_expert_merged(
     ids_stride_0, runs_stride_0,
     P,
     INT: tl.constexpr, BLOCK_P_RUN: tl.constexpr, BLOCK_RANK_IN_RUN: tl.constexpr, EVEN_RANK_IN_RUN: tl.constexpr,
-    USED_RANK_IN_RUN: tl.constexpr, BLOCK_P_IN_RUN: tl.constexpr, EVEN_P_IN_RUN: tl.constexpr,
-    USED_P_IN_RUN: tl.constexpr, OVERLAP: tl.constexpr, P_IN_RUN_SECTORS: tl.constexpr, EVICT: tl.constexpr,
-    RANKS: tl.constexpr, E: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr,
+    FULL_RANK_IN_RUN: tl.constexpr, USED_RANK_IN_RUN: tl.constexpr, BLOCK_P_IN_RUN: tl.constexpr,
+    EVEN_P_IN_RUN: tl.constexpr, FULL_P_IN_RUN: tl.constexpr, USED_P_IN_RUN: tl.constexpr, OVERLAP: tl.constexpr,
+    P_IN_RUN_SECTORS: tl.constexpr, EVICT: tl.constexpr, RANKS: tl.constexpr, E: tl.constexpr, BEST: tl.constexpr,
+    ALL_RANKS: tl.constexpr,
 ):
     """Programs sort runs of each row, which are then merged. Writes runs."""
     pid_p_run = tl.program_id(0).to(INT)
     p_run = pid_p_run * BLOCK_P_RUN + tl.arange(0, BLOCK_P_RUN).to(INT)[:, None]
     p_run_mask = p_run < tl.cdiv(P, 4096)
     rank_in_run = tl.arange(0, BLOCK_RANK_IN_RUN).to(INT)[None, :]
-    rank_in_run_mask = ((rank_in_run < 4096) | EVEN_RANK_IN_RUN) & (rank_in_run < USED_RANK_IN_RUN)
+    rank_in_run_mask = (rank_in_run < 4096) | EVEN_RANK_IN_RUN | (rank_in_run < FULL_RANK_IN_RUN)
+    rank_in_run_mask &= rank_in_run < USED_RANK_IN_RUN
     p_in_run = tl.arange(0, BLOCK_P_IN_RUN).to(INT)[None, :]
-    p_in_run_mask = ((p_in_run < 4096) | EVEN_P_IN_RUN) & (p_in_run < USED_P_IN_RUN)
+    p_in_run_mask = (p_in_run < 4096) | EVEN_P_IN_RUN | (p_in_run < FULL_P_IN_RUN)
+    p_in_run_mask &= p_in_run < USED_P_IN_RUN
     if OVERLAP == "prefetch":
         p_in_run_sector = tl.arange(0, P_IN_RUN_SECTORS).to(INT)[None, :] * 16
         ids_index = p_run * 4096 + p_in_run_sector
@@ -398,7 +455,7 @@ def sort_by_expert_merged_2(
     kl.pdl_wait(OVERLAP)
     runs_ptrs = runs_ptr + sorted * runs_stride_0
     runs = tl.load(runs_ptrs, sorted_mask, other=0)
-    place = kl.merged_place(runs, runs_ptrs, sorted_mask, sorted, kl.multiple_of(P, ALIGN), run_bits, 3)
+    place = kl.merged_place(runs, runs_ptrs, sorted_mask, sorted, 0, kl.multiple_of(P, ALIGN), run_bits)
     runs = tl.load(runs_ptrs, sorted_mask, other=0.0)
     merged_mask = sorted_mask & (place >= 0) & (place < kl.multiple_of(P, ALIGN))
     tl.store(merged_ptr + place * merged_stride_0, runs, merged_mask)
@@ -449,7 +506,7 @@ def sort_by_expert_merged_partials(
 def sort_by_expert_merged_3(
     rows_ptr, places_ptr, runs_ptr, merged_ptr,
     rows_stride_0, places_stride_0, runs_stride_0, merged_stride_0,
-    P,
+    P, merges,
     INT: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, EVEN_R: tl.constexpr, OVERLAP: tl.constexpr,
     EVICT_STORES: tl.constexpr,
 ):
@@ -462,18 +519,7 @@ def sort_by_expert_merged_3(
     merged = tl.load(merged_ptr + r * merged_stride_0, r_mask, other=0)
 
     # let row = argtop(p < P: -expert[p], r)
-    row = tl.cast(
-        tl.where(
-            tl.cast(kl.multiple_of(P, ALIGN) > 4096, INT) + tl.cast(kl.multiple_of(P, ALIGN) > 32768, INT)
-            + tl.cast(kl.multiple_of(P, ALIGN) > 262144, INT) + tl.cast(kl.multiple_of(P, ALIGN) > 2097152, INT)
-            + tl.cast(kl.multiple_of(P, ALIGN) > 16777216, INT) + tl.cast(kl.multiple_of(P, ALIGN) > 134217728, INT)
-            + tl.cast(kl.multiple_of(P, ALIGN) > 1073741824, INT)
-            & 1
-            == 0,
-            runs, merged
-        ),
-        tl.int64
-    )
+    row = tl.cast(tl.where(merges & 1 == 0, runs, merged), tl.int64)
     runs_test = row == tl.full((), -9223372036854775808, tl.int64)
     row = tl.where(runs_test, -1, (~row & 2147483647).to(INT).to(INT))
 
@@ -522,14 +568,10 @@ def sort_by_expert_looped(
         r = r_start + tl.arange(0, BLOCK_R).to(INT)[:, None]
         r_mask = (r < kl.multiple_of(kl.multiple_of(P, ALIGN), ALIGN)) | EVEN_R
 
-        # The key that is wanted lies between these two.
-        low = tl.full((BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        high = tl.where(
-            r >= 0, tl.full((BLOCK_R, 1), kl.highest(tl.int64), tl.int64),
-            tl.full((BLOCK_R, 1), kl.lowest(tl.int64), tl.int64)
-        )
+        # The key that is wanted lies between low and high.
+        low, high, surplus, deficit = kl.whole_range(r, (BLOCK_R, 1), tl.int64)
         while kl.any(low < high):
-            pivot = kl.midpoint(low, high)
+            pivot = kl.next_pivot(low, high, surplus, deficit)
             weight = tl.zeros((BLOCK_R, BLOCK_P), INT)
             above = tl.full((BLOCK_R, BLOCK_P), kl.highest(tl.int64), tl.int64)
             below = tl.full((BLOCK_R, BLOCK_P), kl.lowest(tl.int64), tl.int64)
@@ -543,9 +585,12 @@ def sort_by_expert_looped(
                 keys = tl.cast(-tl.cast(expert, tl.int64), tl.int64) << 31
                 keys = tl.where(p_mask, tl.cast(keys | 2147483647 - p, tl.int64), kl.lowest(tl.int64))
                 weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
-            weight_test = tl.sum(weight, 1, keep_dims=True) > r
+            weight_sum = tl.sum(weight, 1, keep_dims=True)
             above_min = tl.min(above, 1, keep_dims=True)
-            low, high = kl.narrowed_bounds(low, high, weight_test, above_min, tl.max(below, 1, keep_dims=True))
+            below_max = tl.max(below, 1, keep_dims=True)
+            low, high, surplus, deficit = kl.narrowed_range(
+                low, high, surplus, deficit, weight_sum, r, above_min, below_max
+            )
 
         # let row = argtop(p < P: -expert[p], r)
         low_test = low == tl.full((), -9223372036854775808, tl.int64)
@@ -594,4 +639,4 @@ def sort_by_expert_looped_2(
     tl.store(starts_ptr + e * starts_stride_0, total.to(tl.int32), e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sort_by_expert, DESCRIPTION, digest="66b750c1e3be")
+KERNEL = runtime.Kernel(sort_by_expert, DESCRIPTION, digest="d5c6e7d30a4f")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sort_by_expert",
-    digest="66b750c1e3be",
+    digest="d5c6e7d30a4f",
     signature=runtime.Signature(
         types=(
             ("I", ("i32", "i64")),
@@ -31,7 +31,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="row",
-            digest="93675921c667",
+            digest="4ead44d1e5d2",
             applies="next_power_of_2(max(P, 1)) <= 4096",
             preferred="next_power_of_2(P) <= 16384",
             knobs=(
@@ -54,31 +54,38 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if next_power_of_2(P) > 16384 * gpu.sms"
-                        " and next_power_of_2(P) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if cdiv(max(P, 1), cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024"
+                        " and divides(64, P) else 4) if next_power_of_2(P) >= 128 else next_power_of_2(P)) *"
+                        " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
+                        " if next_power_of_2(P) >= 128 else next_power_of_2(P)) > 16384 * gpu.sms"
+                        " and cdiv(max(P, 1), cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024"
+                        " and divides(64, P) else 4) if next_power_of_2(P) >= 128 else next_power_of_2(P)) *"
+                        " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
+                        " if next_power_of_2(P) >= 128 else next_power_of_2(P)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(P * bytes_of(I)) + (0.0 + float(P * 4) + float(P * 4))) / rate.memory, estimate.part11,"
-                " estimate.part21, (estimate.part23 *"
-                " (estimate.part24 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part7)) * estimate.part19)) * fitted.nest_shuffle_latency +"
-                " estimate.part20 * estimate.part25 + estimate.part10) +"
-                " max(estimate.part23 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, 1.0 *"
+                " (0.0 + float(P * bytes_of(I)) + (0.0 + float(P * 4) + float(P * 4))) / rate.memory, estimate.part12,"
+                " estimate.part22, (estimate.part24 *"
+                " (estimate.part25 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part8)) * estimate.part20)) * fitted.nest_shuffle_latency +"
+                " estimate.part21 * estimate.part26 + estimate.part11) +"
+                " max(estimate.part24 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, 1.0 *"
                 " fitted.nest_dispatch / rate.clock) + fitted.nest_not_overlapped *"
-                " (estimate.part11 + estimate.part21 + 1.0 * fitted.nest_dispatch / rate.clock)) +"
+                " (estimate.part12 + estimate.part22 + 1.0 * fitted.nest_dispatch / rate.clock)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + float(P * bytes_of(I)) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(float(P * bytes_of(I)), 1.0),"
-                " 0.0) + (0.0 + float((E + 1) * 4))) / rate.memory, estimate.part36, estimate.part40,"
-                " (estimate.part41 * (estimate.part24 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part32)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part39 * estimate.part25 + estimate.part35) +"
-                " max(estimate.part41 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part42) + fitted.nest_not_overlapped *"
-                " (estimate.part36 + estimate.part40 + estimate.part42))"
+                " 0.0) + (0.0 + float((E + 1) * 4))) / rate.memory, estimate.part37, estimate.part41,"
+                " (estimate.part42 * (estimate.part25 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part33)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part40 * estimate.part26 + estimate.part36) +"
+                " max(estimate.part42 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part43) + fitted.nest_not_overlapped *"
+                " (estimate.part37 + estimate.part41 + estimate.part43))"
             ),
             terms=(
                 ("launch.elements", "max(next_power_of_2(P), tile.e * next_power_of_2(P))"),
@@ -106,182 +113,184 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part5",
                     (
-                        "cdiv(P, cdiv(next_power_of_2(P), 8)) * cdiv(next_power_of_2(P), 8)"
-                        " if next_power_of_2(P) >= 1024 and divides(64, P) else next_power_of_2(P)"
+                        "cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
+                        " if next_power_of_2(P) >= 128 else next_power_of_2(P)"
                     ),
                 ),
-                ("estimate.part6", "max(min(estimate.part4, next_power_of_2(P) // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part7", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(P), estimate.part6))"),
+                ("estimate.part6", "cdiv(max(P, 1), estimate.part5) * estimate.part5"),
+                ("estimate.part7", "max(min(estimate.part4, next_power_of_2(P) // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part8", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(P), estimate.part7))"),
                 (
-                    "estimate.part8",
+                    "estimate.part9",
                     (
                         "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part4 > 1"
-                        " else fitted.nest_scalar_registers) * float(cdiv(estimate.part5, estimate.part7)) + 0.0 +"
-                        " fitted.nest_registers * float(cdiv(estimate.part5, estimate.part7))) + 1.0"
+                        " else fitted.nest_scalar_registers) * float(cdiv(estimate.part6, estimate.part8)) + 0.0 +"
+                        " fitted.nest_registers * float(cdiv(estimate.part6, estimate.part8))) + 1.0"
                     ),
                 ),
-                ("estimate.part9", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part10", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part10",
+                    "estimate.part11",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part2 * 1.0 / 1.0 + estimate.part1 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / 4.0) + estimate.part1 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, float(max(P, 1)) if stride1.rows == 1 else 1.0) *"
                         " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part8 - min(min(estimate.part8, 255.0), estimate.part9)) *"
+                        " ((estimate.part9 - min(min(estimate.part9, 255.0), estimate.part10)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part11", "float(cdiv(1, gpu.sms)) * estimate.part10 / rate.clock"),
-                ("estimate.part12", "max(P, 1) if P <= 16 else 0"),
-                ("estimate.part13", "log2(float(next_power_of_2(max(P, 1))))"),
+                ("estimate.part12", "float(cdiv(1, gpu.sms)) * estimate.part11 / rate.clock"),
+                ("estimate.part13", "max(P, 1) if P <= 16 else 0"),
+                ("estimate.part14", "log2(float(next_power_of_2(max(P, 1))))"),
                 (
-                    "estimate.part14",
+                    "estimate.part15",
                     (
-                        "(estimate.part13 * (estimate.part13 + 1.0) / 2.0 +"
-                        " (estimate.part13 + 1.0 if next_power_of_2(P) > next_power_of_2(max(P, 1)) else 0.0)) *"
+                        "(estimate.part14 * (estimate.part14 + 1.0) / 2.0 +"
+                        " (estimate.part14 + 1.0 if next_power_of_2(P) > next_power_of_2(max(P, 1)) else 0.0)) *"
                         " max(float(next_power_of_2(max(P, 1))) / float(next_power_of_2(P)), 1.0)"
                     ),
                 ),
-                ("estimate.part15", "cdiv(next_power_of_2(P), config.warps * gpu.warp_size)"),
+                ("estimate.part16", "cdiv(next_power_of_2(P), config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part16",
-                    "fitted.nest_conversion + fitted.nest_converted * float(cdiv(estimate.part5, estimate.part7))",
+                    "estimate.part17",
+                    "fitted.nest_conversion + fitted.nest_converted * float(cdiv(estimate.part6, estimate.part8))",
                 ),
-                ("estimate.part17", "min(min(estimate.part3, 4) if stride1.rows == 1 else 1, next_power_of_2(P))"),
-                ("estimate.part18", "min(gpu.warp_size, cdiv(next_power_of_2(P), estimate.part6))"),
-                (
-                    "estimate.part19",
-                    (
-                        "float(estimate.part12 * 2) if estimate.part12 > 0"
-                        " else estimate.part14 / log2(float(max(next_power_of_2(P), 2)))"
-                    ),
-                ),
+                ("estimate.part18", "min(min(estimate.part3, 4) if stride1.rows == 1 else 1, next_power_of_2(P))"),
+                ("estimate.part19", "min(gpu.warp_size, cdiv(next_power_of_2(P), estimate.part7))"),
                 (
                     "estimate.part20",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (0.0 + float(cdiv(estimate.part5, estimate.part7)) *"
-                        " (0.0 + (2.0 + (float(3 * estimate.part12) if estimate.part12 > 0 else 6.0 * estimate.part14)"
-                        " * 2.0 + 0.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
-                        " 1.0 + 1.0)) + 0.0) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(cdiv(estimate.part5, estimate.part7), estimate.part4)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part5, estimate.part7)) +"
-                        " (0.0 if min(1, estimate.part15) == 0 else estimate.part16)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(estimate.part5, estimate.part7), estimate.part17)) +"
-                        " (0.0 if min(estimate.part17, estimate.part15) == estimate.part6 else estimate.part16)) /"
-                        " 1.0) + (0.0 + float(cdiv(estimate.part5, estimate.part7)) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part18)) +"
-                        " (fitted.nest_across_warps if estimate.part7 > estimate.part18 else 0.0)) * estimate.part19)"
-                        " + 0.0))"
+                        "float(estimate.part13 * 2) if estimate.part13 > 0"
+                        " else fitted.select_exchange_crossings * estimate.part15 /"
+                        " log2(float(max(next_power_of_2(P), 2)))"
                     ),
                 ),
                 (
                     "estimate.part21",
                     (
-                        "float(cdiv(1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part20 / rate.lanes /"
-                        " rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * (0.0 + float(cdiv(estimate.part6, estimate.part8)) *"
+                        " (0.0 + (2.0 + (fitted.select_extract * float(estimate.part13) if estimate.part13 > 0"
+                        " else fitted.select_exchange * estimate.part15) * 2.0 + 0.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
+                        " 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0)) + 0.0) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(estimate.part6, estimate.part8),"
+                        " estimate.part4)) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part6, estimate.part8)) +"
+                        " (0.0 if min(1, estimate.part16) == 0 else estimate.part17)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(estimate.part6, estimate.part8), estimate.part18)) +"
+                        " (0.0 if min(estimate.part18, estimate.part16) == estimate.part7 else estimate.part17)) /"
+                        " 1.0) + (0.0 + float(cdiv(estimate.part6, estimate.part8)) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part19)) +"
+                        " (fitted.nest_across_warps if estimate.part8 > estimate.part19 else 0.0)) * estimate.part20)"
+                        " + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part22",
-                    "float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part1 * float(bytes_of(I))), 1.0)",
+                    (
+                        "float(cdiv(1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part21 / rate.lanes /"
+                        " rate.clock"
+                    ),
                 ),
                 (
                     "estimate.part23",
+                    "float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part1 * float(bytes_of(I))), 1.0)",
+                ),
+                (
+                    "estimate.part24",
                     (
                         "max(float(cdiv(1, gpu.sms)) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part8, 255.0), estimate.part9), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), estimate.part22), 32.0), 1.0), 1.0)"
+                        " min(min(estimate.part9, 255.0), estimate.part10), rate.threads) /"
+                        " float(config.warps * gpu.warp_size), estimate.part23), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part24", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part25", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part26", "cdiv(tiles(E + 1, tile.e), gpu.sms)"),
-                ("estimate.part27", "float(max(E + 1, 1)) / float(cdiv(max(E + 1, 1), tile.e))"),
-                ("estimate.part28", "gcd(16, P, E + 1)"),
-                ("estimate.part29", "max(estimate.part28 if estimate.part28 < 16 else 1, 1)"),
+                ("estimate.part25", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part26", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part27", "cdiv(tiles(E + 1, tile.e), gpu.sms)"),
+                ("estimate.part28", "float(max(E + 1, 1)) / float(cdiv(max(E + 1, 1), tile.e))"),
+                ("estimate.part29", "gcd(16, P, E + 1)"),
+                ("estimate.part30", "max(estimate.part29 if estimate.part29 < 16 else 1, 1)"),
                 (
-                    "estimate.part30",
+                    "estimate.part31",
                     (
-                        "min(min(estimate.part29 if gcd(16, P) < 16 else gcd(16, P), 16, 16 // bytes_of(I))"
+                        "min(min(estimate.part30 if gcd(16, P) < 16 else gcd(16, P), 16, 16 // bytes_of(I))"
                         " if stride1.ids == 1 else 1, next_power_of_2(P))"
                     ),
                 ),
                 (
-                    "estimate.part31",
+                    "estimate.part32",
                     (
-                        "max(min(estimate.part30, min(tile.e * next_power_of_2(P), next_power_of_2(P)) //"
+                        "max(min(estimate.part31, min(tile.e * next_power_of_2(P), next_power_of_2(P)) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part32", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(P), estimate.part31))"),
-                (
-                    "estimate.part33",
-                    (
-                        "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part31,"
-                        " next_power_of_2(P))))"
-                    ),
-                ),
+                ("estimate.part33", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(P), estimate.part32))"),
                 (
                     "estimate.part34",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part30 > 1"
-                        " else fitted.nest_scalar_registers) * float(cdiv(estimate.part5, estimate.part32)) + 0.0 +"
-                        " fitted.nest_registers * float(max(cdiv(estimate.part5, estimate.part32), estimate.part33)))"
-                        " + 1.0"
+                        "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part32,"
+                        " next_power_of_2(P))))"
                     ),
                 ),
                 (
                     "estimate.part35",
                     (
+                        "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part31 > 1"
+                        " else fitted.nest_scalar_registers) * float(cdiv(estimate.part6, estimate.part33)) + 0.0 +"
+                        " fitted.nest_registers * float(max(cdiv(estimate.part6, estimate.part33), estimate.part34)))"
+                        " + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part36",
+                    (
                         "(0.0 + 1.0 * (0.0 + estimate.part2 *"
                         " (fitted.nest_l1_hit if float(P * bytes_of(I)) <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + 1.0 * estimate.part27 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part27 if stride1.starts == 1 else 1.0) *"
+                        " 1.0 + 1.0 * estimate.part28 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part28 if stride1.starts == 1 else 1.0) *"
                         " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34 - min(min(estimate.part34, 255.0), estimate.part9)) *"
+                        " ((estimate.part35 - min(min(estimate.part35, 255.0), estimate.part10)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part36", "float(estimate.part26) * estimate.part35 / rate.clock"),
+                ("estimate.part37", "float(estimate.part27) * estimate.part36 / rate.clock"),
                 (
-                    "estimate.part37",
+                    "estimate.part38",
                     (
-                        "min(min(estimate.part29 if gcd(16, E + 1) < 16 else gcd(16, E + 1), 16, 4)"
+                        "min(min(estimate.part30 if gcd(16, E + 1) < 16 else gcd(16, E + 1), 16, 4)"
                         " if stride1.starts == 1 else 1, tile.e)"
                     ),
                 ),
-                ("estimate.part38", "min(gpu.warp_size, cdiv(next_power_of_2(P), estimate.part31))"),
-                (
-                    "estimate.part39",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(estimate.part5, estimate.part32) * estimate.part33 * 4 +"
-                        " cdiv(estimate.part5, estimate.part32) * 6) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(estimate.part5, estimate.part32),"
-                        " estimate.part30)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part33, estimate.part37)) +"
-                        " (0.0 if min(estimate.part37, cdiv(tile.e, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part33))) / 1.0) +"
-                        " (0.0 + float(estimate.part33) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part38)) +"
-                        " (fitted.nest_across_warps if estimate.part32 > estimate.part38 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part39", "min(gpu.warp_size, cdiv(next_power_of_2(P), estimate.part32))"),
                 (
                     "estimate.part40",
-                    "float(estimate.part26 * config.warps * gpu.warp_size) * estimate.part39 / rate.lanes / rate.clock",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(estimate.part6, estimate.part33) * estimate.part34 * 4 +"
+                        " cdiv(estimate.part6, estimate.part33) * 6) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(estimate.part6, estimate.part33),"
+                        " estimate.part31)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part34, estimate.part38)) +"
+                        " (0.0 if min(estimate.part38, cdiv(tile.e, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part34))) / 1.0) +"
+                        " (0.0 + float(estimate.part34) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part39)) +"
+                        " (fitted.nest_across_warps if estimate.part33 > estimate.part39 else 0.0)) * 1.0) + 0.0))"
+                    ),
                 ),
                 (
                     "estimate.part41",
+                    "float(estimate.part27 * config.warps * gpu.warp_size) * estimate.part40 / rate.lanes / rate.clock",
+                ),
+                (
+                    "estimate.part42",
                     (
-                        "max(float(estimate.part26) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part34, 255.0), estimate.part9), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), estimate.part22), 32.0), 1.0), 1.0)"
+                        "max(float(estimate.part27) / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part35, 255.0), estimate.part10), rate.threads) /"
+                        " float(config.warps * gpu.warp_size), estimate.part23), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part42", "float(tiles(E + 1, tile.e)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part43", "float(tiles(E + 1, tile.e)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -300,8 +309,11 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
+                ("fitted.select_exchange_crossings", "3.0"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
+                ("fitted.select_extract", "11.0"),
+                ("fitted.select_exchange", "13.0"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
@@ -339,21 +351,45 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, P) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(P, cdiv(next_power_of_2(P), 8)) * cdiv(next_power_of_2(P), 8)"
-                            " if next_power_of_2(P) >= 1024 and divides(64, P) else next_power_of_2(P), P)"
+                            "divides(cdiv(max(P, 1), cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024"
+                            " and divides(64, P) else 4) if next_power_of_2(P) >= 128 else next_power_of_2(P)) *"
+                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
+                            " if next_power_of_2(P) >= 128 else next_power_of_2(P)), P)"
                         ),
                         (
-                            "cdiv(P, cdiv(next_power_of_2(P), 8)) * cdiv(next_power_of_2(P), 8)"
-                            " if next_power_of_2(P) >= 1024 and divides(64, P) else next_power_of_2(P)"
+                            "cdiv(max(P, 1), cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024"
+                            " and divides(64, P) else 4) if next_power_of_2(P) >= 128 else next_power_of_2(P)) *"
+                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
+                            " if next_power_of_2(P) >= 128 else next_power_of_2(P)) -"
+                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
+                            " if next_power_of_2(P) >= 128 else next_power_of_2(P))"
+                        ),
+                        (
+                            "cdiv(max(P, 1), cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024"
+                            " and divides(64, P) else 4) if next_power_of_2(P) >= 128 else next_power_of_2(P)) *"
+                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
+                            " if next_power_of_2(P) >= 128 else next_power_of_2(P))"
                         ),
                         "next_power_of_2(P)",
                         (
-                            "divides(cdiv(P, cdiv(next_power_of_2(P), 8)) * cdiv(next_power_of_2(P), 8)"
-                            " if next_power_of_2(P) >= 1024 and divides(64, P) else next_power_of_2(P), P)"
+                            "divides(cdiv(max(P, 1), cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024"
+                            " and divides(64, P) else 4) if next_power_of_2(P) >= 128 else next_power_of_2(P)) *"
+                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
+                            " if next_power_of_2(P) >= 128 else next_power_of_2(P)), P)"
                         ),
                         (
-                            "cdiv(P, cdiv(next_power_of_2(P), 8)) * cdiv(next_power_of_2(P), 8)"
-                            " if next_power_of_2(P) >= 1024 and divides(64, P) else next_power_of_2(P)"
+                            "cdiv(max(P, 1), cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024"
+                            " and divides(64, P) else 4) if next_power_of_2(P) >= 128 else next_power_of_2(P)) *"
+                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
+                            " if next_power_of_2(P) >= 128 else next_power_of_2(P)) -"
+                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
+                            " if next_power_of_2(P) >= 128 else next_power_of_2(P))"
+                        ),
+                        (
+                            "cdiv(max(P, 1), cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024"
+                            " and divides(64, P) else 4) if next_power_of_2(P) >= 128 else next_power_of_2(P)) *"
+                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
+                            " if next_power_of_2(P) >= 128 else next_power_of_2(P))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(P), 16)",
@@ -380,12 +416,24 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(P)",
                         "gcd(16, P, E + 1) if gcd(16, P, E + 1) < 16 else 1",
                         (
-                            "divides(cdiv(P, cdiv(next_power_of_2(P), 8)) * cdiv(next_power_of_2(P), 8)"
-                            " if next_power_of_2(P) >= 1024 and divides(64, P) else next_power_of_2(P), P)"
+                            "divides(cdiv(max(P, 1), cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024"
+                            " and divides(64, P) else 4) if next_power_of_2(P) >= 128 else next_power_of_2(P)) *"
+                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
+                            " if next_power_of_2(P) >= 128 else next_power_of_2(P)), P)"
                         ),
                         (
-                            "cdiv(P, cdiv(next_power_of_2(P), 8)) * cdiv(next_power_of_2(P), 8)"
-                            " if next_power_of_2(P) >= 1024 and divides(64, P) else next_power_of_2(P)"
+                            "cdiv(max(P, 1), cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024"
+                            " and divides(64, P) else 4) if next_power_of_2(P) >= 128 else next_power_of_2(P)) *"
+                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
+                            " if next_power_of_2(P) >= 128 else next_power_of_2(P)) -"
+                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
+                            " if next_power_of_2(P) >= 128 else next_power_of_2(P))"
+                        ),
+                        (
+                            "cdiv(max(P, 1), cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024"
+                            " and divides(64, P) else 4) if next_power_of_2(P) >= 128 else next_power_of_2(P)) *"
+                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
+                            " if next_power_of_2(P) >= 128 else next_power_of_2(P))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(P), 16)",
@@ -396,11 +444,11 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="counting",
-            digest="78d7467bf94b",
+            digest="1fe5ff1183d1",
             applies=(
                 "max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) <= 2048 and -max(E + 1 - 1, E) > -1073741824"
-                " and -min(0, E) < 1073741824 and P + (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) *"
-                " cdiv(P, 1024) <= 16 * max(P + P + P + E + 1, 262144)"
+                " and -min(0, E) < 1073741824 and P + (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * cdiv(P, 512)"
+                " + max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) * cdiv(P, 512) <= 16 * max(P + P + P + E + 1, 262144)"
             ),
             preferred="P > 1024",
             knobs=(
@@ -408,25 +456,46 @@ DESCRIPTION = runtime.Description(
                     "tile.p_tile",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(cdiv(P, 1024), min(gpu.tile,"
-                        " max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * cdiv(P, 1024) * 1024 //"
-                        " (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2)"
-                        " if max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(1024)))"
+                        "fit(cdiv(P, 512), min(gpu.tile, max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) *"
+                        " cdiv(P, 512) * 512 // (2 * gpu.sms))) //"
+                        " ((next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2)"
+                        " if max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512)))"
                     ),
                     alternatives=(
                         (
-                            "fit(cdiv(P, 1024), min(min(gpu.tile,"
-                            " max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * cdiv(P, 1024) * 1024 //"
+                            "fit(cdiv(P, 512), min(min(gpu.tile,"
+                            " max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * cdiv(P, 512) * 512 //"
                             " (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2)"
-                            " if max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2 <= 9 else 1) *"
-                            " next_power_of_2(1024)), 256))"
+                            " if max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512)),"
+                            " 256))"
                         ),
                         (
-                            "fit(cdiv(P, 1024), min(min(gpu.tile,"
-                            " max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * cdiv(P, 1024) * 1024 //"
+                            "fit(cdiv(P, 512), min(min(gpu.tile,"
+                            " max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * cdiv(P, 512) * 512 //"
+                            " (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2)"
+                            " if max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512)),"
+                            " 64))"
+                        ),
+                        (
+                            "fit(cdiv(P, 512), min(min(gpu.tile,"
+                            " max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * cdiv(P, 512) * 512 //"
+                            " (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2)"
+                            " if max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512)),"
+                            " 64 if 8 * cdiv(P, 512) >= 448 * cdiv(cdiv(P, 512), 64) else 32"
+                            " if 8 * cdiv(P, 512) >= 224 * cdiv(cdiv(P, 512), 32) else 16)"
+                            " if 5 * cdiv(P, 512) < 4 * fit(cdiv(P, 512),"
+                            " min(gpu.tile, max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * cdiv(P, 512)"
+                            " * 512 // (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1,"
+                            " 0) + 2) if max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2 <= 9 else 1) *"
+                            " next_power_of_2(512))) * cdiv(cdiv(P, 512),"
+                            " fit(cdiv(P, 512), min(gpu.tile,"
+                            " max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * cdiv(P, 512) * 512 //"
                             " (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2)"
                             " if max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2 <= 9 else 1) *"
-                            " next_power_of_2(1024)), 64))"
+                            " next_power_of_2(512)))) else min(gpu.tile,"
+                            " max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * cdiv(P, 512) * 512 //"
+                            " (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2)"
+                            " if max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512)))"
                         ),
                     ),
                 ),
@@ -435,38 +504,40 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "fit(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2,"
-                        " min(gpu.tile, max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * cdiv(P, 1024) *"
-                        " 1024 // (2 * gpu.sms))) // (tile.p_tile * next_power_of_2(1024)))"
+                        " min(gpu.tile, max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * cdiv(P, 512) *"
+                        " 512 // (2 * gpu.sms))) // (tile.p_tile * next_power_of_2(512)))"
                     ),
                     alternatives=(
                         (
                             "fit(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2,"
                             " min(min(gpu.tile, max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) *"
-                            " cdiv(P, 1024) * 1024 // (2 * gpu.sms))) // (tile.p_tile * next_power_of_2(1024)),"
-                            " gpu.tile // 2 // (tile.p_tile * next_power_of_2(1024))))"
+                            " cdiv(P, 512) * 512 // (2 * gpu.sms))) // (tile.p_tile * next_power_of_2(512)), gpu.tile"
+                            " // 2 // (tile.p_tile * next_power_of_2(512))))"
                         ),
                         (
                             "fit(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2, 4 *"
-                            " (min(gpu.tile, max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) *"
-                            " cdiv(P, 1024) * 1024 // (2 * gpu.sms))) // (tile.p_tile * next_power_of_2(1024))))"
+                            " (min(gpu.tile, max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * cdiv(P, 512)"
+                            " * 512 // (2 * gpu.sms))) // (tile.p_tile * next_power_of_2(512))))"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.p_tiles",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(cdiv(P, 1024), 1 if cdiv(P, 1024) <= 9"
-                        " else 2 * gpu.tile // (tile.p_tile *"
-                        " (next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0))"
-                        " if max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) <= 9 else 1)))"
-                    ),
+                    "fit(cdiv(P, 512), 1 if cdiv(P, 512) <= 9 else 2 * gpu.tile // tile.p_tile)",
                     alternatives=(
                         (
-                            "fit(cdiv(P, 1024), 1 if cdiv(P, 1024) <= 9 else 8192 if cdiv(P, 1024) > 8192"
-                            " else 2 * gpu.tile // (tile.p_tile *"
-                            " (next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0))"
-                            " if max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) <= 9 else 1)))"
+                            "fit(cdiv(P, 512), 1 if cdiv(P, 512) <= 9 else 8192 if cdiv(P, 512) > 8192"
+                            " else 2 * gpu.tile // tile.p_tile)"
+                        ),
+                        (
+                            "fit(cdiv(P, 512), 1 if cdiv(P, 512) <= 9"
+                            " else min(2 * gpu.tile // tile.p_tile, 64"
+                            " if 8 * cdiv(P, 512) >= 448 * cdiv(cdiv(P, 512), 64) else 32"
+                            " if 8 * cdiv(P, 512) >= 224 * cdiv(cdiv(P, 512), 32) else 16)"
+                            " if 5 * cdiv(P, 512) < 4 * fit(cdiv(P, 512), 2 * gpu.tile // tile.p_tile) *"
+                            " cdiv(cdiv(P, 512), fit(cdiv(P, 512), 2 * gpu.tile // tile.p_tile))"
+                            " else 2 * gpu.tile // tile.p_tile)"
                         ),
                     ),
                 ),
@@ -475,24 +546,16 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "fit(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0),"
-                        " min(2 * gpu.tile // max(tile.p_tile * next_power_of_2(1024), tile.p_tile * tile.p_tiles),"
-                        " max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) * cdiv(cdiv(P, 1024), tile.p_tile) //"
+                        " min(2 * gpu.tile // (tile.p_tile * tile.p_tiles),"
+                        " max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) * cdiv(cdiv(P, 512), tile.p_tile) //"
                         " (2 * gpu.sms)))"
                     ),
                     alternatives=(
                         (
                             "fit(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0),"
-                            " min(2 * gpu.tile // max(tile.p_tile * next_power_of_2(1024), tile.p_tile *"
-                            " tile.p_tiles), gpu.tile // 2 //"
-                            " max(tile.p_tile * next_power_of_2(1024), tile.p_tile * tile.p_tiles),"
-                            " max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) * cdiv(cdiv(P, 1024), tile.p_tile) //"
-                            " (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0), 4 *"
-                            " min(2 * gpu.tile // max(tile.p_tile * next_power_of_2(1024), tile.p_tile *"
-                            " tile.p_tiles), max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) *"
-                            " cdiv(cdiv(P, 1024), tile.p_tile) // (2 * gpu.sms)))"
+                            " min(2 * gpu.tile // (tile.p_tile * tile.p_tiles), gpu.tile // 2 //"
+                            " (tile.p_tile * tile.p_tiles), max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) *"
+                            " cdiv(cdiv(P, 512), tile.p_tile) // (2 * gpu.sms)))"
                         ),
                     ),
                 ),
@@ -500,7 +563,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(P, min(2 * gpu.tile, 64))",
+                    "min(fit(P, min(2 * gpu.tile, 64)), 2048)",
                 ),
                 runtime.Knob(
                     "tile.e",
@@ -510,10 +573,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(P, tile.p), 4 * gpu.sms // max(cdiv(E + 1, tile.e), 1))",
-                    alternatives=(
-                        "fit(cdiv(P, tile.p), 4 * (4 * gpu.sms // max(cdiv(E + 1, tile.e), 1)))",
-                    ),
+                    "min(fit(cdiv(P, tile.p), 4 * gpu.sms // max(cdiv(E + 1, tile.e), 1)), 128)",
                 ),
                 runtime.Knob(
                     "tile.r",
@@ -532,19 +592,27 @@ DESCRIPTION = runtime.Description(
                     ("none", "within", "late", "early", "prefetch"),
                     (
                         "('late' if cdiv(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2, tile.edge) *"
-                        " cdiv(cdiv(P, 1024), tile.p_tile) * tile.edge * tile.p_tile * next_power_of_2(1024) > 16384 *"
-                        " gpu.sms and cdiv(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2, tile.edge) *"
-                        " cdiv(cdiv(P, 1024), tile.p_tile) * tile.edge * tile.p_tile * next_power_of_2(1024) <= 32768"
-                        " * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " cdiv(cdiv(P, 512), tile.p_tile) * tile.edge * tile.p_tile *"
+                        " cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                        " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                        " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512) else 4)"
+                        " if next_power_of_2(512) >= 128 else next_power_of_2(512)) > 16384 * gpu.sms"
+                        " and cdiv(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2, tile.edge) *"
+                        " cdiv(cdiv(P, 512), tile.p_tile) * tile.edge * tile.p_tile *"
+                        " cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                        " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                        " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512) else 4)"
+                        " if next_power_of_2(512) >= 128 else next_power_of_2(512)) <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(estimate.part1 * bytes_of(I)) +"
-                " (0.0 + estimate.part4 * max(1.0 - estimate.part5 / max(estimate.part4, 1.0), 0.0))) / rate.memory,"
-                " estimate.part23, estimate.part29,"
-                " (estimate.part30 * (estimate.part32 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part1 + (0.0 + estimate.part4 *"
+                " max(1.0 - estimate.part5 / max(estimate.part4, 1.0), 0.0))) / rate.memory, estimate.part23,"
+                " estimate.part29, (estimate.part30 *"
+                " (estimate.part32 * fitted.nest_memory_latency +"
                 " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0)) * fitted.nest_shuffle_latency +"
                 " estimate.part28 * estimate.part33 + estimate.part22) +"
                 " max(estimate.part30 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
@@ -552,73 +620,81 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part23 + estimate.part29 + estimate.part34)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part35 * max(1.0 - estimate.part5 / max(estimate.part35, 1.0), 0.0) +"
-                " float(estimate.part1 * bytes_of(I)) +"
-                " (0.0 + float(estimate.part1 * 4) *"
-                " max(1.0 - estimate.part5 / max(float(estimate.part1 * 4), 1.0), 0.0))) / rate.memory,"
-                " estimate.part54, estimate.part58,"
-                " (estimate.part59 * (estimate.part60 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part49)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part57 * estimate.part33 + estimate.part53) +"
-                " max(estimate.part59 * estimate.part60 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part61) + fitted.nest_not_overlapped *"
-                " (estimate.part54 + estimate.part58 + estimate.part61)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part62)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part63 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part63, 1.0), 0.0) +"
-                " (0.0 + estimate.part64 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part64, 1.0),"
-                " 0.0))) / rate.memory, estimate.part70, estimate.part73,"
-                " (estimate.part74 * (estimate.part75 + estimate.part72 *"
-                " max(float(estimate.part62) / 4.0, fitted.nest_instruction_latency) + estimate.part69) +"
-                " max(estimate.part74 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part76) + fitted.nest_not_overlapped *"
-                " (estimate.part70 + estimate.part73 + estimate.part76)) +"
+                " (0.0 + estimate.part36 * max(1.0 - estimate.part5 / max(estimate.part36, 1.0), 0.0))) / rate.memory,"
+                " estimate.part57, estimate.part62,"
+                " (estimate.part63 * (estimate.part64 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part51)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part61 * estimate.part33 + estimate.part56) +"
+                " max(estimate.part63 * estimate.part64 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part65) + fitted.nest_not_overlapped *"
+                " (estimate.part57 + estimate.part62 + estimate.part65)) +"
+                " ((fitted.nest_launch + fitted.select_pair_cycles) / rate.clock + 1.0 *"
+                " (float(cdiv(P, 512) * 512) * fitted.select_pair_key) / float(gpu.sms) / rate.clock) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part66)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part67 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part67, 1.0), 0.0) +"
+                " (0.0 + estimate.part68 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part68, 1.0),"
+                " 0.0))) / rate.memory, estimate.part74, estimate.part77,"
+                " (estimate.part78 * (estimate.part79 + estimate.part76 *"
+                " max(float(estimate.part66) / 4.0, fitted.nest_instruction_latency) + estimate.part73) +"
+                " max(estimate.part78 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part80) + fitted.nest_not_overlapped *"
+                " (estimate.part74 + estimate.part77 + estimate.part80)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + float(P * bytes_of(I)) * max(1.0 - estimate.part5 / max(float(P * bytes_of(I)), 1.0), 0.0) +"
-                " (0.0 + estimate.part77 * max(1.0 - estimate.part5 / max(estimate.part77, 1.0), 0.0))) / rate.memory,"
-                " estimate.part92, estimate.part97,"
-                " (estimate.part98 * (estimate.part99 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part89)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part96 * estimate.part33 + estimate.part91) +"
-                " max(estimate.part98 * estimate.part99 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part100) + fitted.nest_not_overlapped *"
-                " (estimate.part92 + estimate.part97 + estimate.part100)) +"
+                " (0.0 + estimate.part81 * max(1.0 - estimate.part5 / max(estimate.part81, 1.0), 0.0))) / rate.memory,"
+                " estimate.part96, estimate.part101,"
+                " (estimate.part102 * (estimate.part103 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part93)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part100 * estimate.part33 + estimate.part95) +"
+                " max(estimate.part102 * estimate.part103 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part104) + fitted.nest_not_overlapped *"
+                " (estimate.part96 + estimate.part101 + estimate.part104)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + float(P * 4) * max(1.0 - estimate.part5 / max(float(P * 4), 1.0), 0.0) +"
-                " (0.0 + float(P * 4) + float(P * 4))) / rate.memory, estimate.part101 * estimate.part108 /"
-                " rate.clock, estimate.part112, (estimate.part113 *"
-                " (estimate.part75 + estimate.part111 * estimate.part33 + estimate.part108) +"
-                " max(estimate.part113 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part114) + fitted.nest_not_overlapped *"
-                " (estimate.part101 * estimate.part108 / rate.clock + estimate.part112 + estimate.part114)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part116)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part117 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part117, 1.0), 0.0) +"
-                " (0.0 + float((E + 1) * 4))) / rate.memory, estimate.part129, estimate.part133,"
-                " (estimate.part134 * (estimate.part32 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part124)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part132 * max(float(estimate.part116) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part128) + max(estimate.part134 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part135) + fitted.nest_not_overlapped *"
-                " (estimate.part129 + estimate.part133 + estimate.part135))"
+                " (0.0 + float(P * 4) + float(P * 4))) / rate.memory, estimate.part105 * estimate.part112 /"
+                " rate.clock, estimate.part116, (estimate.part117 *"
+                " (estimate.part79 + estimate.part115 * estimate.part33 + estimate.part112) +"
+                " max(estimate.part117 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part118) + fitted.nest_not_overlapped *"
+                " (estimate.part105 * estimate.part112 / rate.clock + estimate.part116 + estimate.part118)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part120)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part121 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part121, 1.0), 0.0) +"
+                " (0.0 + float((E + 1) * 4))) / rate.memory, estimate.part133, estimate.part137,"
+                " (estimate.part138 * (estimate.part32 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part128)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part136 * max(float(estimate.part120) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part132) + max(estimate.part138 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part139) + fitted.nest_not_overlapped *"
+                " (estimate.part133 + estimate.part137 + estimate.part139))"
             ),
             terms=(
                 ("stride1.order", "1 if P > 1 else 0"),
-                ("stride2.ahead", "cdiv(P, 1024) if max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2 > 1 else 0"),
-                ("stride1.ahead", "1 if cdiv(P, 1024) > 1 else 0"),
+                ("stride2.ahead", "cdiv(P, 512) if max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2 > 1 else 0"),
+                ("stride1.ahead", "1 if cdiv(P, 512) > 1 else 0"),
+                ("stride2.bucket_starts", "cdiv(P, 512) if max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) > 1 else 0"),
+                ("stride1.bucket_starts", "1 if cdiv(P, 512) > 1 else 0"),
                 ("stride2.partial_sum", "E + 1 if split.p > 1 else 0"),
                 ("stride1.partial_sum", "1 if E + 1 > 1 else 0"),
+                ("aligned.order", "True"),
+                ("bytes.order", "4"),
+                ("aligned.ahead", "True"),
+                ("bytes.ahead", "4"),
+                ("aligned.bucket_starts", "True"),
+                ("bytes.bucket_starts", "4"),
                 (
                     "launch.elements",
                     (
-                        "max(tile.edge * tile.p_tile * next_power_of_2(1024), tile.p_tile * tile.bucket *"
-                        " next_power_of_2(1024), tile.p_tile * tile.bucket * tile.p_tiles, tile.e * tile.p, tile.r)"
+                        "max(tile.edge * tile.p_tile * next_power_of_2(512), tile.bucket * tile.p_tile * tile.p_tiles,"
+                        " tile.e * tile.p, tile.r)"
                     ),
                 ),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "min(cdiv(P, 1024) * 1024, P)"),
+                ("estimate.part1", "float(min(cdiv(P, 512) * 512, P) * bytes_of(I))"),
                 ("estimate.part2", "max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0)"),
-                ("estimate.part3", "(estimate.part2 + 2) * cdiv(P, 1024)"),
-                ("estimate.part4", "float(min(cdiv(P, 1024) * (estimate.part2 + 2), estimate.part3) * 4)"),
+                ("estimate.part3", "(estimate.part2 + 2) * cdiv(P, 512)"),
+                ("estimate.part4", "float(min(cdiv(P, 512) * (estimate.part2 + 2), estimate.part3) * 4)"),
                 (
                     "estimate.part5",
                     (
@@ -626,67 +702,61 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part6", "tiles(estimate.part2 + 2, tile.edge) * tiles(cdiv(P, 1024), tile.p_tile)"),
-                ("estimate.part7", "float(max(cdiv(P, 1024), 1))"),
-                ("estimate.part8", "estimate.part7 / float(cdiv(max(cdiv(P, 1024), 1), tile.p_tile))"),
-                ("estimate.part9", "1024.0 * estimate.part8 * float(bytes_of(I))"),
+                ("estimate.part6", "tiles(estimate.part2 + 2, tile.edge) * tiles(cdiv(P, 512), tile.p_tile)"),
+                ("estimate.part7", "float(max(cdiv(P, 512), 1))"),
+                ("estimate.part8", "estimate.part7 / float(cdiv(max(cdiv(P, 512), 1), tile.p_tile))"),
+                ("estimate.part9", "512.0 * estimate.part8 * float(bytes_of(I))"),
                 (
                     "estimate.part10",
+                    "float(max(estimate.part2 + 2, 1)) / float(cdiv(max(estimate.part2 + 2, 1), tile.edge))",
+                ),
+                ("estimate.part11", "gcd(16, 512, cdiv(P, 512), stride2.ahead)"),
+                ("estimate.part12", "max(estimate.part11 if estimate.part11 < 16 else 1, 1)"),
+                (
+                    "estimate.part13",
                     (
-                        "0.0 + estimate.part9 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, 1024.0 * estimate.part8 if stride1.ids == 1 else 1.0) * float(bytes_of(I)))) *"
-                        " (fitted.nest_l1_hit if float(estimate.part1 * bytes_of(I)) <= float(gpu.shared_bytes // 2)"
-                        " else 1.0) / 1.0"
+                        "min(min(estimate.part12 if gcd(16, 512) < 16"
+                        " else gcd(16, 512), gcd(16, 512), 16 // bytes_of(I)) if stride1.ids == 1"
+                        " else 1, next_power_of_2(512))"
                     ),
                 ),
                 (
-                    "estimate.part11",
-                    "float(max(estimate.part2 + 2, 1)) / float(cdiv(max(estimate.part2 + 2, 1), tile.edge))",
-                ),
-                ("estimate.part12", "gcd(16, 1024, cdiv(P, 1024), stride2.ahead)"),
-                ("estimate.part13", "max(estimate.part12 if estimate.part12 < 16 else 1, 1)"),
-                (
                     "estimate.part14",
                     (
-                        "min(min(estimate.part13 if gcd(16, 1024) < 16"
-                        " else gcd(16, 1024), gcd(16, 1024), 16 // bytes_of(I)) if stride1.ids == 1"
-                        " else 1, next_power_of_2(1024))"
+                        "cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512) else 4)"
+                        " if next_power_of_2(512) >= 128 else next_power_of_2(512)"
                     ),
                 ),
                 (
                     "estimate.part15",
                     (
-                        "max(min(estimate.part14, tile.edge * tile.p_tile * next_power_of_2(1024) //"
+                        "max(min(estimate.part13, tile.edge * tile.p_tile * next_power_of_2(512) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part15))"),
+                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(512), estimate.part15))"),
                 (
                     "estimate.part17",
                     (
                         "cdiv(tile.p_tile, min(tile.p_tile,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part15, next_power_of_2(1024))))"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part15, next_power_of_2(512))))"
                     ),
                 ),
                 (
                     "estimate.part18",
-                    (
-                        "cdiv(cdiv(1024, cdiv(next_power_of_2(1024), 8)) * cdiv(next_power_of_2(1024), 8)"
-                        " if next_power_of_2(1024) >= 1024 and divides(64, 1024)"
-                        " else next_power_of_2(1024), estimate.part16) * estimate.part17"
-                    ),
+                    "cdiv(cdiv(512, estimate.part14) * estimate.part14, estimate.part16) * estimate.part17",
                 ),
                 (
                     "estimate.part19",
                     (
                         "cdiv(tile.edge, min(tile.edge, cdiv(config.warps * gpu.warp_size * estimate.part15,"
-                        " tile.p_tile * next_power_of_2(1024))))"
+                        " tile.p_tile * next_power_of_2(512))))"
                     ),
                 ),
                 (
                     "estimate.part20",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part14 > 1"
+                        "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part13 > 1"
                         " else fitted.nest_scalar_registers) * float(estimate.part18) + 0.0 + fitted.nest_registers *"
                         " float(max(estimate.part18, estimate.part17 * estimate.part19))) + 1.0"
                     ),
@@ -695,34 +765,38 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part22",
                     (
-                        "(0.0 + 1.0 * (estimate.part10 + 1.0 * estimate.part8 * estimate.part11 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if stride2.ahead == 1"
-                        " else 1.0), estimate.part8 * (estimate.part11 if estimate.part8 >= float(stride2.ahead)"
-                        " else 1.0) if stride1.ahead == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part9 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, 512.0 * estimate.part8 if stride1.ids == 1 else 1.0)"
+                        " * float(bytes_of(I)))) * (fitted.nest_l1_hit"
+                        " if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0 * estimate.part8 *"
+                        " estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part10 if stride2.ahead == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part10 if estimate.part8 >= float(stride2.ahead) else 1.0)"
+                        " if stride1.ahead == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
                         " ((estimate.part20 - min(min(estimate.part20, 255.0), estimate.part21)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part23", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part22 / rate.clock"),
                 ("estimate.part24", "gcd(16, stride1.ahead, estimate.part2 + 2)"),
-                ("estimate.part25", "gcd(16, stride2.ahead, cdiv(P, 1024))"),
+                ("estimate.part25", "gcd(16, stride2.ahead, cdiv(P, 512))"),
                 (
                     "estimate.part26",
                     (
-                        "max(min(min(estimate.part13 if estimate.part24 < 16 else estimate.part24, 16, 4)"
+                        "max(min(min(estimate.part12 if estimate.part24 < 16 else estimate.part24, 16, 4)"
                         " if stride2.ahead == 1 else 1, tile.edge),"
-                        " min(min(estimate.part13 if estimate.part25 < 16 else estimate.part25, 16, 4)"
+                        " min(min(estimate.part12 if estimate.part25 < 16 else estimate.part25, 16, 4)"
                         " if stride1.ahead == 1 else 1, tile.p_tile))"
                     ),
                 ),
-                ("estimate.part27", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part15))"),
+                ("estimate.part27", "min(gpu.warp_size, cdiv(next_power_of_2(512), estimate.part15))"),
                 (
                     "estimate.part28",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part17 + estimate.part19 * 2 + estimate.part18 *"
                         " estimate.part19 * 5 + estimate.part18 * 10) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part14)) / 1.0 +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part13)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part19, estimate.part26)) +"
                         " (0.0 if min(estimate.part26, cdiv(tile.p_tile * tile.edge, config.warps * gpu.warp_size)) =="
                         " 0 else fitted.nest_conversion + fitted.nest_converted *"
@@ -752,487 +826,515 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part32", "0.0 + 1.0 * (1.0 / estimate.part31)"),
                 ("estimate.part33", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
                 ("estimate.part34", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part35", "float(min(cdiv(P, 1024) * estimate.part2 * cdiv(P, 1024), estimate.part3) * 4)"),
-                ("estimate.part36", "tiles(cdiv(P, 1024), tile.p_tile) * tiles(estimate.part2, tile.bucket)"),
-                ("estimate.part37", "float(cdiv(cdiv(P, 1024), tile.p_tiles))"),
-                ("estimate.part38", "estimate.part7 / float(cdiv(max(cdiv(P, 1024), 1), tile.p_tiles))"),
-                ("estimate.part39", "float(max(estimate.part2, 1)) / float(cdiv(max(estimate.part2, 1), tile.bucket))"),
-                ("estimate.part40", "1.0 * estimate.part38 * estimate.part39 * estimate.part8 * 4.0"),
-                ("estimate.part41", "min(1 if gcd(16, 1024) < 16 else gcd(16, 1024), gcd(16, 1024))"),
+                (
+                    "estimate.part35",
+                    "float(min(estimate.part2 * cdiv(P, 512) + estimate.part2 * cdiv(P, 512), estimate.part3) * 4)",
+                ),
+                ("estimate.part36", "float(estimate.part2 * cdiv(P, 512) * 4)"),
+                ("estimate.part37", "tiles(estimate.part2, tile.bucket) * tiles(cdiv(P, 512), tile.p_tile)"),
+                ("estimate.part38", "float(cdiv(cdiv(P, 512), tile.p_tiles))"),
+                ("estimate.part39", "estimate.part7 / float(cdiv(max(cdiv(P, 512), 1), tile.p_tiles))"),
+                ("estimate.part40", "float(max(estimate.part2, 1)) / float(cdiv(max(estimate.part2, 1), tile.bucket))"),
+                ("estimate.part41", "1.0 * estimate.part39 * estimate.part40 * 4.0"),
                 (
                     "estimate.part42",
-                    "min(min(estimate.part41, 16 // bytes_of(I)) if stride1.ids == 1 else 1, next_power_of_2(1024))",
-                ),
-                (
-                    "estimate.part43",
                     (
-                        "max(min(estimate.part42, max(tile.p_tile * tile.bucket * next_power_of_2(1024), tile.p_tile *"
-                        " tile.bucket * tile.p_tiles) // (config.warps * gpu.warp_size)), 1)"
+                        "estimate.part41 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part40 if stride2.ahead == 1 else 1.0), estimate.part39 *"
+                        " (estimate.part40 if estimate.part39 >= float(stride2.ahead) else 1.0)"
+                        " if stride1.ahead == 1 else 1.0) * 4.0))"
                     ),
                 ),
+                ("estimate.part43", "gcd(16, cdiv(P, 512), stride2.ahead, stride2.bucket_starts)"),
                 (
                     "estimate.part44",
                     (
-                        "cdiv(next_power_of_2(1024), min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(1024), estimate.part43)))"
+                        "max(0 if stride1.ahead == 1 and stride1.bucket_starts == 1 and cdiv(P, 512) > 0"
+                        " and cdiv(P, 512) % 2 == 1 else estimate.part43 if estimate.part43 < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part45",
                     (
-                        "cdiv(tile.p_tile, min(tile.p_tile,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part43, tile.bucket * next_power_of_2(1024))))"
+                        "estimate.part44 if gcd(16, stride1.ahead, estimate.part2) < 16"
+                        " else gcd(16, stride1.ahead, estimate.part2)"
                     ),
                 ),
-                ("estimate.part46", "gcd(16, cdiv(P, 1024), stride2.ahead)"),
+                (
+                    "estimate.part46",
+                    (
+                        "min(min(estimate.part44 if estimate.part25 < 16 else estimate.part25, 16, 4)"
+                        " if stride1.ahead == 1 else 1, tile.p_tiles)"
+                    ),
+                ),
                 (
                     "estimate.part47",
                     (
-                        "max(0 if stride1.ahead == 1 and cdiv(P, 1024) > 0 and cdiv(P, 1024) % 2 == 1"
-                        " else estimate.part46 if estimate.part46 < 16 else 1, 1)"
+                        "max(min(min(estimate.part45, gcd(16, 1), 4) if stride2.ahead == 1 else 1, tile.bucket),"
+                        " estimate.part46)"
                     ),
                 ),
                 (
                     "estimate.part48",
                     (
-                        "max(min(min(estimate.part47 if gcd(16, stride1.ahead, estimate.part2) < 16"
-                        " else gcd(16, stride1.ahead, estimate.part2), gcd(16, 1), 4) if stride2.ahead == 1"
-                        " else 1, tile.bucket), min(min(estimate.part47 if estimate.part25 < 16"
-                        " else estimate.part25, 16, 4) if stride1.ahead == 1 else 1, tile.p_tiles))"
+                        "max(min(estimate.part47, tile.bucket * tile.p_tile * tile.p_tiles //"
+                        " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part49", "min(config.warps * gpu.warp_size, cdiv(tile.p_tiles, estimate.part43))"),
+                (
+                    "estimate.part49",
+                    (
+                        "cdiv(tile.p_tile, min(tile.p_tile,"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part48, tile.p_tiles)))"
+                    ),
+                ),
                 (
                     "estimate.part50",
                     (
                         "cdiv(tile.bucket, min(tile.bucket,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part43, next_power_of_2(1024))))"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part48, tile.p_tile * tile.p_tiles)))"
                     ),
                 ),
-                ("estimate.part51", "cdiv(tile.p_tiles, estimate.part49) * estimate.part50 * estimate.part45"),
-                (
-                    "estimate.part52",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part42 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part44 * estimate.part45) + 0.0 +"
-                        " fitted.nest_registers * float(estimate.part44 * estimate.part45)) +"
-                        " (0.0 + (1.0 if estimate.part48 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part51) + float(estimate.part51) + fitted.nest_registers *"
-                        " float(estimate.part51))"
-                    ),
-                ),
+                ("estimate.part51", "min(config.warps * gpu.warp_size, cdiv(tile.p_tiles, estimate.part48))"),
+                ("estimate.part52", "float(cdiv(tile.p_tiles, estimate.part51) * estimate.part50)"),
                 (
                     "estimate.part53",
+                    "max(min(min(estimate.part45, 16, 4) if stride2.ahead == 1 else 1, tile.bucket), estimate.part46)",
+                ),
+                ("estimate.part54", "cdiv(tile.p_tiles, estimate.part51) * estimate.part49 * estimate.part50"),
+                (
+                    "estimate.part55",
                     (
-                        "(0.0 + estimate.part37 * (0.0 + estimate.part40 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part39 if stride2.ahead == 1 else 1.0),"
-                        " estimate.part38 * (estimate.part39 if estimate.part38 >= float(stride2.ahead) else 1.0)"
-                        " if stride1.ahead == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (estimate.part10 + 1024.0 * estimate.part8 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, 1024.0 * estimate.part8 if stride1.order == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part52 - min(min(estimate.part52, 255.0), estimate.part21)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(P, 1024), tile.p_tiles), 1)))) /"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part49 * estimate.part50)) +"
+                        " (0.0 + (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) * estimate.part52 +"
+                        " (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) * estimate.part52 +"
+                        " float(estimate.part54) + fitted.nest_registers * estimate.part52)"
+                    ),
+                ),
+                (
+                    "estimate.part56",
+                    (
+                        "(0.0 + estimate.part38 * (0.0 + estimate.part42 *"
+                        " (fitted.nest_l1_hit if float(min(estimate.part2 * cdiv(P, 512), estimate.part3) * 4) <="
+                        " float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part42 * fitted.nest_l1_hit / 1.0) +"
+                        " 1.0 * (0.0 + 1.0 * estimate.part8 * estimate.part40 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part40"
+                        " if stride2.bucket_starts == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part40 if estimate.part8 >= float(stride2.bucket_starts) else 1.0)"
+                        " if stride1.bucket_starts == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part55 - min(min(estimate.part55, 255.0), estimate.part21)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(P, 512), tile.p_tiles), 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part54", "float(cdiv(estimate.part36, gpu.sms)) * estimate.part53 / rate.clock"),
-                ("estimate.part55", "config.stages if estimate.part43 > 1 else 1"),
-                ("estimate.part56", "min(min(estimate.part41, 4) if stride1.order == 1 else 1, next_power_of_2(1024))"),
+                ("estimate.part57", "float(cdiv(estimate.part37, gpu.sms)) * estimate.part56 / rate.clock"),
+                ("estimate.part58", "config.stages if estimate.part48 > 1 else 1"),
+                ("estimate.part59", "gcd(16, stride2.bucket_starts, cdiv(P, 512))"),
                 (
-                    "estimate.part57",
+                    "estimate.part60",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part37 *"
-                        " (fitted.nest_issue * float(estimate.part51 * 4 + cdiv(tile.p_tiles, estimate.part49) *"
-                        " estimate.part45 * 2) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part51, estimate.part48)) +"
-                        " (0.0 if min(estimate.part48, cdiv(tile.p_tiles * tile.bucket * tile.p_tile, config.warps *"
-                        " gpu.warp_size)) == estimate.part43"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part51))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part55 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * float(estimate.part45 + estimate.part50 + estimate.part44 *"
-                        " estimate.part50 * estimate.part45 * 13 + estimate.part44 * estimate.part45 * 10) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part44 * estimate.part45, estimate.part42))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part44 * estimate.part45,"
-                        " estimate.part56)) + (0.0 if min(estimate.part56,"
-                        " cdiv(next_power_of_2(1024) * tile.p_tile, config.warps * gpu.warp_size)) == estimate.part43"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part44 * estimate.part45))) / 1.0) +"
-                        " (0.0 + float(estimate.part50 * estimate.part45) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.p_tiles, estimate.part43))))"
-                        " + (fitted.nest_across_warps if estimate.part49 >"
-                        " min(gpu.warp_size, cdiv(tile.p_tiles, estimate.part43)) else 0.0)) * 1.0) + 0.0))"
+                        "max(min(min(estimate.part44 if gcd(16, stride1.bucket_starts, estimate.part2) < 16"
+                        " else gcd(16, stride1.bucket_starts, estimate.part2), 16, 4)"
+                        " if stride2.bucket_starts == 1 else 1, tile.bucket),"
+                        " min(min(estimate.part44 if estimate.part59 < 16 else estimate.part59, 16, 4)"
+                        " if stride1.bucket_starts == 1 else 1, tile.p_tile))"
                     ),
                 ),
                 (
-                    "estimate.part58",
+                    "estimate.part61",
                     (
-                        "float(cdiv(estimate.part36, gpu.sms) * config.warps * gpu.warp_size) * estimate.part57 /"
+                        "fitted.nest_prologue + (0.0 + estimate.part38 *"
+                        " (fitted.nest_issue * float(estimate.part54 * 3 + cdiv(tile.p_tiles, estimate.part51) *"
+                        " estimate.part49 + cdiv(tile.p_tiles, estimate.part51) * estimate.part50 * 2) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.p_tiles, estimate.part51) *"
+                        " estimate.part50, estimate.part47)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.p_tiles, estimate.part51) * estimate.part50,"
+                        " estimate.part53)) + (0.0 if min(estimate.part53,"
+                        " cdiv(tile.p_tiles * tile.bucket, config.warps * gpu.warp_size)) == estimate.part48"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part52)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part58 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * float(estimate.part50) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part49 * estimate.part50, estimate.part60))"
+                        " + (0.0 if min(estimate.part60, cdiv(tile.p_tile * tile.bucket, config.warps *"
+                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part49 * estimate.part50))) / 1.0) +"
+                        " (0.0 + float(estimate.part49 * estimate.part50) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.p_tiles, estimate.part48))))"
+                        " + (fitted.nest_across_warps if estimate.part51 >"
+                        " min(gpu.warp_size, cdiv(tile.p_tiles, estimate.part48)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part62",
+                    (
+                        "float(cdiv(estimate.part37, gpu.sms) * config.warps * gpu.warp_size) * estimate.part61 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part59",
+                    "estimate.part63",
                     (
-                        "max(float(cdiv(estimate.part36, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part52, 255.0), estimate.part21),"
+                        "max(float(cdiv(estimate.part37, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part55, 255.0), estimate.part21),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part55 - 1) * (0.0 + estimate.part40), 0.0 * (0.0 + estimate.part9)),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
+                        " max(max(float(estimate.part58 - 1) * (0.0 + estimate.part41 + estimate.part41), 0.0), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part60",
+                    "estimate.part64",
                     (
-                        "0.0 + estimate.part37 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part55 - 1)))) + 1.0 * (1.0 / estimate.part31)"
+                        "0.0 + estimate.part38 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part58 - 1)))) + 1.0 * (0.0 / estimate.part31)"
                     ),
                 ),
-                ("estimate.part61", "float(estimate.part36) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part65", "float(estimate.part37) * fitted.nest_dispatch / rate.clock"),
                 (
-                    "estimate.part62",
-                    "fit(8, next_power_of_2(1024) * fit(P, min(4096 // next_power_of_2(1024), config.merge)) // 512)",
+                    "estimate.part66",
+                    "fit(8, next_power_of_2(512) * fit(P, min(4096 // next_power_of_2(512), config.merge)) // 512)",
                 ),
-                ("estimate.part63", "float(min(cdiv(P, 1024) + cdiv(P, 1024) + cdiv(P, 1024), estimate.part3) * 4)"),
-                ("estimate.part64", "float(min(cdiv(P, 1024), P) * 4)"),
-                ("estimate.part65", "cdiv(tiles(cdiv(P, 1024), 1), gpu.sms)"),
-                ("estimate.part66", "4.0 * (1.0 + fitted.nest_load_run / 4.0) * 1.0 / 1.0"),
+                ("estimate.part67", "float(min(cdiv(P, 512) + cdiv(P, 512) + cdiv(P, 512), estimate.part3) * 4)"),
+                ("estimate.part68", "float(min(cdiv(P, 512), P) * 4)"),
+                ("estimate.part69", "cdiv(tiles(cdiv(P, 512), 1), gpu.sms)"),
+                ("estimate.part70", "4.0 * (1.0 + fitted.nest_load_run / 4.0) * 1.0 / 1.0"),
                 (
-                    "estimate.part67",
+                    "estimate.part71",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
                         " fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers * 1.0) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part68",
-                    "min(min(estimate.part67, 255.0), rate.registers / float(estimate.part62 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part69",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part66 + estimate.part66 + estimate.part66 + 4.0 *"
-                        " (1.0 + fitted.nest_store_run / 4.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part67 - estimate.part68) * float(estimate.part62 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part70", "float(estimate.part65) * estimate.part69 / rate.clock"),
-                (
-                    "estimate.part71",
-                    (
-                        "(fitted.nest_access * 1.0 + (0.0"
-                        " if min(1, cdiv(1, estimate.part62 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
-                    ),
-                ),
-                (
                     "estimate.part72",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * 5.0 + (0.0 + fitted.nest_access * 1.0 / 1.0 + estimate.part71 +"
-                        " estimate.part71 + estimate.part71) + 0.0 + 0.0))"
-                    ),
+                    "min(min(estimate.part71, 255.0), rate.registers / float(estimate.part66 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part73",
                     (
-                        "float(estimate.part65 * estimate.part62 * gpu.warp_size) * estimate.part72 / rate.lanes /"
+                        "(0.0 + 1.0 * (0.0 + estimate.part70 + estimate.part70 + estimate.part70 + 4.0 *"
+                        " (1.0 + fitted.nest_store_run / 4.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part71 - estimate.part72) * float(estimate.part66 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part74", "float(estimate.part69) * estimate.part73 / rate.clock"),
+                (
+                    "estimate.part75",
+                    (
+                        "(fitted.nest_access * 1.0 + (0.0"
+                        " if min(1, cdiv(1, estimate.part66 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part76",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * 5.0 + (0.0 + fitted.nest_access * 1.0 / 1.0 + estimate.part75 +"
+                        " estimate.part75 + estimate.part75) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part77",
+                    (
+                        "float(estimate.part69 * estimate.part66 * gpu.warp_size) * estimate.part76 / rate.lanes /"
                         " rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part74",
+                    "estimate.part78",
                     (
-                        "max(float(estimate.part65) / max(min(min(min(rate.registers / estimate.part68, rate.threads)"
-                        " / float(estimate.part62 * gpu.warp_size), float(gpu.shared_bytes) / 1.0), 32.0), 1.0), 1.0)"
+                        "max(float(estimate.part69) / max(min(min(min(rate.registers / estimate.part72, rate.threads)"
+                        " / float(estimate.part66 * gpu.warp_size), float(gpu.shared_bytes) / 1.0), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part75", "estimate.part32 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"),
-                ("estimate.part76", "float(tiles(cdiv(P, 1024), 1)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part77", "float(split.p * (E + 1) * 4)"),
-                ("estimate.part78", "tiles(E + 1, tile.e) * tiles(split.p, 1)"),
-                ("estimate.part79", "float(cdiv(cdiv(P, tile.p), split.p))"),
-                ("estimate.part80", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.p))"),
-                ("estimate.part81", "1.0 * estimate.part80 * float(bytes_of(I))"),
-                ("estimate.part82", "float(max(E + 1, 1))"),
-                ("estimate.part83", "estimate.part82 / float(cdiv(max(E + 1, 1), tile.e))"),
-                ("estimate.part84", "gcd(16, P, E + 1, stride2.partial_sum)"),
-                ("estimate.part85", "max(estimate.part84 if estimate.part84 < 16 else 1, 1)"),
-                (
-                    "estimate.part86",
-                    (
-                        "min(min(estimate.part85 if gcd(16, P) < 16 else gcd(16, P), 16, 16 // bytes_of(I))"
-                        " if stride1.ids == 1 else 1, tile.p)"
-                    ),
-                ),
-                ("estimate.part87", "max(min(estimate.part86, tile.e * tile.p // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part88",
-                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part87, tile.p)))",
-                ),
-                ("estimate.part89", "min(config.warps * gpu.warp_size, cdiv(tile.p, estimate.part87))"),
+                ("estimate.part79", "estimate.part32 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"),
+                ("estimate.part80", "float(tiles(cdiv(P, 512), 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part81", "float(split.p * (E + 1) * 4)"),
+                ("estimate.part82", "tiles(E + 1, tile.e) * tiles(split.p, 1)"),
+                ("estimate.part83", "float(cdiv(cdiv(P, tile.p), split.p))"),
+                ("estimate.part84", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.p))"),
+                ("estimate.part85", "1.0 * estimate.part84 * float(bytes_of(I))"),
+                ("estimate.part86", "float(max(E + 1, 1))"),
+                ("estimate.part87", "estimate.part86 / float(cdiv(max(E + 1, 1), tile.e))"),
+                ("estimate.part88", "gcd(16, P, E + 1, stride2.partial_sum)"),
+                ("estimate.part89", "max(estimate.part88 if estimate.part88 < 16 else 1, 1)"),
                 (
                     "estimate.part90",
                     (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part88)) +"
-                        " (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part86 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.p, estimate.part89)) +"
-                        " float(cdiv(tile.p, estimate.part89) * estimate.part88) + fitted.nest_registers *"
-                        " float(cdiv(tile.p, estimate.part89)))"
+                        "min(min(estimate.part89 if gcd(16, P) < 16 else gcd(16, P), 16, 16 // bytes_of(I))"
+                        " if stride1.ids == 1 else 1, tile.p)"
+                    ),
+                ),
+                ("estimate.part91", "max(min(estimate.part90, tile.e * tile.p // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part92",
+                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part91, tile.p)))",
+                ),
+                ("estimate.part93", "min(config.warps * gpu.warp_size, cdiv(tile.p, estimate.part91))"),
+                (
+                    "estimate.part94",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part92)) +"
+                        " (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part90 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.p, estimate.part93)) +"
+                        " float(cdiv(tile.p, estimate.part93) * estimate.part92) + fitted.nest_registers *"
+                        " float(cdiv(tile.p, estimate.part93)))"
                     ),
                 ),
                 (
-                    "estimate.part91",
+                    "estimate.part95",
                     (
-                        "(0.0 + estimate.part79 * (0.0 + estimate.part81 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part80 if stride1.ids == 1 else 1.0) *"
+                        "(0.0 + estimate.part83 * (0.0 + estimate.part85 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part84 if stride1.ids == 1 else 1.0) *"
                         " float(bytes_of(I)))) * (fitted.nest_l1_hit"
                         " if float(P * bytes_of(I)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part83 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part83 if stride1.partial_sum == 1"
+                        " (0.0 + 1.0 * estimate.part87 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part87 if stride1.partial_sum == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part90 - min(min(estimate.part90, 255.0), estimate.part21)) *"
+                        " ((estimate.part94 - min(min(estimate.part94, 255.0), estimate.part21)) *"
                         " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(P, tile.p), split.p), 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part92", "float(cdiv(estimate.part78, gpu.sms)) * estimate.part91 / rate.clock"),
-                ("estimate.part93", "config.stages if estimate.part87 > 1 else 1"),
-                ("estimate.part94", "gcd(16, stride2.partial_sum, E + 1)"),
+                ("estimate.part96", "float(cdiv(estimate.part82, gpu.sms)) * estimate.part95 / rate.clock"),
+                ("estimate.part97", "config.stages if estimate.part91 > 1 else 1"),
+                ("estimate.part98", "gcd(16, stride2.partial_sum, E + 1)"),
                 (
-                    "estimate.part95",
+                    "estimate.part99",
                     (
-                        "min(min(estimate.part85 if estimate.part94 < 16 else estimate.part94, 16, 4)"
+                        "min(min(estimate.part89 if estimate.part98 < 16 else estimate.part98, 16, 4)"
                         " if stride1.partial_sum == 1 else 1, tile.e)"
                     ),
                 ),
                 (
-                    "estimate.part96",
+                    "estimate.part100",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part79 *"
-                        " (fitted.nest_issue * float(cdiv(tile.p, estimate.part89) * 6 + cdiv(tile.p, estimate.part89)"
-                        " * estimate.part88 * 4) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.p, estimate.part89), estimate.part86)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part93 > 1 else 0.0))) + 1.0"
+                        "fitted.nest_prologue + (0.0 + estimate.part83 *"
+                        " (fitted.nest_issue * float(cdiv(tile.p, estimate.part93) * 6 + cdiv(tile.p, estimate.part93)"
+                        " * estimate.part92 * 4) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.p, estimate.part93), estimate.part90)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part97 > 1 else 0.0))) + 1.0"
                         " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part88, estimate.part95)) +"
-                        " (0.0 if min(estimate.part95, cdiv(tile.e, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part88))) / 1.0) +"
-                        " (0.0 + float(estimate.part88) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.p, estimate.part87)))) +"
-                        " (fitted.nest_across_warps if estimate.part89 >"
-                        " min(gpu.warp_size, cdiv(tile.p, estimate.part87)) else 0.0)) * 1.0) + 0.0))"
+                        " (fitted.nest_access * float(cdiv(estimate.part92, estimate.part99)) +"
+                        " (0.0 if min(estimate.part99, cdiv(tile.e, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part92))) / 1.0) +"
+                        " (0.0 + float(estimate.part92) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.p, estimate.part91)))) +"
+                        " (fitted.nest_across_warps if estimate.part93 >"
+                        " min(gpu.warp_size, cdiv(tile.p, estimate.part91)) else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part97",
+                    "estimate.part101",
                     (
-                        "float(cdiv(estimate.part78, gpu.sms) * config.warps * gpu.warp_size) * estimate.part96 /"
+                        "float(cdiv(estimate.part82, gpu.sms) * config.warps * gpu.warp_size) * estimate.part100 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part98",
+                    "estimate.part102",
                     (
-                        "max(float(cdiv(estimate.part78, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part90, 255.0), estimate.part21),"
+                        "max(float(cdiv(estimate.part82, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part94, 255.0), estimate.part21),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part93 - 1) * (0.0 + estimate.part81), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(max(float(estimate.part97 - 1) * (0.0 + estimate.part85), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part99",
-                    (
-                        "0.0 + estimate.part79 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part93 - 1)))) + 1.0 * (0.0 / estimate.part31)"
-                    ),
-                ),
-                ("estimate.part100", "float(estimate.part78) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part101", "float(cdiv(tiles(P, tile.r), gpu.sms))"),
-                ("estimate.part102", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.r))"),
                 (
                     "estimate.part103",
+                    (
+                        "0.0 + estimate.part83 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part97 - 1)))) + 1.0 * (0.0 / estimate.part31)"
+                    ),
+                ),
+                ("estimate.part104", "float(estimate.part82) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part105", "float(cdiv(tiles(P, tile.r), gpu.sms))"),
+                ("estimate.part106", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.r))"),
+                (
+                    "estimate.part107",
                     (
                         "min(max(0 if stride1.order == 1 and stride1.rows == 1 and P > 0 and P % 2 == 1"
                         " else gcd(16, P) if gcd(16, P) < 16 else 1, 1) if gcd(16, P) < 16 else gcd(16, P), 16, 4)"
                     ),
                 ),
-                ("estimate.part104", "min(estimate.part103 if stride1.order == 1 else 1, tile.r)"),
-                ("estimate.part105", "max(min(estimate.part104, tile.r // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part106", "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part105)))"),
-                (
-                    "estimate.part107",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part104 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part106) + 0.0 + fitted.nest_registers * float(estimate.part106)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part108",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part102 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part102 if stride1.order == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part102 * 4.0 * (1.0 + fitted.nest_store_run / 4.0) + 1.0"
-                        " * estimate.part102 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part102 if stride1.rows == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes"
-                        " * ((estimate.part107 - min(min(estimate.part107, 255.0), estimate.part21)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part109", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part106)"),
-                ("estimate.part110", "min(estimate.part103 if stride1.rows == 1 else 1, tile.r)"),
+                ("estimate.part108", "min(estimate.part107 if stride1.order == 1 else 1, tile.r)"),
+                ("estimate.part109", "max(min(estimate.part108, tile.r // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part110", "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part109)))"),
                 (
                     "estimate.part111",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part106) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part106, estimate.part104)) / 1.0 +"
-                        " (fitted.nest_access * float(estimate.part106) +"
-                        " (0.0 if min(1, cdiv(tile.r, config.warps * gpu.warp_size)) == 0 else estimate.part109)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part106, estimate.part110)) +"
-                        " (0.0 if min(estimate.part110, cdiv(tile.r, config.warps * gpu.warp_size)) =="
-                        " estimate.part105 else estimate.part109)) / 1.0) + 0.0 + 0.0))"
+                        "16.0 + (0.0 + (1.0 if estimate.part108 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part110) + 0.0 + fitted.nest_registers * float(estimate.part110)) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part112",
                     (
-                        "float(cdiv(tiles(P, tile.r), gpu.sms) * config.warps * gpu.warp_size) * estimate.part111 /"
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part106 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part106 if stride1.order == 1 else 1.0) *"
+                        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part106 * 4.0 * (1.0 + fitted.nest_store_run / 4.0) + 1.0"
+                        " * estimate.part106 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part106 if stride1.rows == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes"
+                        " * ((estimate.part111 - min(min(estimate.part111, 255.0), estimate.part21)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part113", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part110)"),
+                ("estimate.part114", "min(estimate.part107 if stride1.rows == 1 else 1, tile.r)"),
+                (
+                    "estimate.part115",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part110) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part110, estimate.part108)) / 1.0 +"
+                        " (fitted.nest_access * float(estimate.part110) +"
+                        " (0.0 if min(1, cdiv(tile.r, config.warps * gpu.warp_size)) == 0 else estimate.part113)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part110, estimate.part114)) +"
+                        " (0.0 if min(estimate.part114, cdiv(tile.r, config.warps * gpu.warp_size)) =="
+                        " estimate.part109 else estimate.part113)) / 1.0) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part116",
+                    (
+                        "float(cdiv(tiles(P, tile.r), gpu.sms) * config.warps * gpu.warp_size) * estimate.part115 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part113",
+                    "estimate.part117",
                     (
-                        "max(estimate.part101 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part107, 255.0), estimate.part21), rate.threads) /"
+                        "max(estimate.part105 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part111, 255.0), estimate.part21), rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part102 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part106 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part114", "float(tiles(P, tile.r)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part115", "fit(E + 1, min(4096 // next_power_of_2(split.p), config.merge))"),
-                ("estimate.part116", "fit(8, next_power_of_2(split.p) * estimate.part115 // 512)"),
-                ("estimate.part117", "float(min((E + 1) * split.p, split.p * (E + 1)) * 4)"),
-                ("estimate.part118", "cdiv(tiles(E + 1, estimate.part115), gpu.sms)"),
-                ("estimate.part119", "estimate.part82 / float(cdiv(max(E + 1, 1), estimate.part115))"),
-                ("estimate.part120", "1.0 * estimate.part119 * float(max(split.p, 1)) * 4.0"),
+                ("estimate.part118", "float(tiles(P, tile.r)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part119", "fit(E + 1, min(4096 // next_power_of_2(split.p), config.merge))"),
+                ("estimate.part120", "fit(8, next_power_of_2(split.p) * estimate.part119 // 512)"),
+                ("estimate.part121", "float(min((E + 1) * split.p, split.p * (E + 1)) * 4)"),
+                ("estimate.part122", "cdiv(tiles(E + 1, estimate.part119), gpu.sms)"),
+                ("estimate.part123", "estimate.part86 / float(cdiv(max(E + 1, 1), estimate.part119))"),
+                ("estimate.part124", "1.0 * estimate.part123 * float(max(split.p, 1)) * 4.0"),
                 (
-                    "estimate.part121",
+                    "estimate.part125",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum, split.p) < 16"
                         " else gcd(16, stride1.partial_sum, split.p), 16, 4) if stride2.partial_sum == 1"
                         " else 1, next_power_of_2(split.p)),"
-                        " min(min(1 if estimate.part94 < 16 else estimate.part94, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part115))"
+                        " min(min(1 if estimate.part98 < 16 else estimate.part98, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part119))"
                     ),
                 ),
-                (
-                    "estimate.part122",
-                    (
-                        "max(min(estimate.part121, next_power_of_2(split.p) * estimate.part115 //"
-                        " (estimate.part116 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part123",
-                    (
-                        "cdiv(estimate.part115, min(estimate.part116 * gpu.warp_size,"
-                        " cdiv(estimate.part115, estimate.part122)))"
-                    ),
-                ),
-                (
-                    "estimate.part124",
-                    (
-                        "min(next_power_of_2(split.p), cdiv(estimate.part116 * gpu.warp_size * estimate.part122,"
-                        " estimate.part115))"
-                    ),
-                ),
-                ("estimate.part125", "estimate.part123 * cdiv(next_power_of_2(split.p), estimate.part124)"),
                 (
                     "estimate.part126",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part121 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part125) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part125, estimate.part123))) + 1.0"
+                        "max(min(estimate.part125, next_power_of_2(split.p) * estimate.part119 //"
+                        " (estimate.part120 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part127",
-                    "min(min(estimate.part126, 255.0), rate.registers / float(estimate.part116 * gpu.warp_size))",
+                    (
+                        "cdiv(estimate.part119, min(estimate.part120 * gpu.warp_size,"
+                        " cdiv(estimate.part119, estimate.part126)))"
+                    ),
                 ),
                 (
                     "estimate.part128",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part120 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.p, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part119 *"
-                        " (float(max(split.p, 1)) if estimate.part119 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part119 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part119 if stride1.starts == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part126 - estimate.part127) * float(estimate.part116 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
+                        "min(next_power_of_2(split.p), cdiv(estimate.part120 * gpu.warp_size * estimate.part126,"
+                        " estimate.part119))"
                     ),
                 ),
-                ("estimate.part129", "float(estimate.part118) * estimate.part128 / rate.clock"),
+                ("estimate.part129", "estimate.part127 * cdiv(next_power_of_2(split.p), estimate.part128)"),
                 (
                     "estimate.part130",
                     (
-                        "min(min(1 if gcd(16, E + 1) < 16 else gcd(16, E + 1), 16, 4) if stride1.starts == 1"
-                        " else 1, estimate.part115)"
+                        "16.0 + (0.0 + (1.0 if estimate.part125 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part129) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part129, estimate.part127))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part131",
-                    "min(next_power_of_2(split.p), cdiv(gpu.warp_size * estimate.part122, estimate.part115))",
+                    "min(min(estimate.part130, 255.0), rate.registers / float(estimate.part120 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part132",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part125 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part125, estimate.part121)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part123, estimate.part130)) +"
-                        " (0.0 if min(estimate.part130, cdiv(estimate.part115, estimate.part116 * gpu.warp_size)) =="
-                        " estimate.part122 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part123))) / 1.0) +"
-                        " (0.0 + float(estimate.part123) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part131)) +"
-                        " (fitted.nest_across_warps if estimate.part124 > estimate.part131 else 0.0)) * 1.0) + 0.0))"
+                        "(0.0 + 1.0 * (0.0 + estimate.part124 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.p, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part123 *"
+                        " (float(max(split.p, 1)) if estimate.part123 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part123 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part123 if stride1.starts == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part130 - estimate.part131) * float(estimate.part120 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part133", "float(estimate.part122) * estimate.part132 / rate.clock"),
+                (
+                    "estimate.part134",
+                    (
+                        "min(min(1 if gcd(16, E + 1) < 16 else gcd(16, E + 1), 16, 4) if stride1.starts == 1"
+                        " else 1, estimate.part119)"
                     ),
                 ),
                 (
-                    "estimate.part133",
+                    "estimate.part135",
+                    "min(next_power_of_2(split.p), cdiv(gpu.warp_size * estimate.part126, estimate.part119))",
+                ),
+                (
+                    "estimate.part136",
                     (
-                        "float(estimate.part118 * estimate.part116 * gpu.warp_size) * estimate.part132 / rate.lanes /"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part129 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part129, estimate.part125)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part127, estimate.part134)) +"
+                        " (0.0 if min(estimate.part134, cdiv(estimate.part119, estimate.part120 * gpu.warp_size)) =="
+                        " estimate.part126 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part127))) / 1.0) +"
+                        " (0.0 + float(estimate.part127) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part135)) +"
+                        " (fitted.nest_across_warps if estimate.part128 > estimate.part135 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part137",
+                    (
+                        "float(estimate.part122 * estimate.part120 * gpu.warp_size) * estimate.part136 / rate.lanes /"
                         " rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part134",
+                    "estimate.part138",
                     (
-                        "max(float(estimate.part118) / max(min(min(min(rate.registers / estimate.part127,"
-                        " rate.threads) / float(estimate.part116 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part120), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(estimate.part122) / max(min(min(min(rate.registers / estimate.part131,"
+                        " rate.threads) / float(estimate.part120 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part124), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part135", "float(tiles(E + 1, estimate.part115)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part139", "float(tiles(E + 1, estimate.part119)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.select_pair_cycles", "2500.0"),
+                ("fitted.select_pair_key", "70.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
@@ -1251,23 +1353,26 @@ DESCRIPTION = runtime.Description(
                 ("invariance.is_requested", "False"),
             ),
             legal=(
-                "max(launch.elements, next_power_of_2(1024), next_power_of_2(split.p)) <= 65536",
+                (
+                    "max(launch.elements, next_power_of_2(16) * next_power_of_2(512), next_power_of_2(512),"
+                    " next_power_of_2(split.p)) <= 65536"
+                ),
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
-                "tile.p_tile <= next_power_of_2(cdiv(P, 1024))",
+                "tile.p_tile <= next_power_of_2(cdiv(P, 512))",
                 "tile.edge <= next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2)",
-                "tile.p_tiles <= next_power_of_2(cdiv(P, 1024))",
+                "tile.p_tiles <= next_power_of_2(cdiv(P, 512))",
                 "tile.bucket <= next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0))",
                 "tile.p <= next_power_of_2(P)",
                 "tile.e <= next_power_of_2(E + 1)",
                 "tile.r <= next_power_of_2(P)",
                 (
-                    "min(64, next_power_of_2(cdiv(P, 1024)) *"
-                    " next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) *"
-                    " next_power_of_2(cdiv(P, 1024)) * next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0)) *"
-                    " next_power_of_2(P) * next_power_of_2(E + 1) * next_power_of_2(P)) <= launch.elements"
+                    "min(64, next_power_of_2(cdiv(P, 512)) *"
+                    " next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * next_power_of_2(cdiv(P, 512))"
+                    " * next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0)) * next_power_of_2(P) *"
+                    " next_power_of_2(E + 1) * next_power_of_2(P)) <= launch.elements"
                 ),
                 "split.p <= next_power_of_2(cdiv(P, tile.p))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
@@ -1278,7 +1383,13 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "ahead",
                     "call.int",
-                    ("max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2", "cdiv(P, 1024)"),
+                    ("max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2", "cdiv(P, 512)"),
+                    role="scratch",
+                ),
+                runtime.Tensor(
+                    "bucket_starts",
+                    "call.int",
+                    ("max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0)", "cdiv(P, 512)"),
                     role="scratch",
                 ),
                 runtime.Tensor("partial_sum", "call.int", ("split.p", "E + 1"), role="scratch"),
@@ -1288,73 +1399,150 @@ DESCRIPTION = runtime.Description(
                     "sort_by_expert_counting",
                     programs=(
                         "tiles(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2, tile.edge) *"
-                        " tiles(cdiv(P, 1024), tile.p_tile)"
+                        " tiles(cdiv(P, 512), tile.p_tile)"
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("ids", "ahead"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(P, 1024), tile.p_tile)",
+                        "tiles(cdiv(P, 512), tile.p_tile)",
                         "P",
                         "dtype(call.int)",
                         "tile.edge",
                         "E",
                         "tile.p_tile",
                         (
-                            "gcd(16, 1024, cdiv(P, 1024), stride2.ahead)"
-                            " if gcd(16, 1024, cdiv(P, 1024), stride2.ahead) < 16 else 1"
+                            "gcd(16, 512, cdiv(P, 512), stride2.ahead)"
+                            " if gcd(16, 512, cdiv(P, 512), stride2.ahead) < 16 else 1"
                         ),
-                        "divides(tile.p_tile, cdiv(P, 1024))",
-                        "next_power_of_2(1024)",
+                        "divides(tile.p_tile, cdiv(P, 512))",
+                        "next_power_of_2(512)",
                         (
-                            "divides(cdiv(1024, cdiv(next_power_of_2(1024), 8)) * cdiv(next_power_of_2(1024), 8)"
-                            " if next_power_of_2(1024) >= 1024 and divides(64, 1024) else next_power_of_2(1024), 1024)"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
                         (
-                            "cdiv(1024, cdiv(next_power_of_2(1024), 8)) * cdiv(next_power_of_2(1024), 8)"
-                            " if next_power_of_2(1024) >= 1024 and divides(64, 1024) else next_power_of_2(1024)"
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
                         ),
                         "config.overlap",
-                        "cdiv(next_power_of_2(1024), 16)",
+                        "cdiv(next_power_of_2(512), 16)",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_counting_2",
                     programs=(
-                        "tiles(cdiv(P, 1024), tile.p_tile) *"
-                        " tiles(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0), tile.bucket)"
+                        "tiles(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0), tile.bucket) *"
+                        " tiles(cdiv(P, 512), tile.p_tile)"
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("ids", "ahead", "order"),
+                    tensors=("ahead", "bucket_starts"),
                     scalars=(),
                     values=(
-                        "tiles(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0), tile.bucket)",
+                        "tiles(cdiv(P, 512), tile.p_tile)",
                         "P",
                         "dtype(call.int)",
-                        "tile.p_tile",
-                        (
-                            "0 if stride1.ahead == 1 and cdiv(P, 1024) > 0 and cdiv(P, 1024) % 2 == 1"
-                            " else gcd(16, cdiv(P, 1024), stride2.ahead)"
-                            " if gcd(16, cdiv(P, 1024), stride2.ahead) < 16 else 1"
-                        ),
                         "tile.bucket",
                         "E",
-                        "next_power_of_2(1024)",
-                        "divides(next_power_of_2(1024), 1024)",
+                        "tile.p_tile",
+                        (
+                            "0 if stride1.ahead == 1 and stride1.bucket_starts == 1 and cdiv(P, 512) > 0"
+                            " and cdiv(P, 512) % 2 == 1 else"
+                            " gcd(16, cdiv(P, 512), stride2.ahead, stride2.bucket_starts)"
+                            " if gcd(16, cdiv(P, 512), stride2.ahead, stride2.bucket_starts) < 16 else 1"
+                        ),
+                        "divides(tile.p_tile, cdiv(P, 512))",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.p_tiles",
                         "config.stages",
-                        "divides(tile.p_tiles, cdiv(P, 1024))",
+                        "divides(tile.p_tiles, cdiv(P, 512))",
+                    ),
+                ),
+                runtime.Launch(
+                    "sort_by_expert_counting_3",
+                    programs="tiles(32, 1) * tiles(cdiv(P, 512), 1)",
+                    warps="fit(4, next_power_of_2(16) * next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("ids", "bucket_starts", "order"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(P, 512), 1)",
+                        "P",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "gcd(16, 16, cdiv(P, 512), 512, stride2.bucket_starts)"
+                            " if gcd(16, 16, cdiv(P, 512), 512, stride2.bucket_starts) < 16 else 1"
+                        ),
+                        "divides(1, cdiv(P, 512))",
+                        "next_power_of_2(16)",
+                        (
+                            "divides(cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
+                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
+                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
+                            " if next_power_of_2(16) >= 128 else next_power_of_2(16)), 16)"
+                        ),
+                        (
+                            "cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
+                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
+                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
+                            " if next_power_of_2(16) >= 128 else next_power_of_2(16)) -"
+                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
+                            " if next_power_of_2(16) >= 128 else next_power_of_2(16))"
+                        ),
+                        (
+                            "cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
+                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
+                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
+                            " if next_power_of_2(16) >= 128 else next_power_of_2(16))"
+                        ),
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "cdiv(next_power_of_2(16), 16)",
+                        "cdiv(next_power_of_2(512), 16)",
+                        "E",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_counting_merge",
-                    programs="tiles(cdiv(P, 1024), 1)",
+                    programs="tiles(cdiv(P, 512), 1)",
                     warps=(
-                        "fit(8, next_power_of_2(1024) * fit(P, min(4096 // next_power_of_2(1024), config.merge)) //"
-                        " 512)"
+                        "fit(8, next_power_of_2(512) * fit(P, min(4096 // next_power_of_2(512), config.merge)) // 512)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("ids", "ahead", "order"),
@@ -1362,18 +1550,30 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "P",
                         "dtype(call.int)",
-                        "next_power_of_2(1024)",
+                        "next_power_of_2(512)",
                         (
-                            "divides(cdiv(1024, cdiv(next_power_of_2(1024), 8)) * cdiv(next_power_of_2(1024), 8)"
-                            " if next_power_of_2(1024) >= 1024 and divides(64, 1024) else next_power_of_2(1024), 1024)"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
                         (
-                            "cdiv(1024, cdiv(next_power_of_2(1024), 8)) * cdiv(next_power_of_2(1024), 8)"
-                            " if next_power_of_2(1024) >= 1024 and divides(64, 1024) else next_power_of_2(1024)"
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
                         ),
                         "config.overlap",
                         "E",
-                        "fit(P, min(4096 // next_power_of_2(1024), config.merge))",
+                        "fit(P, min(4096 // next_power_of_2(512), config.merge))",
                     ),
                 ),
                 runtime.Launch(
@@ -1401,7 +1601,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "sort_by_expert_counting_3",
+                    "sort_by_expert_counting_4",
                     programs="tiles(P, tile.r)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -1444,7 +1644,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="merged",
-            digest="e48f720ee329",
+            digest="14fdcf3d1b3c",
             applies="P + P <= 16 * max(P + P + P + E + 1, 262144)",
             preferred="P > 4096",
             knobs=(
@@ -1470,7 +1670,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(P, min(2 * gpu.tile, 64))",
+                    "min(fit(P, min(2 * gpu.tile, 64)), 2048)",
                 ),
                 runtime.Knob(
                     "tile.e",
@@ -1480,10 +1680,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(P, tile.p), 4 * gpu.sms // max(cdiv(E + 1, tile.e), 1))",
-                    alternatives=(
-                        "fit(cdiv(P, tile.p), 4 * (4 * gpu.sms // max(cdiv(E + 1, tile.e), 1)))",
-                    ),
+                    "min(fit(cdiv(P, tile.p), 4 * gpu.sms // max(cdiv(E + 1, tile.e), 1)), 128)",
                 ),
                 runtime.Knob(
                     "tile.r",
@@ -1506,9 +1703,17 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "within", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(cdiv(P, 4096), tile.p_run) * tile.p_run * next_power_of_2(4096) > 16384 *"
-                        " gpu.sms and cdiv(cdiv(P, 4096), tile.p_run) * tile.p_run * next_power_of_2(4096) <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if cdiv(cdiv(P, 4096), tile.p_run) * tile.p_run *"
+                        " cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                        " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096)) *"
+                        " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024 and divides(64, 4096)"
+                        " else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096)) > 16384 * gpu.sms"
+                        " and cdiv(cdiv(P, 4096), tile.p_run) * tile.p_run *"
+                        " cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                        " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096)) *"
+                        " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024 and divides(64, 4096)"
+                        " else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096)) <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -1517,49 +1722,118 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + float(estimate.part1 * bytes_of(I)) +"
                 " (0.0 + float(estimate.part1 * 8) *"
                 " max(1.0 - estimate.part2 / max(float(estimate.part1 * 8), 1.0), 0.0))) / rate.memory,"
-                " estimate.part14, estimate.part21,"
-                " (estimate.part22 * (estimate.part24 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part8)) * estimate.part19)) * fitted.nest_shuffle_latency +"
-                " estimate.part20 * estimate.part25 + estimate.part13) +"
-                " max(estimate.part22 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part26) + fitted.nest_not_overlapped *"
-                " (estimate.part14 + estimate.part21 + estimate.part26)) + (estimate.part40 if P > 4096 else 0.0) +"
-                " (estimate.part40 if P > 32768 else 0.0) + (estimate.part40 if P > 262144 else 0.0) +"
-                " (estimate.part40 if P > 2097152 else 0.0) + (estimate.part40 if P > 16777216 else 0.0) +"
-                " (estimate.part40 if P > 134217728 else 0.0) + (estimate.part40 if P > 1073741824 else 0.0) +"
+                " estimate.part15, estimate.part22,"
+                " (estimate.part23 * (estimate.part25 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * estimate.part20)) * fitted.nest_shuffle_latency +"
+                " estimate.part21 * estimate.part26 + estimate.part14) +"
+                " max(estimate.part23 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part27) + fitted.nest_not_overlapped *"
+                " (estimate.part15 + estimate.part22 + estimate.part27)) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+                " (float(P) * (fitted.select_merge_key + float(12) * min(float(P) / float(4096), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 4096 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+                " (float(P) * (fitted.select_merge_key + float(13) * min(float(P) / float(8192), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 8192 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+                " (float(P) * (fitted.select_merge_key + float(14) * min(float(P) / float(16384), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 16384 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+                " (float(P) * (fitted.select_merge_key + float(15) * min(float(P) / float(32768), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 32768 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+                " (float(P) * (fitted.select_merge_key + float(16) * min(float(P) / float(65536), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 65536 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+                " (float(P) * (fitted.select_merge_key + float(17) * min(float(P) / float(131072), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 131072 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+                " (float(P) * (fitted.select_merge_key + float(18) * min(float(P) / float(262144), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 262144 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+                " (float(P) * (fitted.select_merge_key + float(19) * min(float(P) / float(524288), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 524288 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+                " (float(P) * (fitted.select_merge_key + float(20) * min(float(P) / float(1048576), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 1048576 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+                " (float(P) * (fitted.select_merge_key + float(21) * min(float(P) / float(2097152), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 2097152 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+                " (float(P) * (fitted.select_merge_key + float(22) * min(float(P) / float(4194304), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 4194304 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+                " (float(P) * (fitted.select_merge_key + float(23) * min(float(P) / float(8388608), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 8388608 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+                " (float(P) * (fitted.select_merge_key + float(24) * min(float(P) / float(16777216), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 16777216 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+                " (float(P) * (fitted.select_merge_key + float(25) * min(float(P) / float(33554432), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 33554432 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+                " (float(P) * (fitted.select_merge_key + float(26) * min(float(P) / float(67108864), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 67108864 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+                " (float(P) * (fitted.select_merge_key + float(27) * min(float(P) / float(134217728), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 134217728 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+                " (float(P) * (fitted.select_merge_key + float(28) * min(float(P) / float(268435456), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 268435456 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+                " (float(P) * (fitted.select_merge_key + float(29) * min(float(P) / float(536870912), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 536870912 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+                " (float(P) * (fitted.select_merge_key + float(30) * min(float(P) / float(1073741824), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 1073741824 else 0.0) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + float(P * bytes_of(I)) * max(1.0 - estimate.part2 / max(float(P * bytes_of(I)), 1.0), 0.0) +"
-                " (0.0 + estimate.part41 * max(1.0 - estimate.part2 / max(estimate.part41, 1.0), 0.0))) / rate.memory,"
-                " estimate.part56, estimate.part61,"
-                " (estimate.part62 * (estimate.part63 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part53)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part60 * estimate.part25 + estimate.part55) +"
-                " max(estimate.part62 * estimate.part63 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part64) + fitted.nest_not_overlapped *"
-                " (estimate.part56 + estimate.part61 + estimate.part64)) +"
+                " (0.0 + estimate.part28 * max(1.0 - estimate.part2 / max(estimate.part28, 1.0), 0.0))) / rate.memory,"
+                " estimate.part43, estimate.part48,"
+                " (estimate.part49 * (estimate.part50 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part40)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part47 * estimate.part26 + estimate.part42) +"
+                " max(estimate.part49 * estimate.part50 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part51) + fitted.nest_not_overlapped *"
+                " (estimate.part43 + estimate.part48 + estimate.part51)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part27 + estimate.part27 + (0.0 + float(P * 4) + float(P * 4))) / rate.memory,"
-                " estimate.part65 * estimate.part73 / rate.clock, estimate.part77,"
-                " (estimate.part78 * (estimate.part38 + estimate.part76 * estimate.part25 + estimate.part73) +"
-                " max(estimate.part78 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part79) + fitted.nest_not_overlapped *"
-                " (estimate.part65 * estimate.part73 / rate.clock + estimate.part77 + estimate.part79)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part81)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part82 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part82, 1.0), 0.0) +"
-                " (0.0 + float((E + 1) * 4))) / rate.memory, estimate.part94, estimate.part98,"
-                " (estimate.part99 * (estimate.part24 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part89)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part97 * max(float(estimate.part81) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part93) + max(estimate.part99 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part100) + fitted.nest_not_overlapped *"
-                " (estimate.part94 + estimate.part98 + estimate.part100))"
+                " (0.0 + estimate.part52 + estimate.part52 + (0.0 + float(P * 4) + float(P * 4))) / rate.memory,"
+                " estimate.part53 * estimate.part61 / rate.clock, estimate.part65,"
+                " (estimate.part66 * (estimate.part25 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part64 * estimate.part26 + estimate.part61) +"
+                " max(estimate.part66 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part67) + fitted.nest_not_overlapped *"
+                " (estimate.part53 * estimate.part61 / rate.clock + estimate.part65 + estimate.part67)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part69)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part70 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part70, 1.0), 0.0) +"
+                " (0.0 + float((E + 1) * 4))) / rate.memory, estimate.part82, estimate.part86,"
+                " (estimate.part87 * (estimate.part25 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part77)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part85 * max(float(estimate.part69) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part81) + max(estimate.part87 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part88) + fitted.nest_not_overlapped *"
+                " (estimate.part82 + estimate.part86 + estimate.part88))"
             ),
             terms=(
                 ("stride1.runs", "1 if P > 1 else 0"),
                 ("stride1.merged", "1 if P > 1 else 0"),
                 ("stride2.partial_sum_2", "E + 1 if split.p > 1 else 0"),
                 ("stride1.partial_sum_2", "1 if E + 1 > 1 else 0"),
+                (
+                    "merges",
+                    (
+                        "int(P > 4096) + int(P > 8192) + int(P > 16384) + int(P > 32768) + int(P > 65536) +"
+                        " int(P > 131072) + int(P > 262144) + int(P > 524288) + int(P > 1048576) + int(P > 2097152) +"
+                        " int(P > 4194304) + int(P > 8388608) + int(P > 16777216) + int(P > 33554432) +"
+                        " int(P > 67108864) + int(P > 134217728) + int(P > 268435456) + int(P > 536870912) +"
+                        " int(P > 1073741824)"
+                    ),
+                ),
+                ("aligned.runs", "True"),
+                ("bytes.runs", "8"),
+                ("aligned.merged", "True"),
+                ("bytes.merged", "8"),
                 ("launch.elements", "max(tile.p_run * next_power_of_2(4096), tile.sorted, tile.e * tile.p, tile.r)"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "min(cdiv(P, 4096) * 4096, P)"),
@@ -1588,454 +1862,386 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part7",
-                    "max(min(estimate.part6, tile.p_run * next_power_of_2(4096) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part8", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(4096), estimate.part7))"),
-                (
-                    "estimate.part9",
                     (
-                        "cdiv(tile.p_run, min(tile.p_run,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part7, next_power_of_2(4096))))"
+                        "cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024 and divides(64, 4096) else 4)"
+                        " if next_power_of_2(4096) >= 128 else next_power_of_2(4096)"
                     ),
                 ),
                 (
+                    "estimate.part8",
+                    "max(min(estimate.part6, tile.p_run * next_power_of_2(4096) // (config.warps * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(4096), estimate.part8))"),
+                (
                     "estimate.part10",
                     (
-                        "cdiv(cdiv(4096, cdiv(next_power_of_2(4096), 8)) * cdiv(next_power_of_2(4096), 8)"
-                        " if next_power_of_2(4096) >= 1024 and divides(64, 4096)"
-                        " else next_power_of_2(4096), estimate.part8) * estimate.part9"
+                        "cdiv(tile.p_run, min(tile.p_run,"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part8, next_power_of_2(4096))))"
                     ),
                 ),
                 (
                     "estimate.part11",
+                    "cdiv(cdiv(4096, estimate.part7) * estimate.part7, estimate.part9) * estimate.part10",
+                ),
+                (
+                    "estimate.part12",
                     (
                         "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part6 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part10) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part10)) + 1.0"
+                        " else fitted.nest_scalar_registers) * float(estimate.part11) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part11)) + 1.0"
                     ),
                 ),
-                ("estimate.part12", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part13", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part13",
+                    "estimate.part14",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 * float(bytes_of(I)) *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4 if stride1.ids == 1 else 1.0) *"
                         " float(bytes_of(I)))) * 1.0 / 1.0 + estimate.part4 * 8.0 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4 if stride1.runs == 1 else 1.0) *"
                         " 8.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part11 - min(min(estimate.part11, 255.0), estimate.part12)) *"
+                        " ((estimate.part12 - min(min(estimate.part12, 255.0), estimate.part13)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part14", "float(estimate.part3) * estimate.part13 / rate.clock"),
-                ("estimate.part15", "log2(float(next_power_of_2(4096))) + 1.0"),
+                ("estimate.part15", "float(estimate.part3) * estimate.part14 / rate.clock"),
+                ("estimate.part16", "log2(float(next_power_of_2(4096))) + 1.0"),
                 (
-                    "estimate.part16",
+                    "estimate.part17",
                     (
-                        "(log2(float(next_power_of_2(4096))) * estimate.part15 / 2.0 +"
-                        " (estimate.part15 if next_power_of_2(4096) > next_power_of_2(4096) else 0.0)) *"
+                        "(log2(float(next_power_of_2(4096))) * estimate.part16 / 2.0 +"
+                        " (estimate.part16 if next_power_of_2(4096) > next_power_of_2(4096) else 0.0)) *"
                         " max(float(next_power_of_2(4096)) / float(next_power_of_2(4096)), 1.0)"
                     ),
                 ),
-                ("estimate.part17", "min(min(estimate.part5, 2) if stride1.runs == 1 else 1, next_power_of_2(4096))"),
-                ("estimate.part18", "min(gpu.warp_size, cdiv(next_power_of_2(4096), estimate.part7))"),
-                ("estimate.part19", "estimate.part16 / log2(float(max(next_power_of_2(4096), 2)))"),
+                ("estimate.part18", "min(min(estimate.part5, 2) if stride1.runs == 1 else 1, next_power_of_2(4096))"),
+                ("estimate.part19", "min(gpu.warp_size, cdiv(next_power_of_2(4096), estimate.part8))"),
                 (
                     "estimate.part20",
+                    "fitted.select_exchange_crossings * estimate.part17 / log2(float(max(next_power_of_2(4096), 2)))",
+                ),
+                (
+                    "estimate.part21",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part9) + float(estimate.part10) *"
-                        " (0.0 + (2.0 + 6.0 * estimate.part16 * 2.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
-                        " 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0)) + 0.0) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10, estimate.part6)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part10, estimate.part17)) +"
-                        " (0.0 if min(estimate.part17, cdiv(next_power_of_2(4096) * tile.p_run, config.warps *"
-                        " gpu.warp_size)) == estimate.part7"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10))) / 1.0) +"
-                        " (0.0 + float(estimate.part10) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part18)) +"
-                        " (fitted.nest_across_warps if estimate.part8 > estimate.part18 else 0.0)) * estimate.part19)"
+                        " (fitted.nest_issue * (float(estimate.part10) + float(estimate.part11) *"
+                        " (0.0 + (2.0 + fitted.select_exchange * estimate.part17 * 2.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
+                        " 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0)) + 0.0) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11, estimate.part6)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part18)) +"
+                        " (0.0 if min(estimate.part18, cdiv(next_power_of_2(4096) * tile.p_run, config.warps *"
+                        " gpu.warp_size)) == estimate.part8"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0) +"
+                        " (0.0 + float(estimate.part11) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part19)) +"
+                        " (fitted.nest_across_warps if estimate.part9 > estimate.part19 else 0.0)) * estimate.part20)"
                         " + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part21",
-                    "float(estimate.part3 * config.warps * gpu.warp_size) * estimate.part20 / rate.lanes / rate.clock",
+                    "estimate.part22",
+                    "float(estimate.part3 * config.warps * gpu.warp_size) * estimate.part21 / rate.lanes / rate.clock",
                 ),
                 (
-                    "estimate.part22",
+                    "estimate.part23",
                     (
                         "max(float(estimate.part3) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part11, 255.0), estimate.part12), rate.threads) /"
+                        " min(min(estimate.part12, 255.0), estimate.part13), rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part4 * float(bytes_of(I))), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part23", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part24", "0.0 + 1.0 * (1.0 / estimate.part23)"),
-                ("estimate.part25", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part26", "float(tiles(cdiv(P, 4096), tile.p_run)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part27", "float(P * 8) * max(1.0 - estimate.part2 / max(float(P * 8), 1.0), 0.0)"),
-                ("estimate.part28", "float(cdiv(tiles(P, tile.sorted), gpu.sms))"),
-                ("estimate.part29", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.sorted))"),
-                ("estimate.part30", "gcd(16, P) if gcd(16, P) < 16 else 1"),
-                (
-                    "estimate.part31",
-                    (
-                        "min(min(max(0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else estimate.part30, 1)"
-                        " if gcd(16, P) < 16 else gcd(16, P), 16, 2) if stride1.runs == 1 else 1, tile.sorted)"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "cdiv(tile.sorted, min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.sorted, max(min(estimate.part31, tile.sorted // (config.warps * gpu.warp_size)),"
-                        " 1))))"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part32) + 0.0 + fitted.nest_registers * float(estimate.part32)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part29 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part29 if stride1.runs == 1 else 1.0) *"
-                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part29 * 8.0 * (1.0 + fitted.nest_store_run / 8.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part33 -"
-                        " min(min(estimate.part33, 255.0), estimate.part12)) * float(config.warps * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part32 * 1601) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part32, estimate.part31)) / 1.0 +"
-                        " (fitted.nest_access * float(estimate.part32) +"
-                        " (0.0 if min(1, cdiv(tile.sorted, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part32))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "float(cdiv(tiles(P, tile.sorted), gpu.sms) * config.warps * gpu.warp_size) * estimate.part35"
-                        " / rate.lanes / rate.clock"
-                    ),
-                ),
+                ("estimate.part24", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part25", "0.0 + 1.0 * (1.0 / estimate.part24)"),
+                ("estimate.part26", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part27", "float(tiles(cdiv(P, 4096), tile.p_run)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part28", "float(split.p * (E + 1) * 4)"),
+                ("estimate.part29", "tiles(E + 1, tile.e) * tiles(split.p, 1)"),
+                ("estimate.part30", "float(cdiv(cdiv(P, tile.p), split.p))"),
+                ("estimate.part31", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.p))"),
+                ("estimate.part32", "1.0 * estimate.part31 * float(bytes_of(I))"),
+                ("estimate.part33", "float(max(E + 1, 1))"),
+                ("estimate.part34", "estimate.part33 / float(cdiv(max(E + 1, 1), tile.e))"),
+                ("estimate.part35", "gcd(16, P, E + 1, stride2.partial_sum_2)"),
+                ("estimate.part36", "max(estimate.part35 if estimate.part35 < 16 else 1, 1)"),
                 (
                     "estimate.part37",
                     (
-                        "max(estimate.part28 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part33, 255.0), estimate.part12), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part29 * 8.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part38", "estimate.part24 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"),
-                ("estimate.part39", "float(tiles(P, tile.sorted)) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part40",
-                    (
-                        "estimate.part0 + overlapped(fitted.nest_dram *"
-                        " (0.0 + estimate.part27 + (0.0 + estimate.part27)) / rate.memory, estimate.part28 *"
-                        " estimate.part34 / rate.clock, estimate.part36,"
-                        " (estimate.part37 * (estimate.part38 + estimate.part35 * estimate.part25 + estimate.part34) +"
-                        " max(estimate.part37 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                        " estimate.part39) + fitted.nest_not_overlapped *"
-                        " (estimate.part28 * estimate.part34 / rate.clock + estimate.part36 + estimate.part39)"
-                    ),
-                ),
-                ("estimate.part41", "float(split.p * (E + 1) * 4)"),
-                ("estimate.part42", "tiles(E + 1, tile.e) * tiles(split.p, 1)"),
-                ("estimate.part43", "float(cdiv(cdiv(P, tile.p), split.p))"),
-                ("estimate.part44", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.p))"),
-                ("estimate.part45", "1.0 * estimate.part44 * float(bytes_of(I))"),
-                ("estimate.part46", "float(max(E + 1, 1))"),
-                ("estimate.part47", "estimate.part46 / float(cdiv(max(E + 1, 1), tile.e))"),
-                ("estimate.part48", "gcd(16, P, E + 1, stride2.partial_sum_2)"),
-                ("estimate.part49", "max(estimate.part48 if estimate.part48 < 16 else 1, 1)"),
-                (
-                    "estimate.part50",
-                    (
-                        "min(min(estimate.part49 if gcd(16, P) < 16 else gcd(16, P), 16, 16 // bytes_of(I))"
+                        "min(min(estimate.part36 if gcd(16, P) < 16 else gcd(16, P), 16, 16 // bytes_of(I))"
                         " if stride1.ids == 1 else 1, tile.p)"
                     ),
                 ),
-                ("estimate.part51", "max(min(estimate.part50, tile.e * tile.p // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part38", "max(min(estimate.part37, tile.e * tile.p // (config.warps * gpu.warp_size)), 1)"),
                 (
-                    "estimate.part52",
-                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part51, tile.p)))",
+                    "estimate.part39",
+                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part38, tile.p)))",
                 ),
-                ("estimate.part53", "min(config.warps * gpu.warp_size, cdiv(tile.p, estimate.part51))"),
+                ("estimate.part40", "min(config.warps * gpu.warp_size, cdiv(tile.p, estimate.part38))"),
                 (
-                    "estimate.part54",
+                    "estimate.part41",
                     (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part52)) +"
-                        " (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.p, estimate.part53)) +"
-                        " float(cdiv(tile.p, estimate.part53) * estimate.part52) + fitted.nest_registers *"
-                        " float(cdiv(tile.p, estimate.part53)))"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part39)) +"
+                        " (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.p, estimate.part40)) +"
+                        " float(cdiv(tile.p, estimate.part40) * estimate.part39) + fitted.nest_registers *"
+                        " float(cdiv(tile.p, estimate.part40)))"
                     ),
                 ),
                 (
-                    "estimate.part55",
+                    "estimate.part42",
                     (
-                        "(0.0 + estimate.part43 * (0.0 + estimate.part45 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part44 if stride1.ids == 1 else 1.0) *"
+                        "(0.0 + estimate.part30 * (0.0 + estimate.part32 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part31 if stride1.ids == 1 else 1.0) *"
                         " float(bytes_of(I)))) * (fitted.nest_l1_hit"
                         " if float(P * bytes_of(I)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part47 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part47 if stride1.partial_sum_2 == 1"
+                        " (0.0 + 1.0 * estimate.part34 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part34 if stride1.partial_sum_2 == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part54 - min(min(estimate.part54, 255.0), estimate.part12)) *"
+                        " ((estimate.part41 - min(min(estimate.part41, 255.0), estimate.part13)) *"
                         " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(P, tile.p), split.p), 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part56", "float(cdiv(estimate.part42, gpu.sms)) * estimate.part55 / rate.clock"),
-                ("estimate.part57", "config.stages if estimate.part51 > 1 else 1"),
-                ("estimate.part58", "gcd(16, stride2.partial_sum_2, E + 1)"),
+                ("estimate.part43", "float(cdiv(estimate.part29, gpu.sms)) * estimate.part42 / rate.clock"),
+                ("estimate.part44", "config.stages if estimate.part38 > 1 else 1"),
+                ("estimate.part45", "gcd(16, stride2.partial_sum_2, E + 1)"),
                 (
-                    "estimate.part59",
+                    "estimate.part46",
                     (
-                        "min(min(estimate.part49 if estimate.part58 < 16 else estimate.part58, 16, 4)"
+                        "min(min(estimate.part36 if estimate.part45 < 16 else estimate.part45, 16, 4)"
                         " if stride1.partial_sum_2 == 1 else 1, tile.e)"
                     ),
                 ),
                 (
+                    "estimate.part47",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part30 *"
+                        " (fitted.nest_issue * float(cdiv(tile.p, estimate.part40) * 6 + cdiv(tile.p, estimate.part40)"
+                        " * estimate.part39 * 4) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.p, estimate.part40), estimate.part37)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part44 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part39, estimate.part46)) +"
+                        " (0.0 if min(estimate.part46, cdiv(tile.e, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part39))) / 1.0) +"
+                        " (0.0 + float(estimate.part39) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.p, estimate.part38)))) +"
+                        " (fitted.nest_across_warps if estimate.part40 >"
+                        " min(gpu.warp_size, cdiv(tile.p, estimate.part38)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part48",
+                    (
+                        "float(cdiv(estimate.part29, gpu.sms) * config.warps * gpu.warp_size) * estimate.part47 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part49",
+                    (
+                        "max(float(cdiv(estimate.part29, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part41, 255.0), estimate.part13),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part44 - 1) * (0.0 + estimate.part32), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "0.0 + estimate.part30 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part44 - 1)))) + 1.0 * (0.0 / estimate.part24)"
+                    ),
+                ),
+                ("estimate.part51", "float(estimate.part29) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part52", "float(P * 8) * max(1.0 - estimate.part2 / max(float(P * 8), 1.0), 0.0)"),
+                ("estimate.part53", "float(cdiv(tiles(P, tile.r), gpu.sms))"),
+                ("estimate.part54", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.r))"),
+                (
+                    "estimate.part55",
+                    (
+                        "min(max(0 if stride1.runs == 1 and stride1.merged == 1 and stride1.rows == 1 and P > 0"
+                        " and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1, 1) if gcd(16, P) < 16"
+                        " else gcd(16, P), 16)"
+                    ),
+                ),
+                ("estimate.part56", "min(min(estimate.part55, 2) if stride1.runs == 1 else 1, tile.r)"),
+                ("estimate.part57", "max(min(estimate.part56, tile.r // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part58", "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part57)))"),
+                ("estimate.part59", "min(min(estimate.part55, 2) if stride1.merged == 1 else 1, tile.r)"),
+                (
                     "estimate.part60",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part43 *"
-                        " (fitted.nest_issue * float(cdiv(tile.p, estimate.part53) * 6 + cdiv(tile.p, estimate.part53)"
-                        " * estimate.part52 * 4) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.p, estimate.part53), estimate.part50)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part57 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part59)) +"
-                        " (0.0 if min(estimate.part59, cdiv(tile.e, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part52))) / 1.0) +"
-                        " (0.0 + float(estimate.part52) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.p, estimate.part51)))) +"
-                        " (fitted.nest_across_warps if estimate.part53 >"
-                        " min(gpu.warp_size, cdiv(tile.p, estimate.part51)) else 0.0)) * 1.0) + 0.0))"
+                        "16.0 + (0.0 + (2.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part58) + (2.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part58) + 0.0 + fitted.nest_registers * float(estimate.part58)) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part61",
                     (
-                        "float(cdiv(estimate.part42, gpu.sms) * config.warps * gpu.warp_size) * estimate.part60 /"
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part54 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part54 if stride1.runs == 1 else 1.0) *"
+                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part54 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part54 if stride1.merged == 1 else 1.0) *"
+                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part54 * 4.0 * (1.0 + fitted.nest_store_run / 4.0) + 1.0"
+                        " * estimate.part54 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part54 if stride1.rows == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes"
+                        " * ((estimate.part60 - min(min(estimate.part60, 255.0), estimate.part13)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part62", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part58)"),
+                ("estimate.part63", "min(min(estimate.part55, 4) if stride1.rows == 1 else 1, tile.r)"),
+                (
+                    "estimate.part64",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part58 * 9) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part58, estimate.part56)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part58, estimate.part59)) +"
+                        " (0.0 if min(estimate.part59, cdiv(tile.r, config.warps * gpu.warp_size)) == estimate.part57"
+                        " else estimate.part62)) / 1.0 + (fitted.nest_access * float(estimate.part58) +"
+                        " (0.0 if min(1, cdiv(tile.r, config.warps * gpu.warp_size)) == 0 else estimate.part62)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part58, estimate.part63)) +"
+                        " (0.0 if min(estimate.part63, cdiv(tile.r, config.warps * gpu.warp_size)) == estimate.part57"
+                        " else estimate.part62)) / 1.0) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part65",
+                    (
+                        "float(cdiv(tiles(P, tile.r), gpu.sms) * config.warps * gpu.warp_size) * estimate.part64 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part62",
+                    "estimate.part66",
                     (
-                        "max(float(cdiv(estimate.part42, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part54, 255.0), estimate.part12),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part57 - 1) * (0.0 + estimate.part45), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(estimate.part53 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part60, 255.0), estimate.part13), rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part54 * 8.0 + 1.0 * estimate.part54 * 8.0), 1.0)), 32.0),"
+                        " 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part67", "float(tiles(P, tile.r)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part68", "fit(E + 1, min(4096 // next_power_of_2(split.p), config.merge))"),
+                ("estimate.part69", "fit(8, next_power_of_2(split.p) * estimate.part68 // 512)"),
+                ("estimate.part70", "float(min((E + 1) * split.p, split.p * (E + 1)) * 4)"),
+                ("estimate.part71", "cdiv(tiles(E + 1, estimate.part68), gpu.sms)"),
+                ("estimate.part72", "estimate.part33 / float(cdiv(max(E + 1, 1), estimate.part68))"),
+                ("estimate.part73", "1.0 * estimate.part72 * float(max(split.p, 1)) * 4.0"),
+                (
+                    "estimate.part74",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.p) < 16"
+                        " else gcd(16, stride1.partial_sum_2, split.p), 16, 4) if stride2.partial_sum_2 == 1"
+                        " else 1, next_power_of_2(split.p)),"
+                        " min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, estimate.part68))"
                     ),
                 ),
                 (
-                    "estimate.part63",
+                    "estimate.part75",
                     (
-                        "0.0 + estimate.part43 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part57 - 1)))) + 1.0 * (0.0 / estimate.part23)"
+                        "max(min(estimate.part74, next_power_of_2(split.p) * estimate.part68 //"
+                        " (estimate.part69 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part64", "float(estimate.part42) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part65", "float(cdiv(tiles(P, tile.r), gpu.sms))"),
-                ("estimate.part66", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.r))"),
-                (
-                    "estimate.part67",
-                    (
-                        "min(max(0 if stride1.runs == 1 and stride1.merged == 1 and stride1.rows == 1 and P > 0"
-                        " and P % 2 == 1 else estimate.part30, 1) if gcd(16, P) < 16 else gcd(16, P), 16)"
-                    ),
-                ),
-                ("estimate.part68", "min(min(estimate.part67, 2) if stride1.runs == 1 else 1, tile.r)"),
-                ("estimate.part69", "max(min(estimate.part68, tile.r // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part70", "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part69)))"),
-                ("estimate.part71", "min(min(estimate.part67, 2) if stride1.merged == 1 else 1, tile.r)"),
-                (
-                    "estimate.part72",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part68 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part70) + (2.0 if estimate.part71 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part70) + 0.0 + fitted.nest_registers * float(estimate.part70)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part66 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part66 if stride1.runs == 1 else 1.0) *"
-                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part66 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part66 if stride1.merged == 1 else 1.0) *"
-                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part66 * 4.0 * (1.0 + fitted.nest_store_run / 4.0) + 1.0"
-                        " * estimate.part66 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part66 if stride1.rows == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes"
-                        " * ((estimate.part72 - min(min(estimate.part72, 255.0), estimate.part12)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part74", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part70)"),
-                ("estimate.part75", "min(min(estimate.part67, 4) if stride1.rows == 1 else 1, tile.r)"),
                 (
                     "estimate.part76",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part70 * 9) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part70, estimate.part68)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part70, estimate.part71)) +"
-                        " (0.0 if min(estimate.part71, cdiv(tile.r, config.warps * gpu.warp_size)) == estimate.part69"
-                        " else estimate.part74)) / 1.0 + (fitted.nest_access * float(estimate.part70) +"
-                        " (0.0 if min(1, cdiv(tile.r, config.warps * gpu.warp_size)) == 0 else estimate.part74)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part70, estimate.part75)) +"
-                        " (0.0 if min(estimate.part75, cdiv(tile.r, config.warps * gpu.warp_size)) == estimate.part69"
-                        " else estimate.part74)) / 1.0) + 0.0 + 0.0))"
+                        "cdiv(estimate.part68, min(estimate.part69 * gpu.warp_size,"
+                        " cdiv(estimate.part68, estimate.part75)))"
                     ),
                 ),
                 (
                     "estimate.part77",
                     (
-                        "float(cdiv(tiles(P, tile.r), gpu.sms) * config.warps * gpu.warp_size) * estimate.part76 /"
-                        " rate.lanes / rate.clock"
+                        "min(next_power_of_2(split.p), cdiv(estimate.part69 * gpu.warp_size * estimate.part75,"
+                        " estimate.part68))"
+                    ),
+                ),
+                ("estimate.part78", "estimate.part76 * cdiv(next_power_of_2(split.p), estimate.part77)"),
+                (
+                    "estimate.part79",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part74 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part78) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part78, estimate.part76))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part78",
+                    "estimate.part80",
+                    "min(min(estimate.part79, 255.0), rate.registers / float(estimate.part69 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part81",
                     (
-                        "max(estimate.part65 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part72, 255.0), estimate.part12), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part66 * 8.0 + 1.0 * estimate.part66 * 8.0), 1.0)), 32.0),"
-                        " 1.0), 1.0)"
+                        "(0.0 + 1.0 * (0.0 + estimate.part73 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.p, 1))"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part72 *"
+                        " (float(max(split.p, 1)) if estimate.part72 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part72 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part72 if stride1.starts == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part79 - estimate.part80) * float(estimate.part69 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part79", "float(tiles(P, tile.r)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part80", "fit(E + 1, min(4096 // next_power_of_2(split.p), config.merge))"),
-                ("estimate.part81", "fit(8, next_power_of_2(split.p) * estimate.part80 // 512)"),
-                ("estimate.part82", "float(min((E + 1) * split.p, split.p * (E + 1)) * 4)"),
-                ("estimate.part83", "cdiv(tiles(E + 1, estimate.part80), gpu.sms)"),
-                ("estimate.part84", "estimate.part46 / float(cdiv(max(E + 1, 1), estimate.part80))"),
-                ("estimate.part85", "1.0 * estimate.part84 * float(max(split.p, 1)) * 4.0"),
+                ("estimate.part82", "float(estimate.part71) * estimate.part81 / rate.clock"),
+                (
+                    "estimate.part83",
+                    (
+                        "min(min(1 if gcd(16, E + 1) < 16 else gcd(16, E + 1), 16, 4) if stride1.starts == 1"
+                        " else 1, estimate.part68)"
+                    ),
+                ),
+                (
+                    "estimate.part84",
+                    "min(next_power_of_2(split.p), cdiv(gpu.warp_size * estimate.part75, estimate.part68))",
+                ),
+                (
+                    "estimate.part85",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part78 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part78, estimate.part74)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part76, estimate.part83)) +"
+                        " (0.0 if min(estimate.part83, cdiv(estimate.part68, estimate.part69 * gpu.warp_size)) =="
+                        " estimate.part75 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part76))) / 1.0) +"
+                        " (0.0 + float(estimate.part76) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part84)) +"
+                        " (fitted.nest_across_warps if estimate.part77 > estimate.part84 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part86",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.p) < 16"
-                        " else gcd(16, stride1.partial_sum_2, split.p), 16, 4) if stride2.partial_sum_2 == 1"
-                        " else 1, next_power_of_2(split.p)),"
-                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, estimate.part80))"
+                        "float(estimate.part71 * estimate.part69 * gpu.warp_size) * estimate.part85 / rate.lanes /"
+                        " rate.clock"
                     ),
                 ),
                 (
                     "estimate.part87",
                     (
-                        "max(min(estimate.part86, next_power_of_2(split.p) * estimate.part80 //"
-                        " (estimate.part81 * gpu.warp_size)), 1)"
+                        "max(float(estimate.part71) / max(min(min(min(rate.registers / estimate.part80, rate.threads)"
+                        " / float(estimate.part69 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part73), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part88",
-                    (
-                        "cdiv(estimate.part80, min(estimate.part81 * gpu.warp_size,"
-                        " cdiv(estimate.part80, estimate.part87)))"
-                    ),
-                ),
-                (
-                    "estimate.part89",
-                    (
-                        "min(next_power_of_2(split.p), cdiv(estimate.part81 * gpu.warp_size * estimate.part87,"
-                        " estimate.part80))"
-                    ),
-                ),
-                ("estimate.part90", "estimate.part88 * cdiv(next_power_of_2(split.p), estimate.part89)"),
-                (
-                    "estimate.part91",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part86 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part90) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part90, estimate.part88))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part92",
-                    "min(min(estimate.part91, 255.0), rate.registers / float(estimate.part81 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part93",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part85 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.p, 1))"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part84 *"
-                        " (float(max(split.p, 1)) if estimate.part84 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part84 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part84 if stride1.starts == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part91 - estimate.part92) * float(estimate.part81 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part94", "float(estimate.part83) * estimate.part93 / rate.clock"),
-                (
-                    "estimate.part95",
-                    (
-                        "min(min(1 if gcd(16, E + 1) < 16 else gcd(16, E + 1), 16, 4) if stride1.starts == 1"
-                        " else 1, estimate.part80)"
-                    ),
-                ),
-                (
-                    "estimate.part96",
-                    "min(next_power_of_2(split.p), cdiv(gpu.warp_size * estimate.part87, estimate.part80))",
-                ),
-                (
-                    "estimate.part97",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part90 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part90, estimate.part86)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part88, estimate.part95)) +"
-                        " (0.0 if min(estimate.part95, cdiv(estimate.part80, estimate.part81 * gpu.warp_size)) =="
-                        " estimate.part87 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part88))) / 1.0) +"
-                        " (0.0 + float(estimate.part88) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part96)) +"
-                        " (fitted.nest_across_warps if estimate.part89 > estimate.part96 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part98",
-                    (
-                        "float(estimate.part83 * estimate.part81 * gpu.warp_size) * estimate.part97 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part99",
-                    (
-                        "max(float(estimate.part83) / max(min(min(min(rate.registers / estimate.part92, rate.threads)"
-                        " / float(estimate.part81 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part85), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part100", "float(tiles(E + 1, estimate.part80)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part88", "float(tiles(E + 1, estimate.part68)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.select_merge_cycles", "2500.0"),
+                ("fitted.select_merge_key", "1.2"),
+                ("fitted.select_merge_probe", "0.5"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_instruction_latency", "2.87"),
@@ -2046,8 +2252,10 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.select_exchange_crossings", "3.0"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
+                ("fitted.select_exchange", "13.0"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
@@ -2099,21 +2307,55 @@ DESCRIPTION = runtime.Description(
                         "tile.p_run",
                         "next_power_of_2(4096)",
                         (
-                            "divides(cdiv(4096, cdiv(next_power_of_2(4096), 8)) * cdiv(next_power_of_2(4096), 8)"
-                            " if next_power_of_2(4096) >= 1024 and divides(64, 4096) else next_power_of_2(4096), 4096)"
+                            "divides(cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
+                            " else next_power_of_2(4096)) *"
+                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
+                            " else next_power_of_2(4096)), 4096)"
                         ),
                         (
-                            "cdiv(4096, cdiv(next_power_of_2(4096), 8)) * cdiv(next_power_of_2(4096), 8)"
-                            " if next_power_of_2(4096) >= 1024 and divides(64, 4096) else next_power_of_2(4096)"
+                            "cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
+                            " else next_power_of_2(4096)) *"
+                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
+                            " else next_power_of_2(4096)) -"
+                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096))"
+                        ),
+                        (
+                            "cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
+                            " else next_power_of_2(4096)) *"
+                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096))"
                         ),
                         "next_power_of_2(4096)",
                         (
-                            "divides(cdiv(4096, cdiv(next_power_of_2(4096), 8)) * cdiv(next_power_of_2(4096), 8)"
-                            " if next_power_of_2(4096) >= 1024 and divides(64, 4096) else next_power_of_2(4096), 4096)"
+                            "divides(cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
+                            " else next_power_of_2(4096)) *"
+                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
+                            " else next_power_of_2(4096)), 4096)"
                         ),
                         (
-                            "cdiv(4096, cdiv(next_power_of_2(4096), 8)) * cdiv(next_power_of_2(4096), 8)"
-                            " if next_power_of_2(4096) >= 1024 and divides(64, 4096) else next_power_of_2(4096)"
+                            "cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
+                            " else next_power_of_2(4096)) *"
+                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
+                            " else next_power_of_2(4096)) -"
+                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096))"
+                        ),
+                        (
+                            "cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
+                            " else next_power_of_2(4096)) *"
+                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
+                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(4096), 16)",
@@ -2143,6 +2385,40 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
+                    programs="tiles(P, tile.sorted) if P > 8192 else 0",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("merged", "runs"),
+                    scalars=(),
+                    values=(
+                        "P",
+                        "13",
+                        "dtype(call.int)",
+                        "tile.sorted",
+                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
+                        "divides(tile.sorted, P)",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "sort_by_expert_merged_2",
+                    programs="tiles(P, tile.sorted) if P > 16384 else 0",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("runs", "merged"),
+                    scalars=(),
+                    values=(
+                        "P",
+                        "14",
+                        "dtype(call.int)",
+                        "tile.sorted",
+                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
+                        "divides(tile.sorted, P)",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 32768 else 0",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -2151,6 +2427,40 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "P",
                         "15",
+                        "dtype(call.int)",
+                        "tile.sorted",
+                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
+                        "divides(tile.sorted, P)",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "sort_by_expert_merged_2",
+                    programs="tiles(P, tile.sorted) if P > 65536 else 0",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("runs", "merged"),
+                    scalars=(),
+                    values=(
+                        "P",
+                        "16",
+                        "dtype(call.int)",
+                        "tile.sorted",
+                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
+                        "divides(tile.sorted, P)",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "sort_by_expert_merged_2",
+                    programs="tiles(P, tile.sorted) if P > 131072 else 0",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("merged", "runs"),
+                    scalars=(),
+                    values=(
+                        "P",
+                        "17",
                         "dtype(call.int)",
                         "tile.sorted",
                         "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
@@ -2177,6 +2487,40 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
+                    programs="tiles(P, tile.sorted) if P > 524288 else 0",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("merged", "runs"),
+                    scalars=(),
+                    values=(
+                        "P",
+                        "19",
+                        "dtype(call.int)",
+                        "tile.sorted",
+                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
+                        "divides(tile.sorted, P)",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "sort_by_expert_merged_2",
+                    programs="tiles(P, tile.sorted) if P > 1048576 else 0",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("runs", "merged"),
+                    scalars=(),
+                    values=(
+                        "P",
+                        "20",
+                        "dtype(call.int)",
+                        "tile.sorted",
+                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
+                        "divides(tile.sorted, P)",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 2097152 else 0",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -2185,6 +2529,40 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "P",
                         "21",
+                        "dtype(call.int)",
+                        "tile.sorted",
+                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
+                        "divides(tile.sorted, P)",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "sort_by_expert_merged_2",
+                    programs="tiles(P, tile.sorted) if P > 4194304 else 0",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("runs", "merged"),
+                    scalars=(),
+                    values=(
+                        "P",
+                        "22",
+                        "dtype(call.int)",
+                        "tile.sorted",
+                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
+                        "divides(tile.sorted, P)",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "sort_by_expert_merged_2",
+                    programs="tiles(P, tile.sorted) if P > 8388608 else 0",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("merged", "runs"),
+                    scalars=(),
+                    values=(
+                        "P",
+                        "23",
                         "dtype(call.int)",
                         "tile.sorted",
                         "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
@@ -2211,6 +2589,40 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
+                    programs="tiles(P, tile.sorted) if P > 33554432 else 0",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("merged", "runs"),
+                    scalars=(),
+                    values=(
+                        "P",
+                        "25",
+                        "dtype(call.int)",
+                        "tile.sorted",
+                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
+                        "divides(tile.sorted, P)",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "sort_by_expert_merged_2",
+                    programs="tiles(P, tile.sorted) if P > 67108864 else 0",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("runs", "merged"),
+                    scalars=(),
+                    values=(
+                        "P",
+                        "26",
+                        "dtype(call.int)",
+                        "tile.sorted",
+                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
+                        "divides(tile.sorted, P)",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 134217728 else 0",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -2219,6 +2631,40 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "P",
                         "27",
+                        "dtype(call.int)",
+                        "tile.sorted",
+                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
+                        "divides(tile.sorted, P)",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "sort_by_expert_merged_2",
+                    programs="tiles(P, tile.sorted) if P > 268435456 else 0",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("runs", "merged"),
+                    scalars=(),
+                    values=(
+                        "P",
+                        "28",
+                        "dtype(call.int)",
+                        "tile.sorted",
+                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
+                        "divides(tile.sorted, P)",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "sort_by_expert_merged_2",
+                    programs="tiles(P, tile.sorted) if P > 536870912 else 0",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("merged", "runs"),
+                    scalars=(),
+                    values=(
+                        "P",
+                        "29",
                         "dtype(call.int)",
                         "tile.sorted",
                         "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
@@ -2279,6 +2725,7 @@ DESCRIPTION = runtime.Description(
                     scalars=(),
                     values=(
                         "P",
+                        "merges",
                         "dtype(call.int)",
                         "tile.r",
                         (
@@ -2314,13 +2761,21 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="3b42b5efbb41",
+            digest="035635b1469f",
             preferred="not (P <= 4096 and next_power_of_2(max(P, 1)) <= 4096 and next_power_of_2(P) <= 16384)",
             knobs=(
                 runtime.Knob(
                     "tile.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(P, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(P, min(2 * gpu.tile, 64 if 8 * P >= 448 * cdiv(P, 64) else 32"
+                            " if 8 * P >= 224 * cdiv(P, 32) else 16)"
+                            " if 5 * P < 4 * fit(P, min(2 * gpu.tile, 64)) * cdiv(P, fit(P, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.r",
@@ -2359,29 +2814,29 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(P * bytes_of(I)) + (0.0 + float(P * 4) + float(P * 4))) / rate.memory, estimate.part14,"
-                " estimate.part19, (estimate.part20 *"
-                " (estimate.part22 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(P, tile.r)) * (0.0 + log2(float(estimate.part9)) * 72.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part18 * estimate.part23 + estimate.part13) +"
-                " max(estimate.part20 * estimate.part22 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, 1.0 *"
-                " fitted.nest_dispatch / rate.clock) + fitted.nest_not_overlapped *"
-                " (estimate.part14 + estimate.part19 + 1.0 * fitted.nest_dispatch / rate.clock)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + float(P * bytes_of(I)) + (0.0 + float(P * 4) + float(P * 4))) / rate.memory, estimate.part15,"
+                " estimate.part20, (estimate.part21 *"
+                " (estimate.part23 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(P, tile.r)) * (0.0 + log2(float(estimate.part9)) *"
+                " (fitted.select_pass_crossings * 12.0)) + 0.0) * fitted.nest_shuffle_latency + estimate.part19 *"
+                " estimate.part24 + estimate.part14) + max(estimate.part21 * estimate.part23 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, 1.0 * fitted.nest_dispatch / rate.clock) +"
+                " fitted.nest_not_overlapped * (estimate.part15 + estimate.part20 + 1.0 * fitted.nest_dispatch /"
+                " rate.clock)) + (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + float(P * bytes_of(I)) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(float(P * bytes_of(I)), 1.0),"
-                " 0.0) + (0.0 + float((E + 1) * 4))) / rate.memory, estimate.part34, estimate.part38,"
-                " (estimate.part39 * (estimate.part40 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part31)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part37 * estimate.part23 + estimate.part33) +"
-                " max(estimate.part39 * estimate.part40 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part41) + fitted.nest_not_overlapped *"
-                " (estimate.part34 + estimate.part38 + estimate.part41))"
+                " 0.0) + (0.0 + float((E + 1) * 4))) / rate.memory, estimate.part35, estimate.part39,"
+                " (estimate.part40 * (estimate.part41 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part32)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part38 * estimate.part24 + estimate.part34) +"
+                " max(estimate.part40 * estimate.part41 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part42) + fitted.nest_not_overlapped *"
+                " (estimate.part35 + estimate.part39 + estimate.part42))"
             ),
             terms=(
                 ("launch.elements", "max(tile.r * tile.p, tile.e * tile.p)"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "cdiv(P, tile.r) * cdiv(P, tile.p) * 24"),
+                ("estimate.part1", "cdiv(P, tile.r) * cdiv(P, tile.p) * 12"),
                 ("estimate.part2", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.p))"),
                 ("estimate.part3", "1.0 * estimate.part2 * float(bytes_of(I))"),
                 (
@@ -2409,172 +2864,175 @@ DESCRIPTION = runtime.Description(
                     "estimate.part10",
                     "cdiv(tile.r, min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.p)))",
                 ),
+                ("estimate.part11", "float(cdiv(tile.p, estimate.part9) * estimate.part10)"),
                 (
-                    "estimate.part11",
+                    "estimate.part12",
                     (
                         "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
                         " max(0.0 + (float(bytes_of(I)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers)"
-                        " * float(cdiv(tile.p, estimate.part9)) +"
-                        " float(cdiv(tile.p, estimate.part9) * estimate.part10) + fitted.nest_registers *"
+                        " * float(cdiv(tile.p, estimate.part9)) + estimate.part11 + fitted.nest_registers *"
                         " float(cdiv(tile.p, estimate.part9)), 0.0 + fitted.nest_registers * float(estimate.part10))"
                     ),
                 ),
-                ("estimate.part12", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part13", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part13",
+                    "estimate.part14",
                     (
                         "(0.0 + float(estimate.part1) * (0.0 + estimate.part4 * 1.0 / 1.0) + float(cdiv(P, tile.r)) *"
                         " (0.0 + 1.0 * estimate.part5 * 4.0 * (1.0 + fitted.nest_store_run / 4.0) + 1.0 *"
                         " estimate.part5 * 4.0 * (1.0 + fitted.nest_store_run /"
                         " (max(1.0, estimate.part5 if stride1.rows == 1 else 1.0) * 4.0))) + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part11 -"
-                        " min(min(estimate.part11, 255.0), estimate.part12)) * float(config.warps * gpu.warp_size) *"
+                        " fitted.nest_spill_bytes * ((estimate.part12 -"
+                        " min(min(estimate.part12, 255.0), estimate.part13)) * float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part1, cdiv(P, tile.r), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part14", "float(cdiv(1, gpu.sms)) * estimate.part13 / rate.clock"),
-                ("estimate.part15", "config.stages if estimate.part8 > 1 else 1"),
-                ("estimate.part16", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10)"),
-                ("estimate.part17", "min(min(estimate.part6, 4) if stride1.rows == 1 else 1, tile.r)"),
-                (
-                    "estimate.part18",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part1) *"
-                        " (fitted.nest_issue * float(cdiv(tile.p, estimate.part9) * 12 + cdiv(tile.p, estimate.part9)"
-                        " * estimate.part10 * 12) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.p, estimate.part9), estimate.part7)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part15 > 1 else 0.0))) +"
-                        " float(cdiv(P, tile.r)) * (fitted.nest_issue * float(estimate.part10 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(estimate.part10) +"
-                        " (0.0 if min(1, cdiv(tile.r, config.warps * gpu.warp_size)) == 0 else estimate.part16)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part10, estimate.part17)) +"
-                        " (0.0 if min(estimate.part17, cdiv(tile.r, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part16)) / 1.0) +"
-                        " (0.0 + float(estimate.part10) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.p, estimate.part8)))) +"
-                        " (fitted.nest_across_warps if estimate.part9 >"
-                        " min(gpu.warp_size, cdiv(tile.p, estimate.part8)) else 0.0)) * 72.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 * (fitted.nest_issue * 0.0 + 0.0 + 0.0 + 0.0))"
-                    ),
-                ),
+                ("estimate.part15", "float(cdiv(1, gpu.sms)) * estimate.part14 / rate.clock"),
+                ("estimate.part16", "config.stages if estimate.part8 > 1 else 1"),
+                ("estimate.part17", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10)"),
+                ("estimate.part18", "min(min(estimate.part6, 4) if stride1.rows == 1 else 1, tile.r)"),
                 (
                     "estimate.part19",
                     (
-                        "float(cdiv(1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part18 / rate.lanes /"
-                        " rate.clock"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part1) *"
+                        " (fitted.nest_issue * (float(cdiv(tile.p, estimate.part9) * 12) + estimate.part11 *"
+                        " (0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.p, estimate.part9), estimate.part7)) / 1.0)"
+                        " + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 1.0 if estimate.part16 > 1 else 0.0))) + float(cdiv(P, tile.r)) *"
+                        " (fitted.nest_issue * float(estimate.part10 * 5) +"
+                        " (0.0 + (fitted.nest_access * float(estimate.part10) +"
+                        " (0.0 if min(1, cdiv(tile.r, config.warps * gpu.warp_size)) == 0 else estimate.part17)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part10, estimate.part18)) +"
+                        " (0.0 if min(estimate.part18, cdiv(tile.r, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part17)) / 1.0) +"
+                        " (0.0 + float(estimate.part10) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.p, estimate.part8)))) +"
+                        " (fitted.nest_across_warps if estimate.part9 >"
+                        " min(gpu.warp_size, cdiv(tile.p, estimate.part8)) else 0.0)) *"
+                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part20",
                     (
-                        "max(float(cdiv(1, gpu.sms)) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part11, 255.0), estimate.part12), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part15 - 1) * (0.0 + estimate.part3), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        "float(cdiv(1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part19 / rate.lanes /"
+                        " rate.clock"
                     ),
                 ),
-                ("estimate.part21", "0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
                 (
-                    "estimate.part22",
+                    "estimate.part21",
+                    (
+                        "max(float(cdiv(1, gpu.sms)) / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part12, 255.0), estimate.part13), rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part16 - 1) * (0.0 + estimate.part3), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part22", "0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
+                (
+                    "estimate.part23",
                     (
                         "0.0 + float(estimate.part1) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part15 - 1)))) + float(cdiv(P, tile.r))"
-                        " * estimate.part21 + 1.0 * estimate.part21"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part16 - 1)))) + float(cdiv(P, tile.r))"
+                        " * estimate.part22 + 1.0 * estimate.part22"
                     ),
                 ),
-                ("estimate.part23", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part24", "cdiv(tiles(E + 1, tile.e), gpu.sms)"),
-                ("estimate.part25", "float(max(E + 1, 1)) / float(cdiv(max(E + 1, 1), tile.e))"),
-                ("estimate.part26", "gcd(16, P, E + 1)"),
-                ("estimate.part27", "max(estimate.part26 if estimate.part26 < 16 else 1, 1)"),
+                ("estimate.part24", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part25", "cdiv(tiles(E + 1, tile.e), gpu.sms)"),
+                ("estimate.part26", "float(max(E + 1, 1)) / float(cdiv(max(E + 1, 1), tile.e))"),
+                ("estimate.part27", "gcd(16, P, E + 1)"),
+                ("estimate.part28", "max(estimate.part27 if estimate.part27 < 16 else 1, 1)"),
                 (
-                    "estimate.part28",
+                    "estimate.part29",
                     (
-                        "min(min(estimate.part27 if gcd(16, P) < 16 else gcd(16, P), 16, 16 // bytes_of(I))"
+                        "min(min(estimate.part28 if gcd(16, P) < 16 else gcd(16, P), 16, 16 // bytes_of(I))"
                         " if stride1.ids == 1 else 1, tile.p)"
                     ),
                 ),
                 (
-                    "estimate.part29",
-                    "max(min(estimate.part28, min(tile.e * tile.p, tile.p) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
                     "estimate.part30",
-                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part29, tile.p)))",
+                    "max(min(estimate.part29, min(tile.e * tile.p, tile.p) // (config.warps * gpu.warp_size)), 1)",
                 ),
-                ("estimate.part31", "min(config.warps * gpu.warp_size, cdiv(tile.p, estimate.part29))"),
                 (
-                    "estimate.part32",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part30)) +"
-                        " (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.p, estimate.part31)) +"
-                        " float(cdiv(tile.p, estimate.part31) * estimate.part30) + fitted.nest_registers *"
-                        " float(cdiv(tile.p, estimate.part31)))"
-                    ),
+                    "estimate.part31",
+                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part30, tile.p)))",
                 ),
+                ("estimate.part32", "min(config.warps * gpu.warp_size, cdiv(tile.p, estimate.part30))"),
                 (
                     "estimate.part33",
                     (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part31)) +"
+                        " (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.p, estimate.part32)) +"
+                        " float(cdiv(tile.p, estimate.part32) * estimate.part31) + fitted.nest_registers *"
+                        " float(cdiv(tile.p, estimate.part32)))"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    (
                         "(0.0 + float(cdiv(P, tile.p)) * (0.0 + estimate.part4 *"
                         " (fitted.nest_l1_hit if float(P * bytes_of(I)) <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0) + 1.0 * (0.0 + 1.0 * estimate.part25 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part25 if stride1.starts == 1 else 1.0) *"
+                        " 1.0) + 1.0 * (0.0 + 1.0 * estimate.part26 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part26 if stride1.starts == 1 else 1.0) *"
                         " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part32 - min(min(estimate.part32, 255.0), estimate.part12)) *"
+                        " ((estimate.part33 - min(min(estimate.part33, 255.0), estimate.part13)) *"
                         " float(config.warps * gpu.warp_size) * float(max(cdiv(P, tile.p), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part34", "float(estimate.part24) * estimate.part33 / rate.clock"),
-                ("estimate.part35", "config.stages if estimate.part29 > 1 else 1"),
+                ("estimate.part35", "float(estimate.part25) * estimate.part34 / rate.clock"),
+                ("estimate.part36", "config.stages if estimate.part30 > 1 else 1"),
                 (
-                    "estimate.part36",
+                    "estimate.part37",
                     (
-                        "min(min(estimate.part27 if gcd(16, E + 1) < 16 else gcd(16, E + 1), 16, 4)"
+                        "min(min(estimate.part28 if gcd(16, E + 1) < 16 else gcd(16, E + 1), 16, 4)"
                         " if stride1.starts == 1 else 1, tile.e)"
                     ),
                 ),
                 (
-                    "estimate.part37",
+                    "estimate.part38",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(P, tile.p)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.p, estimate.part31) * 6 + cdiv(tile.p, estimate.part31)"
-                        " * estimate.part30 * 4) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.p, estimate.part31), estimate.part28)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part35 > 1 else 0.0))) + 1.0"
+                        " (fitted.nest_issue * float(cdiv(tile.p, estimate.part32) * 6 + cdiv(tile.p, estimate.part32)"
+                        " * estimate.part31 * 4) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.p, estimate.part32), estimate.part29)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part36 > 1 else 0.0))) + 1.0"
                         " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part30, estimate.part36)) +"
-                        " (0.0 if min(estimate.part36, cdiv(tile.e, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part30))) / 1.0) +"
-                        " (0.0 + float(estimate.part30) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.p, estimate.part29)))) +"
-                        " (fitted.nest_across_warps if estimate.part31 >"
-                        " min(gpu.warp_size, cdiv(tile.p, estimate.part29)) else 0.0)) * 1.0) + 0.0))"
+                        " (fitted.nest_access * float(cdiv(estimate.part31, estimate.part37)) +"
+                        " (0.0 if min(estimate.part37, cdiv(tile.e, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part31))) / 1.0) +"
+                        " (0.0 + float(estimate.part31) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.p, estimate.part30)))) +"
+                        " (fitted.nest_across_warps if estimate.part32 >"
+                        " min(gpu.warp_size, cdiv(tile.p, estimate.part30)) else 0.0)) * 1.0) + 0.0))"
                     ),
-                ),
-                (
-                    "estimate.part38",
-                    "float(estimate.part24 * config.warps * gpu.warp_size) * estimate.part37 / rate.lanes / rate.clock",
                 ),
                 (
                     "estimate.part39",
-                    (
-                        "max(float(estimate.part24) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part32, 255.0), estimate.part12), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part35 - 1) * (0.0 + estimate.part3), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
+                    "float(estimate.part25 * config.warps * gpu.warp_size) * estimate.part38 / rate.lanes / rate.clock",
                 ),
                 (
                     "estimate.part40",
                     (
-                        "0.0 + float(cdiv(P, tile.p)) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part35 - 1)))) + 1.0 * estimate.part21"
+                        "max(float(estimate.part25) / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part33, 255.0), estimate.part13), rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part36 - 1) * (0.0 + estimate.part3), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part41", "float(tiles(E + 1, tile.e)) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part41",
+                    (
+                        "0.0 + float(cdiv(P, tile.p)) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) + 1.0 * estimate.part22"
+                    ),
+                ),
+                ("estimate.part42", "float(tiles(E + 1, tile.e)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.select_pass_crossings", "8.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_dispatch", "1.96"),
@@ -2593,6 +3051,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
+                ("fitted.select_pass", "40.0"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),

@@ -58,9 +58,9 @@ def state_space_dual_chunked(
     last_stride_0, last_stride_1, last_stride_2, last_stride_3,
     e_tiles, h_tiles, E, D, checkers, points, N, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_T: tl.constexpr, T: tl.constexpr,
-    HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, R: tl.constexpr, PRECISION: tl.constexpr, HAS_SKIP: tl.constexpr,
-    WAIT: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_T: tl.constexpr,
+    T: tl.constexpr, HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, R: tl.constexpr, PRECISION: tl.constexpr,
+    HAS_SKIP: tl.constexpr, WAIT: tl.constexpr,
 ):
     """Each program keeps a tile of the state on chip, and takes a chunk of steps at a time on the tensor cores. Writes
     y, last."""
@@ -86,13 +86,13 @@ def state_space_dual_chunked(
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = (e < E) | EVEN_E
     d_2 = tl.arange(0, BLOCK_D).to(INT)[:, None]
-    d_mask = ((d_2 < D) | EVEN_D) & (d_2 < USED_D)
+    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
     kl.pdl_wait(OVERLAP)
 
     # No segment has these rows.
     if b == B:
         d_3 = tl.arange(0, BLOCK_D).to(INT)[None, :]
-        d_mask_2 = ((d_3 < D) | EVEN_D) & (d_3 < USED_D)
+        d_mask_2 = ((d_3 < D) | EVEN_D | (d_3 < FULL_D)) & (d_3 < USED_D)
 
         # for b < B, t in cu[b]..cu[b + 1]:
         cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
@@ -117,7 +117,7 @@ def state_space_dual_chunked(
     s = tl.where(d_mask & e_mask, s, 0.0)
     probe = tl.zeros((BLOCK_T, 1), tl.float32)
     d_3 = tl.arange(0, BLOCK_D).to(INT)[None, :]
-    d_mask_2 = ((d_3 < D) | EVEN_D) & (d_3 < USED_D)
+    d_mask_2 = ((d_3 < D) | EVEN_D | (d_3 < FULL_D)) & (d_3 < USED_D)
 
     # for b < B, t in cu[b]..cu[b + 1]:
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
@@ -217,8 +217,8 @@ def state_space_dual_loop(
     last_stride_0, last_stride_1, last_stride_2, last_stride_3,
     e_tiles, h_tiles, G, E, D, checkers, points, N, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, USED_D: tl.constexpr,
-    T: tl.constexpr, HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, HAS_SKIP: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr,
+    USED_D: tl.constexpr, T: tl.constexpr, HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, HAS_SKIP: tl.constexpr,
 ):
     """Each program steps through its sequences, with the state in registers. Writes y, last."""
     checker = tl.program_id(0).to(INT)
@@ -245,7 +245,7 @@ def state_space_dual_loop(
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, :, None]
     e_mask = (e < E) | EVEN_E
     d = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-    d_mask = ((d < D) | EVEN_D) & (d < USED_D)
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
     kl.pdl_wait(OVERLAP)
 
     # No segment has these rows.
@@ -461,4 +461,4 @@ def state_space_dual_stepwise(
     tl.debug_barrier()
 
 
-KERNEL = runtime.Kernel(state_space_dual, DESCRIPTION, digest="7c14fe6bdc07")
+KERNEL = runtime.Kernel(state_space_dual, DESCRIPTION, digest="d244d7666f4a")

@@ -162,9 +162,9 @@ def state_space_dual_backward_dskip_row(
     cu_stride_0, dskip_stride_0,
     G, R, E, checkers, points, N, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_B: tl.constexpr,
-    ALIGN: tl.constexpr, EVEN_B: tl.constexpr, USED_B: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    USED_E: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DSKIP: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_B: tl.constexpr, FULL_B: tl.constexpr, USED_B: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
+    EVICT: tl.constexpr, HAS_DSKIP: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dskip."""
     checker = tl.program_id(0).to(INT)
@@ -188,9 +188,9 @@ def state_space_dual_backward_dskip_row(
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None, None]
     h_mask = h < G * R
     b = tl.arange(0, BLOCK_B).to(INT)[None, None, :, None]
-    b_mask = ((b < kl.multiple_of(B, ALIGN)) | EVEN_B) & (b < USED_B)
+    b_mask = ((b < kl.multiple_of(B, ALIGN)) | EVEN_B | (b < FULL_B)) & (b < USED_B)
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
-    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E) & (e < USED_E)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     kl.pdl_wait(OVERLAP)
 
     # dskip[h] = sum(e, b < B, t in cu[b]..cu[b + 1]: dy[t, h, e] * x[t, h, e])
@@ -287,4 +287,4 @@ def state_space_dual_backward_dskip_looped(
         tl.store(dskip_ptr + h * dskip_stride_0, total, h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(state_space_dual_backward_dskip, DESCRIPTION, digest="18e6f831ddbd")
+KERNEL = runtime.Kernel(state_space_dual_backward_dskip, DESCRIPTION, digest="a5e432129f7f")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="state_space_dual_backward_dskip",
-    digest="18e6f831ddbd",
+    digest="a5e432129f7f",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -39,6 +39,14 @@ DESCRIPTION = runtime.Description(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.b",
@@ -47,6 +55,12 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(B, min(2 * gpu.tile // tile.e, 256))",
                         "fit(B, min(2 * gpu.tile // tile.e, 16))",
+                        (
+                            "fit(B, min(2 * gpu.tile // tile.e, 64 if 8 * B >= 448 * cdiv(B, 64) else 32"
+                            " if 8 * B >= 224 * cdiv(B, 32) else 16)"
+                            " if 5 * B < 4 * fit(B, 2 * gpu.tile // tile.e) * cdiv(B, fit(B, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -553,7 +567,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="51a6379b4492",
+            digest="babdcbe94adb",
             preferred="next_power_of_2(B) * next_power_of_2(E) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -597,24 +611,40 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if (cdiv(G * R, tile.h) * tile.t * tile.h * next_power_of_2(B) * next_power_of_2(E) >"
-                        " 16384 * gpu.sms or cdiv(cdiv(N, max(B, 1)), tile.t) > 2)"
-                        " and cdiv(G * R, tile.h) * tile.t * tile.h * next_power_of_2(B) * next_power_of_2(E) <= 32768"
-                        " * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if (cdiv(G * R, tile.h) * tile.t * tile.h *"
+                        " cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
+                        " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
+                        " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
+                        " if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
+                        " or cdiv(cdiv(N, max(B, 1)), tile.t) > 2)"
+                        " and cdiv(G * R, tile.h) * tile.t * tile.h *"
+                        " cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
+                        " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
+                        " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
+                        " if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 +"
-                " (0.0 + (float(G * R * 4) if given.skip else 0.0))) / rate.memory, estimate.part23, estimate.part28,"
-                " (estimate.part29 * (estimate.part30 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13 * estimate.part14 * estimate.part16)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part27 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part22) +"
-                " max(estimate.part29 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part31) + fitted.nest_not_overlapped *"
-                " (estimate.part23 + estimate.part28 + estimate.part31) if given.skip else 0.0)"
+                " (0.0 + (float(G * R * 4) if given.skip else 0.0))) / rate.memory, estimate.part25, estimate.part30,"
+                " (estimate.part31 * (estimate.part32 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part14 * estimate.part16 * estimate.part18)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part29 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part24) +"
+                " max(estimate.part31 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part33) + fitted.nest_not_overlapped *"
+                " (estimate.part25 + estimate.part30 + estimate.part33) if given.skip else 0.0)"
             ),
             terms=(
                 ("launch.elements", "tile.t * tile.h * next_power_of_2(B) * next_power_of_2(E)"),
@@ -657,55 +687,67 @@ DESCRIPTION = runtime.Description(
                         " next_power_of_2(B) * next_power_of_2(E))))"
                     ),
                 ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11))"),
                 (
-                    "estimate.part14",
-                    "min(next_power_of_2(B), cdiv(config.warps * gpu.warp_size * estimate.part11, next_power_of_2(E)))",
-                ),
-                ("estimate.part15", "tile.h * next_power_of_2(B) * next_power_of_2(E)"),
-                (
-                    "estimate.part16",
-                    "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part11, estimate.part15))",
-                ),
-                (
-                    "estimate.part17",
+                    "estimate.part13",
                     (
-                        "cdiv(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                        " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), estimate.part13) *"
-                        " cdiv(cdiv(B, cdiv(next_power_of_2(B), 8)) * cdiv(next_power_of_2(B), 8)"
-                        " if next_power_of_2(B) >= 1024 and divides(64, B) else next_power_of_2(B), estimate.part14) *"
-                        " estimate.part12 * cdiv(tile.t, estimate.part16)"
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
                     ),
                 ),
-                ("estimate.part18", "gcd(16, stride3.x, stride1.x, G * R)"),
+                ("estimate.part14", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11))"),
+                (
+                    "estimate.part15",
+                    (
+                        "cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
+                        " if next_power_of_2(B) >= 128 else next_power_of_2(B)"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    "min(next_power_of_2(B), cdiv(config.warps * gpu.warp_size * estimate.part11, next_power_of_2(E)))",
+                ),
+                ("estimate.part17", "tile.h * next_power_of_2(B) * next_power_of_2(E)"),
+                (
+                    "estimate.part18",
+                    "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part11, estimate.part17))",
+                ),
                 (
                     "estimate.part19",
                     (
+                        "cdiv(cdiv(max(E, 1), estimate.part13) * estimate.part13, estimate.part14) *"
+                        " cdiv(cdiv(max(B, 1), estimate.part15) * estimate.part15, estimate.part16) * estimate.part12"
+                        " * cdiv(tile.t, estimate.part18)"
+                    ),
+                ),
+                ("estimate.part20", "gcd(16, stride3.x, stride1.x, G * R)"),
+                (
+                    "estimate.part21",
+                    (
                         "max(min(min(estimate.part8 if gcd(16, stride2.x, stride1.x) < 16"
                         " else gcd(16, stride2.x, stride1.x), 16, 16 // bytes_of(T)) if stride3.x == 1"
-                        " else 1, tile.t), min(min(estimate.part8 if estimate.part18 < 16"
-                        " else estimate.part18, 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.h),"
+                        " else 1, tile.t), min(min(estimate.part8 if estimate.part20 < 16"
+                        " else estimate.part20, 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.h),"
                         " min(min(estimate.part8 if gcd(16, stride3.x, stride2.x, E) < 16"
                         " else gcd(16, stride3.x, stride2.x, E), 16, 16 // bytes_of(T)) if stride1.x == 1"
                         " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
-                    "estimate.part20",
+                    "estimate.part22",
                     (
                         "16.0 + (0.0 + fitted.nest_registers * float(estimate.part12)) +"
                         " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part17) + (float(bytes_of(T)) / 4.0 if estimate.part19 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part17) + float(estimate.part17) +"
-                        " fitted.nest_registers * float(estimate.part17))"
+                        " float(estimate.part19) + (float(bytes_of(T)) / 4.0 if estimate.part21 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part19) + float(estimate.part19) +"
+                        " fitted.nest_registers * float(estimate.part19))"
                     ),
                 ),
                 (
-                    "estimate.part21",
-                    "min(min(estimate.part20, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part23",
+                    "min(min(estimate.part22, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part22",
+                    "estimate.part24",
                     (
                         "(0.0 + float(estimate.part2) * (0.0 + estimate.part6 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5 if stride3.dy == 1 else 1.0),"
@@ -721,70 +763,70 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + (1.0 * estimate.part3 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part3 if stride1.dskip == 1 else 1.0) *"
                         " 4.0)) if given.skip else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part20 - estimate.part21) * float(config.warps * gpu.warp_size) *"
+                        " ((estimate.part22 - estimate.part23) * float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part2, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part23", "float(estimate.part1) * estimate.part22 / rate.clock"),
-                ("estimate.part24", "config.stages if estimate.part11 > 1 else 1"),
+                ("estimate.part25", "float(estimate.part1) * estimate.part24 / rate.clock"),
+                ("estimate.part26", "config.stages if estimate.part11 > 1 else 1"),
                 (
-                    "estimate.part25",
+                    "estimate.part27",
                     (
                         "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.dskip == 1"
                         " else 1, tile.h)"
                     ),
                 ),
                 (
-                    "estimate.part26",
+                    "estimate.part28",
                     (
                         "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11)) *"
                         " min(next_power_of_2(B), cdiv(gpu.warp_size * estimate.part11, next_power_of_2(E))) *"
-                        " min(tile.t, cdiv(gpu.warp_size * estimate.part11, estimate.part15))"
+                        " min(tile.t, cdiv(gpu.warp_size * estimate.part11, estimate.part17))"
                     ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part2) *"
-                        " (fitted.nest_issue * float(estimate.part17 * 5) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part17, estimate.part10)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, cdiv(next_power_of_2(E) * next_power_of_2(B) * tile.h * tile.t,"
-                        " config.warps * gpu.warp_size)) == estimate.part11"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part24 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * 0.0 +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part12, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0"
-                        " if given.skip else 0.0)) + (0.0 + float(estimate.part12) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part26)) +"
-                        " (fitted.nest_across_warps if estimate.part13 * estimate.part14 * estimate.part16 >"
-                        " estimate.part26 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    "float(estimate.part1 * config.warps * gpu.warp_size) * estimate.part27 / rate.lanes / rate.clock",
                 ),
                 (
                     "estimate.part29",
                     (
-                        "max(float(estimate.part1) / max(min(min(min(rate.registers / estimate.part21, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part24 - 1) * (0.0 + estimate.part6 + estimate.part6), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part2) *"
+                        " (fitted.nest_issue * float(estimate.part19 * 5) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part19, estimate.part10)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part19, estimate.part21)) +"
+                        " (0.0 if min(estimate.part21, cdiv(next_power_of_2(E) * next_power_of_2(B) * tile.h * tile.t,"
+                        " config.warps * gpu.warp_size)) == estimate.part11"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19))) / 1.0) + 0.0"
+                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part26 > 1 else 0.0))) +"
+                        " 1.0 * (fitted.nest_issue * 0.0 +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part12, estimate.part27)) +"
+                        " (0.0 if min(estimate.part27, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0"
+                        " if given.skip else 0.0)) + (0.0 + float(estimate.part12) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part28)) +"
+                        " (fitted.nest_across_warps if estimate.part14 * estimate.part16 * estimate.part18 >"
+                        " estimate.part28 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part30",
+                    "float(estimate.part1 * config.warps * gpu.warp_size) * estimate.part29 / rate.lanes / rate.clock",
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "max(float(estimate.part1) / max(min(min(min(rate.registers / estimate.part23, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part26 - 1) * (0.0 + estimate.part6 + estimate.part6), 0.0), 1.0)),"
+                        " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+                    ),
+                ),
+                (
+                    "estimate.part32",
                     (
                         "0.0 + float(estimate.part2) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))) + 1.0 *"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + 1.0 *"
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                ("estimate.part31", "float(tiles(G * R, tile.h)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part33", "float(tiles(G * R, tile.h)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -853,21 +895,45 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, B, E, stride3.dy, stride2.dy, stride3.x, stride2.x) < 16 else 1"
                         ),
                         (
-                            "divides(cdiv(B, cdiv(next_power_of_2(B), 8)) * cdiv(next_power_of_2(B), 8)"
-                            " if next_power_of_2(B) >= 1024 and divides(64, B) else next_power_of_2(B), B)"
+                            "divides(cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
+                            " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
+                            " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
+                            " if next_power_of_2(B) >= 128 else next_power_of_2(B)), B)"
                         ),
                         (
-                            "cdiv(B, cdiv(next_power_of_2(B), 8)) * cdiv(next_power_of_2(B), 8)"
-                            " if next_power_of_2(B) >= 1024 and divides(64, B) else next_power_of_2(B)"
+                            "cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
+                            " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
+                            " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
+                            " if next_power_of_2(B) >= 128 else next_power_of_2(B)) -"
+                            " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
+                            " if next_power_of_2(B) >= 128 else next_power_of_2(B))"
+                        ),
+                        (
+                            "cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
+                            " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
+                            " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
+                            " if next_power_of_2(B) >= 128 else next_power_of_2(B))"
                         ),
                         "next_power_of_2(E)",
                         (
-                            "divides(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), E)"
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
-                            "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E)"
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "tile.t",
                         "config.stages",
@@ -891,6 +957,14 @@ DESCRIPTION = runtime.Description(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.b",
@@ -899,6 +973,12 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(B, min(2 * gpu.tile // tile.e, 256))",
                         "fit(B, min(2 * gpu.tile // tile.e, 16))",
+                        (
+                            "fit(B, min(2 * gpu.tile // tile.e, 64 if 8 * B >= 448 * cdiv(B, 64) else 32"
+                            " if 8 * B >= 224 * cdiv(B, 32) else 16)"
+                            " if 5 * B < 4 * fit(B, 2 * gpu.tile // tile.e) * cdiv(B, fit(B, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

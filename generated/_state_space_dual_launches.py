@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="state_space_dual",
-    digest="7c14fe6bdc07",
+    digest="d244d7666f4a",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -45,11 +45,16 @@ DESCRIPTION = runtime.Description(
         steps=(
             runtime.BackwardStep("state_space_dual_backward_dskip", ("dt", "log_rate", "k", "q", "skip", "first"), ()),
             runtime.BackwardStep(
-                "state_space_dual_backward_dx_ddt",
+                "state_space_dual_backward_dx_ddt_dlog_rate",
                 (),
                 (
                     ("dx", "want_dx"), ("ddt", "want_ddt"), ("dlog_rate", "want_dlog_rate"), ("dk", "want_dk"),
                     ("dq", "want_dq"), ("dfirst", "want_dfirst"),
+                ),
+                read_for=(
+                    ("x", ("ddt", "dlog_rate", "dk", "dq")), ("k", ("dx", "ddt", "dlog_rate", "dq")),
+                    ("q", ("dx", "ddt", "dlog_rate", "dk", "dfirst")), ("skip", ("dx",)),
+                    ("first", ("ddt", "dlog_rate", "dq")),
                 ),
             ),
         ),
@@ -57,7 +62,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="chunked",
-            digest="56494f1346ae",
+            digest="57c3257d3cf0",
             applies="max(next_power_of_2(D), 16) <= 256",
             preferred="max(cdiv(N, max(B, 1)), 0) >= 8",
             knobs=(
@@ -199,14 +204,31 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.e, E)",
                         "max(next_power_of_2(D), 16)",
                         (
-                            "divides(cdiv(D, cdiv(max(next_power_of_2(D), 16), 8)) *"
-                            " cdiv(max(next_power_of_2(D), 16), 8) if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else max(next_power_of_2(D), 16), D)"
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
                         ),
                         (
-                            "cdiv(D, cdiv(max(next_power_of_2(D), 16), 8)) * cdiv(max(next_power_of_2(D), 16), 8)"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D)"
-                            " else max(next_power_of_2(D), 16)"
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
                         ),
                         "tile.t",
                         "dtype(T)",
@@ -226,7 +248,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="loop",
-            digest="d79d4ceb0d9e",
+            digest="821923644e04",
             applies="next_power_of_2(D) <= 32768",
             preferred="True",
             knobs=(
@@ -354,12 +376,24 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.e, E)",
                         "next_power_of_2(D)",
                         (
-                            "divides(cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                            " if next_power_of_2(D) >= 1024 and divides(64, D) else next_power_of_2(D), D)"
+                            "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)), D)"
                         ),
                         (
-                            "cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
-                            " if next_power_of_2(D) >= 1024 and divides(64, D) else next_power_of_2(D)"
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)) -"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
                         ),
                         "dtype(T)",
                         "given.first",

@@ -922,7 +922,8 @@ def varlen_attention_forward_stream_merge(
     partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & t_mask & h_mask & e_mask & (t < cu_q))
     row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
     partial_max_exp = tl.exp(partial_max - kl.finite_or_zero(row_max))
-    total = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0), 0, keep_dims=True)
+    partial_sum_term = tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0)
+    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 0, keep_dims=True))
     total_2 = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_acc, 0.0), 0, keep_dims=True)
 
     # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
@@ -1703,4 +1704,4 @@ def varlen_attention_forward_looped(
         tl.store(saved_lse_ptrs, saved_lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_attention_forward, DESCRIPTION, digest="f40b9e86352c")
+KERNEL = runtime.Kernel(varlen_attention_forward, DESCRIPTION, digest="457e24656702")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_attention",
-    digest="0a97543482e3",
+    digest="4c5afc90910d",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -46,14 +46,17 @@ DESCRIPTION = runtime.Description(
         results=(("q", "dq"), ("k", "dk"), ("v", "dv")),
         steps=(
             runtime.BackwardStep("varlen_attention_backward_delta", ("q", "k", "v", "slope"), ()),
-            runtime.BackwardStep("varlen_attention_backward_dq", (), ()),
-            runtime.BackwardStep("varlen_attention_backward_dk_dv", (), (("dk", "want_dk"), ("dv", "want_dv"))),
+            runtime.BackwardStep(
+                "varlen_attention_backward_dq_dk_dv",
+                (),
+                (("dq", "want_dq"), ("dk", "want_dk"), ("dv", "want_dv")),
+            ),
         ),
     ),
     variants=(
         runtime.Variant(
             name="stream",
-            digest="ce15888a9db6",
+            digest="594d741d46b3",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -1279,7 +1282,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="023c427da4b8",
+            digest="fe485c8f854d",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -2141,6 +2144,11 @@ DESCRIPTION = runtime.Description(
                     "fit(D, 2 * gpu.tile)",
                     alternatives=(
                         "fit(D, 8192 if D > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -2150,7 +2158,12 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "fit(E, min(2 * gpu.tile, 64) if stride1.q > 1 or stride1.k > 1 or stride1.v > 1"
-                            " or 4 * E < 3 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " or 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
                     ),
                 ),

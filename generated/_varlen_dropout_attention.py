@@ -967,7 +967,8 @@ def varlen_dropout_attention_stream_merge(
     partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & t_mask & h_mask & e_mask & (t < cu_q))
     row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
     partial_max_exp = tl.exp(partial_max - kl.finite_or_zero(row_max))
-    total = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0), 0, keep_dims=True)
+    partial_sum_term = tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0)
+    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 0, keep_dims=True))
     total_2 = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_acc, 0.0), 0, keep_dims=True)
 
     # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, kept * v[j, h // R, e]) / (1 - p)
@@ -1765,4 +1766,4 @@ def varlen_dropout_attention_looped(
             tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_dropout_attention, DESCRIPTION, digest="727cde5800a2")
+KERNEL = runtime.Kernel(varlen_dropout_attention, DESCRIPTION, digest="aa68219c7f77")

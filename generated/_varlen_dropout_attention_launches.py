@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_dropout_attention",
-    digest="727cde5800a2",
+    digest="aa68219c7f77",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -53,14 +53,17 @@ DESCRIPTION = runtime.Description(
         results=(("q", "dq"), ("k", "dk"), ("v", "dv")),
         steps=(
             runtime.BackwardStep("varlen_dropout_attention_backward_delta", ("q", "k", "v", "seed", "slope"), ()),
-            runtime.BackwardStep("varlen_dropout_attention_backward_dq", (), ()),
-            runtime.BackwardStep("varlen_dropout_attention_backward_dk_dv", (), (("dk", "want_dk"), ("dv", "want_dv"))),
+            runtime.BackwardStep(
+                "varlen_dropout_attention_backward_dq_dk_dv",
+                (),
+                (("dq", "want_dq"), ("dk", "want_dk"), ("dv", "want_dv")),
+            ),
         ),
     ),
     variants=(
         runtime.Variant(
             name="stream",
-            digest="573d7b62513f",
+            digest="7c30c61c03e4",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -1476,7 +1479,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="141bd4af5bf8",
+            digest="492219dfa5c4",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -2328,11 +2331,27 @@ DESCRIPTION = runtime.Description(
                     "tile.d",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(D, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, min(2 * gpu.tile, 64)) * cdiv(D, fit(D, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.h",
@@ -2342,7 +2361,14 @@ DESCRIPTION = runtime.Description(
                         (
                             "fit(G * R, min(2 * gpu.tile // max(tile.d, tile.e), 64) if stride1.q > 1"
                             " or stride1.k > 1 or stride1.v > 1"
-                            " or 4 * G * R < 3 * fit(G * R, 2 * gpu.tile // max(tile.d, tile.e)) *"
+                            " or 5 * G * R < 4 * fit(G * R, 2 * gpu.tile // max(tile.d, tile.e)) *"
+                            " cdiv(G * R, fit(G * R, 2 * gpu.tile // max(tile.d, tile.e)))"
+                            " else 2 * gpu.tile // max(tile.d, tile.e))"
+                        ),
+                        (
+                            "fit(G * R, min(2 * gpu.tile // max(tile.d, tile.e), 64"
+                            " if 8 * G * R >= 448 * cdiv(G * R, 64) else 32 if 8 * G * R >= 224 * cdiv(G * R, 32)"
+                            " else 16) if 5 * G * R < 4 * fit(G * R, 2 * gpu.tile // max(tile.d, tile.e)) *"
                             " cdiv(G * R, fit(G * R, 2 * gpu.tile // max(tile.d, tile.e)))"
                             " else 2 * gpu.tile // max(tile.d, tile.e))"
                         ),

@@ -1,6 +1,8 @@
 """What Hopper's warp-specialised kernels need beyond Triton's Gluon dialect."""
 
+from ..._kdsl_device.hopper.backward import *
 from ..._kdsl_device.hopper.gemm import *
+from ..._kdsl_device.hopper.handoff import *
 from ..._kdsl_device.hopper.mma import *
 from ..._kdsl_device.hopper.random import *
 from ..._kdsl_device.hopper.ring import *

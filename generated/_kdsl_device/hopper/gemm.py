@@ -1,18 +1,273 @@
-"""The accumulators of a GEMM's consumer."""
+"""A warp-specialised GEMM's ring, operands, accumulators and results.
+
+An operand's tiles are a tuple of buffers, one for each part of its own axis. With `SWAP`, wgmma's first operand has the
+result's columns. Accumulators are kept upright all the same, which only renames their registers.
+"""
 
 from typing import Any
 
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from ..._kdsl_device.hopper.mma import wait, wgmma
+from ..._kdsl_device.hopper.mma import mma_layout, operand_for, wait, wgmma
+from ..._kdsl_device.hopper.ring import allocate, make_barriers, slot_and_phase
+
+COLUMN_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 1], [32, 1], [4, 1], [0, 1]))  # a thread for each row
+
+
+@triton.constexpr_function
+def _fragment_layout(width: int, shape: Any, place: Any) -> Any:
+    """How a warp group holds 64 rows of an accumulator or first operand. `place` gives each element's coordinates."""
+    registers = [(0, 1), (8, 0), *((0, 1 << bit) for bit in range(3, width.bit_length() - 1))]
+    threads, warps = [(0, 2), (0, 4), (1, 0), (2, 0), (4, 0)], [(16, 0), (32, 0)]
+    registers, threads, warps = ([place(*each) for each in bases] for bases in (registers, threads, warps))
+    return gl.DistributedLinearLayout([each for each in registers if any(each)], threads, warps, [], shape)
+
+
+@triton.constexpr_function
+def result_layout(width: int, swap: bool) -> Any:
+    """For so many lanes of the second operand."""
+    return _fragment_layout(width, [width, 64], lambda row, column: [column, row]) if swap else mma_layout(width, 16)
+
+
+@triton.constexpr_function
+def reduced_layout(height: int, width: int, swap: bool, has_rows: bool, has_columns: bool) -> Any:
+    """Of a subtile that is reduced along an axis or both. A result is only once in each thread that has it."""
+
+    def place(*along: int) -> list[int]:
+        row, column = along[::-1] if swap else along
+        return [row * has_rows, column * has_columns]
+
+    return _fragment_layout(height if swap else width, [height if has_rows else 1, width if has_columns else 1], place)
+
+
+@triton.constexpr_function
+def operand_layout(depth: int, count: int) -> Any:
+    """Of `count` words or scales for each row of a first operand, each in the threads that have its terms."""
+    return _fragment_layout(depth, [64, count], lambda row, term: [row, term * count // depth])
+
+
+@triton.constexpr_function
+def _layout_of_runs(depth: int, length: int, count: int) -> Any:
+    """As `operand_layout` of a length, with a dimension for `count` runs and one for the place in each."""
+    run = length // count
+    return _fragment_layout(depth, [64, count, run], lambda row, term: [row, *divmod(term * length // depth, run)])
+
+
+@triton.constexpr_function
+def vector_layout(width: int, dtype: Any) -> Any:
+    """Each thread moves 16 bytes of a row."""
+    each = min(128 // max(dtype.primitive_bitwidth, 8), width)
+    across = min(width // each, 32)
+    return gl.BlockedLayout([1, each], [32 // across, across], [4, 1], [1, 0])
+
+
+@triton.constexpr_function
+def _arrivals(by_tma: bool, by_gathers: bool) -> int:
+    return by_tma + 128 * by_gathers  # each thread reports its own copies
 
 
 @gluon.jit
-def multiply_into(totals: gl.tuple, AT: gl.constexpr, a: gl.base_value, b: gl.base_value) -> Any:
-    """Starts to add `a @ b` to one of two. Once the first has started, the step before has ended."""
-    total = wait(1 + AT, wgmma(a, b, totals[AT]))
-    if AT == 0:
-        return total, totals[1]
+def allocate_parts(
+    dtype: gl.constexpr, SLOTS: gl.constexpr, PARTS: gl.constexpr, DEPTH: gl.constexpr, TRANSPOSED: gl.constexpr
+) -> Any:
+    tiles = ()
+    for at in gl.static_range(len(PARTS)):
+        if TRANSPOSED:
+            tiles += (allocate(dtype, SLOTS, DEPTH, PARTS[at]),)  # type: ignore[assignment]
+        else:
+            tiles += (allocate(dtype, SLOTS, PARTS[at], DEPTH),)  # type: ignore[assignment]
+    return tiles
+
+
+@gluon.jit
+def make_operand_ring(buffers: gl.tuple, TMA: gl.constexpr, GATHERS: gl.constexpr, CONSUMERS: gl.constexpr) -> Any:
+    """TMA fills its first buffers, and gathers the others."""
+    full = make_barriers(buffers[0].shape[0], _arrivals(TMA, GATHERS))
+    free = make_barriers(buffers[0].shape[0], CONSUMERS)
+    fence_async_shared()
+    return buffers, full, free
+
+
+@gluon.jit
+def part_coordinates(
+    leading: gl.tuple, start: gl.tensor, term: gl.tensor, PARTS: gl.constexpr, TRANSPOSED: gl.constexpr
+) -> Any:
+    found = ()
+    for at in gl.static_range(len(PARTS)):
+        found += (leading + ((term, start) if TRANSPOSED else (start, term)),)  # type: ignore[assignment]
+        start += PARTS[at]
+    return found
+
+
+@gluon.jit
+def in_slot(ring: gl.tuple, number: gl.tensor, tiles: gl.tuple) -> Any:
+    return tiles[0].index(slot_and_phase(ring, number)[0])
+
+
+@gluon.jit
+def commit_gathers(ring: gl.tuple, number: gl.tensor) -> None:
+    async_copy.mbarrier_arrive(ring[1].index(slot_and_phase(ring, number)[0]), increment_count=False)
+
+
+@gluon.jit
+def release_if(ring: gl.tuple, number: gl.tensor, exists: gl.tensor) -> None:
+    mbarrier.arrive(ring[2].index(slot_and_phase(ring, number)[0]), pred=exists)
+
+
+@gluon.jit
+def first_operand(
+    ring: gl.tuple, number: gl.tensor, tiles: gl.tuple, START: gl.constexpr, TRANSPOSED: gl.constexpr
+) -> Any:
+    tile = in_slot(ring, number, tiles)
+    return tile.slice(START, 64, 1).permute((1, 0)) if TRANSPOSED else tile.slice(START, 64)
+
+
+@gluon.jit
+def second_operands(ring: gl.tuple, number: gl.tensor, tiles: gl.tuple, TRANSPOSED: gl.constexpr) -> Any:
+    at = slot_and_phase(ring, number)[0]
+    if TRANSPOSED:
+        return [each.index(at) for each in tiles]
     else:
-        return totals[0], total
+        return [each.index(at).permute((1, 0)) for each in tiles]
+
+
+@gluon.jit
+def repeat(tile: gl.tensor, DEPTH: gl.constexpr, LENGTH: gl.constexpr) -> gl.tensor:
+    """Repeats each column of a first operand's words or scales until there are `LENGTH`. Nothing leaves its thread."""
+    COUNT: gl.constexpr = tile.shape[1]
+    runs = gl.convert_layout(tile.broadcast_to(64, COUNT), gl.SliceLayout(2, _layout_of_runs(DEPTH, LENGTH, COUNT)))
+    spread = gl.expand_dims(runs, 2).broadcast_to(64, COUNT, LENGTH // COUNT).reshape(64, LENGTH)
+    return gl.convert_layout(spread, operand_layout(DEPTH, LENGTH), assert_trivial=True)
+
+
+@gluon.jit
+def as_terms(tile: gl.tensor) -> gl.tensor:
+    """The same registers, in the layout of a first operand's terms."""
+    return gl.convert_layout(tile, operand_layout(tile.shape[1], tile.shape[1]), assert_trivial=True)
+
+
+@gluon.jit
+def spread(vector: gl.tensor, DIMENSION: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """Along one dimension of a tile, by way of shared memory."""
+    return gl.expand_dims(gl.convert_layout(vector, gl.SliceLayout(1 - DIMENSION, LAYOUT)), 1 - DIMENSION)
+
+
+@gluon.jit
+def count_steps(first: gl.tensor, end: gl.tensor, SIZE: gl.constexpr) -> gl.tensor:
+    return gl.cdiv(gl.maximum(end - first, 0), SIZE).to(gl.int32)
+
+
+@gluon.jit
+def steps_in_groups(
+    first: gl.tensor, end: gl.tensor, SIZE: gl.constexpr, COUNT: gl.constexpr, MOST: gl.constexpr
+) -> Any:
+    """The part of a range that is taken `COUNT` steps at a time: all the pairs if there are such, and else the rest."""
+    if MOST == 1:
+        return first, end
+    else:
+        middle = first + count_steps(first, end, SIZE) // 2 * 2 * SIZE
+        return (first, middle) if COUNT == 2 else (middle, end)
+
+
+@gluon.jit
+def taken(tiles: gl.tuple, step: gl.tensor) -> Any:
+    """Copies, made here and now. ptxas would rather copy the next step's loads into place, and so wait for them."""
+    return [_copied(each, step) for each in tiles]
+
+
+@gluon.jit
+def _copied(tile: gl.tensor, step: gl.tensor) -> gl.tensor:
+    BITS: gl.constexpr = tile.dtype.primitive_bitwidth
+    if BITS > 32 or BITS == 1:
+        return tile
+    else:
+        WORD: gl.constexpr = gl.uint32 if BITS == 32 else gl.uint16 if BITS == 16 else gl.uint8
+        OPAQUE: gl.constexpr = "{ .reg .b32 zero; shr.u32 zero, $2, 31; xor.b32 $0, $1, zero; }"
+        operands = [tile.to(WORD, bitcast=True).to(gl.uint32), step]
+        return (
+            gl.inline_asm_elementwise(OPAQUE, "=r,r,r", operands, gl.uint32, False, 1)
+            .to(WORD)
+            .to(tile.dtype, bitcast=True)
+        )
+
+
+@gluon.jit
+def zero_totals(dtype: gl.constexpr, STACKED: gl.constexpr, WIDTHS: gl.constexpr, SWAP: gl.constexpr) -> Any:
+    totals = ()
+    for _ in gl.static_range(STACKED):
+        for at in gl.static_range(len(WIDTHS)):
+            zeros = gl.full([64, WIDTHS[at]], 0, dtype, mma_layout(WIDTHS[at], 16))
+            totals += (upright(zeros, SWAP),)  # type: ignore[assignment]
+    return totals
+
+
+@gluon.jit
+def upright(total: gl.tensor, SWAP: gl.constexpr) -> gl.tensor:
+    LAYOUT: gl.constexpr = result_layout(total.shape[1], SWAP)
+    return gl.convert_layout(total.permute(1, 0) if SWAP else total, LAYOUT, assert_trivial=True)
+
+
+@gluon.jit
+def _as_accumulator(total: gl.tensor, SWAP: gl.constexpr, BITS: gl.constexpr) -> gl.tensor:
+    LAYOUT: gl.constexpr = mma_layout(total.shape[0 if SWAP else 1], BITS)
+    return gl.convert_layout(total.permute(1, 0) if SWAP else total, LAYOUT, assert_trivial=True)
+
+
+@gluon.jit
+def multiply_into(
+    totals: gl.tuple, STACK: gl.constexpr, a: gl.base_value, b: gl.tuple, SWAP: gl.constexpr, RUNNING: gl.constexpr
+) -> Any:
+    """Starts to add `a` times each of `b` to one stack's totals. The last `RUNNING` calls' wgmmas may still run."""
+    started = ()
+    for at in gl.static_range(len(b)):
+        total = _as_accumulator(totals[STACK * len(b) + at], SWAP, b[at].dtype.primitive_bitwidth)
+        first = operand_for(a, mma_layout(b[at].shape[1], 16)) if isinstance(a, gl.tensor) else a
+        started += (wgmma(first, b[at], total),)  # type: ignore[assignment]
+    updated = totals[: STACK * len(b)]
+    for at in gl.static_range(len(b)):
+        updated += (upright(wait(RUNNING * len(b), started[at]), SWAP),)
+    return updated + totals[(STACK + 1) * len(b) :]
+
+
+@gluon.jit
+def finished(totals: gl.tuple, SWAP: gl.constexpr) -> Any:
+    return [upright(wait(0, _as_accumulator(each, SWAP, 16)), SWAP) for each in totals]
+
+
+@gluon.jit
+def block_product(started: gl.base_value, PENDING: gl.constexpr, SWAP: gl.constexpr) -> gl.tensor:
+    return upright(wait(PENDING, started), SWAP)
+
+
+@gluon.jit
+def add_to(totals: gl.tuple, AT: gl.constexpr, term: gl.tensor) -> Any:
+    """Here and now. A plain sum drifts below the next wgmma, and both then need registers."""
+    total = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [totals[AT] + term], gl.float32, False, 1)
+    return totals[:AT] + (total,) + totals[AT + 1 :]  # noqa: RUF005 (Triton cannot unpack into a tuple)
+
+
+@gluon.jit
+def piece_of(total: gl.tensor, NUMBER: gl.constexpr, COUNT: gl.constexpr, SWAP: gl.constexpr) -> gl.tensor:
+    """One of `COUNT` equal parts of a subtile, along its second operand."""
+    if COUNT == 1:
+        return total
+    else:
+        whole = _as_accumulator(total, SWAP, 16)
+        halves = whole.reshape(64, 2, whole.shape[1] // 2).permute(0, 2, 1).split()
+        return piece_of(upright(halves[NUMBER // (COUNT // 2)], SWAP), NUMBER % (COUNT // 2), COUNT // 2, SWAP)
+
+
+@gluon.jit
+def allocate_staging(descriptors: gl.tuple) -> Any:
+    """Shared memory for a tile of each."""
+    return [_staging_for(each) for each in descriptors]
+
+
+@gluon.jit
+def _staging_for(descriptor: gl.base_value) -> Any:
+    SHAPE: gl.constexpr = descriptor.block_type.shape
+    return allocate(descriptor.dtype, 1, SHAPE[len(SHAPE) - 2], SHAPE[len(SHAPE) - 1]).index(0)

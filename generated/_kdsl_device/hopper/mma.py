@@ -89,16 +89,6 @@ def scheduling_barrier(number: gl.tensor) -> None:
 
 
 @gluon.jit
-def accumulate(totals: gl.tuple, AT: gl.constexpr, term: gl.tensor) -> Any:
-    """Into one of two, here and now. A plain sum drifts below the next wgmma, and both then need registers."""
-    total = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [totals[AT] + term], gl.float32, False, 1)
-    if AT == 0:
-        return total, totals[1]
-    else:
-        return totals[0], total
-
-
-@gluon.jit
 def as_operand(x: gl.tensor, dtype: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     """Rounds two at a time, here and now. A plain cast drifts below the next wgmma, and both then need registers."""
     if dtype == gl.bfloat16:

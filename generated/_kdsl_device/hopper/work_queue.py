@@ -18,8 +18,14 @@ def next_work(turn: gl.tensor, counter: gl.tensor, is_dynamic: gl.tensor) -> gl.
     work = turn * programs + gl.where(turn & 1 == 0, program, programs - 1 - program)
     if counter is not None:  # noqa: SIM102 (this one is decided at compile time)
         if is_dynamic != 0:
-            work = programs + gl.atomic_add(counter, 1, sem="relaxed")
+            work = take_work(counter)
     return work
+
+
+@gluon.jit
+def take_work(counter: gl.tensor) -> gl.tensor:
+    """Each program starts with the work that has its own number."""
+    return gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
 
 
 @gluon.jit

@@ -74,7 +74,7 @@ def fast_tanh(x: tl.tensor, IN_HARDWARE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def fast_sigmoid(x: tl.tensor) -> tl.tensor:
-    """In five instructions, where a division takes a dozen. The tensor cores wait while an epilogue runs."""
+    """In five instructions, where a division takes a dozen."""
     root = tl.rsqrt(1.0 + tl.exp2(x * -LOG2_E))
     return root * root
 

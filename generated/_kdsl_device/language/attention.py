@@ -63,6 +63,11 @@ def find_segment(
     """
     low, first = tile * 0, tile * 0
     high = low + count
+    if BY_TOKEN:  # most often each segment has one, which spares the search its loads in turn
+        own, after = tl.load(offsets + tile * stride), tl.load(offsets + (tile + 1) * stride)
+        is_found = (own == tile) & (after > tile)
+        low, first = tl.where(is_found, tile, low), tl.where(is_found, tile, first)
+        high = tl.where(is_found, tile, high)
     while high - low > 1:
         middle = (low + high) // 2
         start = clamp_offset(tl.load(offsets + middle * stride), total).to(tile.dtype)

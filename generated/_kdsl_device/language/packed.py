@@ -46,7 +46,7 @@ def unpack_as(
     else:
         power: tl.constexpr = 128 if dtype == tl.bfloat16 else 1024
         raised = unpack_biased(words, SHIFTS, BITS, INNER, dtype, NATIVE)
-        return half_subtract(raised, tl.full((), power + ZERO, tl.float32).to(dtype), NATIVE)
+        return half_subtract(raised, tl.cast(power + ZERO, tl.float32).to(dtype), NATIVE)
 
 
 @triton.jit
@@ -112,7 +112,7 @@ def _pairs(
 def _marked(bits: tl.tensor, MASK: tl.constexpr, MARK: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
     """`bits & MASK | MARK`, which the assembler would make two instructions."""
     if NATIVE:
-        operands = [bits, tl.full((), MASK, tl.int32), tl.full((), MARK, tl.int32)]
+        operands = [bits, tl.cast(MASK, tl.int32), tl.cast(MARK, tl.int32)]
         return tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", operands, tl.int32, True, 1)
     else:
         return bits & MASK | MARK

@@ -3,10 +3,12 @@
 import triton
 import triton.language as tl
 
-from ..._kdsl_device.language.arithmetic import lowest
+from ..._kdsl_device.language.arithmetic import highest, lowest
+from ..._kdsl_device.language.memory import any
 
 INFINITY_BITS = tl.constexpr(0x7F800000)
 MAGNITUDE_BITS = tl.constexpr(0x7FFFFFFF)
+UNDER_A_HALF = tl.constexpr(0.5 - 2.0**-25)  # adding it and truncating rounds every float, where 0.5 would not
 THREADS_SPAN = tl.constexpr(1024)  # the elements of a row that eight warps cover before the layout repeats
 
 
@@ -30,31 +32,62 @@ def from_order_key(key: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fixed_point(weight: tl.tensor, mass: tl.tensor) -> tl.tensor:
-    """A weight in units of 2^-32 of the mass's leading bit, up to the mass. Integers add up alike in any order."""
-    boost = tl.where(mass < 2.0**-64, 2.0**64, 1.0)  # or the scale could overflow
-    exponent = (mass * boost).to(tl.int32, bitcast=True) >> 23
-    scale = ((2 * 127 + 32 - exponent) << 23).to(tl.float32, bitcast=True)
-    share = tl.where(weight > 0, tl.minimum(weight, mass), 0.0) * boost * scale
+    """A weight in units of 2^-32 of the mass's leading bit, up to the mass. Integers add up alike in any order.
+
+    Any point reaches a mass of 0 or less, only an infinite weight an infinite one, and nothing NaN.
+    """
     is_usual = (mass > 0) & (mass < float("inf"))
-    return tl.where(is_usual, tl.floor(share) + (share - tl.floor(share) >= 0.5), weight >= mass).to(tl.int64)
+    boost = tl.where(is_usual, tl.where(mass < 2.0**-64, 2.0**64, 1.0), 2.0**-100)  # or the scale could overflow
+    exponent = (mass * boost).to(tl.int32, bitcast=True) >> 23
+    scale = tl.where(is_usual, ((2 * 127 + 32 - exponent) << 23).to(tl.float32, bitcast=True), 2.0**-100)
+    least, most = (mass <= 0).to(tl.float32), tl.where(is_usual, mass * boost * scale, (mass == mass).to(tl.float32))
+    share = weight * boost * scale + tl.maximum(least, UNDER_A_HALF)
+    return tl.where(weight > 0, tl.minimum(share, most), least).to(tl.int64)
 
 
 @triton.jit
-def search(keys: tl.tensor, weights: tl.tensor, rank: tl.tensor, axis: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
-    """The greatest key such that the weights at or above it exceed the rank, found a bit at a time."""
+def search_bits(keys: tl.tensor, rank: tl.tensor, axis: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
+    """As `search`, a bit at a time. That takes more steps, but each is only one count."""
     BITS: tl.constexpr = keys.dtype.primitive_bitwidth
     found = tl.full(SHAPE, lowest(keys.dtype), keys.dtype)
     for step in range(BITS):
         pivot = found ^ (tl.full((), 1, keys.dtype) << (BITS - 1 - step))  # the first step clears the sign
-        weight = tl.sum(tl.where(keys >= pivot, weights, 0), axis, True)
-        found = tl.where((weight > rank) & (rank >= 0), pivot, found)
+        count = tl.sum((keys >= pivot).to(tl.int32), axis, keep_dims=True)
+        found = tl.where((count > rank) & (rank >= 0), pivot, found)
     return found
 
 
 @triton.jit
-def midpoint(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """Rounded up, with no overflow."""
-    return (low >> 1) + (high >> 1) + ((low | high) & 1)
+def search(keys: tl.tensor, weights: tl.tensor, rank: tl.tensor, axis: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
+    """The greatest key such that the weights at or above it exceed the rank."""
+    NONE: tl.constexpr = lowest(keys.dtype)
+    low, high, surplus, deficit = whole_range(rank, SHAPE, keys.dtype)
+    while any(low < high):
+        is_above = keys >= next_pivot(low, high, surplus, deficit)
+        weight = tl.sum(tl.where(is_above, weights, 0), axis, keep_dims=True)
+        above = tl.min(tl.where(is_above, keys, highest(keys.dtype)), axis, keep_dims=True)
+        below = tl.max(tl.where(is_above, NONE, keys), axis, keep_dims=True)
+        low, high, surplus, deficit = narrowed_range(low, high, surplus, deficit, weight, rank, above, below)
+    return low
+
+
+@triton.jit
+def whole_range(
+    rank: tl.tensor, SHAPE: tl.constexpr, dtype: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Starts a search: the least and greatest that the key can be, and how far the weight at each is from the rank."""
+    low, unknown = tl.full(SHAPE, lowest(dtype), dtype), tl.zeros(SHAPE, tl.float32)
+    return low, tl.where(rank >= 0, tl.full(SHAPE, highest(dtype), dtype), low), unknown, unknown
+
+
+@triton.jit
+def next_pivot(low: tl.tensor, high: tl.tensor, surplus: tl.tensor, deficit: tl.tensor) -> tl.tensor:
+    """By false position, but far enough from both ends that the range shrinks geometrically."""
+    is_known = (surplus > 0) & (deficit > 0)
+    share = tl.where(is_known, surplus, 1.0) / tl.where(is_known, surplus + deficit, 2.0)
+    half = (high >> 1) - (low >> 1)  # the whole may overflow
+    step = (half.to(tl.float32) * tl.minimum(tl.maximum(share, 1 / 16), 15 / 16)).to(low.dtype)
+    return tl.minimum(tl.maximum(low + step + step, low + 1), high)
 
 
 @triton.jit
@@ -69,12 +102,23 @@ def add_sides(
 
 
 @triton.jit
-def narrowed_bounds(
-    low: tl.tensor, high: tl.tensor, is_reached: tl.tensor, above: tl.tensor, below: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """One step of a bisection. Bounds that have met stay as they are, while other lanes go on."""
-    is_open = low < high
-    return tl.where(is_open & is_reached, above, low), tl.where(is_open & ~is_reached, below, high)
+def narrowed_range(
+    low: tl.tensor,
+    high: tl.tensor,
+    surplus: tl.tensor,
+    deficit: tl.tensor,
+    weight: tl.tensor,
+    rank: tl.tensor,
+    above: tl.tensor,
+    below: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Moves one end to the key nearest the pivot. Ends that have met stay as they are, while other lanes go on.
+
+    The other end counts for less, as in the Illinois method, so that the next pivots do not creep up from one side.
+    """
+    is_open, is_reached, excess = low < high, weight > rank, (weight - rank).to(tl.float32) - 0.5
+    low, high = tl.where(is_open & is_reached, above, low), tl.where(is_open & ~is_reached, below, high)
+    return low, high, tl.where(is_reached, excess, 0.7 * surplus), tl.where(is_reached, 0.7 * deficit, -excess)
 
 
 @triton.jit
@@ -115,8 +159,27 @@ def _from_rows(rows: tl.tensor, axis: tl.constexpr, SHAPE: tl.constexpr) -> tl.t
     return rows.reshape(OUTER, rows.shape[0] // OUTER, rows.shape[1]).permute(0, 2, 1).reshape(SHAPE)
 
 
+@triton.constexpr_function
+def _log2(count: int) -> int:
+    return count.bit_length() - 1
+
+
 @triton.jit
-def _best_of_rows(rows: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+def _merge_runs(rows: tl.tensor, RUN: tl.constexpr, RISING: tl.constexpr) -> tl.tensor:
+    """Sorts bitonic runs, which then fall and rise in turn along each row. The first rises if RISING."""
+    SHAPE: tl.constexpr = rows.shape
+    for step in tl.static_range(_log2(RUN)):
+        pairs = rows.reshape(rows.numel // (RUN >> step), 2, RUN >> step + 1)
+        other = tl.sum(pairs, 1, keep_dims=True) - pairs  # the compiler leaves only the shuffle
+        start = tl.arange(0, pairs.shape[0])[:, None, None] * (RUN >> step) % SHAPE[1]
+        keeps_less = (tl.arange(0, 2)[None, :, None] != RISING) != ((start & RUN) != 0)
+        rows = tl.where((other > pairs) != keeps_less, other, pairs).reshape(SHAPE)
+    return rows
+
+
+@triton.jit
+def _best_of_rows(rows: tl.tensor, COUNT: tl.constexpr, RISING: tl.constexpr) -> tl.tensor:
+    """A bitonic network. It sorts runs of COUNT, and then keeps the better half of each two until one is left."""
     if rows.shape[1] < COUNT:
         is_first = tl.arange(0, COUNT // rows.shape[1])[None, :, None] == 0
         rows = tl.where(is_first, rows[:, None, :], lowest(rows.dtype)).reshape(rows.shape[0], COUNT)
@@ -127,28 +190,26 @@ def _best_of_rows(rows: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
             .permute(0, 2, 1)
             .reshape(rows.shape)
         )
-    if COUNT == 1:
-        return tl.max(rows, 1, keep_dims=True)
-    else:
-        return tl.topk(rows, COUNT)
+    for stage in tl.static_range(_log2(COUNT)):
+        rows = _merge_runs(rows, 2 << stage, RISING)
+    for _ in tl.static_range(_log2(rows.shape[1] // COUNT)):
+        better = tl.max(rows.reshape(rows.numel // (2 * COUNT), 2, COUNT), 1)
+        rows = _merge_runs(better.reshape(rows.shape[0], rows.shape[1] // 2), COUNT, RISING)
+    return rows
 
 
 @triton.jit
 def best_of(keys: tl.tensor, axis: tl.constexpr, SHAPE: tl.constexpr, to_axis: tl.constexpr) -> tl.tensor:
-    """The greatest keys in descending order, as many as SHAPE has along `to_axis`, by a bitonic network."""
-    return _from_rows(_best_of_rows(_as_rows(keys, axis), SHAPE[to_axis]), to_axis, SHAPE)
+    """The greatest keys in descending order, as many as SHAPE has along `to_axis`."""
+    return _from_rows(_best_of_rows(_as_rows(keys, axis), SHAPE[to_axis], 0), to_axis, SHAPE)
 
 
 @triton.jit
 def merge_best(best: tl.tensor, best_axis: tl.constexpr, keys: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     """Takes in a tile. The greater of each pair of a falling and a rising row are the best of both, and bitonic."""
     COUNT: tl.constexpr = best.shape[best_axis]
-    rows, more = _as_rows(best, best_axis), _best_of_rows(_as_rows(keys, axis), COUNT)
-    if COUNT == 1:
-        rows = tl.maximum(rows, more)
-    else:
-        rows = tl.bitonic_merge(tl.maximum(rows, tl.flip(more, 1)), descending=True)
-    return _from_rows(rows, best_axis, best.shape)
+    better = tl.maximum(_as_rows(best, best_axis), _best_of_rows(_as_rows(keys, axis), COUNT, 1))
+    return _from_rows(_merge_runs(better, COUNT, 0), best_axis, best.shape)
 
 
 @triton.jit
@@ -178,26 +239,42 @@ def sum_before(x: tl.tensor, lanes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def claim_slots(length: tl.tensor, counts: tl.tensor) -> tl.tensor:
+    """Where each lane's slots start in a list, by one atomic addition to its length. The lanes are along one axis."""
+    total = tl.sum(counts)
+    start = tl.atomic_add(length, total, total > 0, sem="relaxed")
+    return start + tl.cumsum(counts, _longest_axis(counts.shape)) - counts
+
+
+@triton.jit
+def nth_set_bit(bits: tl.tensor, n: tl.tensor) -> tl.tensor:
+    """Its position, counting both from 0. `n` is the same in every lane."""
+    for _ in range(tl.max(n)):
+        bits &= bits - 1
+    return ((bits & -bits).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+
+
+@triton.jit
 def merged_place(
     key: tl.tensor,
     pointers: tl.tensor,
     mask: tl.tensor,
     at: tl.tensor,
-    length: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
     run_bits: tl.tensor,
-    WAYS_BITS: tl.constexpr,
 ) -> tl.tensor:
-    """Where a key goes when its run is merged with its neighbours, by a binary search of each. It is stable."""
+    """Where a key goes when its run is merged with its neighbour, by a binary search of that. It is stable.
+
+    Only the keys in `first..end` count, so a tile whose keys have no neighbours there makes no search.
+    """
     row, run = pointers - at, tl.full((), 1, at.dtype) << run_bits
-    start = tl.broadcast_to(at >> run_bits >> WAYS_BITS << WAYS_BITS << run_bits, pointers.shape)
-    place = start
-    for _ in range(2**WAYS_BITS):
-        keys, ahead = tl.minimum(run, length - start), tl.zeros_like(start)
-        for step in range(run_bits + 1):
-            probe = ahead + (run >> step)
-            is_inside = mask & (probe <= keys)
-            rival = tl.load(row + start + probe - 1, is_inside)
-            is_ahead = (rival > key) | ((rival == key) & (start + probe <= at))
-            ahead = tl.where(is_inside & is_ahead, probe, ahead)
-        start, place = start + keys, place + ahead
-    return place
+    is_second, other = (at & run) != 0, (at & -run) ^ run
+    start = tl.maximum(other, first)
+    rivals = tl.where(mask, tl.minimum(other + (run - 1), end - 1) - start + 1, 0)
+    ahead = tl.zeros(pointers.shape, at.dtype)
+    for step in range(tl.where(any(rivals > 0), run_bits + 1, 0)):
+        probe = ahead + (run >> step)
+        rival = tl.load(row + start + probe - 1, probe <= rivals)
+        ahead = tl.where((probe <= rivals) & ((rival > key) | ((rival == key) & is_second)), probe, ahead)
+    return at + ahead - tl.where(is_second, tl.maximum(rivals, 0), 0)
