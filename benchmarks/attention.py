@@ -1,4 +1,4 @@
-"""The stock attention kernels against cuDNN, FlashAttention-2, FlexAttention and vLLM's Triton kernel."""
+"""The stock attention kernels against cuDNN, FlashAttention-2 and 3, FlexAttention and vLLM's Triton kernel."""
 
 import functools
 import importlib.metadata
@@ -18,11 +18,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from benchmarks.contest import OURS, Call, Case, Contender, Inputs, calling
-from benchmarks.kernel_contest import KernelContest, resized, stock_program
+from benchmarks.kernel_contest import STOCK, KernelContest, resized, stock_program
+from benchmarks.results import family_of
 from kdsl import semantics
 from kdsl.semantics import Kernel
+from kdsl.tuning.packages import import_package
 
-_FLASH = "FlashAttention-2"
+_FLASH, _FLASH_3, _IN_BF16 = "FlashAttention-2", "FlashAttention-3", "kdsl in bf16"
 _VLLM_SPLIT_BELOW, _VLLM_SEGMENTS = 16, 16  # what vLLM sets for 8 KV heads
 _EXACT_LENGTH = 4096  # of the shape whose error against f64 is given
 
@@ -30,6 +32,22 @@ _EXACT_LENGTH = 4096  # of the shape whose error against f64 is given
 def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     with sdpa_kernel(backend):
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+
+
+def _flash_3(pack_gqa: bool, a: Inputs) -> Call:
+    attend = importlib.import_module("flash_attn_interface").flash_attn_func
+    q, k, v = (a[name].transpose(1, 2) for name in "qkv")
+    return lambda: attend(q, k, v, causal=a["causal"], pack_gqa=pack_gqa).transpose(1, 2)
+
+
+def _dequantised(a: Inputs, dtype: torch.dtype) -> list[Tensor]:
+    by_kv_head = (a[name].unflatten(1, (a["k"].shape[1], -1)).float() for name in "qkv")
+    scales = (a[f"{name}_scale"][:, :, None, None, None] for name in "qkv")
+    return [(each * scale).flatten(1, 2).to(dtype) for each, scale in zip(by_kv_head, scales, strict=True)]
+
+
+def _in_bf16(a: Inputs) -> Call:
+    return functools.partial(import_package(STOCK).attention, *_dequantised(a, torch.bfloat16), causal=a["causal"])
 
 
 def _cudnn_unpaged(a: Inputs) -> Call:
@@ -116,6 +134,9 @@ def _vllm_scratch(heads: int, size: int, device: torch.device) -> list[Tensor]:
 PEERS: dict[str, Contender] = {
     "cuDNN": calling(functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION), "q", "k", "v", "causal"),
     _FLASH: calling(functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION), "q", "k", "v", "causal"),
+    f"{_FLASH_3}: a head to a tile": functools.partial(_flash_3, False),
+    f"{_FLASH_3}: packed GQA": functools.partial(_flash_3, True),
+    _IN_BF16: _in_bf16,
     "FlexAttention": _flex,
     "PyTorch's varlen": _varlen,
     "dense cuDNN": _cudnn_unpaged,
@@ -125,9 +146,17 @@ PEERS: dict[str, Contender] = {
 # Each group's contenders, of which its mean is against the first, and its workloads by title. FlexAttention is the
 # slowest to compile, so its cases come early.
 _GROUPS = {
-    "Causal attention": (
-        ("cuDNN", _FLASH),
-        [("Causal", "attention llama3_8b_prompt"), ("Causal", "attention llama3_8b_prefill")],
+    "Prefill against FlashAttention-3": (
+        (_FLASH_3, "cuDNN", _FLASH),
+        [
+            ("Causal", "attention llama3_8b_prompt"),
+            ("Causal", "attention llama3_8b_prefill"),
+            ("Not causal", "attention bidirectional"),
+        ],
+    ),
+    "Prefill in fp8": (
+        (_IN_BF16,),
+        [("In fp8", "fp8_attention llama3_8b_prefill"), ("In fp8, not causal", "fp8_attention bidirectional")],
     ),
     "Attention with a soft cap": (("FlexAttention",), [("Soft cap of 30", "attention capped")]),
     "Attention with a window, ALiBi or document mask": (
@@ -138,10 +167,7 @@ _GROUPS = {
             ("Documents", "document_attention llama3_8b_packed"),
         ],
     ),
-    "Attention that is not causal, or has head size 64": (
-        ("cuDNN",),
-        [("Not causal", "attention bidirectional"), ("Head size 64", "attention llama3_1b_prefill")],
-    ),
+    "Attention with head size 64": (("cuDNN",), [("Head size 64", "attention llama3_1b_prefill")]),
     "Ragged attention": (
         ("PyTorch's varlen",),
         [("Varlen, equal", "varlen_attention llama3_8b_equal"), ("Varlen, mixed", "varlen_attention llama3_8b_mixed")],
@@ -179,16 +205,25 @@ _MODELS = {
 
 class _Attention(KernelContest):
     def __init__(self, kernel: Kernel, workload: semantics.Case, names: tuple[str, ...], device: str) -> None:
-        super().__init__(kernel, workload, device, {name: PEERS[name] for name in names})
+        peers = {name: each for name, each in PEERS.items() if family_of(name) in names}
+        super().__init__(kernel, workload, device, peers)
+        self.uncompared = (_IN_BF16,)  # weights in e4m3 differ by more; the note has both errors
 
     def note(self) -> str:
-        if _FLASH not in self.contenders or self.inputs["q"].shape[2] != _EXACT_LENGTH:
+        a, peer = self.inputs, next((name for name in (_FLASH, _IN_BF16) if name in self.contenders), None)
+        if peer is None or a["q"].shape[2] != _EXACT_LENGTH or not a["causal"]:
             return ""
-        q, k, v = (self.inputs[name][:1, :heads].double() for name, heads in (("q", 8), ("k", 2), ("v", 2)))
+        whole = _dequantised(a, torch.float32) if peer == _IN_BF16 else [a[name] for name in "qkv"]
+        q, k, v = (each[:1, :heads].double() for each, heads in zip(whole, (8, 2, 2), strict=True))
         exact = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        errors = {name: self.run(name)[0][:1, :8] - exact for name in (OURS, _FLASH)}
-        shown = (f"{name} {e.abs().max():.1e} and {e.square().mean().sqrt():.2e}" for name, e in errors.items())
-        return f"The largest and the root mean square error against f64: {'; '.join(shown)}."
+        errors = {name: self.run(name)[0][:1, :8] - exact for name in (OURS, peer)}
+        shown = (f"{name} {e.abs().max():.1e} and {_rms(e):.2e}" for name, e in errors.items())
+        against = f"f64, whose own root mean square is {_rms(exact):.2e}"
+        return f"The largest and the root mean square error against {against}: {'; '.join(shown)}."
+
+
+def _rms(tensor: Tensor) -> float:
+    return float(tensor.square().mean().sqrt())
 
 
 def _batch_by_length(values: Inputs) -> str:

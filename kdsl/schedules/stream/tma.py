@@ -1,4 +1,4 @@
-"""Keys and values that TMA can load.
+"""Attention's operands and results that TMA can move.
 
 A tile must be 0 from the loop's end on, wherever that is, since 0 times NaN is NaN. So the view is one tile high, and
 slides along the tensor until its last row is the last that is wanted. What lies past that is outside the view.
@@ -8,14 +8,18 @@ from 2 ** 30, and a further dimension brings that to 2 ** 64, which is 0. The ba
 reads there in place of what is outside a view. `kl.clipped_rows` gives the coordinates.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from kdsl.analysis.operands import stored_operand
-from kdsl.schedules.stream.body import Stream, TmaLoad
+from kdsl.analysis.range_tests import range_tests
+from kdsl.analysis.subscripts import linear_in
+from kdsl.schedules.stream.body import RowView, Stream, TmaLoad
 from kdsl.schedules.tma import View, fact, keeps_alignment, stride_of
 from kdsl.semantics import build
-from kdsl.semantics.expr import ONE, TRUE, ZERO, Const, Expr, Index, Op, conjuncts
-from kdsl.semantics.formula import Formula, gpu
+from kdsl.semantics.expr import ONE, TRUE, ZERO, Const, Expr, Index, Load, Op, Tensor, conjuncts, rewrite
+from kdsl.semantics.formula import Formula, equal, gpu, maximum
+from kdsl.semantics.polynomial import Polynomial
 from kdsl.semantics.prover import Prover
 
 _REACH = 2**34  # bytes
@@ -44,25 +48,83 @@ def tma_load(
     shift, start = _shift(outer[place], key), _shift(last, feature)
     if shift is None or start is None or not start.is_static or not prover.nonnegative(outer[place]):
         return None
-    if "i64" in tensor.element.choices or "bool" in tensor.element.choices:
+    if not _can_move(tensor):
         return None
-    size, span, stride = fact("bytes", tensor), fact("span", tensor), stride_of(tensor, place)
     others = {at: each for at, each in enumerate(outer) if at != place}
-    length, strides = build.length(feature), (stride, stride_of(tensor, len(outer)))
-    tile = View(tensor, (_MOST_ROWS, length), strides, (tiles[key], tiles[feature]), start + feature.lo)
-    legal = [
-        tile.legal,
-        *(keeps_alignment(stride_of(tensor, at), tensor) for at in others),
-        (span + _MOST_ROWS * stride) * size < _REACH,
-        (span * size >= 2 * _STAND_INS) | (gpu.capability <= 90),
-    ]
-    shape = (Const(2**30 + 1), Const(2**31 - 1), tiles[key], length)
-    sliding = View(tensor, shape, ((_REACH - 16) // size, 16 // size, *strides), (ONE, ONE, *tile.block), tile.offset)
+    rows = [(tiles[key], stride_of(tensor, place))]
+    sliding, legal = _sliding_view(tensor, rows, others, feature, start, tiles[feature])
     is_inside: Expr = TRUE
     for at, each in others.items():
         is_inside &= TRUE if prover.nonnegative(each) else each >= 0
         is_inside &= TRUE if prover.less(each, tensor.shape[at]) else each < tensor.shape[at]
-    return TmaLoad(sliding, build.all_of(legal), others, build.all_of(conjuncts(is_inside)), place, shift)
+    return TmaLoad(sliding, legal, others, build.all_of(conjuncts(is_inside)), place, shift)
+
+
+def row_view(place: Load, feature: Index, width: Formula, stream: Stream, height: int) -> RowView | None:
+    """For tiles of so many rows, each of which starts at a position's first head."""
+    tensor, (*outer, last), row, heads = place.tensor, place.subscripts, stream.row, stream.rows_per_step
+    prover = stream.rows.prover.assuming([], place.reach)
+    if any(range_tests(*each, prover) for each in zip(place.subscripts, tensor.shape, strict=True)):
+        return None
+    if not _can_move(tensor) or stream.rows_alike is not heads or any(feature in each.axes for each in outer):
+        return None
+    position, head = replace(row, name="position"), replace(row, name="head")
+    parts: dict[Expr, Expr] = {row: position} if heads is ONE else {row // heads: position, row % heads: head}
+    *outer, last = (rewrite(each, lambda old, new: parts.get(old, new)) for each in place.subscripts)
+    start, by_position, by_head = (
+        _shift(last, feature),
+        _step_of(position, tensor, outer),
+        _step_of(head, tensor, outer),
+    )
+    if start is None or not start.is_static or by_position is None or by_head is None:
+        return None
+    if any(row in each.axes for each in outer):
+        return None
+    rows = [(maximum(height // maximum(heads, 1), 1), by_position), (heads, by_head)]
+    view, legal = _sliding_view(tensor, rows, range(len(outer)), feature, start, width)
+    is_whole = (
+        (heads > 0) & equal(Const(height) % maximum(heads, 1), 0) & keeps_alignment(build.length(feature), tensor)
+    )
+    return RowView(place, view, legal & is_whole, by_position)
+
+
+def _step_of(index: Index, tensor: Tensor, subscripts: list[Expr]) -> Formula | None:
+    """In elements, if each subscript has the index at most once, as a term."""
+    moved = [at for at, each in enumerate(subscripts) if index in each.axes]
+    forms = (linear_in(subscripts[at], index) for at in moved)
+    if not all(form is not None and form[0] == Polynomial.constant(1) for form in forms):
+        return None
+    return build.total(stride_of(tensor, at) for at in moved)
+
+
+def _can_move(tensor: Tensor) -> bool:
+    return {"i64", "bool"}.isdisjoint(tensor.element.choices)
+
+
+def _sliding_view(
+    tensor: Tensor,
+    rows: Sequence[tuple[Formula, Formula]],
+    fixed: Iterable[int],
+    feature: Index,
+    start: Expr,
+    width: Formula,
+) -> tuple[View, Formula]:
+    """And when it is legal. `rows` are a tile's extents with their strides, and it slides along the first of them.
+
+    A tile's place along the `fixed` dimensions goes into the sliding too.
+    """
+    size, span, length = fact("bytes", tensor), fact("span", tensor), build.length(feature)
+    extents, steps = zip(*rows, strict=True)
+    strides, block = (*steps, stride_of(tensor, len(tensor.shape) - 1)), (*extents, width)
+    tile = View(tensor, (_MOST_ROWS, *extents[1:], length), strides, block, start + feature.lo)
+    legal = [
+        tile.legal,
+        *(keeps_alignment(stride_of(tensor, at), tensor) for at in fixed),
+        (span + _MOST_ROWS * steps[0]) * size < _REACH,
+        (span * size >= 2 * _STAND_INS) | (gpu.capability <= 90),
+    ]
+    shape, slides = (Const(2**30 + 1), Const(2**31 - 1), *extents, length), ((_REACH - 16) // size, 16 // size)
+    return View(tensor, shape, (*slides, *strides), (ONE, ONE, *block), tile.offset), build.all_of(legal)
 
 
 def _shift(subscript: Expr, index: Index) -> Expr | None:

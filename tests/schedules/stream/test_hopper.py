@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from tests.schedules.exercising import wide
 from tests.schedules.stream.support import configuration, made_up
 from tests.schedules.stream.test_variants import TEXT
 
+OWN = Path(__file__).with_name("hopper.kspec").read_text(encoding="utf-8")
 HOPPER = typical(TARGETS["sm90"])
 LARGE = {"I": 301, "J": 420, "N": 700, "L": 900, "D": 128, "E": 128, "F": 48, "S": 16, "W": 40, "P": 90, "B": 3}
 on_hopper = pytest.mark.skipif(
@@ -34,7 +36,7 @@ def as_on_hopper(trial):
     return trial
 
 
-@pytest.mark.parametrize("name", ["attention", "paged_attention"])
+@pytest.mark.parametrize("name", ["attention", "paged_attention", "fp8_attention"])
 def test_it_compiles_and_fits(name):
     trial = as_on_hopper(trial_of(stock(), name, "cpu"))
     (step,) = trial.built.launches(trial.binding, configuration(trial, "hopper", {})).steps
@@ -46,22 +48,46 @@ def test_it_compiles_and_fits(name):
     assert "wgmma.wait_group mbarrier.arrive" not in events
 
 
+def constants(trial, settings=None):
+    (step,) = trial.built.launches(trial.binding, configuration(trial, "hopper", settings or {})).steps
+    return dict(zip(step.request.function.arg_names, step.request.args, strict=True))
+
+
+@pytest.mark.parametrize(("heads", "size", "by_tma"), [(4, 128, [1, 1]), (3, 128, [0, 0]), (1, 256, [1, 0])])
+def test_tma_moves_whole_positions_where_it_has_room(heads, size, by_tma):
+    found = constants(as_on_hopper(trial_of(stock(), "attention", "cpu", R=heads, D=size, E=size)))
+    assert [found["TMA_QUERIES"], found["TMA_RESULT"]] == by_tma
+
+
+def test_it_speculates_unless_scores_may_keep_rising_or_their_maximum_is_wanted(build):
+    inputs = {name: torch.zeros(1, 2, 300, 64, dtype=torch.float16) for name in "qkv"}
+    plain, capped, alibi = (
+        as_on_hopper(stock().trial("attention", inputs | more))
+        for more in ({"with_lse": True}, {"cap": 30.0}, {"slope": torch.ones(2)})
+    )
+    assert [constants(each)["SPECULATES"] for each in (plain, capped, alibi)] == [True, True, False]
+    with_maximum = as_on_hopper(trial_of(build(OWN), "with_maximum", "cpu"))
+    assert "SPECULATES" not in constants(with_maximum, {"softmax": "speculative"})
+
+
 @pytest.mark.gpu
 @on_hopper
 @pytest.mark.parametrize(
     ("name", "case", "values", "settings"),
     [
-        ("attention", 0, {"B": 9}, {}),
+        ("attention", 0, {"B": 9, "R": 4}, {}),
         ("attention", 1, {"R": 7, "D": 64, "E": 64}, {"loads": "pointers", "stages": 3}),
-        ("attention", 2, {"D": 96, "E": 80, "I": 500}, {"tile.j": 64, "grid": "dynamic"}),
+        ("attention", 2, {"D": 96, "E": 80, "I": 500, "R": 2}, {"tile.j": 64, "softmax": "checked", "grid": "dynamic"}),
         ("attention", 3, {"D": 256, "E": 256, "B": 9}, {"weights": "after"}),
         ("attention", 0, {"D": 72, "E": 72}, {}),
         ("attention", 1, {"D": 192, "E": 128}, {"pingpong": "off"}),
         ("attention", 2, {"D": 40, "E": 24}, {"tile.i": 192}),
-        ("varlen_attention", 0, {"B": 40, "N": 3000, "L": 2500}, {}),
+        ("varlen_attention", 0, {"B": 40, "N": 3000, "L": 2500, "R": 8}, {}),
         ("varlen_attention", 1, {}, {"group": 1}),
         ("paged_attention", 0, {"S": 7, "B": 30}, {}),
         ("paged_attention", 1, {"T": "bf16", "C": "bf16"}, {}),
+        ("paged_attention", 0, {"T": "bf16", "C": "e4m3"}, {}),
+        ("fp8_attention", 0, {"R": 2}, {}),
         ("sigmoid_attention", 0, {"B": 9}, {}),
         ("document_attention", 0, {"B": 5}, {}),
     ],
@@ -78,12 +104,35 @@ def test_it_is_right_every_time(name, case, values, settings):
 @on_hopper
 @pytest.mark.parametrize(
     "name",
-    ["sinks_and_window", "prefix", "padded", "biased", "ragged_cross", "linear_weights", "flat_heads", "two_products"],
+    [
+        *("sinks_and_window", "prefix", "padded", "biased", "ragged_cross", "linear_weights", "flat_heads"),
+        *("two_products", "after_a_cache", "block_sparse", "all_in_fp8"),
+    ],
 )
 def test_a_new_variant_gets_it_too(build, name):
     trial = trial_of(build(TEXT), name, "cuda")
     with wide(name == "prefix"):
         assert trial.mismatch(configuration(trial, "hopper", {})) is None
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize("name", ["blocks", "cross_documents", "with_maximum", "fp8_cache"])
+def test_its_other_paths_with_a_nan_that_only_some_rows_see(build, name):
+    trial = trial_of(build(OWN), name, "cuda", **({"Z": 128} if name == "blocks" else {}))
+    trial.inputs["v"][..., 290:291, :3] = torch.nan
+    assert trial.mismatch(configuration(trial, "hopper", {})) is None
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize("softmax", ["speculative", "checked"])
+def test_the_shift_follows_scores_that_rise(softmax):
+    """By a little in some heads, and in others by more than f32 can hold of an exponential."""
+    q, k, v = torch.randn(3, 1, 8, 700, 128, generator=torch.Generator().manual_seed(0)).half().cuda()
+    k *= 1 + torch.outer(2.0 ** torch.arange(8), torch.linspace(0, 1, 700) ** 2).cuda()[:, :, None]
+    trial = stock().trial("attention", {"q": q, "k": k, "v": v, "with_lse": True})
+    assert trial.mismatch(configuration(trial, "hopper", {"softmax": softmax})) is None
 
 
 @pytest.mark.gpu

@@ -21,10 +21,14 @@ from kdsl.schedules.stream.body import HopperStream
 def lower_hopper_attention(scope: Scope, body: HopperStream) -> None:
     rows.show_alignment(scope, body.stream)
     shared = Shared(scope, body)
-    is_light = FALSE if body.stream.spans.prepass else shared.tma
+    searches, widens = (
+        body.stream.spans.prepass or body.stream.spans.blocks,
+        ops.either(shared.k.widens, shared.v.widens),
+    )
+    is_light = FALSE if searches else ops.both(shared.tma, ops.negated(widens))
     scope.wait_for_previous_launch()
     scope.builder.pipeline(
-        (shared.queue, shared.q.variable, shared.k.variable, shared.v.variable),
+        (shared.queue, shared.q.variable),
         ("Finds each tile's keys, and keeps the rings full.", lambda: Producer(shared).run()),
         ("Takes its share of each tile's rows through their keys.", lambda number: Consumer(shared, number).run()),
         3,
