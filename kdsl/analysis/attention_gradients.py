@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kdsl.analysis.contraction import summand_of
-from kdsl.analysis.operands import is_zero, stored_operand
+from kdsl.analysis.operands import element_in_dot, is_zero, stored_operand
 from kdsl.semantics import build
 from kdsl.semantics.expr import (
     TRUE,
@@ -65,15 +65,15 @@ def find_attention_gradients(equations: Sequence[Equation]) -> AttentionGradient
     for dq, dk, dv in itertools.permutations(sums, 3):
         shares_loop = dk.total.indices == dv.total.indices and dk.conditions == dv.conditions
         is_distinct = len({each.operand.tensor for each in (dq, dk, dv)}) == 3
-        if shares_loop and is_distinct and (assumes := _when_transposed(dq, dk)) is not None:
+        if shares_loop and is_distinct and (assumes := _when_transposed(dq, dk, dv)) is not None:
             return AttentionGradients(dq, dk, dv, assumes)
     return None
 
 
 def _weighted_sum(equation: Equation) -> WeightedSum | None:
-    total, guard = equation.value, TRUE
-    if isinstance(total, Select) and is_zero(total.otherwise):
-        total, guard = total.then, total.condition
+    value = equation.value
+    is_guarded = isinstance(value, Select) and is_zero(value.otherwise)
+    guard, total = value.children[:2] if is_guarded else (TRUE, value)
     while isinstance(total, Op | Cast) and len(inner := list(filter(reduces, total.children))) == 1:
         (total,) = inner
     if equation.accumulates or equation.target.role != "output" or not isinstance(total, Reduce) or total.kind != "sum":
@@ -83,14 +83,16 @@ def _weighted_sum(equation: Equation) -> WeightedSum | None:
     match summand.operands(reduces):
         case [operand], [Cast() as weights] if not summand.scales and not summand.is_negated:
             load = stored_operand(operand)
-            is_plain = load is not None and load.tensor.role == "input" and load.tensor.element == weights.element
-            is_plain &= all(each.reach <= weights.reach and not reduces(each) for each in conditions)
-            return WeightedSum(equation, total, weights, load, conditions) if load and is_plain else None
+            if load is None or load.tensor.role != "input":
+                return None
+            has_one_type = load.tensor.element == element_in_dot(operand) == weights.element
+            is_a_mask = all(each.reach <= weights.reach and not reduces(each) for each in conditions)
+            return WeightedSum(equation, total, weights, load, conditions) if has_one_type and is_a_mask else None
     return None
 
 
-def _when_transposed(dq: WeightedSum, dk: WeightedSum) -> Formula | None:
-    """When the two have the same weights at the same points, and each is stored where the other loads its operand."""
+def _when_transposed(dq: WeightedSum, dk: WeightedSum, dv: WeightedSum) -> Formula | None:
+    """When dq and dk have the same weights at the same points, and each is stored where the other loads its operand."""
     places = [(dq.equation.destination, dk.operand), (dq.operand, dk.equation.destination)]
     if any(own.tensor.shape != other.tensor.shape for own, other in places):
         return None
@@ -104,7 +106,7 @@ def _when_transposed(dq: WeightedSum, dk: WeightedSum) -> Formula | None:
 
     is_same = all(moved(own) is other for own, other in (*pairs, (dq.weights, dk.weights)))
     is_same &= frozenset(map(moved, dq.conditions)) == dk.conditions
-    return assumes if is_same and _is_a_score(moved(dq.operand), dk) else None
+    return assumes if is_same and _is_a_score(moved(dq.operand), dk, dv) else None
 
 
 def _index_values(pairs: Iterable[tuple[Expr, Expr]]) -> Iterator[tuple[Index, Expr]]:
@@ -141,12 +143,12 @@ def _group_and_member(value: Expr) -> tuple[Index, Index] | None:
     return next(((g, r) for g, r in pairs if polynomial(value) == polynomial(g * r.hi + r)), None)
 
 
-def _is_a_score(key: Expr, dk: WeightedSum) -> bool:
-    """Whether the weights have the dot of this key with the queries that they multiply."""
+def _is_a_score(key: Expr, dk: WeightedSum, dv: WeightedSum) -> bool:
+    """Whether either's weights have the dot of this key with the queries of dk."""
     features = [each for each in dk.equation.indices if each not in dk.weights.reach]
     if len(features) != 1:
         return False
-    for dot in reducers_in(dk.weights):
+    for dot in reducers_in(dk.weights, dv.weights):
         if [each.children for each in dot.indices] == [features[0].children]:
             renamed: _Changes = {dot.indices[0]: features[0]}
             if {stored_operand(rewrite(each, renamed.get)) for each in summand_of(dot).factors} == {key, dk.operand}:

@@ -17,8 +17,9 @@ from kdsl.transforms.rewriter import Rewriter
 _LOG2_E = Const(math.log2(math.e))
 
 
-def with_quick_weights(loop: Reduce, varying: frozenset[Index], rewriter: Rewriter) -> Reduce:
+def with_quick_weights(loop: Reduce, rewriter: Rewriter) -> Reduce:
     """With the forward's own instructions: its tanh, and one multiply-add ahead of each exponential."""
+    varying = frozenset(loop.indices)
 
     def tanh(value: Expr) -> Expr:
         return Op("fast_tanh", (product_of(split_scale(value, varying, rewriter)),))

@@ -23,6 +23,7 @@ from kdsl.tuning.offline import case_binding
 from kdsl.tuning.packages import built_kernel
 from tests.building import Built, stock
 from tests.gradients.chains import derived
+from tests.ir.functions import verifying
 from tests.schedules.stream.support import SMALL_TILES, SPLIT, configuration, made_up
 from tests.schedules.stream.test_hopper import on_hopper
 
@@ -42,6 +43,7 @@ VARIANTS = {
         "parameters": ", seed: i64[]",
     },
     "learned slopes": {"score": "z - slope[h] * (i - j)", "parameters": ", slope: f32[G * R]"},
+    "sinks and a window": {"domain": "j if j <= i and (j < 4 or i - j < w)", "parameters": ", w: i32"},
     "a prefix": {"domain": "j if j <= i or j < first[b]", "parameters": ", first: i32[B]"},
     "padded keys": {"domain": "j if keeps[b, j]", "parameters": ", keeps: bool[B, L]"},
     "a bias for each score": {"score": "z + detach(bias[b, i, j])", "parameters": ", bias: T[B, L, L]"},
@@ -62,6 +64,12 @@ grad f
     "one key head, and lengths": """
 kernel f<T: half>(q: T[B, H, L, D], k: T[B, L, D], v: T[B, L, D], lens: i32[B] in 0..L + 1) -> (o: T[B, H, L, D]):
     o[b, h, i, e] = attend(j < lens[b]: sum(d: q[b, h, i, d] * k[b, j, d]) / sqrt(D), v[b, j, e])
+grad f
+""",
+    "retention": """
+kernel f<T: half>(q: T[B, H, L, D], k: T[B, H, L, D], v: T[B, H, L, D]) -> (o: T[B, H, L, D]):
+    let s = sum(d: q[b, h, i, d] * k[b, h, j, d]) / sqrt(D) * exp((j - i) / (h + 9))
+    o[b, h, i, e] = sum(j <= i: T(s) * v[b, h, j, e])
 grad f
 """,
     "no softmax": """
@@ -91,7 +99,7 @@ def backward_of(program, name):
 
 
 @pytest.mark.parametrize("spec", SPECS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_every_matmul_is_on_the_tensor_cores_and_nothing_is_quadratic(spec):
     program = derived(SPECS[spec])
     steps = program.kernel("f").derived.steps
@@ -113,6 +121,7 @@ def test_every_matmul_is_on_the_tensor_cores_and_nothing_is_quadratic(spec):
         ("sum(j if j <= i:", "sum(j if j < i:"),
         ("T(ds) * k[h, j, d]", "T(ds + 1) * k[h, j, d]"),
         ("T(ds) * k[h, j, d]", "T(ds) * v[h, j, d]"),
+        ("T(ds) * k[h, j, d]", "T(ds) * e4m3(k[h, j, d])"),
         ("dq[h, i, d] =", "dq[h, L - 1 - i, d] ="),
         ("sum(j if", "sum(j < 7 if"),
         ("sum(i if j <= i: T(p)", "sum(i: T(p)"),
@@ -121,6 +130,12 @@ def test_every_matmul_is_on_the_tensor_cores_and_nothing_is_quadratic(spec):
 def test_dq_shares_the_loop_of_dk_only_if_it_is_its_transpose(change):
     assert find_attention_gradients(load_text(BY_HAND).kernel("f").equations) is not None
     assert find_attention_gradients(load_text(BY_HAND.replace(*change)).kernel("f").equations) is None
+
+
+def test_the_hopper_variant_lowers_to_valid_ir(build):
+    with verifying():
+        built = build(SPECS["documents"])
+    assert "hopper" in kernel_of(built.module.f_backward_dq_dk_dv).digests
 
 
 def test_an_input_is_saved_only_for_the_gradients_that_read_it(build, device):
@@ -238,6 +253,8 @@ def test_the_hopper_variant_of_other_specs(spec, build):
             {"I": 200, "J": 515, "D": 24, "E": 56, "window": 77, "cap": 2.0, "given": ("window", "cap", "slope")},
         ),
         ("varlen_attention", {"N": 700, "L": 900, "B": 5, "D": 64, "E": 128}),
+        ("varlen_attention", {"N": 900, "L": 700, "B": 3, "D": 64, "E": 64, "split": 3}),
+        ("attention", {"I": 600, "J": 600, "D": 128, "E": 128, "split": 4}),
         ("dropout_attention", {"I": 300, "J": 300, "D": 64, "E": 64, "p": 0.25, "given": ("seed",)}),
     ],
 )

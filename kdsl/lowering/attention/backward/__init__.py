@@ -9,7 +9,8 @@ from kdsl.lowering.attention.backward.shared import Shared, redo_flag
 from kdsl.lowering.attention.portable import tile_of_rows
 from kdsl.lowering.parameters import INT
 from kdsl.lowering.scope import Scope
-from kdsl.schedules.stream.backward import CONSUMERS, HopperBackward, RedoStream
+from kdsl.schedules.stream.backward import CONSUMERS
+from kdsl.schedules.stream.backward_body import HopperBackward, RedoStream
 
 _CONSUMER_REGISTERS = 240
 

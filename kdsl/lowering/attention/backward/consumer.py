@@ -21,6 +21,7 @@ from kdsl.lowering.scope import Scope
 from kdsl.schedules.stream.backward_weights import random_tests
 from kdsl.semantics import build, expr
 from kdsl.semantics.expr import Expr, walk
+from kdsl.transforms.rewriter import Equations
 
 _Q, _DO = 0, 1  # the tiles of a slot of queries. Those of keys are k and v, which their dots have on the left.
 
@@ -55,7 +56,7 @@ class Consumer:
 
     def _take_tile(self, work: Work) -> None:
         shared, stream, builder, scope = self._shared, self._stream, self._builder, self._shared.scope.inner()
-        for index in stream.batch:
+        for index in (*stream.batch, *filter(None, [shared.part])):
             scope.bind(index, work.known[index])
         scope.values |= work.known
         rows.bind_extremes(scope, stream, work.start, work.end)
@@ -71,7 +72,7 @@ class Consumer:
         end_step = builder.define("end_step", first_step + math.prod(members, start=work.keys.steps).to(I32))
         shared.keys.wait(self._tile)
         qk = builder.variable("qk", ws.wait(self._start_qk(self._step.value, True), 0))
-        with shared.over_steps(scope, work.keys, (qk, dk, dv, self._step)) as (inner, start, end):
+        with shared.over_steps(scope, work, (qk, dk, dv, self._step)) as (inner, start, end):
             bind_columns(inner, stream, start, end, self._score_layout)
             inner.define(self._body.dk.dot.node, qk)
             next_dq = self._multiply(inner, interior.is_edge(start, end) | is_short, dk, dv)
@@ -180,17 +181,24 @@ class Consumer:
         scope, shared, builder = outer.inner(), self._shared, self._builder
         self._bind_rows(scope, work, self._acc_layout)
         rows.bind_features(scope, self._stream, self._acc_layout)
-        scope.values |= {self._body.dk.total: dk, self._body.dv.total: dv}
+        for total, acc in ((self._body.dk.total, dk), (self._body.dv.total, dv)):
+            (feature,) = total.axes.intersection(self._stream.features)
+            scope.define(total, ops.retyped(acc, Type(F32, (shared.rows, scope.block(feature)), self._acc_layout)))
         layout = ops.named("STORE_LAYOUT", ops.constexpr("hopper.in_fours", shared.rows, shared.width, 1))
         builder.pin(layout)
         stored = outer.inner()
         self._bind_rows(stored, work, layout)
         rows.bind_features(stored, self._stream, layout)
-        for equation in self._stream.equations:
-            target = equation.target
-            with builder.only_if(presence(target)):
-                value = narrowed(scope.tensor(equation.value), equation.value, target.element)
-                value = ops.call(Type(value.type.dtype, value.shape, layout), "gl.convert_layout", value, layout)
-                builder.pin(value := ops.named(target.name, value, stores.comment(equation)))
-                pointers, mask = access(stored, equation.destination, equation.indices, equation.predicate)
-                builder.add(Store(pointers, value, mask))
+
+        def store(equations: Equations) -> None:
+            for equation in equations:
+                target = equation.target
+                with builder.only_if(presence(target)):
+                    value = narrowed(scope.tensor(equation.value), equation.value, target.element)
+                    value = ops.call(Type(value.type.dtype, value.shape, layout), "gl.convert_layout", value, layout)
+                    builder.pin(value := ops.named(target.name, value, stores.comment(equation)))
+                    pointers, mask = access(stored, equation.destination, equation.indices, equation.predicate)
+                    builder.add(Store(pointers, value, mask))
+
+        partials = self._stream.split_kv.stores if self._stream.split_kv else ()
+        builder.when(shared.is_split, lambda: store(partials), lambda: store(self._stream.equations))

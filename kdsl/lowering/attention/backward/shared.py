@@ -4,14 +4,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from kdsl.ir import ops
-from kdsl.ir.values import BOOL, F32, I32, Operand, Type, Value, Variable, lift
+from kdsl.ir.values import BOOL, F32, FALSE, I32, Operand, Type, Value, Variable, lift
 from kdsl.lowering.attention.hopper.shared import Work, known_to_producer, make_work_queue
-from kdsl.lowering.attention.keys import KeyRange, tma_rows
+from kdsl.lowering.attention.keys import tma_rows
 from kdsl.lowering.casts import dtype_of
-from kdsl.lowering.parameters import descriptor, element_type, pointer
+from kdsl.lowering.parameters import constant, descriptor, element_type, pointer
 from kdsl.lowering.scope import Scope
 from kdsl.lowering.warp_specialisation import Ring, allocate
-from kdsl.schedules.stream.backward import CONSUMERS, HopperBackward
+from kdsl.schedules.stream.backward import CONSUMERS
+from kdsl.schedules.stream.backward_body import HopperBackward
 from kdsl.schedules.stream.body import TmaLoad
 from kdsl.semantics import expr
 from kdsl.semantics.expr import Expr, Tensor
@@ -26,7 +27,10 @@ class Shared:
 
     def __init__(self, scope: Scope, body: HopperBackward) -> None:
         self.scope, self.body, self.stream, builder = scope, body, body.stream, scope.builder
-        self.dtype, self.known = element_type(body.element), known_to_producer(scope, body.stream)
+        self.dtype = element_type(body.element)
+        self.part = body.stream.split_kv.index if body.stream.split_kv else None
+        self.is_split = constant("SPLIT", self.part.hi > 1) if self.part else FALSE
+        self.known = [*known_to_producer(scope, body.stream), *filter(None, [self.part])]
         self.rows, self.columns = scope.block(self.stream.row), scope.block(self.stream.column)
         self.width, height = scope.block(self.stream.features[0]), scope.block(self.stream.rows.each)
         self.queue = make_work_queue(scope, self.stream, self.known)
@@ -45,14 +49,18 @@ class Shared:
         return self.scope.name(column_value, expr.loads_in(column_value)[0].tensor.name)
 
     @contextmanager
-    def over_steps(
-        self, outer: Scope, queries: KeyRange, carries: Sequence[Variable]
-    ) -> Iterator[tuple[Scope, Value, Value]]:
-        """Gives each step's scope and columns. From the last down, causal tiles that run together share them in L2."""
-        scope, builder = outer.inner(), outer.builder
+    def over_steps(self, outer: Scope, work: Work, carries: Sequence[Variable]) -> Iterator[tuple[Scope, Value, Value]]:
+        """Gives each step's scope and columns, in an order in which tiles that run together share those in L2.
+
+        That is from the last down, and in a sliding window from wherever the other tiles are, which `work.number` says.
+        """
+        scope, builder, steps = outer.inner(), outer.builder, work.keys.steps
         with ExitStack() as loops:
-            number = loops.enter_context(builder.loop("step", queries.steps - 1, -1, -1, carries=carries, hoists=False))
-            start, end = queries.tile_at(scope, number)
+            number = loops.enter_context(builder.loop("step", steps - 1, -1, -1, carries=carries, hoists=False))
+            if self.body.slides:
+                number = ops.named("rotated", number + work.number)
+                number = ops.where(number < steps, number, number - steps)
+            start, end = work.keys.tile_at(scope, number)
             builder.pin(start, end)
             for member in self.body.members:
                 bounds = scope(member.lo), scope(member.hi)
