@@ -38,33 +38,35 @@ def needs_gradient(tensors: Iterable[torch.Tensor | None]) -> bool:
     return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
 
 
-def substitute(kernel: _Function, own: _Function, is_training: bool, *tensors: torch.Tensor | None) -> torch.Tensor:
-    """`kernel(*tensors)`. Outside training, and for a second derivative, the gradients are those of `own(*tensors)`."""
+def substitute(kernel: _Function, own: _Function, is_training: bool, *tensors: Any, is_linear: bool = False) -> Any:
+    """`kernel(*tensors)`. Outside training, and for a second derivative, the gradients are those of `own(*tensors)`.
+
+    If it `is_linear` in the first tensor, that is saved only for the others' gradients.
+    """
     if not needs_gradient(tensors) or torch.compiler.is_compiling():  # Dynamo cannot trace the backward below
         return kernel(*tensors)
     with torch.set_grad_enabled(is_training):
         result = kernel(*tensors)
-    recorded: torch.Tensor = _Recomputed.apply(own, result, *tensors)
-    return recorded
+    return _Recomputed.apply(own, is_linear and not needs_gradient(tensors[1:]), result, *tensors)
 
 
 class _Recomputed(torch.autograd.Function):
     """Passes a gradient on to the kernel's result where that will do, and otherwise runs `own`."""
 
     @staticmethod
-    def forward(ctx: Any, own: _Function, result: torch.Tensor, *tensors: torch.Tensor | None) -> torch.Tensor:
+    def forward(ctx: Any, own: _Function, forgets: bool, result: torch.Tensor, first: Any, *others: Any) -> Any:
         ctx.own = own
-        ctx.save_for_backward(*tensors)
+        ctx.save_for_backward(first.new_zeros(()).expand_as(first).requires_grad_() if forgets else first, *others)
         return result.detach()  # a view could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> Any:
-        is_needed, create_graph = ctx.needs_input_grad[2:], torch.is_grad_enabled()
-        if ctx.needs_input_grad[1] and not create_graph:
-            return None, upstream, *[None] * len(is_needed)
+        is_needed, create_graph = ctx.needs_input_grad[3:], torch.is_grad_enabled()
+        if ctx.needs_input_grad[2] and not create_graph:
+            return None, None, upstream, *[None] * len(is_needed)
         with torch.enable_grad():
             # Each alias ends the graph, in case one input was computed from another.
             inputs = [None if each is None else each.view_as(each) for each in ctx.saved_tensors]
             wanted = [each for each, needed in zip(inputs, is_needed, strict=True) if needed and each is not None]
             found = iter(torch.autograd.grad(ctx.own(*inputs), wanted, upstream, create_graph=create_graph))
-        return None, None, *(next(found) if needed else None for needed in is_needed)
+        return None, None, None, *(next(found) if needed else None for needed in is_needed)

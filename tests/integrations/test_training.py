@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
+from kdsl.integrations._substitution import substitute
 from kdsl.integrations.flash_attn import flash_attn_func, flash_attn_varlen_func
 from kdsl.integrations.moe import mix_experts
 from tests.stock_layer_models import attend_with_dropout
@@ -147,6 +148,20 @@ def test_a_fused_loss_with_a_cap_and_tied_weights(more):
 
 def test_a_fused_loss_works_out_its_gradients_in_the_forward(device):
     assert_trains_alike(lambda change: change(small().to(device), fused_loss=True), "cross_entropy", "rescale")
+
+
+def test_a_linear_kernel_saves_no_input_and_still_has_a_second_derivative():
+    (x,), factor, saved = leaves("cpu", torch.float64, (3, 4)), torch.linspace(1, 2, 4), []
+
+    def scaled(x):
+        return substitute(torch.mul, torch.mul, True, x, factor, is_linear=True)
+
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda each: saved.append(each.data_ptr()) or each, lambda each: each
+    ):
+        scaled(x)
+    assert saved and x.data_ptr() not in saved
+    assert torch.autograd.gradgradcheck(lambda x: scaled(x).sin(), x)
 
 
 def test_a_fused_loss_leaves_out_the_logits_only_in_training():

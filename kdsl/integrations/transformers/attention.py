@@ -63,9 +63,10 @@ def _rotate(own: Callable[..., Any], q: Any, k: Any, cos: Any, sin: Any, *args: 
     def rotated(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Any:
         return kernels.rotary(x.transpose(1, 2), cos.expand(len(x), -1, -1), sin.expand(len(x), -1, -1)).transpose(1, 2)
 
-    return tuple(
-        substitute(rotated, lambda x, *rest: own(x, x, *rest)[0].to(x.dtype), True, x, cos, sin) for x in (q, k)
-    )
+    def own_rotated(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Any:
+        return own(x, x, cos, sin)[0].to(x.dtype)
+
+    return tuple(substitute(rotated, own_rotated, True, x, cos, sin, is_linear=True) for x in (q, k))
 
 
 def _attention(layer: Overlay, q: Any, k: Any, v: Any, attention_mask: Any, **named: Any) -> Any:
