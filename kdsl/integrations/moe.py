@@ -9,7 +9,8 @@ from kdsl.integrations._substitution import needs_gradient
 
 __all__ = ["mix_experts"]
 
-_LONGEST_GATHERED_SUM = 8192  # terms; beside larger experts, the sort takes no time to speak of
+# Of the GEMVs' sums, which they hold in registers. Beside larger experts, the sort takes no time to speak of.
+_MOST_WIDTH, _MOST_HIDDEN = 2048, 8192
 
 
 def mix_experts(
@@ -32,7 +33,7 @@ def mix_experts(
         raise ValueError(f"mix_experts: {shapes}, expected [token, width] and [token, choice]")
     choices, experts = ids.shape[1], len(gate_up)
     is_fused = isinstance(act, str) and gate_up_bias is None and not needs_gradient((x, gate_up))
-    are_small = max(x.shape[1], choices * down.shape[-1]) <= _LONGEST_GATHERED_SUM
+    are_small = x.shape[1] <= _MOST_WIDTH and choices * down.shape[-1] <= _MOST_HIDDEN
     if len(x) == 1 and is_fused and are_small and not needs_gradient((gate, down, down_bias)):  # nothing to sort
         hidden = kernels.gathered_gated(x, gate_up, ids, act)
         alone: torch.Tensor = kernels.gathered_combine(hidden, down, ids, gate, down_bias)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from kdsl.cost.model import fitted
 from kdsl.schedules.plan import Launch
-from kdsl.schedules.select.steps import I64, LONGEST_SORTED, Steps, Table, in_caches, rows_of
+from kdsl.schedules.select.steps import I64, Steps, Table, in_caches, rows_of
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import INT_ELEMENT
 from kdsl.semantics.expr import INT, ONE, TRUE, ZERO, Cast, Const, Expr, Index, Knob, Load, Op, Selection, substitute
@@ -19,21 +19,22 @@ from kdsl.transforms.selection import NO_KEY, Nth, as_own_type, order_key
 Sorted = Callable[[Expr], Expr]  # gives the key at a rank within the row
 _Bounds = Callable[[Expr], tuple[Expr, Expr]]  # of the row that a place is in
 
-_RUN_BITS = LONGEST_SORTED.bit_length() - 1
-_PACKED_RUN_BITS = 10  # fewer, since most segments are short
+_RUN_BITS = 10  # a longer run costs more to sort than the merges that it saves
+_RUN = 2**_RUN_BITS
 _KEY_BITS = 34  # hold any key that has 33, and none
 _BITS = Knob("run_bits")  # no knob of the variant: each launch of the one function sets it
 
 
 def merge_sort(steps: Steps, node: Nth) -> Sorted:
-    rows, length, runs = rows_of(node), steps.length(node), steps.tiles(node, "run", LONGEST_SORTED)
+    rows, length, runs = rows_of(node), steps.length(node), steps.tiles(node, "run", _RUN)
     even = _buffer(steps, node, rows, length)
     inside, key = steps.at(node, runs.offset, node.body)
-    rank = steps.index("rank_in_run", LONGEST_SORTED)
+    rank = steps.index("rank_in_run", _RUN)
     best = Nth("best", (runs.lane,), inside, key, None, rank, rank.hi, node.has_distinct_keys)
     place = replace(runs, lane=rank).offset
-    steps.launch(steps.store(even(place), best, (*rows, runs.tile, rank), place < length), held=(runs.lane, rank))
-    return _merged(steps, even, _RUN_BITS, length, lambda _: (ZERO, length))
+    storing = steps.store(even(place), best, (*rows, runs.tile, rank), place < length)
+    steps.by_program(storing, held=(runs.lane, rank))
+    return _merged(steps, even, length, lambda _: (ZERO, length))
 
 
 def packed_rows(node: Selection) -> Segments | None:
@@ -51,7 +52,7 @@ def merge_sort_segments(steps: Steps, written: Selection, node: Nth) -> Sorted:
     segments = packed_rows(node)
     assert segments is not None
     rows, total = tuple(each for each in rows_of(node) if each is not segments.batch), segments.total
-    run = steps.index("run", build.op("cdiv", total, size := Const(2**_PACKED_RUN_BITS)))
+    run = steps.index("run", build.op("cdiv", total, size := Const(_RUN)))
     lane, rank = (steps.index(name, size) for name in ("in_run", "rank_in_run"))
 
     token, segment = steps.index("token", total), steps.table("segment", INT_ELEMENT, (), total)
@@ -65,20 +66,22 @@ def merge_sort_segments(steps: Steps, written: Selection, node: Nth) -> Sorted:
     # A run is sorted by segment, then by key and then by lane, with the first of each as the greatest.
     start, inside, key = at(run * size + lane, node.index.lo, written.predicate, order_key(written.body))
     fields = size - 1 - maximum(start - run * size, 0), build.select(inside, Op("wide", (key,)) + 2**32, ZERO)
-    joined = _joined(_joined(*fields, _KEY_BITS), size - 1 - lane, _PACKED_RUN_BITS)
+    joined = _joined(_joined(*fields, _KEY_BITS), size - 1 - lane, _RUN_BITS)
     best = Nth("best", (lane,), run * size + lane < total, joined, None, rank, size, has_distinct_keys=True)
-    inside, key = at(
-        run * size + Cast(INT_ELEMENT, build.op("&", build.op("~", best), size - 1)), node.predicate, node.body
-    )
-    even, place = _buffer(steps, node, rows, total), run * size + rank
-    value = as_own_type(build.select(inside, Op("wide", (key,)), NO_KEY), node) if inside is not TRUE else key
-    steps.launch(steps.store(even(place), value, (*rows, run, rank), place < total), held=(lane, rank))
+    order, place = steps.table("run_order", INT_ELEMENT, rows, total), run * size + rank
+    source = run * size + Cast(INT_ELEMENT, build.op("&", build.op("~", best), size - 1))
+    storing = steps.store(order(place), source, (*rows, run, rank), place < total)
+    steps.by_program(storing, held=(lane, rank))
+
+    even, (inside, key) = _buffer(steps, node, rows, total), at(order(token), node.predicate, node.body)
+    value = key if inside is TRUE else as_own_type(build.select(inside, Op("wide", (key,)), NO_KEY), node)
+    steps.launch(steps.store(even(token), value, (*rows, token)))
 
     def bounds(offset: Expr) -> tuple[Expr, Expr]:
         first, end = (Load(segments.offsets, (segment(offset) + each,)) for each in (0, 1))
         return first, build.select(segment(offset) < segments.count, end, first)
 
-    in_batch = _merged(steps, even, _PACKED_RUN_BITS, total // maximum(segments.count, 1), bounds)
+    in_batch = _merged(steps, even, total // maximum(segments.count, 1), bounds)
     return lambda wanted: in_batch(node.index.lo + wanted)
 
 
@@ -90,9 +93,9 @@ def _buffer(steps: Steps, node: Nth, rows: tuple[Index, ...], length: Formula) -
     return steps.table("runs", INT_ELEMENT if node.types == INT else I64, rows, length)
 
 
-def _merged(steps: Steps, even: Table, run_bits: int, typical: Formula, bounds: _Bounds) -> Sorted:
+def _merged(steps: Steps, even: Table, typical: Formula, bounds: _Bounds) -> Sorted:
     """Merges the runs in one buffer into another, and back. A key stays within a row, which is of `typical` length."""
-    length, levels = even.tensor.shape[-1], range(run_bits, 31)
+    length, levels = even.tensor.shape[-1], range(_RUN_BITS, 31)
     probes = _BITS * minimum(build.as_float(typical) / build.op("<<", ONE, _BITS), 1)
     cycles = length * (fitted.select_merge_key + probes * fitted.select_merge_probe)
     estimate = in_caches(even.rows, fitted.select_merge_cycles, cycles)
