@@ -21,7 +21,7 @@ from kdsl.tuning.store import default_store
 # Modules of cases, with the distributions of their optional peers. `defaults` searches while the earlier ones run.
 _RACES: dict[str, dict[str, str]] = {
     "examples": {},
-    "attention": {"vLLM": "vllm"},
+    "attention": {"FlashAttention-3": "flash_attn_3", "vLLM": "vllm"},
     "decode": {"FlashMLA": "sgl-flash-mla", "vLLM": "vllm"},
     "gemm": {"DeepGEMM": "sgl-deep-gemm", "Humming": "humming-kernels"},
     "rows": {"Liger-Kernel": "liger-kernel"},

@@ -158,6 +158,7 @@ KERNELS: dict[str, tuple[str, Callable[[_Draw], Values]]] = {
     "attention": ("llama3_8b_prompt", lambda d: d.prompts("I", "J")),
     "varlen_attention": ("llama3_8b_mixed", _mixed_lengths),
     "general_varlen_attention": ("", _equal_lengths),
+    "fp8_attention": ("", lambda d: d.prompts("I", "J")),
     "sigmoid_attention": ("", lambda d: d.prompts("I", "J")),
     "document_attention": ("", lambda d: d.prompts("N")),
     "masked_attention": ("", lambda d: d.prompts("I", "J")),

@@ -23,7 +23,8 @@ OVERVIEWS = {
         (
             "Examples and first drafts",
             "Attention of 12 real models",
-            "Causal attention",
+            "Prefill against FlashAttention-3",
+            "Prefill in fp8",
             "Attention with a window, ALiBi or document mask",
             "Ragged attention",
             "Paged decode, bf16 cache",

@@ -291,6 +291,17 @@ def attention(q, k, v, scale=None, causal=True, window=None, cap=None, slope=Non
 
 
 @model
+def fp8_attention(q, k, v, q_scale=None, k_scale=None, v_scale=None, scale=None, causal=True, T="bf16"):
+    def dequantised(x, by):
+        return x.float() * (
+            1 if by is None else by.repeat_interleave(x.shape[1] // by.shape[1], dim=1)[..., None, None]
+        )
+
+    found = attention(dequantised(q, q_scale), dequantised(k, k_scale), dequantised(v, v_scale), scale, causal)
+    return {"o": found["o"].to(DTYPES.get(T, T))}
+
+
+@model
 def masked_attention(q, k, v, mask, scale=None, cap=None, bias=None):
     k, v = (each.float().repeat_interleave(q.shape[1] // k.shape[1], dim=1) for each in (k, v))
     scores = q.float() @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)

@@ -134,11 +134,17 @@ def load_as_stored(scope: Scope, node: Load, indices: Iterable[Index] = (), live
     return ops.load(*access(scope, node, indices, live), element_type(node.tensor.element), other=0.0)
 
 
-def load_either(scope: Scope, condition: Expr, first: Load, second: Load, indices: set[Index], live: Expr) -> Value:
+def access_either(
+    scope: Scope, condition: Expr, first: Load, second: Load, indices: set[Index], live: Expr
+) -> tuple[Value, Value]:
     """The choice is made between the pointers, so the elements need not pass through registers."""
     (a, mask), (b, other) = access(scope, first, indices, live), access(scope, second, indices, live)
-    mask = mask if mask is other else ops.where(scope(condition), mask, other)
-    return ops.load(ops.where(scope(condition), a, b), mask, element_type(first.tensor.element), other=0.0)
+    return ops.where(scope(condition), a, b), mask if mask is other else ops.where(scope(condition), mask, other)
+
+
+def load_either(scope: Scope, condition: Expr, first: Load, second: Load, indices: set[Index], live: Expr) -> Value:
+    place = access_either(scope, condition, first, second, indices, live)
+    return ops.load(*place, element_type(first.tensor.element), other=0.0)
 
 
 def load(scope: Scope, node: Load) -> Value:

@@ -6,17 +6,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kdsl.ir import ops
-from kdsl.ir.values import BOOL, F32, FALSE, I32, ONE, TRUE, Type, Value, Variable, symbol
+from kdsl.ir.values import BOOL, F32, FALSE, I32, ONE, TRUE, Type, Value, Variable
 from kdsl.lowering.attention import rows
+from kdsl.lowering.attention.blocks import BlockTests
 from kdsl.lowering.attention.byte_pairs import weighted_pairs
 from kdsl.lowering.attention.keys import Interior
 from kdsl.lowering.attention.operands import Operands, weighted_sum
 from kdsl.lowering.attention.softmax import RowSums, any_negated, kept_weights
 from kdsl.lowering.casts import dtype_of
-from kdsl.lowering.parameters import INT, constant, flag
+from kdsl.lowering.parameters import constant, flag
 from kdsl.lowering.scope import Scope
 from kdsl.schedules.stream.body import FeatureTile, Pass, PortableStream, Sum
-from kdsl.schedules.stream.geometry import row_run, tiles_fit_blocks
+from kdsl.schedules.stream.geometry import tiles_fit_blocks
 from kdsl.schedules.stream.spans import BlockMask
 from kdsl.semantics import expr
 from kdsl.semantics.expr import walk
@@ -59,31 +60,9 @@ class KeyLoop:
             self._step(step)
 
     def run_over_blocks(self, blocks: BlockMask) -> None:
-        """Sets a bit for each of the next tiles that some row may see, and for each that is whole, and visits those."""
-        scope, stream, builder, keys = self.scope.inner(), self.body.stream, self.scope.builder, self.interior.keys
-        run = builder.let("run", ops.maximum(ops.minimum(scope(blocks.length), keys.block), 1).to(INT))
-        height = constant("ROW_RUN", row_run(stream, scope.launch.tiles[stream.row]))
-        row = self.rows[0] + scope.lanes(blocks.row) * height
-        row = ops.named(blocks.row.name, ops.minimum(row, rows.tile_end(scope, stream.row, *self.rows) - 1))
-        scope.bind(blocks.row, row, row >= 0)
-        with builder.loop("chunk", *self.steps, ahead := scope.block(blocks.column), carries=self.carries) as chunk:
-            steps = builder.let("steps_ahead", chunk + scope.lanes(blocks.column))
-            exists, (starts, ends) = builder.let("exists", steps < self.steps[1]), keys.tile_at(scope, steps)
-            some = builder.variable("some", ops.full((ONE, ahead), False, BOOL))
-            every = builder.variable("every", exists)
-            with builder.loop("offset", 0, keys.block + run - 1, run, carries=(some, every)) as offset:
-                sample = ops.minimum(starts + ops.minimum(offset, keys.block - 1), ends - 1)
-                scope.bind(blocks.column, ops.named(blocks.column.name, sample), exists)
-                holds = ops.hinted("holds", scope.mask([blocks.row, blocks.column], [blocks.condition]))
-                builder.assign((some, every), ops.call(Type(), "kl.some_and_every", some, every, holds))
-            wanted = builder.variable("wanted", ops.call(Type(symbol("tl.uint64")), "kl.as_bits", some))
-            whole = builder.let("whole", ops.call(wanted.value.type, "kl.as_bits", every))
-            visits, carries = builder.let("visits", ops.reduce("tl.sum", some.to(I32))), [*self.carries, wanted]
-            with builder.only_if(visits > 0), builder.loop("visit", visits, carries=carries, **self._options):
-                bit = builder.declare("bit", Type(I32))
-                builder.assign((bit, wanted), ops.call(Type(), "kl.take_lowest", wanted))
-                is_partial = (ops.apply(">>", whole, bit) & 1).eq(0) if blocks.is_all else FALSE
-                self._step(ops.named("step", chunk + bit), is_partial)
+        tests = BlockTests(self.scope, self.interior.keys, blocks, self.rows)
+        with tests.visiting(*self.steps, self.carries, **self._options) as (step, is_partial):
+            self._step(step, is_partial)
 
     def _step(self, number: Value, is_partial: Value = FALSE) -> None:
         scope, stream, builder = self.scope.inner(), self.body.stream, self.scope.builder

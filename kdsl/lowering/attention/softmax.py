@@ -100,12 +100,17 @@ class RowSums:
         def down(variable: Variable) -> Value:
             return ops.expand(variable.value if layout is None else as_rows(variable.value, layout), 0)
 
-        if self.row_max is not None and self.weights.row_max is not None:
-            scale = None if self.sign is None else ops.hinted("softmax_scale", scope.tensor(self.weights.scale))
-            row_max = down(self.row_max) * (1 if scale is None else ops.apply("kl.size_of_scale", scale))
-            scope.define(self.weights.row_max, ops.hinted("max_score", row_max))
+        if self.row_max is not None:
+            self.define_maximum(scope, down(self.row_max))
         for each, acc in self.sums.items():
             scope.define(each.node, acc if each.feature else ops.hinted(f"{acc.name}_column", down(acc)))
+
+    def define_maximum(self, scope: Scope, column: Value) -> None:
+        """From that of the scores before their scale."""
+        assert self.weights.row_max is not None
+        scale = None if self.sign is None else ops.hinted("softmax_scale", scope.tensor(self.weights.scale))
+        row_max = column * (1 if scale is None else ops.apply("kl.size_of_scale", scale))
+        scope.define(self.weights.row_max, ops.hinted("max_score", row_max))
 
 
 def kept_weights(scope: Scope, total: Sum, weights: Value) -> Value:

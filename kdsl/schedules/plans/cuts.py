@@ -10,7 +10,7 @@ from kdsl.analysis.contraction import is_matmul, product_of, query_and_key, stre
 from kdsl.schedules.contract.epilogue_reduction import topmost
 from kdsl.schedules.plans.coordinates import coordinates_of
 from kdsl.schedules.plans.layouts import Dot, dot_of, in_source_order
-from kdsl.schedules.plans.operands import is_slow_operand, is_taken_apart, narrowest
+from kdsl.schedules.plans.operands import in_f16, is_slow_operand, is_taken_apart, narrowest
 from kdsl.schedules.plans.stores import Cut, Stores
 from kdsl.schedules.plans.streams import dots_of, is_attention, rows_of, weights_and_values, with_owners
 from kdsl.semantics import expr
@@ -115,7 +115,9 @@ class _Finder:
         for each in weights:
             self._visit(each, _Place(scored, stream=stream))
         for each in values:
-            self._visit(each, _Place(span, dot if dot.inner else None))
+            wide = in_f16(each) if Reason.OPERAND in self._wanted and stream.kind not in SUMS and dot.inner else None
+            if wide is None or not self._cut(wide.value, wide, dot):
+                self._visit(each, _Place(span, dot if dot.inner else None))
         for each in summand_of(stream).scales if stream.kind in SUMS else ():
             self._visit(each, _Place(span))
 

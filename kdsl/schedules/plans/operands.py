@@ -1,9 +1,9 @@
 """Which of a dot's operands may be quicker from scratch, and the type that holds each."""
 
-from kdsl.analysis.operands import element_in_dot, is_as_loaded, is_zero
+from kdsl.analysis.operands import element_in_dot, is_as_loaded, is_zero, unwidened
 from kdsl.schedules.contract.exactness import is_exact
 from kdsl.schedules.plans.layouts import Dot
-from kdsl.semantics.dtypes import TYPE_CLASSES
+from kdsl.semantics.dtypes import TYPE_CLASSES, Element
 from kdsl.semantics.expr import F32, Cast, Expr, Load, Op, Select, loads_in
 
 
@@ -26,6 +26,13 @@ def is_slow_operand(node: Expr, dot: Dot) -> bool:
     # A GEMM keeps small integers and lookup tables narrow, where scratch would hold them as f32.
     has_floats = any(each.types == F32 and each.axes == node.axes for each in loads_in(node))
     return has_floats or isinstance(narrowest(node), Cast)
+
+
+def in_f16(value: Expr) -> Cast | None:
+    """A softmax's value that is stored in fp8. It is multiplied in f16, so each tile of rows would widen it."""
+    load = unwidened(value)
+    is_fp8 = isinstance(load, Load) and set(load.tensor.element.choices) <= set(TYPE_CLASSES["fp8"])
+    return Cast(Element.fixed("f16"), load) if is_fp8 else None
 
 
 def narrowest(node: Expr) -> Expr:

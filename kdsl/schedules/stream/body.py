@@ -81,6 +81,16 @@ class TmaLoad:
 
 
 @dataclass(frozen=True)
+class RowView:
+    """How TMA moves a tile of queries or results, as positions by the heads of a GQA group."""
+
+    place: Load
+    view: View
+    legal: Formula
+    stride: Formula  # from one position to the next
+
+
+@dataclass(frozen=True)
 class SplitKV:
     """Several programs share a row's keys, and a later launch merges their results in order."""
 
@@ -279,6 +289,9 @@ class HopperStream(GluonStream):
     tma_loads: dict[Expr, TmaLoad]
     tile_counter: Tensor  # counts the tiles that programs have taken, under the dynamic schedule
     redo_flags: Tensor  # for each tile of rows whose sums have a NaN, the program that will go through it again
+    query_tiles: dict[Expr, RowView]  # by operand; empty unless all have one
+    result_tile: RowView | None
+    speculates: Formula  # its softmax looks for a row's maximum only when the weights have come out too large
 
     def describe(self) -> Iterator[str]:
         yield "the same roles and bounds, on a grid that may be persistent"

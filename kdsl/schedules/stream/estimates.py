@@ -59,34 +59,37 @@ def deep_estimate(stream: Stream, tiles: Tiles, split: Formula) -> Estimate:
     return model.combined(fixed, step, {"each tile loads both operands again": loads})
 
 
-def hopper_estimate(body: HopperStream, tiles: Tiles) -> Estimate:
-    """Each consumer's softmax runs beside the others' wgmmas."""
+def hopper_estimate(body: HopperStream, tiles: Tiles, widened: Formula, tma_result: Formula) -> Estimate:
+    """Each consumer's softmax runs beside the others' wgmmas. The producer widens so many elements for each key."""
     widths = {rest.feature: rest.start + rest.width for rest in (body.keys[-1], body.values[-1])}
     model = _Model(body.stream, tiles | widths, ONE, with_rest=False)
-    lanes = (model.scores + model.rows * WIDTH) / rate.lanes
+    mma = model.mma * KEY_BYTES / (2 * build.total(each.width for each in (*body.keys, *body.values)))  # fp8 takes half
+    maxima = model.rows * model.columns * where(body.speculates, 0.0, fitted.stream_hopper_maximum)
+    lanes = (model.scores + maxima) / rate.lanes
     own = (
-        (model.mma * fitted.stream_consumer_mma + lanes * fitted.stream_consumer_lanes)
-        * tiles[body.stream.row]
-        / model.rows
+        (mma * fitted.stream_consumer_mma + lanes * fitted.stream_consumer_lanes) * tiles[body.stream.row] / model.rows
     )
     loads = _from_l2(model.loaded) * where(geometry.uses_tma(body.tma_loads), 1.0, fitted.stream_hopper_pointers)
     # A consumer loads a bias itself, an element at a time and with nothing to hide the wait.
     bias = model.bias_loads(is_aligned=False)
+    if body.stream.spans.blocks:  # and likewise the mask of a tile that spans several blocks
+        bias += where(geometry.tiles_fit_blocks(body.stream, model.rows), 0.0, fitted.stream_hopper_blocks)
     step = {
         _SCORES: lanes * fitted.stream_hopper_lanes,
         _LATENCY: own + fitted.stream_consumer_step + model.bias_latency,
-        _L2: loads,
+        _L2: loads + model.columns * widened * fitted.stream_hopper_widening / rate.lanes,
         _NARROW: model.rows * model.columns * bias / rate.lanes,
     }
     # A tile's first step and its epilogue run once, so each consumer waits for their instructions to be fetched.
-    once = WIDTH * fitted.stream_hopper_store + model.columns * fitted.stream_hopper_first_step
+    store = where(tma_result, fitted.stream_hopper_tma_store, fitted.stream_hopper_store)
+    once = WIDTH * store + model.columns * fitted.stream_hopper_first_step
     tile = fitted.stream_hopper_tile + model.rows * once / rate.lanes
-    if body.stream.spans.prepass:  # too long for the rings to hide
+    if body.stream.spans.prepass or body.stream.spans.blocks:  # too long for the rings to hide
         tile += model.search
     fixed = fitted.stream_hopper_launch + model.turns(1) * tile + model.search
     fixed += where(equal(config.grid, "dynamic"), fitted.stream_clear_counter, 0.0)
     beside = {cause: model.steps_of_an_sm * each for cause, each in step.items()}
-    return model.combined(fixed, {_MMA: model.mma * fitted.stream_hopper_wgmma}, beside)
+    return model.combined(fixed, {_MMA: mma * fitted.stream_hopper_wgmma}, beside)
 
 
 def latent_estimate(body: LatentStream, tiles: Tiles, split: Formula) -> Estimate:

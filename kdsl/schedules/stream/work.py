@@ -149,8 +149,11 @@ def operand_traffic(operands: dict[Expr, Index], along: Index, tiles: Tiles) -> 
 
 def score_traffic(stream: Stream) -> Traffic:
     """For a bias or a mask that has an element for each score."""
-    total = Traffic()
-    for load in stream.whole_tiles(*stream.scores, stream.mask):
+    total, blocks = Traffic(), stream.spans.blocks
+    is_seldom_read = (
+        blocks is not None and blocks.is_all and blocks.height is not ZERO
+    )  # only by tiles that span blocks
+    for load in stream.whole_tiles(*stream.scores, stream.within_bounds if is_seldom_read else stream.mask):
         if any(each.axes >= {stream.row, stream.column} for each in load.subscripts):  # a table, which stays in L1
             amounts: tuple[Formula, ...] = ZERO, Const(_FROM_L1), ZERO, ONE
         else:
