@@ -23,7 +23,7 @@ from kdsl.schedules.contract.hopper import HopperGemm
 from kdsl.schedules.contract.model import Contraction, SplitKMerge
 from kdsl.schedules.plan import Launch, Plan, Variant
 from kdsl.schedules.scan.bodies import Chunked, Loop, Preparation, Scan, Stepwise
-from kdsl.schedules.stream.backward import HopperBackward, RedoStream
+from kdsl.schedules.stream.backward_body import HopperBackward, RedoStream
 from kdsl.schedules.stream.body import GluonStream, HopperStream, LatentStream, PortableStream
 
 # By the type of a launch's body: how its expressions are lowered, and what builds its statements.
