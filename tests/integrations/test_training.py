@@ -147,7 +147,7 @@ def test_a_fused_loss_with_a_cap_and_tied_weights(more):
 
 
 def test_a_fused_loss_works_out_its_gradients_in_the_forward(device):
-    assert_trains_alike(lambda change: change(small().to(device), fused_loss=True), "cross_entropy", "rescale")
+    assert_trains_alike(lambda change: change(small().to(device), fused_loss=True), "cross_entropy")
 
 
 def test_a_linear_kernel_saves_no_input_and_still_has_a_second_derivative():
