@@ -18,8 +18,7 @@ from kdsl.semantics.expr import F32, FALSE, ONE, TRUE, Const, Expr, Knob, Term, 
 from kdsl.semantics.formula import Formula, cdiv, config, equal, gpu, maximum, next_power_of_2, type_name, where
 from kdsl.transforms.rewriter import Rewriter
 
-WGMMA_ROWS = 64
-WEIGHT_SLOTS = 2
+_WGMMA_ROWS = 64
 _HEIGHT = Term("stream.height")  # the rows of a wgmma's that a program fills
 _FEWEST_VALUES, _MOST_VALUES = 64, 512  # features
 _LEAST_FEATURES = 16  # of a wgmma
@@ -31,7 +30,7 @@ _PREPASS_TILE = 1024
 def latent_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     if not _suits_the_kernel(stream) or (score := sum_of_dots(stream)) is None:
         return None
-    tiles = geometry.tile_sizes(stream, _HEIGHT, with_rest=False) | {stream.row: Const(WGMMA_ROWS)}
+    tiles = geometry.tile_sizes(stream, _HEIGHT, with_rest=False) | {stream.row: Const(_WGMMA_ROWS)}
     (product,), shared = stream.products, geometry.shared_keys(stream, tiles)
     assert product.value is not None and product.feature is not None
     if product.value not in shared:
@@ -54,11 +53,11 @@ def latent_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     (main, *merges), last_knobs = with_merges(main, parts.merges if parts else (), rewriter, _MERGE_WIDTH)
     main = replace(main, overlap=config.overlap)  # a merge that started early would crowd onto the few idle SMs
     group, distinct_groups = geometry.group_knob(stream, 1)
-    loads, loads_are_legal = geometry.loads_knob(by_tma, Const(WGMMA_ROWS))
+    loads, loads_are_legal = geometry.loads_knob(by_tma, Const(_WGMMA_ROWS))
     knobs, sensible = [*_tile_knobs(columns), group, *loads], [distinct_groups]
     knobs.append(KnobRange(config.pingpong, ("on", "off"), Const("on")))
     if isinstance(split, Knob):
-        knobs.append(geometry.split_knob(split, busy, cdiv(COLUMNS, 2 * columns), (1, 0, 2, 3)))
+        knobs.append(geometry.split_knob(split, busy, cdiv(COLUMNS, columns), (1, 0, 2, 3, 4)))
         sensible.append(equal(split, 1) | ((split * busy <= 8 * gpu.sms) & (split * columns <= COLUMNS)))
     terms = {
         **geometry.likely_shape(stream),
@@ -82,21 +81,23 @@ def latent_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
 
 
 def _tile_knobs(columns: Knob) -> list[KnobRange]:
-    """The two dots each hold a tile of keys, and two more must be on their way."""
-    widest = where(_stages_that_fit(Const(64)) >= 4, 64, where(_stages_that_fit(Const(32)) >= 3, 32, 16))
+    """Each step has a fixed cost, so a wide tile is worth more than a third stage."""
+    widest = where(_stages_that_fit(Const(64)) >= 2, 64, where(_stages_that_fit(Const(32)) >= 2, 32, 16))
     return [
         KnobRange(columns, (16, 32, 64), widest),
-        KnobRange(config.stages, (2, 3, 4, 5, 6), maximum(_stages_that_fit(columns), 2)),
+        KnobRange(config.stages, (2, 3, 4), maximum(_stages_that_fit(columns), 2)),
     ]
 
 
 def _stages_that_fit(columns: Formula) -> Formula:
-    queries_and_weights = WGMMA_ROWS * (KEY_BYTES + WEIGHT_SLOTS * 2 * columns)
-    return (gpu.shared_bytes - _SPARE_BYTES - queries_and_weights) // (columns * KEY_BYTES)
+    """The front half of the values has one more slot, and the queries that meet it are in registers."""
+    front_bytes = WIDTH  # half of the features, of two bytes each
+    queries_and_weights = _WGMMA_ROWS * (KEY_BYTES - front_bytes + 2 * columns)
+    return (gpu.shared_bytes - _SPARE_BYTES - queries_and_weights - columns * front_bytes) // (columns * KEY_BYTES)
 
 
 def _pieces(stream: Stream, latent: Dot, side: str, half: Formula) -> Pieces:
-    """Each of the other dots, padded to a power of two. Then the halves of the values, and the rest of their key."""
+    """The halves of the values, each of the other dots padded to a power of two, and the rest of the values' key."""
 
     def padded(length: Formula) -> Formula:
         return maximum(next_power_of_2(length), _LEAST_FEATURES)
@@ -106,7 +107,7 @@ def _pieces(stream: Stream, latent: Dot, side: str, half: Formula) -> Pieces:
     first = Piece(getattr(latent.main, side), latent.main.feature, half)
     left = build.length(first.feature) - 2 * half
     rest = replace(first, width=where(left > 0, padded(left), 0), start=2 * half)
-    return *whole, first, replace(first, start=half), rest
+    return first, replace(first, start=half), *whole, rest
 
 
 def _tma_loads(stream: Stream, tiles: geometry.Tiles) -> dict[Expr, TmaLoad]:
@@ -118,7 +119,7 @@ def _tma_loads(stream: Stream, tiles: geometry.Tiles) -> dict[Expr, TmaLoad]:
 def _height(stream: Stream) -> Formula:
     """A tile has only rows that share a mask. It then loads just what they see, and no 0 * NaN can reach them."""
     alike = maximum(stream.rows_alike, 1)
-    return where(stream.may_leak, alike // cdiv(alike, WGMMA_ROWS), WGMMA_ROWS)
+    return where(stream.may_leak, alike // cdiv(alike, _WGMMA_ROWS), _WGMMA_ROWS)
 
 
 def _rows_share_masks(stream: Stream) -> Formula:
@@ -140,9 +141,10 @@ def _suits_the_kernel(stream: Stream) -> bool:
     if weights.row_max is None or product.scale or any(each.value or each.node.types != F32 for each in others):
         return False
     # Each half of the features is stored by its own warp group, at its own time.
-    spans_halves = any(product.feature in each.indices for each in reducers_in(*(e.value for e in stream.equations)))
+    results = [each.value for each in stream.equations]
+    spans_halves = any(product.node in walk(*each.children) for each in reducers_in(*results))
     written = {each.target for each in stream.equations}
-    reads_results = any(load.tensor in written for load in stream.loads_beside(*(e.value for e in stream.equations)))
+    reads_results = any(load.tensor in written for load in stream.loads_beside(*results))
     return stream.features == (product.feature,) and not spans_halves and not reads_results and stream.can_store_twice
 
 

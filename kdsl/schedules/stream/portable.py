@@ -4,15 +4,26 @@ from dataclasses import replace
 
 from kdsl.analysis.operands import element_in_attention, stored_operand
 from kdsl.analysis.subscripts import steps_by_one
+from kdsl.cost.model import rate
 from kdsl.schedules.nest.knobs import OVERLAP_IS_LEGAL, with_merges
 from kdsl.schedules.plan import THREADS, KnobRange, Scratch, Variant
 from kdsl.schedules.stream import geometry, work
 from kdsl.schedules.stream.alignment import is_wide
 from kdsl.schedules.stream.body import PortableStream, Stream, Sum
 from kdsl.schedules.stream.estimates import portable_estimate, redo_estimate
-from kdsl.schedules.stream.geometry import COLUMNS, DECODES, KEY_BYTES, QUERY_BYTES, REDO_LAUNCH, ROWS, WIDTH, WORKS
+from kdsl.schedules.stream.geometry import (
+    COLUMNS,
+    DECODES,
+    KEY_BYTES,
+    QUERY_BYTES,
+    REDO_LAUNCH,
+    ROWS,
+    STAGED_BYTES,
+    WIDTH,
+    WORKS,
+)
 from kdsl.schedules.stream.tma import find_tma_loads
-from kdsl.semantics import formula
+from kdsl.semantics import build, formula
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import FALSE, ONE, Knob, Operand, Tensor
 from kdsl.semantics.formula import (
@@ -31,7 +42,7 @@ from kdsl.semantics.formula import (
 from kdsl.transforms.rewriter import Rewriter
 
 _MERGE_WIDTH, _MANY_ROWS = 128, 512
-_MOST_HELD_BYTES = 65536
+_MOST_HELD_BYTES, _LIGHT_BYTES = 65536, 32768
 _BYTES = frozenset(("e4m3", "e5m2", "i8", "u8"))
 _ALL_REGISTERS = 255
 _IS_UNCAPPED = equal(config.registers, _ALL_REGISTERS)
@@ -56,7 +67,10 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
     estimate = portable_estimate(body, tiles, split)
     main = replace(geometry.launch_of(body, tiles, config.warps, programs), options=options, estimate=estimate)
     (main, *merges), last_knobs = with_merges(main, parts.merges if parts else (), rewriter, _MERGE_WIDTH)
-    group, distinct_groups = geometry.group_knob(stream, 8)
+    # With no merge between them, the next call's few long programs would crowd onto the first SMs to have room.
+    may_crowd = equal(split, 1) & (rows < 64) & (busy > gpu.sms)
+    main = replace(main, overlap=where(may_crowd & equal(config.overlap, "late"), "late", main.overlap))
+    group, distinct_groups = geometry.group_knob(stream, _usual_group(stream))
     loads, loads_are_legal = geometry.loads_knob(by_tma, rows)
     knobs = [*_tile_knobs(stream, rows, columns), group, *loads, *geometry.empty_knob(stream)]
     sensible = [*_sensible_tiles(stream, rows, columns), distinct_groups]
@@ -66,13 +80,15 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
     if isinstance(split, Knob):
         # A prompt that sees only itself gains little from a split, and each choice is a compile.
         is_long = COLUMNS * stream.rows_per_step >= 2 * ROWS
-        knobs.append(geometry.split_knob(split, busy, where(is_long, cdiv(COLUMNS, columns), 1), (2, 0, 1, 4)))
+        knobs.append(geometry.split_knob(split, busy, where(is_long, cdiv(COLUMNS, columns), 1), (2, 0, 1, 4, 6, 8)))
         has_no_width = all(each.knob is not config.merge for each in last_knobs)
         sensible += [
             equal(split, 1) | ((split * busy <= 16 * gpu.sms) & (split * columns <= COLUMNS)),
             (split > 1) | (~equal(config.overlap, "within") & (equal(config.merge, _MERGE_WIDTH) | has_no_width)),
         ]
     terms, redo = geometry.terms(stream, tiles, by_tma, with_rest=True) | ({DECODES: decodes} if may_decode else {}), []
+    loaded = work.operand_traffic(stream.keys_and_values(with_rest=True), stream.key, tiles).bytes
+    terms[STAGED_BYTES] = where(build.any_of(by_pairs.values()), loaded, KEY_BYTES)
     if flags is not None:
         # The loop that redoes a tile takes every register, which only a grid of one wave can spare.
         is_large = (busy * split * config.warps > 8 * gpu.sms) & ~(DECODES & may_decode)
@@ -99,6 +115,13 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
         tuple(sensible),
         applies=geometry.fits_in_a_tile(stream),
     )
+
+
+def _usual_group(stream: Stream) -> Formula:
+    """The last group's long tiles start late, and end last. So groups are as large as L2 has room for."""
+    elements = minimum(geometry.element_count(stream), 64)
+    size = elements * (COLUMNS * KEY_BYTES + ROWS * (QUERY_BYTES + 2 * WIDTH))
+    return where(work.is_uneven(stream) & (geometry.batch_count(stream) > 8) & (size <= rate.l2_bytes), 64, 8)
 
 
 def _values_by_pairs(stream: Stream, tiles: geometry.Tiles, by_tma: Formula) -> dict[Sum, Formula]:
@@ -144,15 +167,18 @@ def _tile_knobs(stream: Stream, rows: Knob, columns: Knob) -> list[KnobRange]:
     # A program that has an SM to itself needs two tiles on their way.
     deepest = where((rows < 64) & (two > 1) & (busy <= gpu.sms), 1 + 2 * work.round_trips(stream), three)
     # A few rows wait on memory, which an occupancy of four programs hides.
-    in_flight = work.steps_ahead(stream, config.stages) * columns * KEY_BYTES
-    is_light = gpu.capability & equal(rows, 16) & is_crowded & (in_flight <= 32768) & _loads_plain_rows(stream)
+    in_flight = work.steps_ahead(stream, config.stages) * columns * STAGED_BYTES
+    is_few = gpu.capability & equal(rows, 16) & is_crowded & _loads_plain_rows(stream)
+    is_light = is_few & (in_flight <= _LIGHT_BYTES) & equal(config.warps, 4)
+    # Programs of two warps reach it with no cap on their registers, but are too slow at conversions.
+    warps = where(rows * (WIDTH + columns) > 16384, 8, 4)
+    may_halve = is_few & may_vary & equal(columns * KEY_BYTES, _LIGHT_BYTES) & equal(STAGED_BYTES, KEY_BYTES)
+    stages = (where(may_vary & (columns > 32), two, three), deepest)
     return [
         _row_knob(stream, rows),
         KnobRange(columns, geometry.TILES, usual, alternatives=widths),
-        KnobRange(config.warps, (1, 2, 4, 8, 16), where(rows * (WIDTH + columns) > 16384, 8, 4)),
-        KnobRange(
-            config.stages, (1, 2, 3, 4, 5), three, alternatives=(where(may_vary & (columns > 32), two, three), deepest)
-        ),
+        KnobRange(config.warps, (1, 2, 4, 8, 16), warps, alternatives=(where(may_halve, 2, warps),)),
+        KnobRange(config.stages, (1, 2, 3, 4, 5), three, alternatives=stages),
         KnobRange(config.registers, (128, 168, _ALL_REGISTERS), where(is_light, 128, _ALL_REGISTERS)),
     ]
 

@@ -24,10 +24,16 @@ def trial_of(built, name, device, without=(), **values):
     return built.trial(name, on(device, inputs) | dict.fromkeys(without))
 
 
-@pytest.mark.parametrize("name", ["paged", "rotary_apart", "speculative", "selected"])
+@pytest.mark.parametrize("name", ["paged", "rotary_apart", "speculative", "selected", "concatenated"])
 def test_many_heads_get_it_untuned(build, name):
     trial = as_on_hopper(trial_of(build(TEXT), name, "cpu", H=128))
     assert configs.default_config(trial.built.variants, trial.binding.known)["variant"] == "latent"
+
+
+@pytest.mark.parametrize(("latent", "rotary"), [(24, 8), (24, 0), (0, 8)])
+def test_a_key_of_two_tensors_is_two_dots_on_any_gpu(build, device, latent, rotary):
+    trial = trial_of(build(TEXT), "concatenated", device, J=20, C=latent, R=rotary)
+    assert trial.mismatch(trial.built.choose(trial.binding).config) is None
 
 
 def test_it_compiles_and_fits(build):
@@ -47,6 +53,7 @@ def test_it_compiles_and_fits(build):
         ("rotary_apart", {}, {"split": 1, "pingpong": "off"}),
         ("speculative", {}, {"split": 2, "stages": 2}),
         ("selected", {}, {}),
+        ("concatenated", {}, {}),
     ],
 )
 def test_it_is_right_every_time(build, name, values, settings):

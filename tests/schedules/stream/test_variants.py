@@ -141,6 +141,22 @@ def test_keys_and_values_reach_the_dots_in_16_bits(build, name):
     assert set(re.findall(r"mma\S*\.(tf32|bf16|f16)", ptx)) in ({"bf16"}, {"f16"})
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["scaled_cache", "scaled_bytes", "scaled_both_ways", "all_in_fp8"])
+def test_values_that_are_loaded_in_pairs(build, name):
+    built = build(TEXT)
+    trial = built.trial(name, made_up(built.program.kernel(name), "cuda", I=5, J=300, D=32, E=48))
+    assert trial.mismatch(configuration(trial, "stream", {})) is None
+
+
+def test_fp8_values_are_not_read_from_shared_memory_byte_by_byte(build):
+    built = build(TEXT)
+    inputs = made_up(built.program.kernel("scaled_both_ways"), "cpu", I=5, J=300, D=32, E=64)
+    ptx = built.compile("scaled_both_ways", inputs)[0].asm["ptx"]
+    assert "ldmatrix" in ptx
+    assert not re.search(r"ld\.shared\S*\.[bu]8", ptx)
+
+
 def test_a_scale_of_any_size_keeps_every_digit(build, device):
     q, k = torch.ones(1, 16, dtype=torch.bfloat16), torch.ones(1, 16, dtype=torch.int8)
     for scale in (1 + 2.0**-23, 3.4e38, 1e-30 / 3, math.inf):

@@ -19,22 +19,25 @@ from kdsl.schedules.stream.pages import TILE_START
 
 def load_keys(shared: Shared) -> None:
     """Pages are looked up before the wait for a free slot."""
-    stream, pieces, builder = shared.stream, shared.body.keys, shared.scope.builder
+    stream, (first, *others), builder = shared.stream, shared.body.keys, shared.scope.builder
+    rings = {shared.front: (first,), shared.back: tuple(others)}
     with builder.loop("step", shared.steps, hoists=False) as step:
         scope, (start, end) = shared.scope.inner(), shared.tile_at(step)
         builder.pin(start, end)
 
         def by_tma() -> None:
             scope.define(TILE_START, start)
-            descriptors, places = zip(*(_tma_source(shared, scope, each, start, end) for each in pieces), strict=True)
-            shared.k.tma_load(step, descriptors, places)
+            for ring, pieces in rings.items():
+                sources = (_tma_source(shared, scope, each, start, end) for each in pieces)
+                ring.tma_load(step, *zip(*sources, strict=True))
 
         def by_pointers() -> None:
-            rows.bind(scope, stream.key, start, end, copy_layout(width_of(pieces[0])))
-            load = stored_operand(pieces[0].operand)
+            rows.bind(scope, stream.key, start, end, copy_layout(width_of(first)))
+            load = stored_operand(first.operand)
             assert load is not None
             builder.pin(*map(scope, load.subscripts[:-1]))
-            shared.fill(shared.k, step, pieces, stream.key, start, end)
+            for ring, pieces in rings.items():
+                shared.fill(ring, step, pieces, stream.key, start, end)
 
         builder.when(shared.tma, by_tma, by_pointers)
 

@@ -3,7 +3,7 @@
 from kdsl.analysis.operands import element_in_attention
 from kdsl.ir import ops
 from kdsl.ir.statements import Return
-from kdsl.ir.values import FALSE, ONE, Operand, Value, symbol
+from kdsl.ir.values import FALSE, ONE, TRUE, Operand, Value, symbol
 from kdsl.lowering import stores
 from kdsl.lowering import warp_specialisation as ws
 from kdsl.lowering.attention import rows
@@ -13,9 +13,8 @@ from kdsl.lowering.attention.keys import find_keys, split_steps
 from kdsl.lowering.checks import check_while_idle
 from kdsl.lowering.parameters import INT, constant, element_type, flag
 from kdsl.lowering.scope import Scope
-from kdsl.schedules.stream.body import LatentStream, Pieces
+from kdsl.schedules.stream.body import LatentStream, Piece, Pieces
 from kdsl.schedules.stream.geometry import uses_tma
-from kdsl.schedules.stream.latent import WEIGHT_SLOTS
 from kdsl.semantics import expr
 from kdsl.semantics.expr import Index
 from kdsl.semantics.formula import config, equal
@@ -23,6 +22,10 @@ from kdsl.transforms.rewriter import Equations
 
 HALVES = 2
 PINGPONG = constant("PINGPONG", equal(config.pingpong, "on"))
+
+
+def exists(piece: Piece) -> Value:
+    return width_of(piece) if piece.is_rest else TRUE
 
 
 class Shared:
@@ -37,7 +40,6 @@ class Shared:
         )
         self.dtype = element_type(element_in_attention(body.queries[0].operand))
         self.rows, self.columns = scope.block(self.stream.row), scope.block(self.stream.column)
-        self.first_half = len(body.keys) - HALVES - 1  # among the pieces
         self.tma = flag("TMA", uses_tma(body.tma_loads))
         self._allocate()
         scope.wait_for_previous_launch()
@@ -49,7 +51,7 @@ class Shared:
             with builder.only_if(self.start >= self.end):
                 self.check_subscripts()
                 builder.add(Return())
-        self.fill(self.q, 0, body.queries, self.stream.row, self.start, self.end)
+        self.fill(self.q, 0, body.queries[1:], self.stream.row, self.start, self.end)
         rows.bind_extremes(scope, self.stream, self.start, self.end)
         self.keys = find_keys(scope, self.stream, by_lanes=False)
         self.is_split = FALSE if parts is None else constant("SPLIT", parts.index.hi > 1)
@@ -58,17 +60,18 @@ class Shared:
 
     def _allocate(self) -> None:
         builder, stages = self.scope.builder, constant("STAGES", config.stages)
-        self.q = self._ring("q_ring", ONE, self.rows, self.body.queries, 1, FALSE)
-        self.k = self._ring("k_ring", stages, self.columns, self.body.keys, HALVES, self.tma)
-        weights = ws.allocate(WEIGHT_SLOTS, self.dtype, self.rows, self.columns)
-        self.p = ws.Handoff(builder, "p_ring", (weights, ws.allocate_rows(WEIGHT_SLOTS, self.rows)), HALVES)
+        self.q = self._ring("q_ring", ONE, self.rows, self.body.queries[1:], FALSE)
+        self.front = self._ring("front_ring", stages + 1, self.columns, self.body.keys[:1], self.tma)
+        self.back = self._ring("back_ring", stages, self.columns, self.body.keys[1:], self.tma)
+        weights = ws.allocate(1, self.dtype, self.rows, self.columns)
+        self.p = ws.Handoff(builder, "p_ring", (weights, ws.allocate_rows(1, self.rows)), HALVES)
         statistics = tuple(ws.allocate_rows(1, self.rows) for _ in self.weights.sums)  # the maximum, and plain sums
         self.totals = ws.Handoff(builder, "totals", statistics, HALVES)
-        self.turns = builder.variable("turns", ops.effect("hopper.make_barriers", WEIGHT_SLOTS, 1))
+        self.turns = builder.variable("turns", ops.effect("hopper.make_barriers", 2, 1))
 
-    def _ring(self, name: str, slots: Value, height: Value, pieces: Pieces, consumers: int, by_tma: Value) -> ws.Ring:
+    def _ring(self, name: str, slots: Value, height: Value, pieces: Pieces, by_tma: Value) -> ws.Ring:
         tiles = [(self.dtype, height, width_of(each)) for each in pieces]
-        return ws.Ring(self.scope.builder, name, slots, tiles, consumers, by_tma, has_last=width_of(pieces[-1]))
+        return ws.Ring(self.scope.builder, name, slots, tiles, 1, by_tma, has_last=exists(pieces[-1]))
 
     def tile_at(self, step: Value) -> tuple[Value, Value]:
         """For one of this program's own steps."""
