@@ -44,11 +44,13 @@ def _families() -> Iterator[list[Subject]]:
     yield [dense(b, (16, 1), n, n, 192, E=128) for b, n in ((2, 4096), (4, 700))]
     yield [dense(b, (8, 2), n, n, 256) for b, n in ((2, 4096), (4, 700))]
     yield [dense(b, (8, 8), n, n, 64) for b, n in ((1, 4096), (4, 700), (1, 300))]
-    steps = ((1, 512), (1, 8192), (4, 2048), (12, 1024), (24, 2048), (48, 512), (160, 1024), (2, 32768), (8, 256))
-    yield [paged(b, b, n) for b, n in steps]
+    short = ((2, 1024), (3, 768), (5, 640), (9, 384), (14, 512))
+    long = ((3, 32768), (7, 8192), (11, 8192), (20, 4096), (26, 3072), (36, 2048), (48, 2048), (60, 1024), (100, 1024))
+    yield [paged(b, b, n) for b, n in (*short, *long)]
     yield [dense(b, (8, 4), 1, n, 64) for b, n in ((1, 100), (1, 400), (1, 1500), (1, 8000), (8, 700), (64, 2000))]
-    yield [latent(*each) for each in ((2, 16, 4096), (32, 16, 2048), (32, 128, 2048), (4, 128, 4096))]
-    yield [paged(b, b, n, "llama3_8b_fp8") for b, n in ((4, 4096), (96, 1024))]
+    yield [latent(*each) for each in ((2, 16, 4096), (32, 16, 2048), (100, 32, 512), (3, 64, 1024), (40, 64, 4096))]
+    yield [latent(*each) for each in ((160, 64, 1024), (4, 128, 4096), (32, 128, 2048), (80, 128, 1024))]
+    yield [paged(b, b, 2 * n, "llama3_8b_fp8") for b, n in (*short, *long)]
     yield [draft("token_log_probs", "drafts/training", N=n, V=65536) for n in (2048, 200, 16)]
     yield [ragged(b, n) for b, n in ((8, 512), (24, 1024), (3, 4096))]
     yield [draft("triangle_attention", "drafts/proteins"), draft("sink_attention", "drafts/serving")]

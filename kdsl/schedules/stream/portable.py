@@ -174,12 +174,17 @@ def _tile_knobs(stream: Stream, rows: Knob, columns: Knob) -> list[KnobRange]:
     warps = where(rows * (WIDTH + columns) > 16384, 8, 4)
     may_halve = is_few & may_vary & equal(columns * KEY_BYTES, _LIGHT_BYTES) & equal(STAGED_BYTES, KEY_BYTES)
     stages = (where(may_vary & (columns > 32), two, three), deepest)
+    cap = where(is_light, 128, _ALL_REGISTERS)
+    # A mask or a bias makes each step wait, and takes the few registers that would cost an SM its third program.
+    program_bytes = rows * QUERY_BYTES + columns * (KEY_BYTES + (config.stages - 1) * column_bytes)
+    is_one_group = equal(rows, 64) & equal(THREADS, 128) & (gpu.capability > 0)
+    fits_three = (column_bytes > KEY_BYTES) & is_one_group & (3 * program_bytes < gpu.shared_bytes)
     return [
         _row_knob(stream, rows),
         KnobRange(columns, geometry.TILES, usual, alternatives=widths),
         KnobRange(config.warps, (1, 2, 4, 8, 16), warps, alternatives=(where(may_halve, 2, warps),)),
         KnobRange(config.stages, (1, 2, 3, 4, 5), three, alternatives=stages),
-        KnobRange(config.registers, (128, 168, _ALL_REGISTERS), where(is_light, 128, _ALL_REGISTERS)),
+        KnobRange(config.registers, (128, 168, _ALL_REGISTERS), cap, alternatives=(where(fits_three, 168, cap),)),
     ]
 
 
