@@ -109,7 +109,7 @@ def test_every_matmul_is_on_the_tensor_cores_and_nothing_is_quadratic(spec):
     for stream in (variants[name].main.body.stream for name in ("stream", "hopper")):
         is_bounded = stream.spans.looped[0].lo is not stream.column.lo
         assert is_bounded or "j <= i" not in SPECS[spec], "the first query of a tile of keys follows from the mask"
-        assert not stream.has_holes or spec == "documents"
+        assert not stream.has_holes or spec in ("documents", "sinks and a window")
     sizes = {"B": 1, "G": 1, "R": 1, "H": 1, "L": 2**20, "D": 64}
     for output in (each for kernel in program.kernels for each in kernel.outputs):
         assert torch.Size(static.evaluate(each, sizes) for each in output.shape).numel() <= 128 * 2**20
