@@ -1,7 +1,6 @@
 """Derived gradients, forward plus backward: attention against its peers."""
 
 import functools
-import importlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +14,7 @@ import kdsl
 from benchmarks import attention
 from benchmarks.contest import OURS, Call, Case, Contender, Contest, Inputs, WrongResult
 from benchmarks.kernel_contest import resized, stock_program
+from benchmarks.results import family_of
 from kdsl import kernels, reference, semantics
 from kdsl.gradients import with_gradients
 from kdsl.semantics import Kernel
@@ -22,6 +22,7 @@ from kdsl.tuning.gradients import gradient_faults
 
 _SPEC = Path(__file__).with_suffix(".kspec")
 _FLASH_2, _FLASH_3 = "FlashAttention-2", "FlashAttention-3"
+_FLASH_3_SIZE = 128  # the one head size that it is built for; it would pad others
 _UPSTREAM = "upstream"
 _EXACT_LENGTH = 4096  # of the shape whose error against f64 is given
 # Batch, KV heads, query heads for each, length and head size.
@@ -32,11 +33,6 @@ _VARIANTS = {
     "Documents": ("document_attention", "llama3_8b_packed"),
     "A learned relative bias": ("relative_attention", "llama3_8b_prefill"),
 }
-
-
-def _flash_3(a: Inputs) -> Call:
-    q, k, v = (a[name].transpose(1, 2) for name in "qkv")
-    return lambda: importlib.import_module("flash_attn_interface").flash_attn_func(q, k, v, causal=True).transpose(1, 2)
 
 
 def _by_keyword(function: Callable[..., Tensor]) -> Contender:
@@ -112,6 +108,7 @@ def cases() -> Iterator[Case]:
         workload = resized(
             _kernel("attention").cases[0], B=batch, G=groups, R=members, I=length, J=length, D=size, E=size
         )
-        peers = {name: attention.PEERS[name] for name in ("cuDNN", _FLASH_2)} | {_FLASH_3: _flash_3}
+        names = ("cuDNN", _FLASH_2, *[_FLASH_3] * (size == _FLASH_3_SIZE))
+        peers = {name: each for family in names for name, each in attention.PEERS.items() if family_of(name) == family}
         label = f"Causal, {batch} × {length}, head size {size}"
         yield _case(label, "Training causal attention", _kernel("attention"), workload, peers)
