@@ -15,7 +15,7 @@ from kdsl.lowering.scope import PeeledTile, Scope
 from kdsl.schedules.bounds.checks import UnclampedLoad
 from kdsl.schedules.nest.alignment import hinted_multiple, row_accesses, row_bounds
 from kdsl.schedules.plan import is_part
-from kdsl.schedules.stream.body import GluonStream, PortableStream
+from kdsl.schedules.stream.body import GluonStream, LatentStream, PortableStream
 from kdsl.semantics import expr
 from kdsl.semantics.expr import Const, Expr, Index, Load, Op
 from kdsl.semantics.formula import config, equal, where
@@ -40,7 +40,10 @@ def access(
         if (offset := _offset(scope, place, dimension)) is not ZERO:
             offsets.append(offset)
     # In attention's loop, a tile of offsets is half the registers and work of a tile of pointers that is added to.
-    if isinstance(scope.launch.body, PortableStream | GluonStream):
+    # Latent attention's tiles are wide, and features that are added last become the instructions' own offsets.
+    if isinstance(scope.launch.body, LatentStream):
+        offsets = [sum(offsets[:-1], ZERO), *offsets[-1:]]
+    elif isinstance(scope.launch.body, PortableStream | GluonStream):
         offsets = [sum(offsets, ZERO)]
     elif place in scope.aligned_rows and len(offsets) > 1:
         offsets = _aligned(scope, place, row_offset(scope, place), offsets[-1])

@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection, Iterable
 
 from kdsl.ir import ops
-from kdsl.ir.values import F32, ONE, Type, Value, lift, operator
+from kdsl.ir.values import F32, ONE, Type, Value, lift, operator, symbol
 from kdsl.lowering.casts import dtype_of
 from kdsl.lowering.parameters import constant
 from kdsl.lowering.scope import Scope
@@ -75,8 +75,12 @@ def _dimensions(scope: Scope, node: Reduce) -> list[int]:
 
 def reduce_held(scope: Scope, node: Reduce) -> Value:
     """A reducer whose indices are whole in a tile."""
-    value = across(node, masked_body(scope, node), _dimensions(scope, node))
-    if _may_force_its_layout(scope, node):
+    terms, dimensions = masked_body(scope, node), _dimensions(scope, node)
+    value = across(node, terms, dimensions)
+    if _merges_a_statistic(scope, node):
+        function = symbol(_ACROSS[PRIMITIVES[node.kind].merge][0])
+        value = ops.call(value.type, "kl.reduce_to_scalar", terms, *dimensions, function)
+    elif _may_force_its_layout(scope, node):
         value = ops.apply("kl.as_scalar_if_one", value)
     return ops.named(name_of(scope, node), value, scope.comment(node))
 
@@ -95,6 +99,13 @@ def _define_both(scope: Scope, nodes: tuple[Reduce, Reduce], call: Value, type: 
     scope.builder.pin(*results)
 
 
+def _merges_a_statistic(scope: Scope, node: Reduce) -> bool:
+    """Whether it merges one number for each row, beside a merge of the row's features."""
+    fusion = scope.launch.fusion
+    is_merge = fusion.is_merge and len(node.indices) == 1 and is_part(node.indices[0])
+    return is_merge and any(each.indices == node.indices and node.reach < each.reach for each in fusion.reducers)
+
+
 def _may_force_its_layout(scope: Scope, node: Reduce) -> bool:
     """Whether Triton may lay a larger tile out as it does this result.
 
@@ -105,8 +116,7 @@ def _may_force_its_layout(scope: Scope, node: Reduce) -> bool:
         return False
     if any(map(is_part, node.indices)):
         sums = [each for each in fusion.reducers if each.kind == "sum" and each.indices == node.indices]
-        is_narrow = any(node.reach < each.reach for each in sums)
-        return node in sums and (is_narrow if fusion.is_merge else len(sums) > 1)
+        return not fusion.is_merge and node in sums and len(sums) > 1
     groups = (each for each in fusion.reducers if node.reach < each.reach and each.indices != node.indices)
     return any(_dimensions(scope, each) == _dimensions(scope, node) for each in groups)
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from kdsl.ir import ops
 from kdsl.ir.builder import Builder
-from kdsl.ir.values import F32, TRUE, Operand, Type, Value, lift
+from kdsl.ir.values import F32, FALSE, TRUE, Operand, Type, Value, lift
 
 
 def accumulator_layout(name: str, width: Value, bits: int = 16) -> Value:
@@ -66,10 +66,10 @@ def allocate_rows(slots: Operand, rows: Operand) -> Value:
 
 
 class Handoff(Ring):
-    """A ring that a warp group fills from its registers. As with TMA, one arrival says that a slot is full."""
+    """A ring that a warp group fills from its registers. One arrival fills a slot, and its readers fence."""
 
     def __init__(self, builder: Builder, name: str, buffers: tuple[Value, ...], consumers: Operand) -> None:
-        self._builder, self._by_tma = builder, TRUE
+        self._builder, self._by_tma = builder, FALSE
         self.variable = builder.variable(name, ops.effect("hopper.make_ring", buffers, TRUE, consumers))
 
     def hand_over(self, number: Operand, values: tuple[Value, ...]) -> None:

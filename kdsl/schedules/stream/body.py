@@ -276,7 +276,7 @@ class GluonStream:
 class LatentStream(GluonStream):
     score: Expr
     queries: Pieces
-    keys: Pieces  # the two before the last are the halves of the values
+    keys: Pieces  # the first two are the halves of the values
     tma_loads: dict[Expr, TmaLoad]
 
 

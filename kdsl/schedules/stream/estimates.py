@@ -12,13 +12,15 @@ from kdsl.cost.model import Estimate, Limit, fitted, in_microseconds, overlapped
 from kdsl.schedules.plan import THREADS
 from kdsl.schedules.stream import geometry, work
 from kdsl.schedules.stream.body import HopperStream, LatentStream, PortableStream, Stream
-from kdsl.schedules.stream.geometry import COLUMNS, KEY_BYTES, QUERY_BYTES, ROWS, WIDTH, Tiles
+from kdsl.schedules.stream.geometry import COLUMNS, KEY_BYTES, QUERY_BYTES, ROWS, STAGED_BYTES, WIDTH, Tiles
 from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, Const, Expr, Index, Tensor
 from kdsl.semantics.formula import Formula, cdiv, config, equal, gpu, maximum, minimum, type_bytes, where
 
 _SCHEDULERS = 4  # of an SM, each with a quarter of its lanes and tensor cores
-_SPARE_REGISTERS = 66, 36  # of a thread, with wgmma and without: addresses, bounds, row statistics and rounded weights
+_SPARE_REGISTERS = 66, 48  # of a thread, with wgmma and without: addresses, bounds, row statistics and rounded weights
+_RECOMPUTED_REGISTERS = 32  # that ptxas saves under a cap before it spills
+_HELD_QUERIES = 96  # registers; the rest of them come from shared memory at each step
 _RESERVED_BYTES = 1024  # of shared memory, for each program
 _SPLIT_F32 = 6  # an f32 dot is three of tf32, at half the rate
 _LEAST_RUN = 128  # of the keys that a sparse mask is taken to keep together
@@ -38,7 +40,7 @@ Times = Mapping[str, Formula]  # by cause
 
 def portable_estimate(body: PortableStream, tiles: Tiles, split: Formula) -> Estimate:
     model = _Portable(body.stream, tiles, split, geometry.uses_tma(body.tma_loads))
-    return model.estimate()
+    return model.estimate(where(build.any_of(body.by_pairs.values()), fitted.stream_paired, fitted.stream_computed))
 
 
 def deep_estimate(stream: Stream, tiles: Tiles, split: Formula) -> Estimate:
@@ -93,13 +95,13 @@ def hopper_estimate(body: HopperStream, tiles: Tiles, widened: Formula, tma_resu
 
 
 def latent_estimate(body: LatentStream, tiles: Tiles, split: Formula) -> Estimate:
-    """A step's softmax runs beside the step before's matmul with the values. A program has an SM to itself."""
-    rows = tiles[body.stream.row]
-    model = _Model(body.stream, tiles, split, with_rest=True)
-    scores = 2 * rows * maximum(model.columns, 24 + model.columns // 2) * KEY_BYTES // 2 / rate.mma
-    values = 2 * rows * model.columns * WIDTH / rate.mma
-    step = {_MMA: (scores + values) * fitted.stream_latent_wgmma + fitted.stream_latent_step}
-    ends = fitted.stream_latent_program + model.search
+    """A program has an SM to itself, so nothing hides its first loads or its stores."""
+    model, rows = _Model(body.stream, tiles, split, with_rest=True), tiles[body.stream.row]
+    terms = maximum(model.columns, 32 + model.columns // 2) * KEY_BYTES // 2 + model.columns * WIDTH
+    wait = fitted.stream_latent_step + where(geometry.uses_tma(body.tma_loads), 0.0, fitted.stream_latent_pointers)
+    step = {_MMA: 2 * rows * terms / rate.mma + wait}
+    results = minimum(model.rows, ROWS) * WIDTH * where(split > 1, 4, 2)
+    ends = fitted.stream_latent_program + results * fitted.stream_latent_store + model.search
     return model.combined(fitted.stream_launch + model.turns(1) * ends, step, {})
 
 
@@ -202,14 +204,19 @@ class _Model:
         contiguous = self.biases.held * (0.0 if is_aligned else fitted.stream_unaligned_bias)
         return where(self.biases.narrow_loads > 0, self.biases.narrow_loads * fitted.stream_narrow, contiguous)
 
-    def combined(self, fixed: Formula, step: Times, beside: Times) -> Estimate:
-        """The parts of a step follow one another. The other times are for the whole launch, and run beside them."""
+    @cached_property
+    def memory(self) -> Formula:
+        """Microseconds."""
         results = WIDTH * where(self.split > 1, 4 * self.split, 2)  # partial results are f32
         keys = minimum(work.MOST_SEEN + ROWS, COLUMNS) * self.keys.bytes
         size = geometry.element_count(self.stream) * (ROWS * (self.queries.bytes + results) + keys)
+        return size / rate.memory
+
+    def combined(self, fixed: Formula, step: Times, beside: Times, memory: Formula | None = None) -> Estimate:
+        """The parts of a step follow one another. The other times are for the whole launch, and run beside them."""
         in_turn = {cause: in_microseconds(self.steps_of_an_sm * each) for cause, each in step.items()}
         others = {cause: in_microseconds(each) for cause, each in beside.items()}
-        others[_MEMORY] = size / rate.memory
+        others[_MEMORY] = self.memory if memory is None else memory
         total = in_microseconds(fixed) + overlapped(build.total(in_turn.values()), *others.values())
         limits = (Limit(cause, each, self.stream.dots[0].node) for cause, each in (*in_turn.items(), *others.items()))
         return Estimate(total, tuple(limits))
@@ -224,8 +231,8 @@ class _Portable(_Model):
         self.is_wgmma = (gpu.capability >= 90) & (self.rows >= 64) & (config.warps >= 4)
         self.allowed_registers = minimum(config.registers, rate.registers // THREADS)
 
-    def estimate(self) -> Estimate:
-        step = self._step()
+    def estimate(self, per_conversion: Formula) -> Estimate:
+        step = self._step(per_conversion)
         busy = build.total(step.values()) * _SCHEDULERS / minimum(config.warps, _SCHEDULERS)
         ahead = where(self.keys.held > 0, 1, work.steps_ahead(self.stream, config.stages))
         wait = fitted.stream_load_latency * work.round_trips(self.stream) / ahead + _from_l2(self.loaded)
@@ -235,19 +242,27 @@ class _Portable(_Model):
         turns = self.turns(self._occupancy())
         in_turn = maximum((turns - 1) * ends + turns * self.steps * alone, self.longest * alone)
         beside = {_LATENCY: in_turn, _L2: self.steps_of_an_sm * _from_l2(self.loaded)}
-        return self.combined(fitted.stream_launch + ends, step, beside)  # nothing hides the first start and last end
+        # A last wave takes a program's whole time, however few it has to keep the memory busy.
+        before_it = (turns - 1) * self._occupancy() * gpu.sms / self.programs
+        last_wave = in_microseconds(self.steps * alone * fitted.stream_tail)
+        memory = where(
+            self.is_uneven | (turns <= 1), self.memory, maximum(self.memory, self.memory * before_it + last_wave)
+        )
+        # Nothing hides the first start and the last end.
+        return self.combined(fitted.stream_launch + ends, step, beside, memory)
 
-    def _step(self) -> Times:
+    def _step(self, per_conversion: Formula) -> Times:
         # After a prepass a tile may start at any column, so even a contiguous bias has narrow loads.
         bias = self.bias_loads(is_aligned=self.stream.spans.prepass is None)
         narrow = self.keys.narrow_loads * fitted.stream_narrow + self.rows * bias
         pointers = where(self.by_tma, 0.0, self.loaded * fitted.stream_pointers)
         control = THREADS * (fitted.stream_step + fitted.stream_prologue / self.steps)
+        room = self.allowed_registers + where(config.registers <= 168, _RECOMPUTED_REGISTERS, 0)
         lanes = {
             _SCORES: self.scores + self.rows * WIDTH + control + pointers,
             _NARROW: self.columns * narrow,
-            _COMPUTED: self.columns * self.keys.instructions * fitted.stream_computed,
-            _SPILLS: maximum(self._registers - self.allowed_registers, 0) * THREADS * fitted.stream_spill,
+            _COMPUTED: self.columns * self.keys.instructions * per_conversion,
+            _SPILLS: maximum(self._registers - room, 0) * THREADS * fitted.stream_spill,
         }
         mma = self.mma * where(self.is_wgmma, fitted.stream_wgmma, fitted.stream_mma_sync)
         return {_MMA: mma} | {cause: each / rate.lanes for cause, each in lanes.items()}
@@ -261,16 +276,18 @@ class _Portable(_Model):
         vectors = sum(self.stream.column in each.axes for each in self.stream.loads_beside(*self.stream.scores))
         scores += self.columns * vectors * self.stream.extra_dots
         sums = (WIDTH + scores) * where(self.is_wgmma, sharing, 1)
-        queries = where(self.is_wgmma, 0, QUERY_BYTES * sharing // 4)
-        loads = 2 * self.keys.held + self.rows * self.biases.held + where(self.by_tma, 0, KEY_BYTES // 8)
+        queries = where(self.is_wgmma, 0, minimum(QUERY_BYTES * sharing // 4, _HELD_QUERIES * THREADS // self.rows))
+        loads = 2 * self.keys.held + self.rows * self.biases.held + where(self.by_tma, 0, STAGED_BYTES // 8)
         return (self.rows * (sums + queries) + self.columns * loads) // THREADS + where(
             self.is_wgmma, *_SPARE_REGISTERS
         )
 
     def _occupancy(self) -> Formula:
         """mma.sync takes its operands out of shared memory before the next are loaded. wgmma needs a buffer more."""
-        buffers = work.steps_ahead(self.stream, config.stages) + where(self.is_wgmma, 1, 0)
-        size = self.rows * QUERY_BYTES + buffers * self.columns * (KEY_BYTES + self.rows * self.biases.bytes)
+        ahead = work.steps_ahead(self.stream, config.stages)
+        keys, biases = (ahead + where(self.is_wgmma, 1, 0)) * STAGED_BYTES, ahead * self.rows * self.biases.bytes
+        size = self.rows * QUERY_BYTES + self.columns * (keys + biases)
         by_shared = (gpu.shared_bytes + _RESERVED_BYTES) // (size + _RESERVED_BYTES)
-        by_registers = rate.registers // (THREADS * minimum(self._registers, self.allowed_registers))
+        warp = gpu.warp_size * minimum(self._registers, self.allowed_registers)
+        by_registers = rate.registers // _SCHEDULERS // warp * _SCHEDULERS // config.warps  # each has its own
         return maximum(minimum(by_shared, by_registers, rate.threads // THREADS), 1)

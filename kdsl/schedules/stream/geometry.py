@@ -9,7 +9,7 @@ from kdsl.schedules.stream.alignment import HEAD_MULTIPLE, head_multiple
 from kdsl.schedules.stream.body import GluonStream, LatentStream, PortableStream, Stream, TmaLoad
 from kdsl.semantics import build, formula
 from kdsl.semantics.dtypes import ValueType
-from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Index, Knob, Term, substitute
+from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Index, Knob, Operand, Term, substitute
 from kdsl.semantics.formula import Formula, cdiv, config, equal, gpu, maximum, minimum, num_tiles, type_bytes, where
 
 Tiles = dict[Index, Formula]
@@ -18,14 +18,16 @@ ROWS, COLUMNS = Term("stream.rows"), Term("stream.columns")  # in a typical batc
 WIDTH = Term("stream.width")  # of all the accumulators
 QUERY_BYTES = Term("stream.query_bytes")  # of shared memory, for one row
 KEY_BYTES = Term("stream.key_bytes")  # for one column with its value
+STAGED_BYTES = Term("stream.staged_bytes")  # the same, for a dot that converts them on their way from there
 ALLOWS_TMA = Term("stream.allows_tma")
 WORKS = Term("stream.works")  # tiles of rows, times their splits
 REDO_LAUNCH = Term("stream.redo_launch", ValueType.BOOL)  # whether a second launch redoes the tiles that have a NaN
 DECODES = Term("stream.decodes")
 TILES = (16, 32, 64, 128, 256)
-SPLITS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128)
+SPLITS = (*range(1, 16), *range(16, 32, 2), *range(32, 64, 4), *range(64, 129, 8))  # four significant bits
 
 _MOST_KEY_FEATURES, _MOST_VALUE_FEATURES = 1024, 512
+_MOST_MERGED = 16384  # partial results in a tile
 PREPASS_TILE = 2048  # columns of a mask that are searched at once for the loop's bounds
 _BLOCK_MASK_TILES = 64  # that are tested at once, one for each bit of an integer
 
@@ -74,7 +76,7 @@ def column_knob(stream: Stream) -> Knob:
     return knob_for("tile", stream.column.name)
 
 
-def group_knob(stream: Stream, default: int) -> tuple[KnobRange, Formula]:
+def group_knob(stream: Stream, default: Operand) -> tuple[KnobRange, Formula]:
     """How many batch elements run side by side, longest rows first, and which values differ from a smaller one."""
     knob = KnobRange(config.group, (1, 8, 64, 512), where(batch_count(stream) > 1, default, 1))
     return knob, equal(config.group, 1) | (config.group < 8 * batch_count(stream))
@@ -82,8 +84,15 @@ def group_knob(stream: Stream, default: int) -> tuple[KnobRange, Formula]:
 
 def split_knob(split: Knob, busy: Formula, most: Formula, waves: tuple[int, ...], least: Formula = ONE) -> KnobRange:
     """Splits that give each SM so many programs, with none left over for another wave."""
-    counts = [maximum(minimum(each * gpu.sms // busy, most), least) for each in waves]
+    wanted = (minimum(each * gpu.sms // busy, most) for each in waves)
+    counts = [maximum(_rounded_down(each), least) for each in wanted]
     return KnobRange(split, SPLITS, counts[0], alternatives=tuple(counts[1:]))
+
+
+def _rounded_down(split: Formula) -> Formula:
+    """To one of `SPLITS`. The nearest may be above it, and spill into another wave."""
+    unit = formula.fit(SPLITS[-1], split // 8)
+    return split // unit * unit
 
 
 def empty_knob(stream: Stream) -> list[KnobRange]:
@@ -172,7 +181,11 @@ def terms(stream: Stream, tiles: Tiles, tma_loads: dict[Expr, TmaLoad], with_res
 def fits_in_a_tile(stream: Stream) -> Formula:
     keys = formula.largest(map(build.length, (*(dot.main.feature for dot in stream.dots), *stream.held)))
     values = formula.largest(map(build.length, stream.features))
-    return (keys <= _MOST_KEY_FEATURES) & (values <= _MOST_VALUE_FEATURES) & stream.assumptions
+    # The gradient of wide keys' queries has values that are as wide, for which only some shared memories have room.
+    sizes = (type_bytes(element_in_attention(each)) for each in stream.keys_and_values(with_rest=False))
+    is_roomy = (gpu.shared_bytes > 200000) & (formula.largest(sizes) <= 2) & (len(stream.products) == 1)
+    most_values = where(is_roomy, _MOST_KEY_FEATURES, _MOST_VALUE_FEATURES)
+    return (keys <= _MOST_KEY_FEATURES) & (values <= most_values) & stream.assumptions
 
 
 def launch_of(body: PortableStream | GluonStream, tiles: Tiles, warps: Formula, programs: Formula) -> Launch:
@@ -202,7 +215,7 @@ def merge_by_rows(merge: Launch, split: Formula) -> Launch:
     tiles = {index: parts if is_part(index) else tile for index, tile in merge.tiles.items()}
     for index in (index for index in tiles if not is_part(index)):
         if index in merge.tiling.contiguous and index in grid:
-            tiles[index] = formula.fit(build.length(index), config.merge)
+            tiles[index] = formula.fit(build.length(index), minimum(config.merge, _MOST_MERGED // parts))
         else:
             tiles[index] = Const(1 if index in grid else 128)
     across = build.product(tiles[index] for index in grid if index in tiles)

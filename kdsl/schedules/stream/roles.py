@@ -1,11 +1,13 @@
 """Finds the stream in a kernel, and what part each index plays in it."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import TypeGuard
 
 from kdsl.analysis.contraction import flatten_summand, query_and_key, streams_in, summand_of
 from kdsl.analysis.subscripts import exact_quotient
 from kdsl.schedules.plan import Missed
+from kdsl.schedules.stream.concatenation import with_split_dot
 from kdsl.schedules.stream.factors import ValueFactors, as_dot, masks_as_predicate, split_value, with_scale_outside
 from kdsl.semantics import build, expr, reducers
 from kdsl.semantics.expr import F32, TRUE, ZERO, Expr, Index, Op, Reduce, reducers_in, reduces, walk
@@ -50,6 +52,8 @@ class Roles:
 def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
     if (first := next(iter(streams_in(equations)), None)) is None:
         return None
+    equations = rewriter.apply(equations, functools.partial(with_split_dot, keys=first.indices, rewriter=rewriter))
+    first = next(iter(streams_in(equations)), first)
     attended = {node for node in _reducers(equations) if node.kind == "sum_of_exp"}  # their weights may be rounded
     equations = rewriter.apply(equations, lambda node: online.to_online_softmax(node, rewriter.prover))
     is_exact = any(each.kind == "sum_of_exp" and each not in attended for each in _reducers(equations))
