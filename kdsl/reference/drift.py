@@ -6,19 +6,25 @@ rounding could, and its error is a multiple of their spread. One with a jump, su
 """
 
 import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kdsl.reference.approx import ROUNDOFF, Approx, distance
+from kdsl.reference.accumulation import Accumulation
+from kdsl.reference.approx import ROUNDOFF, Approx, distance, nan_as_unknown
 from kdsl.reference.binding import Binding
+from kdsl.reference.reducers import Block, Totals, add_up
 from kdsl.semantics.expr import F32, Bitcast, Cast, Expr, Load, Op, Reduce, walk
 from kdsl.semantics.states import Recurrence, State
 
 _BIASED_MARGIN, _RANDOM_MARGIN = 2, 6
 _REORDERING = 4 * ROUNDOFF  # a scan adds in another order, so a sum that is exact in a loop need not be
 _LONGEST_CHUNK = 128
+_READOUT_ROUNDINGS = 1.5
+_CORRECTED_SHARE = 0.5  # a correction makes the terms along a key cancel, and leaves their errors
 _JUMPS = ("floor", "ceil", "round", "//", "%")
 
 
@@ -34,6 +40,11 @@ class _Replicas(NamedTuple):
     @staticmethod
     def of(x: Approx) -> "_Replicas":
         return _Replicas(*x.value.split(_COUNTS, -1))
+
+
+class Rounding(NamedTuple):
+    roundoff: float
+    least_share: float  # of the elements' errors that a sum of them keeps
 
 
 _COUNTS = [1, 2, 12, 12, 1]
@@ -95,6 +106,12 @@ class Drift:
             error = error + limits.eps * exact.magnitude
         return Approx(exact.value, error.detach().expand(exact.value.shape), exact.fault)
 
+    def rounding_of(self, state: State) -> Rounding | None:
+        """By the dots that read it, if its errors are random."""
+        if (limits := self._dot_types[state]) is None or self.replicas == 1:
+            return None
+        return Rounding(limits.eps, _CORRECTED_SHARE * self._is_corrected)
+
     def _pushed(self, x: Approx, noise: Tensor) -> Approx:
         own = _Replicas.of(x)
         bias, noise = (each.expand(x.value.shape)[..., :1].detach() for each in (x.radius, noise))
@@ -107,6 +124,28 @@ class Drift:
 
     def _either_way(self, size: Tensor, like: Tensor) -> Tensor:
         return size * (2 * torch.randint(2, like.shape, generator=self._generator, device=size.device) - 1)
+
+
+def add_up_readout(blocks: Iterable[Block], accumulation: Accumulation, rounding: Rounding) -> Approx:
+    """A sum over a 16-bit matrix state, whose operands and result may be rounded too.
+
+    The errors of its elements add in quadrature. Those of a rounded value are shared by a whole key, so they cancel
+    just as far as the sum's own terms do. One sum may be small by chance, so the others count too.
+    """
+    sums = Totals()
+
+    def exact() -> Iterator[Block]:
+        for block in blocks:
+            size = block.body.magnitude.detach()
+            error = block.body.radius.detach() + _READOUT_ROUNDINGS * rounding.roundoff * size
+            sums.add(size=block.sum(size), error=block.sum(error), squares=block.sum(error.square()))
+            yield replace(block, body=replace(block.body, error=None))
+
+    result = add_up(exact(), accumulation, average=False)
+    left = result.magnitude.detach()
+    share = torch.maximum((left / sums["size"]).nan_to_num(1.0), (left.sum() / sums["size"].sum()).nan_to_num(1.0))
+    error = torch.maximum(sums["squares"].sqrt(), nan_as_unknown(share.clamp(min=rounding.least_share) * sums["error"]))
+    return replace(result, error=result.radius + error)
 
 
 def _may_jump(node: Expr) -> bool:

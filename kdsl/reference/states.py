@@ -12,8 +12,8 @@ from torch import Tensor
 from kdsl.reference.approx import Approx, as_float, greatest, total, unknown_where
 from kdsl.reference.arithmetic import select
 from kdsl.reference.binding import Binding
-from kdsl.reference.drift import Drift
-from kdsl.semantics.expr import F32, ZERO, Expr, Index, Load
+from kdsl.reference.drift import Drift, Rounding
+from kdsl.semantics.expr import F32, ZERO, Expr, Index, Load, Reduce
 from kdsl.semantics.states import Recurrence, State, extents_of, recurrences_in, state_of
 
 if TYPE_CHECKING:
@@ -58,6 +58,19 @@ class States:
 
     def recurrence_of(self, read: Load) -> Recurrence:
         return self._recurrences[state_of(read)]
+
+    def rounding_in(self, total: Reduce) -> Rounding | None:
+        """If it sums the elements of a state that dots may round, outside that state's own step."""
+        if not self._recurrences:
+            return None
+        terms = self._binding.nodes(total.body, below=lambda node: () if isinstance(node, Reduce) else node.children)
+        reads = (each for each in terms if isinstance(each, Load) and isinstance(each.tensor, State))
+        summed = (each for each in reads if not each.axes.isdisjoint(total.indices))
+        recurrences = {state_of(each): self.recurrence_of(each) for each in summed}
+        settled = ((state, each) for state, each in recurrences.items() if each not in self._running)
+        return max(
+            filter(None, (Drift(each, self._binding).rounding_of(state) for state, each in settled)), default=None
+        )
 
     def read(self, frame: Frame, node: Load, live: Tensor | None) -> Approx:
         state, recurrence = state_of(node), self.recurrence_of(node)

@@ -75,3 +75,18 @@ def test_a_large_state_is_sampled():
     assert not expected.is_complete
     assert expected.mismatch({"o": result}) is None
     assert expected.mismatch({"o": result * 1.01}) is not None
+
+
+@pytest.mark.parametrize(("step", "share"), [("v[t, e]", 0.06), ("(v[t, e] - sum(d: k[t, d] * s[t - 1, d, e]))", 0.15)])
+def test_the_readouts_of_a_16_bit_state_are_bounded_closely(step, share):
+    kernel = kernel_of(
+        "(q: bf16[L, D], k: bf16[L, D], v: bf16[L, E]) -> (o: f32[L, E])",
+        f"state s[t, d, e] = 0.9 * s[t - 1, d, e] + k[t, d] * {step}",
+        "o[t, e] = sum(d: q[t, d] * s[t, d, e])",
+    )
+    inputs = {name: each[:, 0].bfloat16() for name, each in delta_inputs(20, 1, 32).items() if name != "a"}
+    exact, expected = evaluate(kernel, inputs)["o"], expect(kernel, inputs)
+    typical = exact.square().mean().sqrt()
+    assert expected.mismatch({"o": exact.bfloat16().float()}) is None
+    exact[-1] += share * typical
+    assert "o[19, " in expected.mismatch({"o": exact})
