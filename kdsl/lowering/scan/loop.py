@@ -11,7 +11,9 @@ from kdsl.lowering.scope import Scope, spec_line
 from kdsl.schedules.nest.loops import build_nest
 from kdsl.schedules.plan import Launch
 from kdsl.schedules.scan.bodies import Loop, Stepwise
-from kdsl.schedules.scan.sweep import Replay, Sweep
+from kdsl.schedules.scan.sweep import Replay, Sweep, carried_in
+from kdsl.semantics.expr import loads_in
+from kdsl.semantics.kernel import expressions_of
 
 
 def lower_loop(scope: Scope, body: Loop) -> None:
@@ -49,16 +51,24 @@ def add_steps(
     scope: Scope, sweep: Sweep, states: program.States, depth: Value | None, bounds: program.Bounds | None = None
 ) -> None:
     with program.each_step(scope, sweep, states, depth, bounds) as inner:
-        for step in sweep.steps:
-            program.carry(inner, sweep, step, 1, states[step.target].value)
-        results = []
-        for step in sweep.steps:
-            value = program.state_value(inner, sweep, step)
-            results.append(scope.builder.define(f"{step.target.name}_next", value, spec_line(step.span)))
-            program.carry(inner, sweep, step, 0, results[-1])
-        program.add_stores(inner, sweep.during)
-        for step, result in zip(sweep.steps, results, strict=True):
+        for step, result in zip(sweep.steps, add_step(inner, sweep, states), strict=True):
             scope.builder.assign(states[step.target], result)
+
+
+def add_step(scope: Scope, sweep: Sweep, states: program.States) -> list[Value]:
+    """Makes the stores of the step that is bound, and gives the states after it."""
+    for step in sweep.steps:
+        program.carry(scope, sweep, step, 1, states[step.target].value)
+    # Triton moves no load across the barriers of a sum, so each would be waited for in turn.
+    loads = loads_in(*expressions_of((*sweep.steps, *sweep.during)))
+    scope.builder.pin(*(scope(each) for each in loads if sweep.time in each.axes and not carried_in(each)))
+    results = []
+    for step in sweep.steps:
+        value = program.state_value(scope, sweep, step)
+        results.append(scope.builder.define(f"{step.target.name}_next", value, spec_line(step.span)))
+        program.carry(scope, sweep, step, 0, results[-1])
+    program.add_stores(scope, sweep.during)
+    return results
 
 
 def lower_stepwise(scope: Scope, body: Stepwise) -> None:

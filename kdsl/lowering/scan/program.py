@@ -9,18 +9,17 @@ from kdsl.ir.statements import Return
 from kdsl.ir.values import I32, ZERO, Type, Value, Variable, broadcast
 from kdsl.lowering import stores, tiles
 from kdsl.lowering.casts import narrowed
-from kdsl.lowering.checks import add_checkers
+from kdsl.lowering.checks import ON_HOPPER, add_checkers
 from kdsl.lowering.nest import bind_grid
-from kdsl.lowering.parameters import INT, constant
+from kdsl.lowering.parameters import INT, constant, size
 from kdsl.lowering.scope import Scope, spec_line
 from kdsl.lowering.values import lower_value
 from kdsl.schedules.plan import BoundsCheck
-from kdsl.schedules.scan.sweep import Carried, Sweep, is_permutation, moved_subscripts
-from kdsl.semantics import expr
+from kdsl.schedules.scan.sweep import Carried, Sweep, is_permutation, moved_subscripts, outer_read
+from kdsl.semantics import build, expr
 from kdsl.semantics.expr import Expr, Index, Load, Reduce, Tensor
 from kdsl.semantics.formula import config, gpu, where
 from kdsl.semantics.kernel import Equation
-from kdsl.semantics.states import state_of
 from kdsl.transforms.rewriter import Equations
 from kdsl.transforms.segments import may_be_junk
 
@@ -28,10 +27,13 @@ States = dict[Tensor, Variable]
 Bounds = tuple[Value, Value]
 
 
-def begin(scope: Scope, sweep: Sweep, zero_tail: Callable[[Scope], None] | None) -> None:
-    """Binds the grid and the held indices. The programs of one more segment only zero the rows past the last."""
+def begin(scope: Scope, sweep: Sweep, zero_tail: Callable[[Scope], None] | None, dot_rows: Index | None = None) -> None:
+    """Binds the grid and the held indices. The programs of one more segment only zero the rows past the last.
+
+    The tile of `dot_rows` is as tall as the left operands of the launch's dots, if it has any.
+    """
     scope.rule = lambda inner, node: _lower(sweep, inner, node)
-    bind_grid(scope, add_checkers(scope))
+    bind_grid(scope, add_checkers(scope, dot_rows and ON_HOPPER & (scope.launch.tiles[dot_rows] >= 64)))
     bind_held(scope)
     scope.wait_for_previous_launch()
     if zero_tail is not None and sweep.tailed and (segments := sweep.segments) is not None:
@@ -44,10 +46,24 @@ def begin(scope: Scope, sweep: Sweep, zero_tail: Callable[[Scope], None] | None)
             scope.builder.add(Return())
 
 
+def bind_sequence(scope: Scope, sweep: Sweep, tiled: Index) -> Value:
+    """For Gluon, which lays out its own lanes: binds the grid's other indices, and gives that one's first lane."""
+    scope.rule, launch = lambda inner, node: _lower(sweep, inner, node), scope.launch
+    counts = {each: size(f"{each.name}_tiles", launch.tile_count(each)) for each in launch.fusion.grid}
+    digits = ops.unravel(ops.program_id(INT), counts)
+    for index in (each for each in digits if each is not tiled):
+        scope.bind(index, ops.named(index.name, scope.from_start(index, digits[index])))
+    return digits[tiled] * scope.block(tiled)
+
+
 def bind_held(scope: Scope) -> None:
     fusion = scope.launch.fusion
     for index in (each for each in fusion.indices if each in fusion.held):
-        tiles.bind_tile(scope, index, scope(index.lo), scope(index.hi))
+        bind_whole(scope, index)
+
+
+def bind_whole(scope: Scope, index: Index) -> None:
+    tiles.bind_tile(scope, index, scope(index.lo), scope(index.hi))
 
 
 def zero_rows(scope: Scope, sweep: Sweep) -> None:
@@ -68,6 +84,8 @@ def time_range(scope: Scope, sweep: Sweep) -> Bounds:
     lo, hi = scope.local(time.lo, f"{time.name}_lo"), scope.local(time.hi, f"{time.name}_hi")
     if may_be_junk(time) and sweep.needed_if:
         hi = ops.named(f"{time.name}_end", ops.where(scope.mask((), sweep.needed_if), hi, lo))
+    if may_be_junk(time) and sweep.most_steps is not None:  # scratch has room for no more
+        hi = ops.named(f"{time.name}_end", ops.minimum(hi, lo + scope(sweep.most_steps)))
     scope.builder.pin(lo, hi)
     return lo, hi
 
@@ -101,6 +119,11 @@ def whole(scope: Scope, value: Value, indices: tuple[Index, ...]) -> Value:
     """With just the shape of a tile of these indices, as a loop's carry must keep."""
     shape = scope.shape(indices)
     return value if value.shape == shape else ops.call(Type(value.type.dtype, shape), "tl.broadcast_to", value, shape)
+
+
+def padded(scope: Scope, node: Expr, indices: tuple[Index, ...]) -> Value:
+    """A whole tile in f32, with 0 in the lanes that are out of range."""
+    return whole(scope, ops.where(scope.mask(indices), scope.tensor(build.as_float(node)), 0.0), indices)
 
 
 def in_state_type(scope: Scope, equation: Equation, node: Expr) -> Value:
@@ -153,10 +176,7 @@ def _with_tile_summed(scope: Scope, equation: Equation) -> Equation:
 
 
 def _own_read(step: Equation, lag: int, is_stepping: bool) -> Carried:
-    subscripts = list(step.subscripts)
-    if not is_stepping:
-        subscripts[state_of(step.destination).axis] = expr.ZERO
-    return Carried(step.target, tuple(subscripts), lag)
+    return Carried(step.target, step.subscripts, lag) if is_stepping else outer_read(step)
 
 
 def _lower(sweep: Sweep, scope: Scope, node: Expr) -> Value:

@@ -17,12 +17,12 @@ from kdsl.semantics.expr import Expr, Index, substitute
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.ops import OPS
 
-# By the op that merges two steps: its identity, and the functions that scan and reduce a tile.
+# By the op that merges two steps: its identity, and the function that reduces a tile.
 _MERGES = {
-    "+": (0.0, "tl.cumsum", "tl.sum"),
-    "*": (1.0, "tl.cumprod", "kl.prod"),
-    "maximum": (-math.inf, "kl.cummax", "kl.max"),
-    "minimum": (math.inf, "kl.cummin", "kl.min"),
+    "+": (0.0, "tl.sum"),
+    "*": (1.0, "kl.prod"),
+    "maximum": (-math.inf, "kl.max"),
+    "minimum": (math.inf, "kl.min"),
 }
 
 
@@ -36,16 +36,16 @@ class _Steps(NamedTuple):
     dimension: int
     is_reversed: bool
 
-    def scanned(self, before: Value, name: str, *, are_parts: bool = False) -> tuple[Value, Value]:
+    def scanned(self, before: Value, name: str, exponents: Value | None = None) -> tuple[Value, Value]:
         """The state after each step, and after them all."""
         if self.decay is None:
-            _, scan, reduce = _MERGES[self.merge]
-            running = ops.call(self.term.type, scan, self.term, self.dimension, reverse=self.is_reversed or None)
+            _, reduce = _MERGES[self.merge]
+            running = ops.call(self.term.type, "kl.running", self.term, self.dimension, self.merge, self.is_reversed)
             total, merge = ops.reduce(reduce, self.term, self.dimension, keep=True), OPS[self.merge].triton or ""
             return ops.apply(merge, before, running), ops.apply(merge, before, total)
         function, flags = ("kl.scan_affine", ()) if self.keeps is None else ("kl.scan_segments", (self.keeps,))
         args = before, self.decay, self.term, *flags, self.dimension, self.is_reversed
-        values = ops.named(name, ops.call(self.term.type, function, *args, PARTS=are_parts or None))
+        values = ops.named(name, ops.call(self.term.type, function, *args, exponents=exponents))
         return values, ops.call(before.type, "kl.last_step", values, self.dimension, self.is_reversed)
 
 
@@ -62,13 +62,13 @@ def lower_scan(scope: Scope, body: Scan) -> None:
     if body.totalled is not None:
         _add_totals(scope, body, body.totalled, states)
         return
-    _add_tiles(scope, body, states, len(sweep.steps), [])
+    _add_tiles(scope, body, states, len(sweep.steps), {})
     if sweep.after:
         with builder.only_if(TRUE if body.part is None else scope(body.part).eq(scope(body.part.hi) - 1)):
             program.add_outer_stores(scope, sweep, states, sweep.after)
 
 
-def _add_tiles(scope: Scope, body: Scan, states: program.States, count: int, products: list[Variable]) -> None:
+def _add_tiles(scope: Scope, body: Scan, states: program.States, count: int, products: dict[str, Variable]) -> None:
     """Scans the first so many states. `products` gain those of the last one's decays, and of its flags."""
     sweep, time, builder = body.sweep, body.sweep.time, scope.builder
     (lo, hi), block = program.time_range(scope, sweep), scope.block(time)
@@ -79,7 +79,9 @@ def _add_tiles(scope: Scope, body: Scan, states: program.States, count: int, pro
         first = builder.let("first_tile", scope(body.part) * share)
         end = ops.minimum(first + share, total)
     carried = [states[each] for each in sweep.states[:count]]
-    with builder.loop("tile", first, end, carries=[*carried, *products], num_stages=program.stages(sweep)) as tile:
+    with builder.loop(
+        "tile", first, end, carries=[*carried, *products.values()], num_stages=program.stages(sweep)
+    ) as tile:
         inner, results = scope.inner(), []
         tiles.bind_tile(inner, time, lo + (total - 1 - tile if sweep.is_reversed else tile) * block, hi)
         for step, combine, state in zip(sweep.steps, body.combines, carried, strict=False):
@@ -92,11 +94,21 @@ def _add_tiles(scope: Scope, body: Scan, states: program.States, count: int, pro
             results.append(last)
         if body.totalled is None:
             program.add_stores(inner, sweep.during)
-        factors = (each for each in (steps.decay, steps.keeps) if each is not None)
-        for product, factor in zip(products, factors, strict=False):
-            builder.assign(product, product * ops.reduce("kl.prod", factor, steps.dimension, keep=True))
+        _multiply(scope, products, steps)
         for state, result in reversed(list(zip(carried, results, strict=True))):  # a later one reads an earlier's start
             builder.assign(state, result)
+
+
+def _multiply(scope: Scope, products: dict[str, Variable], steps: _Steps) -> None:
+    factors = {"decays": steps.decay, "kept": steps.keeps}
+    if "exponents" in products:
+        wide = products["decays"], products["exponents"]
+        scope.builder.assign(wide, ops.call(Type(), "kl.wide_product", *wide, factors.pop("decays"), steps.dimension))
+    for name, factor in factors.items():
+        if name in products and factor is not None:
+            scope.builder.assign(
+                products[name], products[name] * ops.reduce("kl.prod", factor, steps.dimension, keep=True)
+            )
 
 
 def _steps(
@@ -143,7 +155,10 @@ def _take_in_earlier_parts(scope: Scope, body: Scan, number: int, state: Variabl
         inner = scope.inner()
         inner.bind_lanes(body.earlier, scope.lanes(body.earlier), scope(body.part))
         steps = _steps(inner, step, combine, body.sweep.elements(step), body.earlier, inner.masks[body.earlier], False)
-        scope.builder.assign(state, steps.scanned(state.value, "parts", are_parts=True)[1])
+        exponents, indices = None, (*body.sweep.elements(step), body.earlier)
+        if totals.exponent is not None:
+            exponents = ops.named("exponents", program.padded(inner, substitute(totals.exponent, changes), indices))
+        scope.builder.assign(state, steps.scanned(state.value, "parts", exponents)[1])
 
 
 def _add_totals(scope: Scope, body: Scan, number: int, states: program.States) -> None:
@@ -154,13 +169,17 @@ def _add_totals(scope: Scope, body: Scan, number: int, states: program.States) -
     states[step.target] = builder.variable(
         "total", ops.full(shape, _identity(step, body.combines[number].merge), dtype)
     )
-    products = [
-        builder.variable(name, ops.full(shape, 1, element_type(place.tensor.element)))
-        for name, place in (("decays", totals.decay), ("kept", totals.keeps))
+    products = {
+        name: builder.variable(name, ops.full(shape, first, element_type(place.tensor.element)))
+        for name, place, first in (
+            ("decays", totals.decay, 1),
+            ("exponents", totals.exponent, 0),
+            ("kept", totals.keeps, 1),
+        )
         if place is not None
-    ]
+    }
     _add_tiles(scope, body, states, number + 1, products)
-    for place, value in zip(totals.places, (states[step.target], *products), strict=True):
+    for place, value in zip(totals.places, (states[step.target], *products.values()), strict=True):
         pointers, mask = memory.access(scope, place, exists=True)
         builder.add(
             Store(ops.call(Type(pointers.type.dtype, shape), "tl.broadcast_to", pointers, shape), value.value, mask)

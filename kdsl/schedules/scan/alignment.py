@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import TypeVar
 
-from kdsl.semantics.expr import Expr, Index, Load, Reduce, reducers_in, walk
+from kdsl.semantics.expr import Const, Expr, Index, Load, Op, Reduce, Select, axes_in_order, reducers_in, walk
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.states import Recurrence, state_of
@@ -16,8 +16,24 @@ def aligned(equations: Equations, recurrence: Recurrence, rewriter: Rewriter) ->
     def align_reducer(node: Expr) -> Expr:
         return rewriter.moved(node, _renamed(node, recurrence, rewriter)) if isinstance(node, Reduce) else node
 
-    outer = (each if each.target.role == "state" else _renamed(each, recurrence, rewriter) for each in equations)
+    def align(equation: Equation) -> Equation:
+        return _to_own_steps(_renamed(equation, recurrence, rewriter), recurrence, rewriter)
+
+    outer = (each if each.target.role == "state" else align(each) for each in equations)
     return rewriter.apply(tuple(outer), align_reducer)
+
+
+def _to_own_steps(equation: Equation, recurrence: Recurrence, rewriter: Rewriter) -> Equation:
+    """`y[t] = ... if t < length else 0` need only run over the state's steps, since an output starts as 0."""
+    time, is_plain = recurrence.time, equation.target.role == "output" and not equation.accumulates
+    match equation.value:
+        case Select(Op("<", (Index() as index, end)), then, Const(0)) if is_plain and end is time.hi:
+            sizes = zip(equation.subscripts, equation.target.shape, strict=True)  # a store past those is masked
+            is_own = index.lo is time.lo and (index, index.hi) in sizes and time not in then.reach
+            if is_own and any(state_of(each).lag(each, index) is not None for each in recurrence.reads_in(then)):
+                moved = rewriter.rebind(replace(equation, value=then), {index: time})
+                return replace(moved, indices=axes_in_order(*moved.indices))
+    return equation
 
 
 def _renamed(binder: B, recurrence: Recurrence, rewriter: Rewriter) -> B:

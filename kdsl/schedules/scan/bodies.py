@@ -5,11 +5,18 @@ from dataclasses import dataclass
 
 from kdsl.schedules.plan import Launch, Tiling
 from kdsl.schedules.scan.factors import Factor
+from kdsl.schedules.scan.fetching import Fetched
 from kdsl.schedules.scan.linear import Combine
 from kdsl.schedules.scan.matrix import Matrix
+from kdsl.schedules.scan.rows import Rows
+from kdsl.schedules.scan.slots import Slots
 from kdsl.schedules.scan.sweep import Sweep
+from kdsl.schedules.stream.body import TmaLoad
+from kdsl.schedules.tma import View
 from kdsl.semantics.expr import Index, Load
 from kdsl.semantics.formula import Formula
+
+CONSUMER_COLUMNS = 64  # of the state, which are the rows of a wgmma
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,11 +47,12 @@ class Totals:
 
     term: Load
     decay: Load | None
+    exponent: Load | None  # of the decay, if that is a float
     keeps: Load | None
 
     @property
     def places(self) -> list[Load]:
-        return [each for each in (self.term, self.decay, self.keeps) if each is not None]
+        return [each for each in (self.term, self.decay, self.exponent, self.keeps) if each is not None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,12 +72,18 @@ class Scan:
 
 @dataclass(frozen=True, eq=False)
 class Chunked:
-    """The launch's own tiling is that of the state. `chunk` is that of the values with a row for each step."""
+    """The launch's own tiling is that of the state's transpose."""
 
     sweep: Sweep
     matrix: Matrix
-    chunk: Tiling
+    keys: Tiling  # with a row for each step
+    values: Tiling  # with a column for each step
     prepared: Mapping[Factor, Load]  # what an earlier launch leaves in scratch, each at a sequence's first chunk
+    offsets: Mapping[Factor, Formula]  # of those with one column, which lie end to end in one tensor
+
+    @property
+    def vectors(self) -> Load:
+        return self.prepared[Factor("decay")]
 
     def describe(self) -> Iterable[str]:
         decay = f"a decay for each {self.matrix.rows.name}" if self.matrix.has_row_decays else "one decay"
@@ -78,12 +92,62 @@ class Chunked:
 
 
 @dataclass(frozen=True, eq=False)
+class HopperChunks:
+    chunked: Chunked
+    loads: Mapping[Load, TmaLoad]
+    factors: Mapping[Load, View]  # by their places in scratch
+    stores: Mapping[Load, TmaLoad]  # those that TMA makes, by their destinations
+    checkpoints: View | None
+    flags: Load  # whether each consumer's work is to be redone, which is one subscript more
+
+    def describe(self) -> Iterable[str]:
+        return self.chunked.describe()
+
+
+@dataclass(frozen=True, eq=False)
+class ChunkRedo:
+    chunked: Chunked
+    flags: Load
+
+    def describe(self) -> Iterable[str]:
+        return ["launch to redo, a step at a time, the sequences that met NaN or infinity"]
+
+
+@dataclass(frozen=True, eq=False)
 class Preparation:
     chunked: Chunked
-    slot: Index  # counts the chunks, through all the segments if there are any
-    offsets: Load | None  # where a segment starts
+    slots: Slots
     block: Formula  # the rows that it takes at a time, if each has a decay
+    fetched: Fetched | None = None  # in Gluon
 
     def describe(self) -> Iterable[str]:
         kinds = dict.fromkeys(each.kind for each in self.chunked.prepared)
         return [f"launch over all the chunks at once, for their {', '.join(kinds)}"]
+
+
+@dataclass(frozen=True, eq=False)
+class RowSums:
+    """Its tiles have a row for each step of one chunk."""
+
+    sweep: Sweep
+    rows: Rows
+    slots: Slots
+    block: Formula  # the state's rows that it takes at a time
+    flag: Load  # whether the chunk is to be redone
+    fetched: Fetched | None = None  # in Gluon
+
+    def describe(self) -> Iterable[str]:
+        names, written = (
+            dict.fromkeys(each.target.name for each in own) for own in (self.sweep.steps, self.rows.stores)
+        )
+        yield f"launch over all the chunks at once, from the checkpoints of {' and '.join(names)}"
+        yield f"  sum along {self.rows.matrices[0].columns.name} on the tensor cores, and write {', '.join(written)}"
+
+
+@dataclass(frozen=True, eq=False)
+class RowRedo:
+    sweep: Sweep
+    flag: Load
+
+    def describe(self) -> Iterable[str]:
+        return ["launch to redo, a step at a time, the chunks that met NaN or infinity"]

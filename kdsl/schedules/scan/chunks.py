@@ -7,62 +7,55 @@ from kdsl.schedules.nest.knobs import OVERLAP_IS_LEGAL, overlap_knob
 from kdsl.schedules.plan import THREADS, Fusion, KnobRange, Launch, Scratch, Variant, knob_for
 from kdsl.schedules.scan import estimates, geometry
 from kdsl.schedules.scan.bodies import Chunked, Preparation
-from kdsl.schedules.scan.factors import Factor, factors_worth_keeping
-from kdsl.schedules.scan.history import offsets_of
-from kdsl.schedules.scan.matrix import Matrix
+from kdsl.schedules.scan.factors import factors_worth_keeping
+from kdsl.schedules.scan.history import Places
+from kdsl.schedules.scan.hopper import hopper_variant
+from kdsl.schedules.scan.matrix import F32_ELEMENT, Matrix
+from kdsl.schedules.scan.slots import has_slots, slots_of
 from kdsl.schedules.scan.sweep import Sweep
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import ONE, TRUE, ZERO, Const, Expr, Index, Load, Tensor
-from kdsl.semantics.formula import Formula, cdiv, config, fit, gpu, maximum, minimum, next_power_of_2, type_bytes, where
+from kdsl.semantics.expr import ONE, ZERO, Const, Load, Tensor
+from kdsl.semantics.formula import Formula, config, fit, gpu, maximum, minimum, next_power_of_2, type_bytes, where
 from kdsl.semantics.kernel import expressions_of
 from kdsl.transforms.rewriter import Rewriter
-from kdsl.transforms.scratch import layout
 
-_SHORTEST_DOT, _MOST_ROWS = 16, 256
+SHORTEST_DOT, MOST_ROWS = 16, 256
 _ROWS_AT_A_TIME = 32
-_FEWEST_STEPS = 8  # below which a chunk is mostly padding
-_CHUNKS, _COLUMNS = (16, 32, 64, 128), (16, 32, 64, 128, 256)
+FEWEST_STEPS = 8  # below which a chunk is mostly padding
+CHUNKS, _COLUMNS = (16, 32, 64, 128), (16, 32, 64, 128, 256)
 
 
 def chunked_variants(sweep: Sweep, matrix: Matrix, rewriter: Rewriter) -> Iterator[Variant]:
-    """One launch, and two where a chunk's factors are costly: each tile of columns would repeat them, in its loop."""
+    """One launch, whose loop works out each chunk's factors for each tile of columns, or with those in scratch."""
     launch, body = _launch(sweep, matrix)
     summary = "each program keeps a tile of the state on chip, and takes a chunk of steps at a time on the tensor cores"
     yield _variant("chunked", summary, launch, body)
-    offsets, is_costly = offsets_of(sweep.time), matrix.has_row_decays or matrix.correction is not None
-    if not is_costly or (offsets is None and not sweep.time.has_static_range):
+    if not has_slots(sweep.time, sweep.steps):
         return
-    length, outer = launch.tiles[sweep.time], launch.fusion.grid[:-1]
-    first: Expr = ZERO
-    exists: Formula = TRUE
-    count = cdiv(geometry.step_count(sweep), length)
-    if offsets is not None and offsets.tensor.splits is not None:  # as `kl.find_segment` numbers them
-        (batch,), segments = offsets.subscripts, offsets.tensor.shape[0] - 1
-        first, count, exists = offsets // length + batch, offsets.tensor.splits // length + segments, segments > 0
-        outer = tuple(each for each in outer if each is not batch)
-    places = {first: count, **layout(outer, rewriter.prover)}
-    prepared = {each: _place(each, places, launch, body, rewriter) for each in factors_worth_keeping(sweep, matrix)}
-    body, slot = replace(body, prepared=prepared), Index("slot", ZERO, count)
+    slots = slots_of(sweep, launch.fusion.grid[:-1], launch.tiles[sweep.time])
+    places = slots.places(ZERO, rewriter.prover)
+    body = _with_places(body, places, launch, rewriter)
     staged = _variant("chunked_staged", f"with each chunk's factors in scratch, {summary}", launch, body)
-    fusion = replace(launch.fusion, purpose="factors", grid=(slot, *outer))
-    block = minimum(launch.tiles[matrix.rows], _ROWS_AT_A_TIME)
-    ahead = Launch(
-        fusion, body.chunk, launch.tiles, Const(4), body=Preparation(body, slot, offsets, block), when=exists
-    )
-    scratch = tuple(Scratch(each.tensor) for each in prepared.values())
-    yield replace(
-        staged, launches=(estimates.with_preparation_estimate(ahead, body), *staged.launches), scratch=scratch
-    )
+    fusion = replace(launch.fusion, purpose="factors", grid=(slots.index, *slots.outer))
+    preparation = Preparation(body, slots, minimum(launch.tiles[matrix.rows], _ROWS_AT_A_TIME))
+    ahead = Launch(fusion, body.keys, launch.tiles, Const(4), body=preparation, when=slots.exist)
+    scratch = tuple(Scratch(each.tensor) for each in dict.fromkeys(body.prepared.values()))
+    launches = estimates.with_preparation_estimate(ahead, preparation), *staged.launches
+    yield (staged := replace(staged, launches=launches, scratch=scratch))
+    yield from filter(None, [hopper_variant(staged, rewriter)])
 
 
 def _launch(sweep: Sweep, matrix: Matrix) -> tuple[Launch, Chunked]:
     time, rows, columns = sweep.time, matrix.rows, matrix.columns
     held = tuple(dict.fromkeys((*sweep.inner, rows)))
     tiles = geometry.held_tiles(held) | {each: knob_for("tile", each.name) for each in (columns, time)}
-    tiles[rows] = maximum(tiles[rows], _SHORTEST_DOT)
-    state = geometry.tiling_of(sweep, {**dict.fromkeys(held, 0), columns: 1}, sweep.nodes)
-    body = Chunked(sweep, matrix, replace(state, dimensions={time: 0, **dict.fromkeys((*held, columns), 1)}), {})
+    tiles[rows] = maximum(tiles[rows], SHORTEST_DOT)
+    state = geometry.tiling_of(sweep, {columns: 0, **dict.fromkeys(held, 1)}, sweep.nodes)
+    keys = replace(state, dimensions={time: 0, **dict.fromkeys(held, 1)})
+    body = Chunked(
+        sweep, matrix, keys, replace(state, dimensions={**dict.fromkeys((*held, columns), 0), time: 1}), {}, {}
+    )
     grid = geometry.grid_of(sweep, (each for each in sweep.grid if each not in (rows, columns)))
     derived = (*matrix.expressions, *expressions_of(matrix.stores))
     launch = Launch(Fusion("", sweep.equations, (*grid, columns), frozenset(held), derived), state, tiles, config.warps)
@@ -78,19 +71,18 @@ def _variant(name: str, summary: str, launch: Launch, body: Chunked) -> Variant:
     row_bytes = (depth * len(set(matrix.vectors)) + width + 64 * len(matrix.readers) * bool(body.prepared)) * size
     room = gpu.shared_bytes - depth * width * size
     widest = gpu.shared_bytes // (4 * depth * size)
-    usual, narrow = (
-        maximum(fit(build.length(matrix.columns), minimum(each, widest)), _SHORTEST_DOT) for each in (64, 32)
-    )
+    usual = maximum(fit(build.length(matrix.columns), minimum(64, widest)), SHORTEST_DOT)  # the rows of a wgmma
+    chunk = KnobRange(length, CHUNKS, maximum(fit(fit(steps, 64), room // row_bytes), SHORTEST_DOT))
     knobs = (
-        KnobRange(width, _COLUMNS, usual, alternatives=(narrow,)),
-        KnobRange(length, _CHUNKS, maximum(fit(fit(steps, 64), room // row_bytes), _SHORTEST_DOT)),
+        KnobRange(width, _COLUMNS, usual),
+        *([] if sweep.saving else [chunk]),  # the launch that reads the checkpoints sets their spacing
         KnobRange(config.warps, (2, 4, 8, 16), where(depth * width > 8192, 8, 4)),
-        KnobRange(config.stages, (1, 2, 3), ONE if has_inner_loop else where(3 * length * row_bytes <= room, 2, 1)),
+        KnobRange(config.stages, (1, 2, 3, 4), ONE if has_inner_loop else where(3 * length * row_bytes <= room, 2, 1)),
         overlap_knob(),
     )
     sensible = (
-        width <= maximum(next_power_of_2(build.length(matrix.columns)), _SHORTEST_DOT),
-        length <= maximum(2 * next_power_of_2(steps), _SHORTEST_DOT),
+        width <= maximum(next_power_of_2(build.length(matrix.columns)), SHORTEST_DOT),
+        length <= maximum(2 * next_power_of_2(steps), SHORTEST_DOT),
         depth * width + length * (length + width) <= 160 * THREADS,
         (config.stages - 1) * length * row_bytes <= room,
     )
@@ -103,14 +95,26 @@ def _variant(name: str, summary: str, launch: Launch, body: Chunked) -> Variant:
         {},
         (depth * maximum(width, length) <= geometry.LARGEST_TILE, THREADS <= 1024, OVERLAP_IS_LEGAL),
         sensible,
-        preferred=steps >= _FEWEST_STEPS,
-        applies=build.all_of(launch.tiles[each] <= _MOST_ROWS for each in (*sweep.inner, matrix.rows)),
+        preferred=steps >= FEWEST_STEPS,
+        applies=build.all_of(launch.tiles[each] <= MOST_ROWS for each in (*sweep.inner, matrix.rows)),
     )
 
 
-def _place(factor: Factor, places: dict[Expr, Formula], launch: Launch, body: Chunked, rewriter: Rewriter) -> Load:
-    """Of a factor's tile, for a sequence's first chunk."""
-    rows, columns = factor.sides(body.sweep, body.matrix)
-    shape = (*places.values(), *(ONE if each is None else launch.tiles[each] for each in (rows, columns)))
-    element = Element.fixed("f32") if columns is None else body.matrix.element
-    return Load(Tensor(rewriter.reserve(f"chunk_{factor.kind}"), element, shape, "scratch"), tuple(places))
+def _with_places(body: Chunked, places: Places, launch: Launch, rewriter: Rewriter) -> Chunked:
+    """Each vector starts at a multiple of its length, since the first is the only one that may be longer."""
+    sweep, matrix, steps = body.sweep, body.matrix, launch.tiles[body.sweep.time]
+
+    def place(name: str, element: Element, *shape: Formula) -> Load:
+        tensor = Tensor(rewriter.reserve(f"chunk_{name}"), element, (*places.values(), *shape), "scratch")
+        return Load(tensor, tuple(places))
+
+    sides = {each: each.sides(sweep, matrix) for each in factors_worth_keeping(sweep, matrix)}
+    decay, *others = (each for each, (_, columns) in sides.items() if columns is None)
+    first = maximum(launch.tiles[matrix.rows], steps) if matrix.has_row_decays else steps
+    offsets = {decay: ZERO, **{each: first + at * steps for at, each in enumerate(others)}}
+    vectors = place("vectors", F32_ELEMENT, maximum(next_power_of_2(first + len(others) * steps), 64), ONE)
+    prepared = {
+        each: place(each.kind, matrix.element, steps, launch.tiles[columns]) if columns else vectors
+        for each, (_, columns) in sides.items()
+    }
+    return replace(body, prepared=prepared, offsets=offsets)

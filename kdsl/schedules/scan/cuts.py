@@ -17,6 +17,7 @@ from kdsl.schedules.scan.checkpoints import Checkpoints, checkpoints_of
 from kdsl.schedules.scan.history import Histories
 from kdsl.schedules.scan.sweep import Carried, Replay, Sweep, suits_registers
 from kdsl.semantics import build
+from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import F32, ZERO, Expr, Index, Load, Reduce, Selection, Tensor, reducers_in
 from kdsl.semantics.kernel import Equation, expressions_of, map_equation
 from kdsl.semantics.states import Recurrence, State, state_of, state_reads
@@ -46,7 +47,7 @@ def phase_of(value: Expr, recurrence: Recurrence, grid: tuple[Index, ...]) -> Ph
     return "before" if all(state_of(each).is_read_at(state_of(each).start_time, each) for each in reads) else None
 
 
-def _is_heavy(reducer: Reduce) -> bool:
+def is_heavy(reducer: Reduce) -> bool:
     """A matmul is better off on the tensor cores, and a selection done once. A range that varies cannot be held."""
     is_apart = (is_matmul(reducer) or isinstance(reducer, Selection)) and not state_reads(reducer)
     return is_apart or not all(each.is_rectangular for each in reducer.indices)
@@ -93,27 +94,34 @@ class Cutter:
             self._others = self._rewriter.apply(self._others, lambda node: readouts.nested(node, self._visible))
             self._hold_what_readouts_sum()
             self._others = self._top_down(self._others, self._from_running_sum)
-        kept = set(filter(self._can_write, dict.fromkeys(each.target for each in self._others)))
-        fused = tuple(each for each in self._others if each.target in kept)
-        rest = self._top_down(tuple(each for each in self._others if each not in fused), self._from_scratch)
+        fused, rest = self._divided(self._from_scratch)
         return self._sweep((*fused, *self._results.stores.values())), rest
 
     def cut_to_checkpoints(self) -> tuple[Checkpoints, Sweep, Equations]:
         """Leaves the reads of the step in hand to the sweep that runs the states again."""
-
-        def from_scratch(node: Expr) -> Expr | None:
-            is_read = isinstance(node, Load) and node.tensor in self._recurrence.states
-            return self._from_scratch(node) if is_read and not self._is_at_hand(node) else None
-
-        rest, checkpoints = self._top_down(self._others, from_scratch), checkpoints_of(self._recurrence, self._rewriter)
+        rest = self._top_down(self._others, self._unless_at_hand)
+        checkpoints = checkpoints_of(self._recurrence, self._rewriter)
         return checkpoints, self._sweep((*checkpoints.saving, *self._results.stores.values())), rest
 
-    def _is_at_hand(self, read: Expr) -> bool:
-        return isinstance(read, Load) and state_of(read).lag(read, self._recurrence.time) is not None
+    def _divided(self, rule: _Rule) -> tuple[Equations, Equations]:
+        """The equations that the sweep writes, and the others with the rule applied."""
+        kept = set(filter(self._can_write, dict.fromkeys(each.target for each in self._others)))
+        rest = tuple(each for each in self._others if each.target not in kept)
+        return tuple(each for each in self._others if each.target in kept), self._top_down(rest, rule)
+
+    def _unless_at_hand(self, node: Expr) -> Expr | None:
+        """From scratch, for a read of any other step than the one in hand."""
+        if not isinstance(node, Load) or node.tensor not in self._recurrence.states:
+            return None
+        return self._from_scratch(node) if state_of(node).lag(node, self._recurrence.time) is None else None
 
     def _hoisted(self, node: Expr) -> Expr | None:
-        is_input = isinstance(node, Reduce) and not state_reads(node) and any(map(_is_heavy, reducers_in(node)))
-        if is_input and self._inputs.can_store(node):
+        if not isinstance(node, Reduce) or state_reads(node):
+            return None
+        is_start = self._is_large and node.reach == self._indices - {
+            self._recurrence.time
+        }  # its tile would be larger still
+        if (is_start or any(map(is_heavy, reducers_in(node)))) and self._inputs.can_store(node):
             return self._inputs.stored(node, self._rewriter.let_name(node) or "input")
         return None
 
@@ -144,7 +152,7 @@ class Cutter:
         """When the sweep can work these out at every point of the indices."""
         visible, reads = self._visible, state_reads(*parts)
         phases = {phase_of(each, visible, self._grid) for each in parts if visible.reads_in(each)}
-        if len(phases) != 1 or any(map(_is_heavy, reducers_in(*parts))) or not all(map(self._can_read, reads)):
+        if len(phases) != 1 or any(map(is_heavy, reducers_in(*parts))) or not all(map(self._can_read, reads)):
             return None
         (phase,) = phases
         fits = set(self._grid) <= indices <= self._indices and (visible.time in indices) == (phase == "during")
@@ -174,22 +182,35 @@ class Cutter:
         if isinstance(node, Load) and node.tensor in self._visible.states:
             state, read = state_of(node), node.map_children(self._replacer(self._from_scratch))
             assert isinstance(read, Load)
-            if state in self._recurrence.states:
+            # Among packed rows, the step in hand needs no place for the start, and so no segment in its subscript.
+            is_packed = segments_of(state.time) is not None and state.lag(read, state.time) is not None
+            if state in self._recurrence.states and not is_packed:
                 return self._results.read_back(read)
             step = state.previous if state.lag(read, state.time) else state.at(state.time)
             return state.with_elements_of(read, self._results.stored(step, f"{state.name}_steps"))
-        if not isinstance(node, Reduce) or not self._visible.reads_in(node):
+        if not isinstance(node, Reduce) or not self._needs(node):
             return None
+        return self._left_in_scratch(node)
+
+    def _left_in_scratch(self, node: Expr) -> Expr | None:
         own, back = readouts.at_own_indices(node, self._visible, self._rewriter)
-        stored = self._readout(own) if isinstance(own, Reduce) and self._results.can_store(own) else None
+        stored = self._readout(own) if self._results.can_store(own) else None
         return stored and self._rewriter.substitute(stored, back)
 
-    def _readout(self, node: Reduce) -> Load | None:
+    def _needs(self, *parts: Expr) -> bool:
+        return bool(self._visible.reads_in(*parts))
+
+    def _element_for(self, readout: Expr) -> Element | None:
+        """Of its scratch, if it may be rounded."""
+        return None
+
+    def _readout(self, node: Expr) -> Load | None:
         name = self._rewriter.let_name(node) or "readout"
         if self._phase_at(node.reach, node):
-            return self._results.stored(node, name)
-        held = tuple(each for each in node.indices if each not in self._shared)
-        if node.kind != "sum" or node.types != F32 or held == node.indices:
+            return self._results.stored(node, name, self._element_for(node))
+        if not isinstance(node, Reduce) or node.kind != "sum" or node.types != F32:
+            return None
+        if (held := tuple(each for each in node.indices if each not in self._shared)) == node.indices:
             return None
         term = replace(node, indices=held) if held else build.select(node.predicate, node.body, ZERO)
         is_ready = self._phase_at(node.reach | self._shared, term) == "during"

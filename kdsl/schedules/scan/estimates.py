@@ -1,4 +1,4 @@
-"""The time of a sweep's launch. Its counts of cycles come from the hardware's nominal latencies, and are not fitted."""
+"""The time of a sweep's launch. Each kind of launch has fitted ratios for its instructions and for its latencies."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,10 +10,11 @@ from kdsl.schedules.nest.extents import longest_to_typical
 from kdsl.schedules.nest.traffic import if_present
 from kdsl.schedules.plan import Launch
 from kdsl.schedules.scan import geometry
-from kdsl.schedules.scan.bodies import Chunked, Scan
+from kdsl.schedules.scan.bodies import Chunked, HopperChunks, Preparation, RowSums, Scan
+from kdsl.schedules.scan.matrix import Matrix
 from kdsl.schedules.scan.sweep import Carried, Sweep
 from kdsl.semantics import build
-from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Load, Op, Reduce, walk
+from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Load, Op, Reduce, reducers_in, walk
 from kdsl.semantics.formula import Formula, cdiv, config, gpu, maximum, minimum, type_bytes, where
 from kdsl.semantics.kernel import expressions_of
 
@@ -41,11 +42,16 @@ class _Iteration(NamedTuple):
     live: Formula  # registers, of all its threads
     matmuls: Formula = ZERO  # operations on the tensor cores
 
+    def fitted_as(self, kind: str) -> "_Iteration":
+        issue, latency = (getattr(fitted, f"scan_{kind}_{each}") for each in ("issue", "latency"))
+        return self._replace(instructions=self.instructions * issue, latency=self.latency * latency)
+
 
 def with_loop_estimate(launch: Launch, sweep: Sweep) -> Launch:
     latency = _MEMORY_LATENCY / config.stages + _REDUCTION_LATENCY * len(_reducers(sweep))
     live = 3 * geometry.elements_in(launch.tiling, launch.tiles)
-    return _estimated(launch, sweep, _Iteration(geometry.step_count(sweep), _work(launch, sweep), latency, live))
+    each = _Iteration(geometry.step_count(sweep), _work(launch, sweep), latency, live)
+    return _estimated(launch, sweep, each.fitted_as("loop" if sweep.replay is None else "replay"))
 
 
 def with_stepwise_estimate(launch: Launch, sweep: Sweep, tile: int) -> Launch:
@@ -53,7 +59,9 @@ def with_stepwise_estimate(launch: Launch, sweep: Sweep, tile: int) -> Launch:
     lengths = {each: build.length(each) if each.is_rectangular else Const(tile) for each in sweep.inner}
     work = _work(replace(launch, tiles=lengths), sweep)
     latency = _MEMORY_LATENCY * (len(sweep.steps) + len(sweep.during) + work / tile)
-    return _estimated(launch, sweep, _Iteration(geometry.step_count(sweep), 2 * work, latency, Const(3 * tile)))
+    return _estimated(
+        launch, sweep, _Iteration(geometry.step_count(sweep), 2 * work, latency, Const(3 * tile)).fitted_as("loop")
+    )
 
 
 def with_scan_estimate(launch: Launch, body: Scan) -> Launch:
@@ -67,7 +75,7 @@ def with_scan_estimate(launch: Launch, body: Scan) -> Launch:
     work = _work(launch, sweep) + scanned * elements
     stores = [] if body.totalled is None else [each.destination for each in sweep.stores]
     moved = _moved(launch, sweep, (each for each in geometry.accesses_of(sweep) if each not in stores))
-    return _estimated(launch, sweep, _Iteration(count, work, latency, 4 * elements), moved)
+    return _estimated(launch, sweep, _Iteration(count, work, latency, 4 * elements).fitted_as("tiles"), moved)
 
 
 def with_chunked_estimate(launch: Launch, body: Chunked) -> Launch:
@@ -79,19 +87,56 @@ def with_chunked_estimate(launch: Launch, body: Chunked) -> Launch:
         steps * columns * (12 + 6 * with_state) + 3 * rows * columns + 2 * steps * rows * with_state,
         _MEMORY_LATENCY / config.stages + _DOT_LATENCY * (with_state + with_values),
         rows * columns + 2 * steps * columns,
-        _passes(body) * steps * columns * (with_state * rows + with_values * steps),
-    )
+        _passes(matrix) * steps * columns * (with_state * rows + with_values * steps),
+    ).fitted_as("chunks")
     if body.prepared:
         return _estimated(launch, sweep, own, _moved_with_factors(launch, body, is_preparing=False))
-    factors = _factors(launch, body)
+    factors = _factors(launch, body).fitted_as("inline")
     both = _Iteration(own.trips, *(a + b for a, b in zip(own[1:], factors[1:], strict=True)))
     return _estimated(launch, sweep, both)
 
 
-def with_preparation_estimate(launch: Launch, body: Chunked) -> Launch:
-    each = _factors(launch, body)
+def with_hopper_estimate(launch: Launch, body: HopperChunks) -> Launch:
+    """Its ring leaves an SM no room for a second program."""
+    chunked, matrix = body.chunked, body.chunked.matrix
+    steps, rows, columns = (launch.tiles[each] for each in (matrix.time, matrix.rows, matrix.columns))
+    with_state, with_values = len(matrix.readers) + len(matrix.writes), len(matrix.pairs)
+    each = _Iteration(
+        cdiv(geometry.step_count(chunked.sweep), steps),
+        steps * columns * (2 + with_state + len(matrix.scalars)) + (2 + len(chunked.sweep.saving)) * rows * columns,
+        Const(_DOT_LATENCY * (with_state + with_values)),
+        ZERO,
+        _passes(matrix) * steps * columns * (with_state * rows + with_values * steps),
+    ).fitted_as("hopper")
+    return _estimated(launch, chunked.sweep, each, _moved_with_factors(launch, chunked, is_preparing=False), 1)
+
+
+def with_preparation_estimate(launch: Launch, body: Preparation) -> Launch:
+    chunked, each = body.chunked, _factors(launch, body.chunked)
     each = each._replace(trips=ONE, latency=each.latency + _MEMORY_LATENCY)
-    return _estimated(launch, body.sweep, each, _moved_with_factors(launch, body, is_preparing=True))
+    each = each.fitted_as("factors" if body.fetched is None else "fetched_factors")
+    return _estimated(launch, chunked.sweep, each, _moved_with_factors(launch, chunked, is_preparing=True))
+
+
+def with_row_sums_estimate(launch: Launch, body: RowSums) -> Launch:
+    found, matrix = body.rows, body.rows.matrices[0]
+    steps, rows, columns = (launch.tiles[each] for each in (body.sweep.time, matrix.rows, matrix.columns))
+    reads, pairs = len(found.all_reads), sum(len(found.writes[each.state]) for each in found.all_reads)
+    each = _Iteration(
+        ONE,
+        steps * rows * (12 * reads + 30 * pairs * found.has_row_decays) + 12 * steps * steps * pairs,
+        _MEMORY_LATENCY + rows / body.block * (_MEMORY_LATENCY + _DOT_LATENCY * (reads + pairs)),
+        steps * (steps * (2 + pairs / 2) + body.block * reads),
+        _passes(matrix) * steps * (reads * rows * columns + pairs * steps * (rows + columns)),
+    )
+    if body.fetched is None:
+        return _estimated(launch, body.sweep, each.fitted_as("rows"))
+    return _estimated(launch, body.sweep, each.fitted_as("fetched_rows"), None, 1)
+
+
+def with_idle_estimate(launch: Launch) -> Launch:
+    """For a launch whose programs seldom have anything to do."""
+    return replace(launch, estimate=Estimate(in_microseconds(fitted.nest_launch + _MEMORY_LATENCY), ()))
 
 
 def _factors(launch: Launch, body: Chunked) -> _Iteration:
@@ -102,16 +147,17 @@ def _factors(launch: Launch, body: Chunked) -> _Iteration:
     scaled = (len(matrix.vectors) + 2 * scores) * matrix.has_row_decays  # vectors, each with two dots for its decays
     return _Iteration(
         cdiv(geometry.step_count(body.sweep), steps),
-        steps * steps * (16 * scores + 4 * inverse) + steps * rows * (3 * len(matrix.sums) + 12 * scaled),
+        steps * steps * (16 * scores + 4 * inverse)
+        + steps * rows * (3 * len(reducers_in(*matrix.scalars)) + 12 * scaled),
         _SCAN_LATENCY + _DOT_LATENCY * (scores + inverse + scaled),
         3 * steps * steps + 3 * steps * rows * (matrix.has_row_decays and not body.prepared),
-        _passes(body) * steps * steps * (scores * rows + inverse * steps) + 4 * scaled * steps * steps * rows,
+        _passes(matrix) * steps * steps * (scores * rows + inverse * steps) + 4 * scaled * steps * steps * rows,
     )
 
 
-def _passes(body: Chunked) -> Formula:
+def _passes(matrix: Matrix) -> Formula:
     """Operations of 16 bits for each term of a dot."""
-    return 2 * where(type_bytes(body.matrix.element) > 2, _F32_PASSES, 1)
+    return 2 * where(type_bytes(matrix.element) > 2, _F32_PASSES, 1)
 
 
 def _moved_with_factors(launch: Launch, body: Chunked, is_preparing: bool) -> list[_Bytes]:
@@ -122,7 +168,8 @@ def _moved_with_factors(launch: Launch, body: Chunked, is_preparing: bool) -> li
         accesses = [each for each in accesses if matrix.columns not in each.axes]
     elif has_vectors:
         accesses = [each for each in accesses if matrix.columns in each.axes or matrix.rows not in each.axes]
-    scratch = build.total(type_bytes(e.tensor.element) * build.product(e.tensor.shape) for e in body.prepared.values())
+    places = dict.fromkeys(body.prepared.values())
+    scratch = build.total(type_bytes(e.tensor.element) * build.product(e.tensor.shape) for e in places)
     sharers = ONE if is_preparing else launch.tile_count(matrix.columns)
     return [*_moved(launch, sweep, accesses), _Bytes(scratch, scratch * sharers)]
 
@@ -155,6 +202,8 @@ def _instructions(node: Expr) -> int:
 def _moved(launch: Launch, sweep: Sweep, accesses: Iterable[Load]) -> list[_Bytes]:
     lengths = {each: build.length(each) for each in (*sweep.grid, *sweep.inner) if each.is_rectangular}
     lengths[sweep.time] = geometry.step_count(sweep)
+    if sweep.chunking is not None:
+        lengths[sweep.chunking.chunk] = cdiv(lengths[sweep.time], launch.tiles[sweep.time])
     found = []
     for access in accesses:
         size, last = type_bytes(access.tensor.element), access.subscripts[-1].axes if access.subscripts else frozenset()
@@ -167,13 +216,15 @@ def _moved(launch: Launch, sweep: Sweep, accesses: Iterable[Load]) -> list[_Byte
     return found
 
 
-def _estimated(launch: Launch, sweep: Sweep, each: _Iteration, moved: list[_Bytes] | None = None) -> Launch:
+def _estimated(
+    launch: Launch, sweep: Sweep, each: _Iteration, moved: list[_Bytes] | None = None, most: int = _MOST_PROGRAMS
+) -> Launch:
     moved = _moved(launch, sweep, geometry.accesses_of(sweep)) if moved is None else moved
     threads, programs = launch.warps * gpu.warp_size, build.product(map(launch.tile_count, launch.fusion.grid))
     registers = _BASE_REGISTERS + each.live / threads
     spilled = 4 * maximum(registers - _MOST_REGISTERS, 0) * threads
     by_registers = rate.registers / (minimum(registers, _MOST_REGISTERS) * threads)
-    resident = maximum(minimum(by_registers, rate.threads / threads, _MOST_PROGRAMS), 1)
+    resident = maximum(minimum(by_registers, rate.threads / threads, most), 1)
     per_sm, issue = cdiv(programs, gpu.sms), (each.instructions + spilled) / rate.lanes
     matmuls = each.matmuls / rate.mma
     alone = each.latency + matmuls + issue * maximum(_SCHEDULERS / launch.warps, 1)
@@ -181,7 +232,9 @@ def _estimated(launch: Launch, sweep: Sweep, each: _Iteration, moved: list[_Byte
     step = sweep.steps[0].value
     limits = (
         Limit(
-            "it moves more bytes than its arguments have", build.total(one.dram for one in moved) / rate.memory, step
+            "it moves more bytes than its arguments have",
+            fitted.scan_dram * build.total(one.dram for one in moved) / rate.memory,
+            step,
         ),
         Limit(
             "its tiles read memory in short runs, or many times", build.total(one.l2 for one in moved) / rate.l2, step

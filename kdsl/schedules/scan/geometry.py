@@ -29,7 +29,8 @@ def fits_registers(sweep: Sweep) -> bool:
 def accesses_of(sweep: Sweep) -> list[Load]:
     """Those that touch memory."""
     loads = (each for each in sweep.nodes if isinstance(each, Load) and not isinstance(each, Carried))
-    return [*loads, *(each.destination for each in sweep.stores if each.target.role != "check")]
+    stores = (*sweep.stores, *sweep.saving)
+    return [*loads, *(each.destination for each in stores if each.target.role != "check")]
 
 
 def depth_of(index: Index, sweep: Sweep) -> tuple[int, int]:

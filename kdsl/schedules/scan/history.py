@@ -29,10 +29,10 @@ class Histories:
     def can_store(self, value: Expr) -> bool:
         return scratch_element(value) is not None and self._places(axes_in_order(value)) is not None
 
-    def stored(self, value: Expr, name: str) -> Load:
-        """The load that gives a value back, at any point of its indices."""
+    def stored(self, value: Expr, name: str, element: Element | None = None) -> Load:
+        """The load that gives a value back, at any point of its indices. It is exact unless a type is given."""
         if value not in self.stores:
-            indices, element = axes_in_order(value), scratch_element(value)
+            indices, element = axes_in_order(value), element or scratch_element(value)
             places = self._places(indices)
             assert places is not None and element is not None
             self.stores[value] = self._equation(name, element, places, value)
@@ -89,27 +89,28 @@ class Histories:
         if (offsets := offsets_of(time)) is not None and offsets.tensor.splits is not None:
             (batch,), rows = offsets.subscripts, offsets.tensor.splits + offsets.tensor.shape[0]
             row = expression_from(polynomial(offsets + batch + row), widens=False)
-        elif (most := points_in(time, prover) if time.has_static_range else self._most_steps()) is not None:
+        elif (
+            most := points_in(time, prover) if time.has_static_range else most_steps(time, self._equations)
+        ) is not None:
             rows = most + 1
         else:
             return None
         kept = (each for each in indices if each is not batch)
         return dict((row, rows) if each is time else (each - each.lo, points_in(each, prover)) for each in kept)
 
-    def _most_steps(self) -> Expr | None:
-        """The size of a dimension along which every step has an element of its own."""
-        for equation in (each for each in self._equations if each.predicate is TRUE and self._time in each.indices):
-            for access in (*certain_loads(equation.value), equation.destination):
-                sizes = () if isinstance(access.tensor, State) else access.tensor.shape
-                for subscript, size in zip(access.subscripts, sizes, strict=False):
-                    linear = linear_in(subscript, self._time)
-                    if (
-                        linear
-                        and linear[0] in (polynomial(ONE), -polynomial(ONE))
-                        and equation.target.condition is TRUE
-                    ):
-                        return size
-        return None
+
+def most_steps(time: Index, equations: Equations) -> Expr | None:
+    """The time's length, or else the size of a dimension along which every step has an element of its own."""
+    if time.has_static_range:
+        return build.length(time)
+    for equation in (each for each in equations if each.predicate is TRUE and time in each.indices):
+        for access in (*certain_loads(equation.value), equation.destination):
+            sizes = () if isinstance(access.tensor, State) else access.tensor.shape
+            for subscript, size in zip(access.subscripts, sizes, strict=False):
+                linear = linear_in(subscript, time)
+                if linear and linear[0] in (polynomial(ONE), -polynomial(ONE)) and equation.target.condition is TRUE:
+                    return size
+    return None
 
 
 def offsets_of(time: Index) -> Load | None:

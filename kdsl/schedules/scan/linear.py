@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kdsl.analysis.contraction import flatten_summand, product_of
 from kdsl.schedules.scan.sweep import Carried, Sweep, carried_in, moved_subscripts
 from kdsl.semantics import build
-from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Op, Reduce, Select
+from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Index, Op, Reduce, Select
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.states import State
 
@@ -19,6 +19,11 @@ _MOST_TERMS = 8
 
 class NotLinear(Exception):
     pass
+
+
+def need(condition: bool) -> None:
+    if not condition:
+        raise NotLinear
 
 
 def linear_form(root: Expr, state: State) -> Linear:
@@ -62,6 +67,10 @@ def times(a: Expr, b: Expr) -> Expr:
     return b if _is(a, 1) else a if _is(b, 1) else a * b
 
 
+def total_of(terms: list[Expr]) -> Expr:
+    return sum(terms[1:], terms[0]) if terms else Const(0.0)
+
+
 def _is(node: Expr, number: int) -> bool:
     return isinstance(node, Const) and node.value == number
 
@@ -93,6 +102,13 @@ def _summed(total: Reduce, key: Expr | None, coefficient: Expr) -> Linear:
         else:
             sums.append({key: times(outside, Reduce("sum", total.indices, total.predicate, vector))})
     return functools.reduce(_added, sums, {})
+
+
+def factored(node: Expr, indices: set[Index]) -> Expr:
+    """A sum that reads no state, and whose terms have several of these indices, with all that it can have outside."""
+    if not isinstance(node, Reduce) or node.kind != "sum" or carried_in(node) or len(indices & node.body.axes) < 2:
+        return node
+    return _summed(node, None, node.body).get(None, Const(0.0))
 
 
 def factors_of(product: Expr) -> list[Expr]:

@@ -5,6 +5,7 @@
 The first value may have a correction, `scale * S[t - 1]ᵀ vector`, as the delta rule's has. Readouts have that form too.
 """
 
+import contextlib
 import itertools
 import math
 from collections import Counter
@@ -14,15 +15,16 @@ from typing import NamedTuple
 
 from kdsl.analysis.contraction import product_of
 from kdsl.analysis.subscripts import certain_loads
-from kdsl.schedules.scan.linear import NotLinear, factors_of, linear_form, products_in, times
+from kdsl.schedules.scan.linear import NotLinear, factored, factors_of, linear_form, need, products_in, times, total_of
 from kdsl.schedules.scan.sweep import Carried, Sweep, carried_in, moved_subscripts
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import F32, TRUE, ZERO, Const, Expr, Index, Op, Reduce, Select, reducers_in, walk
+from kdsl.semantics.graph import descend
 from kdsl.semantics.kernel import expressions_of
 from kdsl.transforms.rewriter import Equations, Rewriter
 
-_F32 = Element.fixed("f32")
+F32_ELEMENT = Element.fixed("f32")
 _MOST_WRITES = 3
 _LONGEST_CHOICE = 256  # nodes, written out
 
@@ -44,13 +46,14 @@ class Matrix:
     time: Index
     rows: Index  # of the state, along which keys run
     columns: Index
+    outer: frozenset[Index]  # the time, and the indices that have one value in a program
     log_decay: Expr  # of its magnitude
     signed: Expr | None  # what has the decay's sign, if that may be negative
     writes: tuple[Write, ...]
     correction: tuple[Expr, Readout] | None  # with its scale. It never sees its own step's write, even with no lag.
     readouts: dict[Expr, Readout]  # by the node that stands for each in `stores`
     stores: Equations  # those of each step
-    element: Element = _F32  # of the dots' operands
+    element: Element = F32_ELEMENT  # of the dots' operands
 
     @property
     def has_row_decays(self) -> bool:
@@ -58,7 +61,8 @@ class Matrix:
 
     @property
     def readers(self) -> list[Readout]:
-        return [*([self.correction[1]] if self.correction else []), *self.readouts.values()]
+        """The correction's comes first."""
+        return list(dict.fromkeys([*([self.correction[1]] if self.correction else []), *self.readouts.values()]))
 
     @property
     def pairs(self) -> list[tuple[int, int]]:
@@ -75,12 +79,17 @@ class Matrix:
         return [*self.vectors, *(each.value for each in self.writes)]
 
     @property
-    def sums(self) -> list[Reduce]:
-        """The reducers with one float for each step, such as a key's norm, that the values and stores need."""
-        scales = (each.value for each in self.writes), (self.correction or (ZERO,))[:1], expressions_of(self.stores)
-        nodes = walk(*itertools.chain(*scales), skipping=self.readouts)
-        found = (each for each in nodes if isinstance(each, Reduce) and each.types == F32 and self.time in each.axes)
-        return [each for each in found if each.axes.isdisjoint((self.rows, self.columns))]
+    def scalars(self) -> list[Expr]:
+        """The floats with one value for each step, such as a gate or a key's norm, that the values and stores need."""
+
+        def is_scalar(node: Expr) -> bool:
+            return node.types == F32 and self.time in node.axes and node.axes <= self.outer
+
+        def below(node: Expr) -> tuple[Expr, ...]:
+            return () if node in self.readouts or is_scalar(node) else node.children
+
+        roots = (*(each.value for each in self.writes), *(self.correction or ())[:1], *expressions_of(self.stores))
+        return list(filter(is_scalar, descend(roots, below)))
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
@@ -89,21 +98,21 @@ class Matrix:
 
 
 def matrix_of(sweep: Sweep, rewriter: Rewriter) -> Matrix | None:
-    if len(sweep.steps) > 1 or sweep.steps[0].value.types != F32:
-        return None
-    # A chunk with NaN in it is done again from the start, which must then still be there.
-    if any(each.target.role == "inout" or each.accumulates for each in (*sweep.before, *sweep.during)):
-        return None
-    if any(moved_subscripts(sweep.steps[0].subscripts, each) for each in carried_in(*sweep.nodes)):
-        return None
     elements = [each for each in reversed(sweep.elements(sweep.steps[0])) if each not in sweep.time.reach]
     for columns, rows in itertools.permutations(elements, 2):
         if set(sweep.grid) >= set(elements) - {rows}:
-            try:
-                return _Recogniser(sweep, rows, columns, rewriter).matrix()
-            except NotLinear:
-                continue
+            with contextlib.suppress(NotLinear):
+                return matrix_along(sweep, rows, columns, rewriter)
     return None
+
+
+def matrix_along(sweep: Sweep, rows: Index, columns: Index, rewriter: Rewriter) -> Matrix:
+    """Raises `NotLinear` if there is none."""
+    need(len(sweep.steps) == 1 and sweep.steps[0].value.types == F32)
+    # A chunk with NaN in it is done again from the start, which must then still be there.
+    need(not any(each.target.role == "inout" or each.accumulates for each in (*sweep.before, *sweep.during)))
+    need(not any(moved_subscripts(sweep.steps[0].subscripts, each) for each in carried_in(*sweep.nodes)))
+    return _Recogniser(sweep, rows, columns, rewriter).matrix()
 
 
 class _Recogniser:
@@ -122,13 +131,14 @@ class _Recogniser:
             writes = {key: ZERO} | writes
             if len(writes) == 1:
                 correction = self._after_decay(*correction, decay)
-        _need(self._columns not in decay.axes and 0 < len(writes) <= _MOST_WRITES)
-        _need(any(each for each in writes) and any(self._columns in each.axes for each in writes.values()))
+        need(self._columns not in decay.axes and 0 < len(writes) <= _MOST_WRITES)
+        need(any(each for each in writes) and any(self._columns in each.axes for each in writes.values()))
         pairs = tuple(Write(key.product, writes[key]) for key in writes)
         found = Matrix(
             self._sweep.time,
             self._rows,
             self._columns,
+            frozenset((self._sweep.time, *self._sweep.grid)) - {self._rows, self._columns},
             *_logarithm(decay),
             pairs,
             correction,
@@ -142,8 +152,9 @@ class _Recogniser:
         """The factors along the rows, and the product of the others."""
         factors = list(factors)
         along = Counter(each for each in factors if self._rows in each.axes)
-        _need(all(self._columns not in each.axes for each in along))
-        return _Key(along.items()), product_of(each for each in factors if each not in along)
+        need(all(self._columns not in each.axes for each in along))
+        others = (each for each in factors if each not in along)  # the scalars among them are to be one factor
+        return _Key(along.items()), product_of(sorted(others, key=lambda each: self._columns in each.axes))
 
     def _outer_products(self, total: Expr) -> dict["_Key", Expr]:
         """Each key, with the sum of its values."""
@@ -156,10 +167,10 @@ class _Recogniser:
     def _correction(self, sums: dict[Expr | None, Expr]) -> tuple["_Key", tuple[Expr, Readout]]:
         """Several sums over the state add up to one, if they go to one key."""
         terms = [(*self._split(factors_of(each)), self._readout(total)) for total, each in sums.items()]
-        _need(len({key for key, _, _ in terms}) == 1 and all(self._columns not in each.axes for _, each, _ in terms))
+        need(len({key for key, _, _ in terms}) == 1 and all(self._columns not in each.axes for _, each, _ in terms))
         (key, scale, readout), *others = terms
         if others:
-            vector = _added([times(each, own.vector) for _, each, own in terms])
+            vector = total_of([times(each, own.vector) for _, each, own in terms])
             return key, (Const(1.0), readout._replace(vector=vector))
         return key, (scale, readout)
 
@@ -175,7 +186,7 @@ class _Recogniser:
         match total:
             case Reduce("sum", indices, predicate, Op("*", (vector, Carried() as read))) if indices == (self._rows,):
                 vector = vector if predicate is TRUE else build.select(predicate, vector, ZERO)
-                _need(self._columns not in vector.axes)
+                need(self._columns not in vector.axes)
                 return Readout(vector, read.lag)
         raise NotLinear
 
@@ -187,24 +198,20 @@ class _Recogniser:
             form = dict(linear_form(total, state))
             rest = [form.pop(None)] if None in form else []
             self._readouts |= {key: self._readout(key) for key in form if key is not None}
-            return _added([*(times(each, key) for key, each in form.items() if key is not None), *rest])
+            return total_of([*(times(each, key) for key, each in form.items() if key is not None), *rest])
 
         changes = {each: expanded(each) for each in reducers_in(*expressions_of(during)) if carried_in(each)}
-        stores = self._rewriter.replace(during, changes)
-        _need(not any(isinstance(each, Carried) for each in walk(*expressions_of(stores), skipping=self._readouts)))
+        tiled = {*self._sweep.inner, self._rows, self._columns}
+        stores = self._rewriter.apply(self._rewriter.replace(during, changes), lambda node: factored(node, tiled))
+        need(not any(isinstance(each, Carried) for each in walk(*expressions_of(stores), skipping=self._readouts)))
         return stores
 
     def _check_tiles(self, found: Matrix) -> None:
         """Each value has to fit in two dimensions: the time and one more in a chunk, or the columns and one more."""
-        held = {*self._sweep.inner, self._rows}
-
-        def widest(nodes: Iterable[Expr], indices: set[Index]) -> int:
-            spans = (each.axes.union(each.indices) if isinstance(each, Reduce) else each.axes for each in nodes)
-            return max(len(each & indices) for each in spans)
-
+        held = {*self._sweep.inner, self._rows} - {self._columns}
         in_chunks = walk(*found.expressions, *expressions_of(found.stores), skipping=found.readouts)
-        _need(widest(self._sweep.nodes, held) <= 1 and widest(in_chunks, held | {self._columns}) <= 1)
-        _need(all(held.isdisjoint(each.indices) for each in found.stores))
+        need(widest_span(self._sweep.nodes, held) <= 1 and widest_span(in_chunks, held | {self._columns}) <= 1)
+        need(all(held.isdisjoint(each.indices) for each in found.stores))
 
     def _element(self, found: Matrix) -> Element:
         """A floating type that every operand is loaded in."""
@@ -219,7 +226,10 @@ class _Recogniser:
             if not operand.axes.isdisjoint(features)
         ]
         shared = (each for each in loaded[0] if all(each in own for own in loaded))
-        return next((each for each in shared if each != _F32 and set(each.choices) <= {"f32", "f16", "bf16"}), _F32)
+        return next(
+            (each for each in shared if each != F32_ELEMENT and set(each.choices) <= {"f32", "f16", "bf16"}),
+            F32_ELEMENT,
+        )
 
 
 class _Key(tuple[tuple[Expr, int], ...]):
@@ -238,13 +248,10 @@ class _Key(tuple[tuple[Expr, int], ...]):
         return hash(frozenset(self))
 
 
-def _added(terms: list[Expr]) -> Expr:
-    return sum(terms[1:], terms[0]) if terms else Const(0.0)
-
-
-def _need(condition: bool) -> None:
-    if not condition:
-        raise NotLinear
+def widest_span(nodes: Iterable[Expr], indices: set[Index]) -> int:
+    """The most of these indices that one value's tile has."""
+    spans = (each.axes.union(each.indices) if isinstance(each, Reduce) else each.axes for each in nodes)
+    return max(len(each & indices) for each in spans)
 
 
 def _logarithm(decay: Expr) -> tuple[Expr, Expr | None]:
@@ -258,6 +265,10 @@ def _logarithm(decay: Expr) -> tuple[Expr, Expr | None]:
                 logs.append(exponent * math.log(2))
             case Const(value) if float(value) >= 0:
                 logs.append(Const(math.log(float(value)) if value else -math.inf))
+            case Select(Op("not", (condition,)), then, otherwise):  # so that an adjoint's decay is its state's
+                log, sign = _logarithm(Select(condition, otherwise, then))
+                logs.append(log)
+                signed += [sign] if sign else []
             case Select(condition, then, otherwise) if factor.length <= _LONGEST_CHOICE:
                 (a, first), (b, second) = _logarithm(then), _logarithm(otherwise)
                 logs.append(build.select(condition, a, b))
@@ -267,4 +278,4 @@ def _logarithm(decay: Expr) -> tuple[Expr, Expr | None]:
             case _:
                 logs.append(build.op("log", build.op("abs", factor)))
                 signed.append(factor)
-    return _added(logs), product_of(signed) if signed else None
+    return total_of(logs), product_of(signed) if signed else None

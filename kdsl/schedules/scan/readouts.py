@@ -11,7 +11,7 @@ from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import F32, TRUE, ZERO, Const, Expr, Index, Load, Reduce, loads_in, reducers_in, rewrite
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.polynomial import Polynomial, polynomial
-from kdsl.semantics.states import Recurrence, State, state_of
+from kdsl.semantics.states import Recurrence, State, recurrences_in, state_of
 from kdsl.transforms.rewriter import Equations, Rewriter
 
 
@@ -24,12 +24,16 @@ def is_large(recurrence: Recurrence) -> bool:
 
 def nested(node: Expr, recurrence: Recurrence) -> Expr:
     """A sum as two, with the time or else the state's own elements inside."""
+    is_over_time = isinstance(node, Reduce) and recurrence.time in node.indices
+    own = {index for state in recurrence.states for index in state.indices}
+    return split(node, recurrence, {recurrence.time} if is_over_time else own)
+
+
+def split(node: Expr, recurrence: Recurrence, inside: set[Index]) -> Expr:
+    """A sum over the state as two, with these indices inside."""
     if not isinstance(node, Reduce) or node.kind != "sum" or not recurrence.reads_in(node):
         return node
-    own = {index for state in recurrence.states for index in state.indices}
-    inner = tuple(
-        each for each in node.indices if each in ({recurrence.time} if recurrence.time in node.indices else own)
-    )
+    inner = tuple(each for each in node.indices if each in inside)
     outer = tuple(each for each in node.indices if each not in inner)
     if not inner or not outer or any(not each.reach.isdisjoint(inner) for each in outer):
         return node
@@ -90,8 +94,14 @@ def _group_and_member(subscript: Expr, own: Index) -> tuple[Index, Index] | None
     return None
 
 
-def with_state_for_each_reader(equations: Equations, recurrence: Recurrence, rewriter: Rewriter) -> Equations:
+def with_state_for_each_reader(equations: Equations, rewriter: Rewriter) -> Equations:
     """Where several heads read one state, at `h // R`, each gets a copy, so that it is read in its own program."""
+    for recurrence in filter(is_large, recurrences_in(equations)):
+        equations = _with_copies(equations, recurrence, rewriter)
+    return equations
+
+
+def _with_copies(equations: Equations, recurrence: Recurrence, rewriter: Rewriter) -> Equations:
     readers = tuple(each for each in equations if each.target not in recurrence.states)
     for read in recurrence.reads_in(*reducers_in(*expressions_of(readers))):
         for own, at in zip(state_of(read).indices, read.subscripts, strict=True):

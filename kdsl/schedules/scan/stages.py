@@ -10,6 +10,8 @@ from kdsl.schedules.scan import readouts
 from kdsl.schedules.scan.checkpoints import has_bounded_length
 from kdsl.schedules.scan.cuts import Cutter, phase_of
 from kdsl.schedules.scan.history import Histories
+from kdsl.schedules.scan.linear import need
+from kdsl.schedules.scan.matrix_cuts import ColumnCutter, RowCutter, Saved, matrix_to_save
 from kdsl.schedules.scan.sweep import Sweep
 from kdsl.semantics.expr import Expr, Index, Load, Tensor, rewrite
 from kdsl.semantics.kernel import Equation, expressions_of
@@ -28,6 +30,11 @@ class Stages:
         return [each for each in self.earlier if isinstance(each, Sweep)]
 
     @property
+    def main(self) -> Sweep:
+        """The one that starts from checkpoints, or else the last."""
+        return next((each for each in self.sweeps if each.resumes), self.sweeps[-1])
+
+    @property
     def scratch(self) -> tuple[Scratch, ...]:
         """What one stage leaves for another."""
         stores = (store for each in self.earlier for store in (each.equations if isinstance(each, Sweep) else each))
@@ -37,10 +44,7 @@ class Stages:
 
 def stages_of(equations: Equations, normalise: Transform, rewriter: Rewriter, in_checkpoints: bool = False) -> Stages:
     """`normalise` readies a sweep's values for lowering. The other stages' equations are left as they were given."""
-    bounds, pending = _with_bounds_in_scratch(equations, rewriter)
-    stages: list[Sweep | Equations] = [(each,) for each in bounds]
-    for each in filter(readouts.is_large, recurrences_in(pending)):
-        pending = readouts.with_state_for_each_reader(pending, each, rewriter)
+    stages, pending = _first_stages(equations, rewriter)
     while recurrences := recurrences_in(pending):
         first = _next(recurrences, ())
         assert first is not None
@@ -54,6 +58,36 @@ def stages_of(equations: Equations, normalise: Transform, rewriter: Rewriter, in
         sweep, pending = cutter.cut()
         stages += [*cutter.inputs, sweep]
     return Stages(tuple(stages), pending)
+
+
+def stages_in_chunks(equations: Equations, normalise: Transform, rewriter: Rewriter) -> Stages:
+    """With checkpoints for a matrix that is summed along its rows, and for one that runs back over it."""
+    stages, pending = _first_stages(equations, rewriter)
+    saved: list[Saved] = []
+    while True:
+        known = [each.recurrence for each in saved]
+        found = recurrences_in((*(own for each in known for own in each.starts + each.steps), *pending))
+        waiting = [each for each in found if all(each.states != other.states for other in known)]
+        first, partners = _next(waiting, ()), [each for each in waiting if len(known) == 1 and _mirrors(known[0], each)]
+        if saved and (first is None or not partners):
+            cutter: Cutter = RowCutter(saved, pending, normalise, rewriter)
+            (sweep, pending), saved = cutter.cut(), []
+        elif first is None:
+            return Stages(tuple(stages), pending)
+        elif (not saved or first in partners) and (matrix := matrix_to_save(first, pending, normalise, rewriter)):
+            cutter = ColumnCutter(first, pending, normalise, rewriter)
+            state, pending = cutter.saved(matrix)
+            need(all(each.chunking[:3] == state.chunking[:3] for each in saved))
+            sweep, saved = state.sweep, [*saved, state]
+        else:
+            cutter = Cutter(first, pending, normalise, rewriter)
+            sweep, pending = cutter.cut()
+        stages += [*cutter.inputs, sweep]
+
+
+def _first_stages(equations: Equations, rewriter: Rewriter) -> tuple[list[Sweep | Equations], Equations]:
+    bounds, pending = _with_bounds_in_scratch(equations, rewriter)
+    return [(each,) for each in bounds], readouts.with_state_for_each_reader(pending, rewriter)
 
 
 def _with_bounds_in_scratch(equations: Equations, rewriter: Rewriter) -> tuple[Equations, Equations]:
@@ -102,9 +136,16 @@ def _can_join(first: Recurrence, other: Recurrence, done: Collection[State]) -> 
 def _can_step_in(first: Recurrence, later: Recurrence) -> bool:
     """Whether the states have the same indices, and the later ones read the others only at the step in hand."""
     both = first + later
-    is_alike = len({(each.time, frozenset(each.indices)) for each in both.states}) == 1
-    is_alike = is_alike and set(first.independent) == set(later.independent) == set(both.independent)
+    is_alike = _have_one_domain(both) and set(first.independent) == set(later.independent) == set(both.independent)
     return is_alike and all(phase_of(each.value, both, both.independent) == "during" for each in later.steps)
+
+
+def _have_one_domain(recurrence: Recurrence) -> bool:
+    return len({(each.time, frozenset(each.indices)) for each in recurrence.states}) == 1
+
+
+def _mirrors(first: Recurrence, second: Recurrence) -> bool:
+    return first.direction != second.direction and _have_one_domain(first + second)
 
 
 def _runs_back_over(first: Recurrence, second: Recurrence | None, equations: Equations) -> bool:

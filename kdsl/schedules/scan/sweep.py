@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from kdsl.semantics.expr import Expr, Index, Load, Select, conjuncts, walk
+from kdsl.schedules.scan.history import most_steps
+from kdsl.semantics.dtypes import Element
+from kdsl.semantics.expr import ZERO, Expr, Index, Load, Select, conjuncts, walk
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.printing import show_domain
 from kdsl.semantics.states import State, state_of
@@ -26,6 +28,15 @@ class Replay(NamedTuple):
     bits: Expr  # of a chunk's length
 
 
+class Chunking(NamedTuple):
+    """Of a matrix state that has a checkpoint for each chunk."""
+
+    chunk: Index  # counts a sequence's chunks
+    rows: Index
+    columns: Index
+    element: Element  # of the dots' operands
+
+
 @dataclass(frozen=True, eq=False)
 class Sweep:
     starts: Equations
@@ -37,6 +48,8 @@ class Sweep:
     segments: Segments | None
     tailed: Equations  # those of `during` whose rows past the last segment are to be zeroed
     replay: Replay | None = None
+    chunking: Chunking | None = None
+    saving: Equations = ()  # as each chunk starts
 
     @cached_property
     def states(self) -> tuple[State, ...]:
@@ -53,12 +66,18 @@ class Sweep:
         return self.states[0].direction < 0
 
     @property
+    def resumes(self) -> bool:
+        """Whether each chunk starts from checkpoints that earlier sweeps have saved."""
+        return self.chunking is not None and not self.saving
+
+    @property
     def stores(self) -> Equations:
         return (*self.before, *self.during, *self.after)
 
     @property
     def equations(self) -> Equations:
-        return (*self.starts, *self.steps, *self.stores, *(self.replay.sweep.equations if self.replay else ()))
+        replayed = self.replay.sweep.equations if self.replay else ()
+        return (*self.starts, *self.steps, *self.stores, *self.saving, *replayed)
 
     @cached_property
     def nodes(self) -> tuple[Expr, ...]:
@@ -67,7 +86,12 @@ class Sweep:
     @cached_property
     def inner(self) -> tuple[Index, ...]:
         """The indices that each program goes through at each step."""
-        return tuple(each for each in self.nodes if isinstance(each, Index) and each not in (*self.grid, self.time))
+        outer = (*self.grid, self.time, self.chunking and self.chunking.chunk)
+        return tuple(each for each in self.nodes if isinstance(each, Index) and each not in outer)
+
+    @property
+    def most_steps(self) -> Expr | None:
+        return most_steps(self.time, self.steps)
 
     @property
     def needed_if(self) -> tuple[Expr, ...]:
@@ -93,12 +117,20 @@ class Sweep:
         if self.replay is not None:
             again = ", ".join(each.name for each in self.replay.sweep.states)
             yield f"  before each chunk, run {again} again from a checkpoint"
-        for when, stores in (("at the start", self.before), ("at each step", self.during), ("at the end", self.after)):
+        times = "at the start", "before each chunk", "at each step", "at the end"
+        for when, stores in zip(times, (self.before, self.saving, self.during, self.after), strict=True):
             yield from (f"  {when}, write {name}" for name in dict.fromkeys(each.target.name for each in stores))
 
 
 def carried_in(*roots: Expr) -> list[Carried]:
     return [node for node in walk(*roots) if isinstance(node, Carried)]
+
+
+def outer_read(step: Equation) -> Carried:
+    """A state as it stands between two loops over its steps."""
+    subscripts = list(step.subscripts)
+    subscripts[state_of(step.destination).axis] = ZERO
+    return Carried(step.target, tuple(subscripts), 0)
 
 
 def moved_subscripts(own: tuple[Expr, ...], read: Load) -> dict[Index, Expr]:

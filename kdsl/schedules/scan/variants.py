@@ -12,7 +12,7 @@ from kdsl.schedules.scan.linear import Combine
 from kdsl.schedules.scan.sweep import Sweep
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import ONE, TRUE, Const, Index, Knob, Load, Operand, Tensor, substitute
+from kdsl.semantics.expr import F32, ONE, TRUE, ZERO, Const, Index, Knob, Load, Operand, Tensor, substitute
 from kdsl.semantics.formula import (
     Formula,
     cdiv,
@@ -40,7 +40,7 @@ def loop_variant(sweep: Sweep) -> Variant:
     knobs = _grid_knobs(sweep, [maximum(each // held, 1) for each in (4096, 1024, 256, 64)])
     stages = where(geometry.step_count(sweep) > 8, 4, 1)
     variant = _variant(
-        "loop", "each program steps through its sequences, with the state in registers", launch, knobs, stages
+        "loop", "each program steps through its sequences, with the state in registers", launch, knobs, stages, held
     )
     return replace(variant, applies=held <= _MOST_HELD)
 
@@ -66,8 +66,13 @@ def scan_variant(sweep: Sweep, combines: tuple[Combine, ...], rewriter: Rewriter
         sensible.append(split <= next_power_of_2(tiles))
         launches = _split_launches(launch, body, body.part, body.earlier)
     first, *others = (estimates.with_scan_estimate(each, _scan_of(each)) for each in launches)
+    streamed = [each for each in geometry.accesses_of(sweep) if time in each.axes]  # each takes shared memory
     variant = _variant(
-        "scan", "each program scans a tile of steps at a time", first, knobs, where(steps > 2 * length, 2, 1)
+        "scan",
+        "each program scans a tile of steps at a time",
+        first,
+        knobs,
+        where(steps > 2 * length, 3 if len(streamed) <= 3 else 2, 1),
     )
     scratch = tuple(Scratch(place.tensor) for each in body.totals for place in each.places)
     fits = () if body.part is None else (ELEMENTS // length * body.part.hi <= geometry.LARGEST_TILE,)
@@ -108,10 +113,14 @@ def _grid_knobs(sweep: Sweep, limits: list[Formula]) -> list[KnobRange]:
     return knobs
 
 
-def _variant(name: str, summary: str, launch: Launch, knobs: list[KnobRange], stages: Formula) -> Variant:
+def _variant(
+    name: str, summary: str, launch: Launch, knobs: list[KnobRange], stages: Formula, vector: Formula = ZERO
+) -> Variant:
     tiles = {each.knob: index for each in knobs for index, tile in launch.tiles.items() if tile is each.knob}
     lengths = {knob: build.length(index) for knob, index in tiles.items() if index.is_rectangular}
     for_a_warp = 1024 if launch.fusion.reducers else 512  # a sum across warps needs barriers
+    # Triton lays a matrix out as it does a vector that has an element for each thread, and every sum then crosses them.
+    fewest = where(16 * vector <= ELEMENTS, 2 * vector // gpu.warp_size, 1)
     return Variant(
         name,
         summary,
@@ -119,7 +128,7 @@ def _variant(name: str, summary: str, launch: Launch, knobs: list[KnobRange], st
         (),
         (
             *knobs,
-            KnobRange(config.warps, (1, 2, 4, 8, 16), fit(16, maximum(ELEMENTS // for_a_warp, 1))),
+            KnobRange(config.warps, (1, 2, 4, 8, 16), fit(16, maximum(ELEMENTS // for_a_warp, fewest, 1))),
             KnobRange(config.stages, (1, 2, 3, 4), stages),
             overlap_knob(),
         ),
@@ -148,7 +157,9 @@ def _split(body: Scan, rewriter: Rewriter) -> Scan:
     def totals(step: Equation, combine: Combine) -> Totals:
         decay = None if combine.decay is None else place(step, "decays", step.target.element)
         keeps = None if combine.keeps is TRUE else place(step, "keeps", Element.fixed("i32"))
-        return Totals(place(step, "parts", step.target.element), decay, keeps)
+        is_float = step.target.element.value_types == F32
+        exponent = place(step, "exponents", step.target.element) if decay is not None and is_float else None
+        return Totals(place(step, "parts", step.target.element), decay, exponent, keeps)
 
     earlier = replace(part, name=f"{sweep.time.name}_earlier")
     return replace(body, part=part, earlier=earlier, totals=tuple(map(totals, sweep.steps, body.combines)))

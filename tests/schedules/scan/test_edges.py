@@ -1,5 +1,6 @@
 """Steep decays, NaN, odd lengths and splits, against loops in f64 that share nothing with the compiler."""
 
+import itertools
 import math
 
 import pytest
@@ -54,18 +55,19 @@ CU = [0, 37, 37, 101]  # with an empty sequence, and two rows past the end
 def run(built, name, inputs, device, variant, **knobs):
     trial = built.trial(name, {key: each.to(device) for key, each in inputs.items()})
     own = configs.variant_of({"variant": variant}, trial.built.variants)
-    config = {**configs.variant_default(own, trial.binding.known), **{f.replace("_", "."): v for f, v in knobs.items()}}
+    pinned = {key.replace("tile_", "tile.").replace("split_", "split."): value for key, value in knobs.items()}
+    config = configs.with_defaults(own, {"variant": variant, **pinned}, trial.binding.known)
     with watched(device):
         return {key: each.cpu() for key, each in trial.run(config).items()}
 
 
-def matrix_inputs(dtype):
+def matrix_inputs(dtype, rows=40, columns=12):
     generator = torch.Generator().manual_seed(0)
-    q, k, v = torch.randn(3, CU[-1] + 2, 40, generator=generator)
-    a, beta = torch.rand(len(q), 40, generator=generator) ** 0.05, torch.rand(len(q), generator=generator)
+    q, k, v = torch.randn(3, CU[-1] + 2, max(rows, columns), generator=generator)
+    a, beta = torch.rand(len(q), rows, generator=generator) ** 0.05, torch.rand(len(q), generator=generator)
     a[5], a[40:44], a[50:70] = 0, -a[40:44], a[50:70] * math.exp(-9)  # a reset, a change of sign, and e ** -180
-    narrow = {"q": q, "k": k / k.norm(dim=1, keepdim=True), "v": v[:, :12]}
-    first = torch.randn(3, 40, 12, generator=generator)
+    narrow = {"q": q[:, :rows], "k": torch.nn.functional.normalize(k[:, :rows]), "v": v[:, :columns]}
+    first = torch.randn(3, rows, columns, generator=generator)
     return {key: each.to(dtype) for key, each in narrow.items()} | {
         "a": a,
         "beta": beta,
@@ -75,14 +77,15 @@ def matrix_inputs(dtype):
 
 
 def matrix_loop(inputs, feature):
-    q, k, v, a, beta, _, last = (each.double() for each in inputs.values())
-    o = torch.zeros_like(v)
-    for b in range(len(last)):
-        for t in range(CU[b], CU[b + 1]):
-            old = (a[t, :, None] if feature == "d" else a[t, 0]) * last[b]
-            last[b] = old + torch.outer(k[t], v[t] - beta[t] * k[t] @ old)
-            o[t] = q[t] @ last[b]
-    return {"o": o, "last": last}
+    q, k, v, a, beta, _, first = (each.double() for each in inputs.values())
+    o, last = torch.zeros_like(v), []
+    for s, rows in zip(first, itertools.pairwise(inputs["cu"].tolist()), strict=True):
+        for t in range(*rows):
+            old = (a[t, :, None] if feature == "d" else a[t, 0]) * s
+            s = old + torch.outer(k[t], v[t] - beta[t] * (k[t] @ old))
+            o[t] = q[t] @ s
+        last.append(s)
+    return {"o": o, "last": torch.stack(last)}
 
 
 @pytest.mark.parametrize("feature", ["0", "d"])
@@ -121,14 +124,16 @@ def test_a_reset_drops_nan_in_a_split_scan(build, device, split):
 
 @pytest.mark.parametrize("split", [1, 4])
 def test_decays_may_multiply_to_more_than_f32_holds(build, device, split):
-    a, x = torch.full((3, 60), 0.5), torch.ones(3, 60)
+    a, x = torch.full((5, 60), 0.5), torch.ones(5, 60)
     a[:, 1:40], x[:, :40] = 1e15, 0  # from a state of 0
     a[1, 25], a[2, 20] = 0, math.inf  # a decay of 0 among them, and one that is truly infinite
-    wanted = torch.zeros(3, 61, dtype=torch.float64)
+    a[3:, 1:40], x[3:, 0] = 1, 1e-30  # from a tiny state, with decays that stay grown and with some that shrink again
+    a[3:, 18:22], a[4, 26:30] = -1e15, 1e-15
+    wanted = torch.zeros(5, 61, dtype=torch.float64)
     for t in range(60):
         wanted[:, t + 1] = a[:, t] * wanted[:, t] + x[:, t]
     found = run(build(SCANS), "grown", {"a": a, "x": x}, device, "scan", tile_t=8, split_t=split)
-    torch.testing.assert_close(found["y"], wanted[:, 1:].float(), equal_nan=True)
+    torch.testing.assert_close(found["y"], wanted[:, 1:].float(), equal_nan=True, rtol=1e-5, atol=0)
 
 
 def test_a_split_logsumexp_starts_from_minus_infinity(build, device):
@@ -190,4 +195,4 @@ def test_a_gradient_keeps_a_state_for_each_chunk_and_not_each_step(build, device
     found, wanted = build(text).module.mix(q, k, v, g), (q @ k.T * decays) @ v
     gradients = (torch.autograd.grad(each.square().sum(), (leaves, g), retain_graph=True) for each in (found, wanted))
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-2)
-    assert chosen[-1] == "checkpointed_loop"
+    assert chosen[-1] == "checkpointed_chunks"
