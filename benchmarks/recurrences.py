@@ -4,6 +4,7 @@ import functools
 import importlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,15 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.contest import OURS, Call, Case, Contest, Inputs, WrongResult, calling, difference
-from benchmarks.kernel_contest import KernelContest, caption, stock_program
-from kdsl import kernels, reference, semantics
+from benchmarks.kernel_contest import STOCK, KernelContest, caption, package_of, stock_program
+from kdsl import kernels, semantics
 
 _FLA, _COMPILE = "flash-linear-attention", "torch.compile"
 _BATCHES = {
     "1 × 8192": [8192],
     "8 × 4096": [4096] * 8,
     "ragged": [7001, 130, 4096, 1, 2500, 9000, 613, 3333],
-    "1 × 81920": [81920],
 }
 # By stock kernel: the peer's module and function, and whether each key feature has a gate.
 _RULES = {
@@ -28,6 +28,8 @@ _RULES = {
     "gated_linear_attention": ("gla", "chunk_gla", True),
     "kimi_delta_attention": ("kda", "chunk_kda", True),
 }
+_TRAINED = "gated_delta_rule", "gated_linear_attention"
+_FROM_PAPERS = Path(__file__).with_suffix(".kspec")
 _CHECKED_STEPS = 200
 
 
@@ -41,6 +43,7 @@ class Rule(Contest):
         inputs = {"q": q, "k": k, "v": v, "g": F.logsigmoid(random(shape[: 2 + _RULES[name][2]])) / 8}
         inputs |= {"beta": random(shape[:2]).sigmoid().bfloat16()} if "delta" in name else {}
         self._cu = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+        self._upstream = random(shape).bfloat16()
         leaves = {key: each.requires_grad_(trains) for key, each in inputs.items()}
         super().__init__(device, leaves, {OURS: self._ours, _FLA: self._theirs})
         self.copied = sum(each.nbytes for each in (*inputs.values(), v))
@@ -65,35 +68,56 @@ class Rule(Contest):
         module, name, _ = _RULES[self._name]
         function = getattr(importlib.import_module(f"fla.ops.{module}"), name)
         own = {**a, "v": (a["v"] * -a["g"][..., None]).bfloat16()} if self._name == "state_space_dual" else a
-        batched, cu = {key: each[None] for key, each in own.items()}, self._cu.long()
-        return self._step(lambda: function(**batched, scale=1.0, output_final_state=True, cu_seqlens=cu), a)
+        cu = self._cu.long()
+
+        def forward() -> Any:
+            batched = {key: each[None] for key, each in own.items()}  # autograd must see these on a graph's own stream
+            return function(**batched, scale=1.0, output_final_state=True, cu_seqlens=cu)
+
+        return self._step(forward, a)
 
     def _step(self, forward: Callable[[], tuple[Tensor, Tensor]], a: Inputs) -> Call:
         def call() -> Any:
             o = forward()[0].view_as(a["v"])
-            return torch.autograd.grad(o, list(a.values()), a["v"].detach()) if self._trains else o
+            return torch.autograd.grad(o, list(a.values()), self._upstream) if self._trains else o
 
         return call
 
-    def check(self) -> None:
-        """The first steps against the reference's f64 loop, to within twice the peer's error."""
-        if self._trains:
-            return
-        steps = min(_CHECKED_STEPS, int(self._cu[1]))
-        arguments = self._arguments(
-            {key: each[:steps, :1] for key, each in self.inputs.items()}, self._cu.new_tensor([0, steps])
+    def _by_a_loop(self, steps: int) -> Sequence[Tensor]:
+        """The first head's first steps, in f64."""
+        a = {key: each[:steps, 0].detach().double().requires_grad_() for key, each in self.inputs.items()}
+        values = a["v"] * -a["g"][:, None] if self._name == "state_space_dual" else a["v"]
+        state, rows = a["k"].new_zeros(a["k"].shape[1], values.shape[1]), []
+        for t, (q, k, v, g) in enumerate(zip(a["q"], a["k"], values, a["g"], strict=True)):
+            state = g.exp().view(-1, 1) * state
+            state = state + k.outer(a["beta"][t] * (v - k @ state) if "beta" in a else v)
+            rows.append(q @ state)
+        o = torch.stack(rows)
+        return (
+            torch.autograd.grad(o, list(a.values()), self._upstream[:steps, 0].double())
+            if self._trains
+            else [o.detach()]
         )
-        widened = {
-            key: each.float() if torch.is_tensor(each) and key != "cu" else each for key, each in arguments.items()
-        }
-        exact, _ = reference.evaluate(stock_program().kernel(self._name), widened).values()
-        errors = {name: difference([self.run(name)[0][:steps, :1]], [exact]) for name in self.contenders}
-        if not errors[OURS] <= 2 * errors.get(_FLA, 0.005):
-            raise WrongResult(f"the errors against an f64 loop are {errors}")
+
+    @functools.cached_property
+    def _errors(self) -> dict[str, float]:
+        """With no gradient from later steps, the first ones need no others."""
+        steps, upstream = min(_CHECKED_STEPS, int(self._cu[1])), self._upstream
+        self._upstream = upstream * (torch.arange(len(upstream), device=self.device) < steps).view(-1, 1, 1)
+        results = {name: [each[:steps, 0].detach() for each in self.run(name)] for name in self.contenders}
+        self._upstream, exact = upstream, self._by_a_loop(steps)
+        return {name: difference(own, exact) for name, own in results.items()}
+
+    def check(self) -> None:
+        if not self._errors[OURS] <= 2 * self._errors.get(_FLA, 0.005):
+            raise WrongResult(f"the errors against an f64 loop are {self._errors}")
 
     def figures(self) -> dict[str, str]:
-        peaks = {name: self.peak_bytes(contender(self.inputs)) for name, contender in self.contenders.items()}
-        return {"Peak MB": ", ".join(f"{name} {peak / 1e6:.0f}" for name, peak in peaks.items())}
+        peaks = (self.peak_bytes(contender(self.inputs)) for contender in self.contenders.values())
+        return {
+            "Error, ours and theirs": ", ".join(f"{each:.2%}" for each in self._errors.values()),
+            "Peak MB, ours and theirs": ", ".join(f"{each / 1e6:.0f}" for each in peaks),
+        }
 
 
 def _cumsum(inputs: Inputs) -> Call:
@@ -101,23 +125,25 @@ def _cumsum(inputs: Inputs) -> Call:
 
 
 def cases() -> Iterator[Case]:
-    for name, trains in (
-        *((each, False) for each in _RULES),
-        ("gated_delta_rule", True),
-        ("gated_linear_attention", True),
-    ):
+    for name, trains in (*((each, False) for each in _RULES), *((each, True) for each in _TRAINED)):
         group = f"`{name}`, {'forward and backward' if trains else 'forward'}"
         for label, lengths in _BATCHES.items():
             yield Case(f"{group}, {label}", group, (_FLA,), functools.partial(Rule, name, lengths, trains))
+    for label, trains in (("forward", False), ("forward and backward", True)):
+        longer = functools.partial(Rule, "gated_delta_rule", [81920], trains)
+        yield Case(f"`gated_delta_rule`, {label}, 1 × 81920", "", (_FLA,), longer)
     kernel = stock_program().kernel("cumsum")
     for each in kernel.cases:
         build = functools.partial(KernelContest, kernel, each, peers={_COMPILE: _cumsum})
         yield Case(caption(kernel, each), "Running sums", (_COMPILE,), build)
     kernel = stock_program().kernel("gated_delta_rule")
-    yield Case(caption(kernel, kernel.cases[-1]), "", (), functools.partial(_decode_step, kernel, kernel.cases[-1]))
+    yield Case("`gated_delta_rule`, a decode step of 64", "", (), functools.partial(_against_a_copy, kernel, None))
+    for kernel in semantics.load_files([_FROM_PAPERS]).kernels:
+        yield Case(caption(kernel, kernel.cases[-1]), "", (), functools.partial(_against_a_copy, kernel, _FROM_PAPERS))
 
 
-def _decode_step(kernel: semantics.Kernel, workload: semantics.Case, device: str) -> Contest:
-    contest = KernelContest(kernel, workload, device)
+def _against_a_copy(kernel: semantics.Kernel, spec: Path | None, device: str) -> Contest:
+    """On the last workload of a kernel, which is a stock one unless a spec is given."""
+    contest = KernelContest(kernel, kernel.cases[-1], device, package=package_of(spec) if spec else STOCK)
     contest.copied = contest.work.moved
     return contest
