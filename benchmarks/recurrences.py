@@ -44,8 +44,7 @@ class Rule(Contest):
         inputs |= {"beta": random(shape[:2]).sigmoid().bfloat16()} if "delta" in name else {}
         self._cu = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
         self._upstream = random(shape).bfloat16()
-        leaves = {key: each.requires_grad_(trains) for key, each in inputs.items()}
-        super().__init__(device, leaves, {OURS: self._ours, _FLA: self._theirs})
+        super().__init__(device, inputs, {OURS: self._ours, _FLA: self._theirs})
         self.copied = sum(each.nbytes for each in (*inputs.values(), v))
 
     def _arguments(self, a: Inputs, cu: Tensor) -> dict[str, Any]:
@@ -70,16 +69,18 @@ class Rule(Contest):
         own = {**a, "v": (a["v"] * -a["g"][..., None]).bfloat16()} if self._name == "state_space_dual" else a
         cu = self._cu.long()
 
-        def forward() -> Any:
-            batched = {key: each[None] for key, each in own.items()}  # autograd must see these on a graph's own stream
+        def forward(**leaves: Tensor) -> Any:
+            batched = {key: each[None] for key, each in {**own, **leaves}.items()}
             return function(**batched, scale=1.0, output_final_state=True, cu_seqlens=cu)
 
         return self._step(forward, a)
 
-    def _step(self, forward: Callable[[], tuple[Tensor, Tensor]], a: Inputs) -> Call:
+    def _step(self, forward: Callable[..., tuple[Tensor, Tensor]], a: Inputs) -> Call:
         def call() -> Any:
-            o = forward()[0].view_as(a["v"])
-            return torch.autograd.grad(o, list(a.values()), self._upstream) if self._trains else o
+            # Autograd must first see a leaf on the stream that a CUDA graph captures.
+            leaves = {key: each.detach().requires_grad_() for key, each in a.items() if self._trains}
+            o = forward(**leaves)[0].view_as(a["v"])
+            return torch.autograd.grad(o, list(leaves.values()), self._upstream) if leaves else o
 
         return call
 
