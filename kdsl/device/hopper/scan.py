@@ -30,7 +30,7 @@ def load_row(vectors: gl.base_value, FIRST: gl.constexpr, LENGTH: gl.constexpr, 
 
 
 @gluon.jit
-def load_columns(tile: gl.base_value, FIRST: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+def load_column_slice(tile: gl.base_value, FIRST: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     """A warp group's 64, as an accumulator's rows."""
     if tile.shape[1] > 64:
         return tile.slice(FIRST, 64, 1).permute((1, 0)).load(LAYOUT)

@@ -191,7 +191,7 @@ class _Consumer:
         for load in padded:
             tile = ops.read(
                 type._replace(dtype=element_type(load.tensor.element)),
-                "hopper.load_columns",
+                "hopper.load_column_slice",
                 self._slot(load),
                 self._number * CONSUMER_COLUMNS,
                 layout,

@@ -10,7 +10,7 @@ from kdsl.schedules.stream.tma import tma_load
 from kdsl.schedules.tma import View
 from kdsl.semantics import build
 from kdsl.semantics.expr import F32, ONE, TRUE, Expr, Index, Load, loads_in
-from kdsl.semantics.formula import Formula, config, equal, gpu, maximum, minimum, type_bytes, type_name, where
+from kdsl.semantics.formula import Formula, config, equal, gpu, maximum, minimum, type_bytes, type_name
 from kdsl.semantics.prover import Prover
 
 BY_TMA = equal(config.loads, "tma")
@@ -87,7 +87,7 @@ def loads_knob(launch: Launch, fetched: Fetched, has_row_decays: bool) -> tuple[
             fetched.blocks_that_fit >= 1,
         )
     )
-    return KnobRange(config.loads, ("pointers", "tma"), where(can, "tma", "pointers")), ~BY_TMA | can
+    return KnobRange(config.loads, ("pointers", "tma"), build.as_node("pointers")), ~BY_TMA | can
 
 
 def slot_count(launch: Launch, fetched: Fetched) -> Formula:

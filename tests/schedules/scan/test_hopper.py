@@ -24,7 +24,7 @@ def inputs_for_wgmma(dtype=torch.bfloat16):
 def test_no_launch_waits_for_each_wgmma(build, variant):
     """As ptxas makes it do if it has an assertion, or too few registers."""
     trial = as_on_hopper(build(NARROW % "0").trial("rule", inputs_for_wgmma()))
-    config = {"variant": variant, "tile.t": 64, "stages": 1}
+    config = {"variant": variant, "tile.t": 64, "stages": 1} | ({"loads": "tma"} if variant == "chunked_hopper" else {})
     config = configs.with_defaults(configs.variant_of(config, trial.built.variants), config, trial.binding.known)
     for step in trial.built.launches(trial.binding, config).steps[variant == "chunked_staged" : 2]:
         sass = _sass(compiler.compile_request(step.request, HOPPER.target).asm["cubin"])
