@@ -12,6 +12,7 @@ from kdsl.gradients.ranges import with_plain_ranges
 from kdsl.gradients.rewriting import Names
 from kdsl.gradients.softmax import with_idle_maxima_detached, with_logsumexp, with_masks
 from kdsl.ir.names import numbered
+from kdsl.schedules.scan.readouts import with_state_for_each_reader
 from kdsl.semantics import build
 from kdsl.semantics.expr import ZERO, Const, Expr, Load, Reduce, Selection, Size, Tensor, loads_in, reducers_in, walk
 from kdsl.semantics.kernel import Equation, Kernel, expressions_of
@@ -19,6 +20,7 @@ from kdsl.semantics.names import python_name
 from kdsl.semantics.reducers import over, picked_by
 from kdsl.semantics.signature import prover_of
 from kdsl.semantics.states import State
+from kdsl.transforms.rewriter import Rewriter
 
 
 class Forward:
@@ -26,7 +28,7 @@ class Forward:
         """`span` is that of the `grad` line."""
         self.kernel, self.span, self.prover = kernel, span, prover_of(kernel)
         self.names = Names({node: origin.let_name for node, origin in kernel.origins.items() if origin.let_name})
-        equations = kernel.differentiable
+        equations = with_state_for_each_reader(kernel.differentiable, Rewriter(kernel))  # so its adjoint is a matrix
         self.written = [with_plain_ranges(with_masks(each, self.names), self.prover, self.names) for each in equations]
         self.equations = with_idle_maxima_detached(
             [with_logsumexp(each, self.names) for each in self.written], self.names

@@ -14,15 +14,27 @@ from kdsl.lowering.gemm.hopper import lower_hopper_gemm, lower_scales
 from kdsl.lowering.gemm.packed import lower_packed
 from kdsl.lowering.gemm.portable import lower_gemm, lower_split_k_merge
 from kdsl.lowering.nest import lower_nest
-from kdsl.lowering.scan.chunks import lower_chunked, lower_preparation
+from kdsl.lowering.scan.chunks import lower_chunk_redo, lower_chunked, lower_preparation
+from kdsl.lowering.scan.hopper import lower_hopper_chunks
 from kdsl.lowering.scan.loop import lower_loop, lower_stepwise
+from kdsl.lowering.scan.rows import lower_row_redo, lower_row_sums
 from kdsl.lowering.scan.scan import lower_scan
 from kdsl.lowering.scope import Rule, Scope
 from kdsl.lowering.values import lower_value
 from kdsl.schedules.contract.hopper import HopperGemm
 from kdsl.schedules.contract.model import Contraction, SplitKMerge
 from kdsl.schedules.plan import Launch, Plan, Variant
-from kdsl.schedules.scan.bodies import Chunked, Loop, Preparation, Scan, Stepwise
+from kdsl.schedules.scan.bodies import (
+    Chunked,
+    ChunkRedo,
+    HopperChunks,
+    Loop,
+    Preparation,
+    RowRedo,
+    RowSums,
+    Scan,
+    Stepwise,
+)
 from kdsl.schedules.stream.backward_body import HopperBackward, RedoStream
 from kdsl.schedules.stream.body import GluonStream, HopperStream, LatentStream, PortableStream
 
@@ -41,7 +53,11 @@ _LOWERINGS: dict[type, tuple[Rule, Callable[[Scope, Any], None]]] = {
     Stepwise: (lower_value, lower_stepwise),
     Scan: (lower_value, lower_scan),
     Chunked: (lower_value, lower_chunked),
+    HopperChunks: (lower_value, lower_hopper_chunks),
+    ChunkRedo: (lower_value, lower_chunk_redo),
     Preparation: (lower_value, lower_preparation),
+    RowSums: (lower_value, lower_row_sums),
+    RowRedo: (lower_value, lower_row_redo),
 }
 _PURPOSES = {
     "merge": "Merges the partial results.",
@@ -56,7 +72,8 @@ _PURPOSES = {
 def lower_launch(plan: Plan, variant: Variant, launch: Launch, name: str) -> Function:
     rule, build = _LOWERINGS[type(launch.body)]
     build(scope := Scope(plan, launch, rule), launch.body)
-    is_gluon = isinstance(launch.body, HopperGemm | GluonStream)
+    is_gluon = isinstance(launch.body, HopperGemm | GluonStream | HopperChunks)
+    is_gluon |= isinstance(launch.body, Preparation | RowSums) and launch.body.fetched is not None
     minor = scope.variables.specialisation.minor_tensors
     plain = (stride for each in minor for stride in tensor_parameters(each)[1:-1])
     summary = _summary(launch.owner or variant, launch)

@@ -25,14 +25,14 @@ class Ring:
         builder: Builder,
         name: str,
         slots: Value,
-        tiles: Iterable[tuple[Value, Operand, Operand]],
+        tiles: Iterable[tuple[Value, Operand, Operand] | Value],
         consumers: Operand,
         by_tma: Value = TRUE,
         has_last: Value = TRUE,
     ) -> None:
-        """Each slot has these tiles, each given by its type, rows and width. Some calls may lack the last."""
+        """Each slot has these tiles, each allocated or given by its type, rows and width. Some calls lack the last."""
         self._builder, self._by_tma, self._has_last = builder, by_tma, has_last
-        buffers = self._present(tuple(allocate(slots, *each) for each in tiles))
+        buffers = self._present(tuple(each if isinstance(each, Value) else allocate(slots, *each) for each in tiles))
         self.variable = builder.variable(name, ops.effect("hopper.make_ring", buffers, by_tma, consumers))
 
     def tma_load(self, number: Operand, descriptors: tuple[Value, ...], coordinates: tuple[Value, ...]) -> None:

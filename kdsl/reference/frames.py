@@ -19,6 +19,7 @@ from kdsl.reference.accumulation import accumulation_of
 from kdsl.reference.approx import Approx, bitcast, cast, distance, greatest, only_where, total, unknown_where
 from kdsl.reference.arithmetic import DIVISIONS, both, negation, operate, select
 from kdsl.reference.binding import Binding
+from kdsl.reference.drift import add_up_readout
 from kdsl.reference.elements import gather, joint_shape, widen
 from kdsl.reference.faults import Faults
 from kdsl.reference.states import States
@@ -258,6 +259,8 @@ class Frame:
         accumulation = accumulation_of(node, self.context.binding)
         limits = torch.iinfo(torch.int64 if self._is_64_bit(node.body) else torch.int32)
         match node.kind:
+            case "sum" if rounding := self.context.states.rounding_in(node):
+                result = add_up_readout(blocks(), accumulation, rounding)
             case "sum" | "fast_sum" | "mean":
                 result = reducers.add_up(blocks(), accumulation, average=node.kind == "mean")
             case "max" | "min":

@@ -57,7 +57,7 @@ class Block:
         return self.sum(self.position.new_ones(()))
 
 
-class _Totals(dict[str, Tensor]):
+class Totals(dict[str, Tensor]):
     """Running sums by name, so that each takes its shape and type from its terms."""
 
     def add(self, **terms: Tensor) -> None:
@@ -68,7 +68,7 @@ class _Totals(dict[str, Tensor]):
 
 
 def add_up(blocks: Iterable[Block], accumulation: Accumulation, average: bool) -> Approx:
-    totals = _Totals()
+    totals = Totals()
     for block in blocks:
         body = block.body
         totals.add(value=block.sum(body.value), count=block.count())
@@ -93,7 +93,7 @@ def summation_error(magnitude: Tensor, count: Tensor, accumulation: Accumulation
 def multiply(blocks: Iterable[Block]) -> Approx:
     """A product in any order: nothing is known if some of the terms could overflow, and some may underflow."""
     products: dict[str, Tensor] = {}
-    totals, uncertain = _Totals(), False
+    totals, uncertain = Totals(), False
     for block in blocks:
         body, size = block.body, block.body.value.double().abs()
         largest = size + body.radius
@@ -124,7 +124,7 @@ def extreme(blocks: Iterable[Block], is_max: bool, limits: torch.iinfo) -> Appro
     reduce, combine = (torch.amax, torch.maximum) if is_max else (torch.amin, torch.minimum)
     worst = -math.inf if is_max else math.inf
     results: list[Tensor] = []  # the value, then the extremes over the points surely and possibly inside
-    totals, uncertain = _Totals(), False
+    totals, uncertain = Totals(), False
     for block in blocks:
         body = block.body
         neutral = worst if body.is_float else _I64.min if is_max else _I64.max
@@ -191,7 +191,7 @@ def _distance_to_rivals(blocks: Callable[[], Iterable[Block]], winner: Tensor) -
 def softmax_reduce(blocks: Iterable[Block], accumulation: Accumulation) -> Approx:
     """`attend` if the blocks have values, and `logsumexp` if not."""
     exp = MONOTONE_FUNCTIONS["exp"]
-    weighted, plain = _Totals(), _Totals()
+    weighted, plain = Totals(), Totals()
     row_max: Tensor | None = None
     shift = None
     for block in blocks:

@@ -7,6 +7,7 @@ from kdsl.device.hopper.mma import *  # noqa: F403
 from kdsl.device.hopper.random import *  # noqa: F403
 from kdsl.device.hopper.ring import *  # noqa: F403
 from kdsl.device.hopper.row_tiles import *  # noqa: F403
+from kdsl.device.hopper.scan import *  # noqa: F403
 from kdsl.device.hopper.softmax import *  # noqa: F403
 from kdsl.device.hopper.widening import *  # noqa: F403
 from kdsl.device.hopper.work_queue import *  # noqa: F403

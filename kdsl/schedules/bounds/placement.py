@@ -57,9 +57,10 @@ class BoundsChecks:
     def placed_in(self, variant: Variant) -> Variant:
         launches = [_asserting(each) if _has_checks(each) else each for each in variant.launches]
         beside, ahead = list[BoundsCheck](), list[Launch]()
-        # A sweep's earlier launches may not run, and its own always does.
+        # A sweep's last launch always runs. Where that only redoes tiles, it has no wgmma for an assertion to slow.
         main = next(at for at, each in enumerate(variant.launches) if each is variant.main)
-        main += sum(each.fusion.purpose in ("totals", "factors") and each.owner is None for each in variant.launches)
+        leading = "totals", "factors", "chunks"
+        main += sum(each.fusion.purpose in leading and each.owner is None for each in variant.launches)
         for each in self._forms:
             # Another program may have overwritten an inout by the time a check reads it.
             is_stable = all(load.tensor.role == "input" for load in loads_in(*each.compact.expressions))
