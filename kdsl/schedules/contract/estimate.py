@@ -6,7 +6,7 @@ program waits for, within steps and between tiles, is hidden only by other progr
 
 from collections.abc import Iterable
 
-from kdsl.analysis.operands import without_tf32
+from kdsl.analysis.operands import when_i8, without_tf32
 from kdsl.cost.model import Estimate, Limit, fitted, in_microseconds, overlapped, rate
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.coalescing import TileAccess
@@ -24,6 +24,7 @@ _MOST_REGISTERS = 255  # of a thread
 _OTHER_REGISTERS = 56  # that a thread needs beside its accumulators and addresses
 _SPILL = 0.01  # the slowdown for each register too many
 _MMA_SYNC = 1.5  # how much slower it is than wgmma
+_CONVERSION = 4  # instructions that take as long as making a float of an integer
 _PROMOTED_TERMS = 128  # an fp8 sum is added to its f32 total after so many
 
 
@@ -137,6 +138,7 @@ class GemmCost:
         # For mma.sync, every warp that needs an f32 element loads it and splits it into two of tf32 by itself.
         splitting = where(self._has_wgmma(dot), fitted.gemm_split_f32, fitted.gemm_split_f32_by_warps)
         staging = where(size > 2, splitting, where(is_converted, fitted.gemm_staging, 0))
+        staging += where(when_i8(factor.value) & (size > 1), _CONVERSION, 0)
         return staging + self._work.instructions([factor.value], own, summed) if factor.is_computed else staging
 
     def _rescaling(self) -> Formula:

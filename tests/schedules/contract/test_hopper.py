@@ -1,12 +1,15 @@
 """The Hopper variant. It has no interpreter, so without a GPU it is only compiled."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from kdsl.runtime import configs
 from kdsl.runtime.internals.compiler import resources
 from tests.assembly import assembly
 from tests.building import ROOT, stock
-from tests.schedules.contract.support import HOPPER, TEXT, configuration, made_up, on_hopper
+from tests.schedules.contract.support import HOPPER, TEXT, made_up, on_hopper
 from tests.schedules.exercising import wide
 
 QUANTISED = (ROOT / "tests/schedules/contract/quantised.kspec").read_text(encoding="utf-8")
@@ -58,16 +61,20 @@ def trial_of(build, name, device, values):
     return built.trial(name, made_up(built, name, device, **values))
 
 
-def settings(trial, tile, knobs):
-    """A tile's knobs are named after the kernel's indices."""
-    (variant,) = (each for each in trial.built.variants if each.name == "hopper")
-    return dict(zip((each.name for each in variant.knobs), tile, strict=False)) | knobs
+def config_of(trial, tile, knobs):
+    """Tiles and splits are named after the kernel's indices. Few stages make the ring wrap round soon."""
+    variant, known = configs.variant_of({"variant": "hopper"}, trial.built.variants), trial.binding.known
+    tiles, (split,) = ([k.name for k in variant.knobs if k.name.startswith(kind)] for kind in ("tile.", "split."))
+    chosen = dict(zip(tiles, tile, strict=False)) | knobs | {split: knobs.get("split", 1), "stages": 3}
+    assert configs.is_legal(variant, config := configs.with_defaults(variant, chosen, known), known)
+    return config
 
 
 @pytest.mark.parametrize(("name", "values", "tile", "knobs"), CASES[:4])
 def test_it_compiles_and_fits(build, name, values, tile, knobs):
     trial = trial_of(build, name, "cpu", values)
-    _, kernel = on_hopper(trial, settings(trial, tile, knobs), "hopper")
+    trial.binding = replace(trial.binding, gpu=HOPPER)
+    _, kernel = on_hopper(trial, config_of(trial, tile, knobs), "hopper")
     assert resources(kernel).shared_bytes <= HOPPER.shared_bytes
     assert "wgmma" in kernel.asm["ptx"]
     # Where ptxas cannot keep a wgmma running, it waits for each instruction of it.
@@ -80,8 +87,7 @@ def test_it_compiles_and_fits(build, name, values, tile, knobs):
 @pytest.mark.parametrize(("name", "values", "tile", "knobs"), CASES)
 def test_it_is_right_every_time(build, name, values, tile, knobs):
     trial = trial_of(build, name, "cuda", values)
-    config = configuration(trial, settings(trial, tile, knobs) | {"stages": 3}, "hopper")
-    assert tuple(config.values())[1:3] == tile
+    config = config_of(trial, tile, knobs)
     with wide(name == "flat_blocks"):
         assert trial.mismatch(config) is None
         first = trial.run(config)

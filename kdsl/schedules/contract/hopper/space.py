@@ -4,7 +4,7 @@ from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.defaults import GROUP, SPLITS, splits_for
 from kdsl.schedules.contract.hopper.model import CONSUMERS, HOPPER, WGMMA_ROWS, HopperGemm
 from kdsl.schedules.contract.hopper.operands import scales_of
-from kdsl.schedules.contract.model import TUNED, Axis, points
+from kdsl.schedules.contract.model import TUNED, points, spans
 from kdsl.schedules.plan import KnobRange
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Const, Knob
@@ -27,6 +27,7 @@ SCALED_COLUMNS = 128  # a block-scaled subtile lies within so many, so that it m
 SWIZZLE_BYTES = 128  # of a row in shared memory
 _TILES = (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256)
 _PROMOTED_TERMS = 128
+_TILE_REGISTERS = 192  # of a consumer's thread, which leave enough for addresses
 _SPARE_BYTES = 3072  # of shared memory, for barriers and layout conversions
 _REDUCING_BYTES = 4096  # likewise, for reductions across warps
 _RESERVED_BYTES = 1024  # that the driver takes for each further program
@@ -60,7 +61,7 @@ class HopperSpace:
             s.column_tiles: num_tiles(t.width, s.columns),
             main: fit(g.second, where(gemm.promotes, minimum(g.second, SCALED_COLUMNS), g.second)),
             rest: g.second - main,
-            HOPPER.is_eager: self._sums() + self._products() <= 192,
+            HOPPER.is_eager: self._fits_eagerly(config.unroll),
             HOPPER.registers: self._registers(),
             t.stage_bytes: self._stage_bytes(),
             HOPPER.room: gpu.shared_bytes // s.resident - self._spare_bytes(),
@@ -106,7 +107,9 @@ class HopperSpace:
             _suits_first(g.first) | (g.pingpong & equal(g.first, 64)),
             equal(config.pingpong, "no") | ~gemm.promotes,
             s.stages > config.unroll,
-            HOPPER.registers <= where(s.resident > 1, 80, 192 if gemm.gathers else 208),
+            equal(s.resident, 1) | (g.main <= 64),  # no instruction may need more registers than a program starts with
+            HOPPER.registers <= where(s.resident > 1, 80, _TILE_REGISTERS + (-16 if gemm.gathers else 16)),
+            self._sums() <= self._most_sums(),
             s.depth * t.bytes >= SWIZZLE_BYTES,
             ~gemm.promotes | equal(s.depth, _PROMOTED_TERMS),
             g.main >= 32 * (s.pieces - 1),
@@ -123,7 +126,7 @@ class HopperSpace:
             s.rows < 2 * maximum(t.height, where(s.swap, 8, 128)),
             (g.second >= minimum(where(s.swap, t.height, t.width), 64)) | (t.tiles <= 2 * gpu.sms),
             equal(s.split, 1) | ((s.split <= t.steps // 2) & (s.split * t.tiles <= 4 * gpu.sms)),
-            equal(s.pieces, 1) | (g.main >= 64 * s.pieces),
+            equal(s.pieces, 1) | (g.main >= 32 * s.pieces),
         ]
 
     def _rows(self) -> list[Formula]:
@@ -149,7 +152,8 @@ class HopperSpace:
         """Where one consumer can hold a large tile, and keep the tensor cores busy alone."""
         gemm, (_, g) = self._gemm, self._variables
         is_plain = ~gemm.promotes & (len(gemm.sums) == 1 and not gemm.in_registers and not gemm.gathers)
-        return equal(g.first, 64) | (is_plain & equal(g.first, 128) & (equal(g.second, 128) | equal(g.second, 192)))
+        has_room = (g.second >= 128) & (g.second <= self._most_sums()) & equal(g.second % 64, 0)
+        return equal(g.first, 64) | (is_plain & equal(g.first, 128) & has_room)
 
     def _is_swapped(self) -> Formula:
         return Const(self._swaps == ("yes",)) if self._swaps else ~_suits_first(self._body.settings.rows)
@@ -182,39 +186,46 @@ class HopperSpace:
         return where(self._fits_in_pairs() & is_crowded, "paired", "persistent")
 
     def _pieces(self) -> Formula:
-        """They leave room for four stages."""
+        """The fewest that leave room for five stages, or for as many as any would."""
         (_, g), t = self._variables, TUNED
-        spare = HOPPER.room - 4 * t.stage_bytes
-        fits = [self._result_bytes(Const(each)) <= spare for each in (1, 2)]
-        return minimum(where(fits[0], 1, where(fits[1], 2, 4)), maximum(g.main // 64, 1))
+        whole, halved, quartered = ((HOPPER.room - self._result_bytes(Const(e))) // t.stage_bytes for e in (1, 2, 4))
+        wanted = minimum(quartered, 5)
+        return minimum(where(whole >= wanted, 1, where(halved >= wanted, 2, 4)), maximum(g.main // 32, 1))
 
     def _unroll(self) -> Formula:
         """Two steps at a time, where one would leave a consumer nothing to do while its wgmmas run."""
         gemm, (s, g) = self._gemm, self._variables
         in_registers = (g.second < 256) & equal(g.stacked * len(gemm.in_registers) * s.resident, 1)
-        return where(where(gemm.promotes, self._sums() <= 64, in_registers), 2, 1)
+        return where(where(gemm.promotes, self._fits_eagerly(Const(2)), in_registers), 2, 1)
 
     def _sums(self) -> Formula:
         """The registers of a thread's accumulators."""
         g = self._gemm.geometry
         return len(self._gemm.sums) * g.stacked * g.second // 2
 
-    def _products(self) -> Formula:
-        """Those of all the products that an iteration adds to them."""
-        return config.unroll * self._sums()
+    def _most_sums(self) -> int:
+        """Only a light epilogue fits beside the most. If one spills, ptxas waits for every wgmma of the kernel."""
+        gemm, body = self._gemm, self._body
+        is_light = len(gemm.sums) == len(gemm.stores) == 1 and all(gemm.stores) and not gemm.tile_loads
+        return _TILE_REGISTERS if is_light and not body.tile_reductions and not gemm.gathers else 128
+
+    def _scales(self) -> Formula:
+        """Those of one step's scales and the next's. Only the ones along the second operand take many."""
+        body, (s, g) = self._body, self._variables
+        loads = [load for loop in body.block_loops for each in self._gemm.sums for load in scales_of(each, loop.index)]
+        along_rows, along_columns = (sum(spans(load, axis) for load in loads) for axis in (body.rows, body.columns))
+        return where(s.swap, along_rows, along_columns) * g.second // 2
+
+    def _fits_eagerly(self, steps: Formula) -> Formula:
+        """Whether the products of so many steps have registers, beside the sums that they are added to."""
+        return self._sums() + steps * (self._sums() + self._scales()) <= _TILE_REGISTERS
 
     def _registers(self) -> Formula:
-        """Those of a consumer's thread that hold tiles: accumulators, operands, and scales for two steps."""
-        gemm, body, (s, g) = self._gemm, self._body, self._variables
-        sums = self._sums() + where(gemm.promotes, where(HOPPER.is_eager, self._products(), g.main // 2), 0)
+        """All those that hold tiles."""
+        gemm, (s, g) = self._gemm, self._variables
+        products = where(gemm.promotes, where(HOPPER.is_eager, config.unroll * self._sums(), g.main // 2), 0)
         operands = minimum(len(gemm.in_registers) * g.stacked * config.unroll, 2) * s.depth // 4
-        scales = (load for loop in body.block_loops for each in gemm.sums for load in scales_of(each, loop.index))
-
-        def is_along_second(axis: Axis) -> Formula:
-            return s.swap if axis is body.rows else ~s.swap
-
-        axes = (axis for load in scales for axis in (body.rows, body.columns) if load.axes & {*axis.members})
-        return sums + operands + build.total(where(is_along_second(each), g.second // 2, 0) for each in axes)
+        return self._sums() + products + operands + config.unroll * self._scales()
 
     def _stage_bytes(self) -> Formula:
         s = self._body.settings
