@@ -22,18 +22,21 @@ def lower_clamped(loads: Collection[Load], otherwise: Rule, scope: Scope, node: 
     if node not in loads or not isinstance(node, Load):
         return otherwise(scope, node)
     tensor = node.tensor
-    places = (_clamped(scope, *each) for each in zip(node.subscripts, tensor.shape, strict=True))
-    offsets = [memory.offset_at(place, tensor, dimension) for dimension, place in enumerate(places)]
-    # A thread has several planes, and keeps one pointer for each row of its window in all of them.
-    rows = [each for each, at in zip(offsets[:-1], node.subscripts, strict=False) if not isinstance(at, Index)]
-    rest = [each for each, at in zip(offsets[:-1], node.subscripts, strict=False) if isinstance(at, Index)]
-    pointers = sum(rows, pointer(tensor)) + sum(rest, offsets[-1])
-    pointers = ops.hinted(f"{tensor.name}_ptrs", scope.spanning(pointers, node.reach))
+    pointers = ops.hinted(f"{tensor.name}_ptrs", scope.spanning(_pointers(scope, node), node.reach))
     if any(scope.launch.tiling.dimensions.get(each) == len(pointers.shape) - 1 for each in node.subscripts[-1].axes):
         pointers = _along_rows(pointers)
     has_elements = constant(f"{tensor.name.upper()}_HAS_ELEMENTS", build.all_of(each > 0 for each in tensor.shape))
     value = ops.choose(presence(tensor), memory.load_from(scope, node, pointers, has_elements), 0.0)
     return ops.named(scope.name(node, memory.name_of(scope, node)), value, scope.comment(node))
+
+
+def _pointers(scope: Scope, load: Load) -> Value:
+    """A thread keeps one pointer for each row of its window, which all its planes and columns share."""
+    rows, rest = list[Value](), list[Value]()
+    for dimension, (subscript, size) in enumerate(zip(load.subscripts, load.tensor.shape, strict=True)):
+        is_row = dimension < len(load.subscripts) - 1 and not isinstance(subscript, Index)
+        (rows if is_row else rest).append(memory.offset_at(_clamped(scope, subscript, size), load.tensor, dimension))
+    return sum(rows, pointer(load.tensor)) + sum(rest[:-1], rest[-1])
 
 
 def _along_rows(pointers: Value) -> Value:

@@ -50,7 +50,7 @@ def test_it_agrees_with_pytorch(build, device, stride, pad, taps):
         torch.testing.assert_close(results["y"], expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(("stride", "dilation"), [(3, 1), (4, 2)])
+@pytest.mark.parametrize(("stride", "dilation"), [(4, 3), (4, 2)])
 def test_dilated_taps_agree_with_pytorch(build, device, stride, dilation):
     torch.manual_seed(0)
     x, w = torch.randn(2, 19, 7, device=device), torch.randn(19, 5, 4, device=device)

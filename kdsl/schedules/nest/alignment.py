@@ -66,10 +66,10 @@ def hinted_multiple(launch: Launch) -> Formula:
     """
     if not (accesses := row_accesses(launch)):
         return ONE
-    if launch.body is None and resamples_rows(launch.fusion):
-        return ZERO
     strides = (each for access in accesses for each in row_strides(access, len(access.subscripts) - 1))
     bounds = list(dict.fromkeys(row_bounds(accesses.values())))
+    if launch.body is None and resamples_rows(launch.fusion):
+        return where(build.all_of(each >= 0 for each in bounds), 0, 1)  # only what is not negative can be hidden
     multiple = common_multiple((*bounds, *strides))
     if not any(isinstance(each, Flat) for each in accesses.values()):  # or it sees only the factors of a row's length
         multiple = where(multiple < SEEN_BY_TRITON, multiple, 1)

@@ -1,22 +1,19 @@
 """The variants that the estimate weighs, and the few settings of each knob, of which the first is the default."""
 
-import functools
-
 from kdsl.analysis.tiny_matmul import MOST_POINTS
 from kdsl.cost.instructions import instructions, instructions_over
 from kdsl.schedules.nest import extents
 from kdsl.schedules.nest.extents import ELEMENTS, Tiles, column_length, grid_rows, largest_loads, likely_points
 from kdsl.schedules.nest.fusion import outermost_reducers
-from kdsl.schedules.nest.levels import levels_of, span_of
 from kdsl.schedules.nest.loops import rereads
 from kdsl.schedules.nest.selection import ordered_indices
 from kdsl.schedules.nest.taps import gathers_windows, is_short, resamples_rows, taps_of
 from kdsl.schedules.nest.threads import gemv_vectors
 from kdsl.schedules.nest.variants import Arrangement
-from kdsl.schedules.plan import Fusion, Launch, Tiling
+from kdsl.schedules.plan import Fusion, Launch, Tiling, is_part
 from kdsl.schedules.tma import stride_of
 from kdsl.semantics import build, formula
-from kdsl.semantics.expr import FALSE, ONE, TRUE, Const, Given, Index, Load, Option, walk
+from kdsl.semantics.expr import F32, FALSE, ONE, TRUE, Const, Given, Index, Load, Option, walk
 from kdsl.semantics.formula import Formula, cdiv, config, divides, fit, gpu, largest, maximum, minimum, where
 from kdsl.semantics.guards import when_used
 
@@ -29,7 +26,8 @@ _PLACES = 128  # one for each thread of four warps
 _LONG_TILES, _LONG_HEAVY_TILES = (8192, 16384, 32768), (4096, 8192)
 _EASY_ROW, _LONGEST_HELD_ROW = 8192, 16384
 _SHORT_COLUMN, _LONGEST_UNSPLIT_COLUMN, _LONGEST_HELD_COLUMN = 16, 128, 512
-_FEW_LOADS, _FEW_INSTRUCTIONS, _MANY_INSTRUCTIONS = 3, 24, 32  # for each element
+_LIBRARY_FUNCTION = 20  # the fewest instructions that one takes
+_FEW_LOADS, _FEW_INSTRUCTIONS = 3, 24  # for each element
 
 
 def tile_limits(index: Index, fusion: Fusion, tiling: Tiling, tiles: Tiles) -> tuple[Formula, ...]:
@@ -45,8 +43,8 @@ def tile_limits(index: Index, fusion: Fusion, tiling: Tiling, tiles: Tiles) -> t
         return (where(is_short(index), 1, room), *[ONE] * resamples_rows(fusion))
     later = [other for others in beside for other in others if other not in tiles and other not in taps_of(fusion)]
     if index in fusion.grid and _goes_by_planes(fusion):
-        limits = (_in_a_plane(room, settled, index, later, fusion, tiling),)
-    elif index in tiling.contiguous:
+        return (_in_a_plane(room, settled, index, later, fusion, tiling),)
+    if index in tiling.contiguous:
         limits = _along_memory(room, index, later, fusion, tiling)
     elif index in fusion.grid and _lies_within_a_reducer(later, fusion, tiling):
         limits = (minimum(room, 2 * _NARROW // settled),)  # groups of channels, as many as make runs of whole lines
@@ -97,18 +95,18 @@ def _budget(fusion: Fusion, tiling: Tiling) -> Formula:
 
 def _is_heavy(fusion: Fusion, tiling: Tiling) -> bool:
     """Whether each element takes so much code that a thread with many would run short of registers and of cache."""
-    if fusion.held.intersection(tiling.contiguous) or ordered_indices(fusion):
+    if not all(map(is_part, fusion.held)) or ordered_indices(fusion):
         return False
-    return resamples_rows(fusion) or _longest_body(fusion, tiling.contiguous) > _MANY_INSTRUCTIONS
+    return resamples_rows(fusion) or _calls_the_library(fusion, tiling)
 
 
-@functools.lru_cache(maxsize=16)
-def _longest_body(fusion: Fusion, contiguous: frozenset[Index]) -> int:
-    """The most instructions that one loop has for each element, without those that an option may skip."""
-    uses = when_used(fusion.equations, lambda node: instructions(node) > 1, longest=0)
-    optional = {node for node, when in uses.items() if any(isinstance(each, Option | Given) for each in walk(*when))}
-    bodies = ([each for each in (*level.nodes, *level.carried) if each not in optional] for level in levels_of(fusion))
-    return max(sum(instructions(node) for node in body if span_of(node) >= contiguous) for body in bodies)
+def _calls_the_library(fusion: Fusion, tiling: Tiling) -> bool:
+    """Whether each element takes a long function, such as `log` or `sin`, whatever the options."""
+    long = {each for each in fusion.nodes if each.types == F32 and instructions(each) >= _LIBRARY_FUNCTION}
+    if not (calls := [each for each in long if each.reach >= tiling.contiguous]):
+        return False
+    uses = when_used(fusion.equations, long.__contains__, longest=0)
+    return any(not any(isinstance(node, Option | Given) for node in walk(*uses.get(each, ()))) for each in calls)
 
 
 def _is_wasteful(length: Formula, room: Formula) -> Formula:

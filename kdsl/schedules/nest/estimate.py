@@ -9,13 +9,13 @@ from kdsl.cost.instructions import instructions
 from kdsl.cost.model import Estimate, Limit, fitted, in_microseconds, overlapped, rate
 from kdsl.schedules.nest import selection, traffic
 from kdsl.schedules.nest.extents import largest_loads, longest_to_typical, loop_steps
-from kdsl.schedules.nest.levels import Level, levels_of, span_of
+from kdsl.schedules.nest.levels import Level, levels_of
 from kdsl.schedules.nest.taps import clamped_loads, unrolled_steps
 from kdsl.schedules.nest.threads import Threads
 from kdsl.schedules.nest.traffic import if_present
 from kdsl.schedules.plan import Launch
 from kdsl.semantics import build
-from kdsl.semantics.expr import ONE, ZERO, Const, Load, Reduce, Tensor
+from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Index, Load, Reduce, Tensor
 from kdsl.semantics.formula import Formula, cdiv, config, equal, gpu, largest, maximum, minimum, type_bytes, where
 from kdsl.semantics.guards import when_used
 from kdsl.transforms.selection import Nth
@@ -92,7 +92,7 @@ class _Model:
         def live(level: Level) -> Formula:
             # An online softmax adds up a thread's lanes as it goes.
             by_lane = (each for each in level.carried if each.kind not in ("max", "sum_of_exp"))
-            carried = build.total(_CARRIES.get(each.kind, 1) * self.threads.share(span_of(each)) for each in by_lane)
+            carried = build.total(_CARRIES.get(each.kind, 1) * self.threads.share(_span(each)) for each in by_lane)
             widest = largest(self.threads.share(each.reach) for each in level.accesses)
             return build.total(map(loaded, level.loads)) + carried + fitted.nest_registers * widest
 
@@ -175,7 +175,7 @@ class _Model:
             options = build.all_of(each for each in self.uses.get(node, ()) if each.is_static)
             count = _FOR_EACH_TERM.get(node.kind, 2) if isinstance(node, Reduce) else instructions(node)
             cost = selection.term_instructions(node, self.launch) if isinstance(node, Nth) else Const(count)
-            own = counts.setdefault(self.threads.share(span_of(node)), {})
+            own = counts.setdefault(self.threads.share(_span(node)), {})
             own[options] = own.get(options, ZERO) + cost
         arithmetic = (share * build.total(where(*each, 0) for each in own.items()) for share, own in counts.items())
         accesses = (
@@ -238,6 +238,10 @@ class _Model:
         )
         issue = self.instructions * maximum(self.launch.warps / _SCHEDULERS, fitted.nest_instruction_latency)
         return waits + issue + self.cache_time
+
+
+def _span(node: Expr) -> frozenset[Index]:
+    return selection.term_span(node) if isinstance(node, Reduce) else node.reach
 
 
 def _missed(room: Formula, used: Formula) -> Formula:

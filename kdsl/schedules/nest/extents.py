@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from kdsl.schedules.plan import Fusion, Launch, Strided, Tiling, is_part
 from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, ZERO, Const, Index, Load, Term
-from kdsl.semantics.formula import Formula, cdiv, divides, equal, largest, maximum, where
+from kdsl.semantics.formula import Formula, cdiv, divides, largest, maximum, where
 from kdsl.transforms.segments import segments_of
 
 Tiles = Mapping[Index, Formula]
@@ -85,7 +85,7 @@ def _trimming_step(index: Index, launch: Launch) -> Formula:
     """Each step is a binary: eighths of the tile for a model's usual widths, such as 768 or 5120, or else quarters."""
     tile, is_usual = launch.tiles[index], divides(_USUAL_MULTIPLE, build.length(index))
     steps = where((tile >= _SHORTEST_IN_EIGHTHS) & is_usual, 8, 4)
-    return where((tile >= _SHORTEST_TRIMMED) & equal(launch.margin(index), 0), cdiv(tile, steps), tile)
+    return where(tile >= _SHORTEST_TRIMMED, cdiv(tile, steps), tile)
 
 
 def footprints(tiling: Tiling, tiles: Tiles) -> list[Formula]:

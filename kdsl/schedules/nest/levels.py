@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from kdsl.schedules.nest.loops import Block, build_nest, computed_in
-from kdsl.schedules.nest.selection import passes_of, term_span
+from kdsl.schedules.nest.selection import passes_of
 from kdsl.schedules.plan import BoundsCheck, Fusion
 from kdsl.semantics.expr import Expr, Index, Load, Reduce
 
@@ -27,11 +27,6 @@ class Level:
     @property
     def accesses(self) -> list[Load]:
         return [*self.loads, *self.stores]
-
-
-def span_of(node: Expr) -> frozenset[Index]:
-    """The indices along which a node's work is repeated."""
-    return term_span(node) if isinstance(node, Reduce) else node.reach
 
 
 def levels_of(fusion: Fusion) -> list[Level]:

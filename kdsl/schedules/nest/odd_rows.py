@@ -14,7 +14,6 @@ from kdsl.semantics.expr import ZERO, Const, Index, Load
 from kdsl.semantics.formula import Formula, equal, minimum, type_bytes, where
 
 _SHORTEST_TILE = 512  # in a shorter one, the ends cost as many instructions as the vectors save
-_SHORTEST_HELD = 2048
 
 
 def find_peeling(launch: Launch) -> Peeling | None:
@@ -22,6 +21,8 @@ def find_peeling(launch: Launch) -> Peeling | None:
     if len(tiling.contiguous) != 1 or not alignment.row_accesses(launch):
         return None
     (index,) = tiling.contiguous
+    if index in fusion.held:  # its one tile has both ends, and so all the instructions of an odd row as well
+        return None
     along = [each for each in dict.fromkeys(fusion.accesses) if index in each.reach]
     lead = max(along, key=lambda each: len(each.reach))
     if index.lo is not ZERO or not index.hi.is_static or not all(_is_row(each, index) for each in along):
@@ -59,10 +60,7 @@ def _vector(accesses: tuple[Load, ...], index: Index, launch: Launch) -> Formula
         return ~alignment.when_present(access.tensor) | (is_dense & alike)
 
     tile, multiple = launch.tiles[index], alignment.common_multiple((index.hi, *leading))
-    fits = index.hi > 0
-    if index in launch.fusion.held:  # its one tile has both ends, which cost more than short or paired loads would
-        fits = (index.hi + vector - 1 <= tile) & equal(multiple, 1) & (tile >= _SHORTEST_HELD)
-    suits = alignment.when_present(first.tensor) & (multiple < vector) & (tile >= _SHORTEST_TILE) & fits
+    suits = alignment.when_present(first.tensor) & (multiple < vector) & (tile >= _SHORTEST_TILE) & (index.hi > 0)
     if launch.fusion.reducers:  # a row's shift, and so the order of its sums, depends on its place in the batch
         suits &= equal(INVARIANCE.is_requested, 0)
     return where(suits & build.all_of(map(keeps_step, accesses)), vector, 1)

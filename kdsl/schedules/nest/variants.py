@@ -111,24 +111,25 @@ def _holding_rows(equations: Equations, rewriter: Rewriter, fuse: bool = True) -
 
 
 def _with_flat_forms(equations: Equations, offered: list[Arrangement], rewriter: Rewriter) -> list[Arrangement]:
-    """Ahead of them, those that run through adjacent dimensions as one."""
+    """With those that run through adjacent dimensions as one."""
     runs = runs_in(equations) if reducers_in(*expressions_of(equations)) and not selections_in(equations) else []
     flat, applies = _flattened(equations, runs, rewriter)
     forms = _race_free(_candidates(flat, rewriter), rewriter) if runs else offered
-    grouped = _race_free(filter(None, [_grouped(flat, rewriter)]), rewriter)
-    found = {
-        each.name: _with_flat_grids(replace(each, applies=applies, runs=(*runs,)), rewriter)
-        for each in (*grouped, *forms)
-    }
-    twins = {name: each for name, each in found.items() if each.runs}
-    others = (*offered, *(each for each in grouped if each.name not in twins))
-    return [*twins.values(), *(replace(each, flat_twin=twins.get(each.name)) for each in others)]
+    twins = {each.name: _with_flat_grids(replace(each, applies=applies, runs=(*runs,)), rewriter) for each in forms}
+    twins = {name: each for name, each in twins.items() if each.runs}
+    found = [*twins.values(), *(replace(each, flat_twin=twins.get(each.name)) for each in offered)]
+    # It comes last, so batch-invariant mode never takes it: its merges' tiles follow the size of the batch.
+    for grouped in _race_free(_grouped(flat, rewriter), rewriter):
+        twin = _with_flat_grids(replace(grouped, applies=applies, runs=(*runs,)), rewriter)
+        found.append(twin if twin.runs else grouped)
+    return found
 
 
 def _with_flat_grids(arrangement: Arrangement, rewriter: Rewriter) -> Arrangement:
     fusions, every_run, applies = [], arrangement.runs, arrangement.applies
     for fusion in arrangement.fusions:
-        runs = [run for run in runs_in(fusion.equations) if set(run) <= set(grid_rows(fusion)) and not fusion.is_merge]
+        is_wanted = not fusion.is_merge and (arrangement.name == "grouped" or set(fusion.indices) == set(fusion.grid))
+        runs = [run for run in runs_in(fusion.equations) if set(run) <= set(grid_rows(fusion))] if is_wanted else []
         equations, is_legal = _flattened(fusion.equations, runs, rewriter)
         joined = [index for index in equations[0].indices if index not in fusion.indices]
         grid = (*(index for index in fusion.grid if not any(index in run for run in runs)), *joined)
@@ -181,12 +182,11 @@ def _split(equations: Equations, plain: list[Fusion], rewriter: Rewriter) -> Arr
     return Arrangement("split", summary, _looping(fusions, rewriter), scratch)
 
 
-def _grouped(equations: Equations, rewriter: Rewriter) -> Arrangement | None:
-    if not splits.may_group(equations):
-        return None
-    fusions, scratch = splits.in_rounds(equations, rewriter, grouped=True)
-    summary = "programs keep a partial result for each channel, and those of a group are then merged"
-    return Arrangement("grouped", summary, _looping(fusions, rewriter), scratch)
+def _grouped(equations: Equations, rewriter: Rewriter) -> Iterator[Arrangement]:
+    if splits.may_group(equations):
+        fusions, scratch = splits.in_rounds(equations, rewriter, grouped=True)
+        summary = "programs keep a partial result for each channel, and those of a group are then merged"
+        yield Arrangement("grouped", summary, _looping(fusions, rewriter), scratch)
 
 
 def _columns(equations: Equations, rewriter: Rewriter) -> Arrangement | None:

@@ -63,23 +63,25 @@ def _slopes(place: Expr, indices: tuple[Index, ...]) -> dict[Index, Expr]:
 
 
 def _by_phases(equation: Equation, stride: _Stride, rewriter: Rewriter) -> Equation:
-    """Dilated taps do not take turns evenly, so each phase then has all of them, and tests which reach it."""
+    """Dilated taps take turns if the dilation is its own inverse, as all that are coprime to a divisor of 24 are.
+
+    Otherwise each phase has all the taps, and tests which of them reach it.
+    """
     matmul, step, point, tap = stride.matmul, stride.step, stride.point, stride.tap
     loads, prover = loads_in(*equation.expressions), rewriter.prover
     if not prover.less(ZERO, step) and not polynomial(point.hi).is_multiple_of(polynomial(step)):
         step = build.op("maximum", step, ONE)  # a stride of 0 must still leave the equation its points
-    period = build.select(build.op("==", stride.dilation, ONE), step, ONE)
+    dilation = stride.dilation
+    period = step if dilation is ONE else build.select(build.op("==", dilation * dilation % step, ONE), step, ONE)
     blocks, are_whole = count_blocks(point.hi, step, loads, prover)
     rounds, has_all_taps = count_blocks(tap.hi, period, loads, prover)
     block, phase = replace(point, hi=blocks, tag=point.tag + 1), Index(f"{point.name}_phase", ZERO, step, point.tag)
     turn = replace(tap, hi=rounds, tag=tap.tag + 1)
     shifted = build.refolded(stride.place, {point: phase, tap: ZERO})
-    own_tap = shifted % period + period * turn
-    if stride.dilation is ONE:
-        quotient, remainder = block - turn + shifted // step, ZERO
-    else:
-        rest = shifted - stride.dilation * own_tap
-        quotient, remainder = block + rest // step, rest % step
+    own_tap = shifted * dilation % period + period * turn
+    rest = shifted - dilation * own_tap
+    quotient = block - turn + shifted // step if dilation is ONE else block + rest // step
+    remainder = ZERO if dilation is ONE else rest % step
     divisions = divisions_of(stride.place, stride.step, matmul)
     known = {node: quotient if op == "//" else remainder for node, op in divisions.items()}
     known[stride.place] = step * quotient + remainder

@@ -1,7 +1,8 @@
 """A reducer whose predicate leaves only every so many of its points runs over just those."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import cast
 
 from kdsl.analysis.contraction import is_matmul
 from kdsl.analysis.subscripts import as_division, certain_loads, expression_of, linear_in
@@ -48,7 +49,7 @@ def _without_pinned(node: Reduce, index: Index, rewriter: Rewriter) -> Iterator[
     if len(node.indices) > 1 and build.op("==", index, ZERO) in conjuncts(node.predicate):
         others = tuple(each for each in node.indices if each is not index)
         bounded = replace(node, indices=others, predicate=node.predicate & (index < index.hi))
-        yield bounded.map_children(lambda part: build.refolded(part, {index: ZERO}))
+        yield _refolded(bounded, {index: ZERO})
 
 
 def _strides_along(node: Reduce, index: Index, slope: int, rewriter: Rewriter) -> Iterator[tuple[Expr, Expr, Expr]]:
@@ -99,11 +100,15 @@ def _by_overlapping_frames(node: Reduce, frame: Index, rewriter: Rewriter) -> It
 
 
 def _over(
-    node: Reduce, old: Index, new: Index, value: Expr, known: dict[Expr, Expr], rewriter: Rewriter
+    node: Reduce, old: Index, new: Index, value: Expr, known: Mapping[Expr, Expr], rewriter: Rewriter
 ) -> Reduce | None:
     """The reducer with a new index, of which the old is this value. `known` has simpler forms of some parts."""
     if new in (*node.reach, *node.indices) or captures(node, old, value):
         return None
     indices = tuple(new if each is old else each for each in node.indices)
     bounded = replace(node, indices=indices, predicate=node.predicate & (old >= 0) & (old < old.hi))
-    return substituted(bounded.map_children(lambda part: build.refolded(part, known)), {old: value}, rewriter)
+    return substituted(_refolded(bounded, known), {old: value}, rewriter)
+
+
+def _refolded(node: Reduce, changes: Mapping[Expr, Expr]) -> Reduce:
+    return cast(Reduce, node.map_children(lambda part: build.refolded(part, changes)))

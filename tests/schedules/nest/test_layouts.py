@@ -39,31 +39,28 @@ def check(built, name, inputs, device, variant, **knobs):
     return [dict(zip(step.launch.function.arg_names, step.request.args, strict=True)) for step in steps]
 
 
-PEELED = [("row", {}), ("looped", {"tile_n": 512, "tile_m": 2}), ("split", {"tile_n": 512, "split_n": 2})]
+PEELED = [("looped", {"tile_n": 512, "tile_m": 2}), ("split", {"tile_n": 512, "split_n": 2})]
 
 
 @pytest.mark.parametrize(("variant", "knobs"), PEELED)
-@pytest.mark.parametrize(
-    ("name", "width"), [("softmax", 1531), ("add_and_normalise", 1534), ("add_and_normalise", 1533)]
-)
+@pytest.mark.parametrize(("name", "width"), [("softmax", 1531), ("add_and_normalise", 1534)])
 def test_peeled_rows(build, device, name, width, variant, knobs):
     """The last tile of a row holds from none to all of the lanes that its shift adds."""
     built = build(LAYOUTS)
     launches = check(built, name, inputs_of(built, name, device, M=5, N=width), device, variant, **knobs)
-    is_held_in_pairs = variant == "row" and width % 2 == 0
-    assert (1 if is_held_in_pairs else 8) in [each.get("PEEL") for each in launches]
+    assert 8 in [each.get("PEEL") for each in launches]
 
 
 @pytest.mark.parametrize(("start", "stride"), [(1, 521), (0, 524)])
 def test_rows_are_not_peeled_if_the_tensors_miss_the_boundary_by_different_amounts(build, device, start, stride):
     x = torch.randn(3 * stride + 1, dtype=torch.float16, device=device).as_strided((3, 521), (stride, 1), start)
-    (launch,) = check(build(LAYOUTS), "softmax", {"x": x}, device, "row")
+    (launch,) = check(build(LAYOUTS), "softmax", {"x": x}, device, "looped", tile_n=512)
     assert launch["PEEL"] == 1
 
 
 def test_under_batch_invariance_a_rows_sums_do_not_depend_on_its_shift(build, device):
     kernel = build("kernel f(x: f32[M, N]) -> (y: f32[M]):\n    y[m] = sum(n: x[m, n])").module.f
-    x = torch.randn(1, 2001, generator=torch.Generator().manual_seed(1)).repeat(4, 1).to(device)
+    x = torch.randn(1, 20001, generator=torch.Generator().manual_seed(1)).repeat(4, 1).to(device)
     assert len(kernel(x).unique()) > 1
     with kdsl.batch_invariant():
         assert kernel(x).tolist() == kernel(x[:1]).tolist() * 4
@@ -162,6 +159,20 @@ def test_few_taps_are_unrolled(build, device, variant, size):
     built = build(LAYOUTS)
     (launch,) = check(built, "blur", inputs_of(built, "blur", device, C=2, H=6, W=5, K=size), device, variant)
     assert launch["UNROLL_I" if variant == "blocked" else "UNROLL_J"] == size
+
+
+def test_a_strided_window_is_blocked(build, device):
+    built = build(LAYOUTS)
+    check(built, "pool_planes", inputs_of(built, "pool_planes", device, H=19, W=6), device, "blocked")
+
+
+def test_resampled_rows_may_start_below_zero(build, device):
+    built = build("""
+        kernel f(x: f32[*M, L], w: f32[L]?, const pad = 2) -> (y: f32[*M, L + pad]):
+            for t in -pad..L:
+                y[m, t + pad] = x[m, abs(t) // 2] * (w[abs(t) // 2] ?? 1)
+    """)
+    built.check("f", {"x": torch.randn(2, 3, 9, device=device).transpose(0, 1), "w": None, "pad": 3})
 
 
 def test_a_clamped_window_of_an_empty_row_loads_nothing(build, device):
