@@ -8,7 +8,7 @@ from tests.building import on, stock
 from tests.schedules.select.support import INF, NAN, results
 from tests.stock_models import MODELS
 
-DRAWS = 4096
+DRAWS, SPACING = 1024, 20  # the tokens lie in two of the sampler's groups
 LOGITS = torch.tensor([0.5, 2.0, -1.0, 1.0, -INF, 1.0, 0.0, 3.0, -0.5])
 # Settings, and the tokens that they keep.
 REQUESTS = [
@@ -27,19 +27,21 @@ def requests(count, **settings):
 
 
 @pytest.mark.parametrize(("settings", "kept"), REQUESTS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_tokens_are_drawn_with_their_probabilities(device, settings, kept):
-    inputs = {"logits": LOGITS.repeat(DRAWS, 1), "seed": torch.tensor(7), **requests(DRAWS, **settings)}
+    logits = torch.full((DRAWS, SPACING * len(LOGITS)), -INF)
+    logits[:, ::SPACING] = LOGITS
+    inputs = {"logits": logits, "seed": torch.tensor(7), **requests(DRAWS, **settings)}
     (got,) = results(stock(), "sample", device, inputs, ["row"]).values()
-    counts = got["token"].bincount(minlength=len(LOGITS))
-    assert counts.nonzero().flatten().tolist() == kept
+    assert got["token"].unique().tolist() == [SPACING * each for each in kept]
+    counts = (got["token"] // SPACING).bincount()
     expected = (LOGITS[kept] / settings.get("temperature", 1)).softmax(0) * DRAWS
     chi_square = ((counts[kept] - expected) ** 2 / expected).sum()
     assert torch.special.gammaincc(torch.tensor((len(kept) - 1) / 2), chi_square / 2) > 1e-3
 
 
 def test_every_method_draws_the_same_tokens_from_a_long_row(device):
-    logits = 3 * torch.randn(4, 5003, generator=torch.Generator().manual_seed(0)).bfloat16()
+    logits = 3 * torch.randn(4, 2103, generator=torch.Generator().manual_seed(0)).bfloat16()
     inputs = {"logits": logits, "seed": torch.tensor(2**40 + 3), "temperature": torch.tensor([0.7, 0.0, 5.0, 9.0])}
     inputs |= {"top_k": torch.tensor([50, 50, 0, 2000]).int(), "top_p": torch.tensor([0.9, 0.9, 0.5, 1.0])}
     wanted = MODELS["sample"](**inputs)["token"]

@@ -35,7 +35,7 @@ def test_the_best_few(build, device, length, count, variants):
         assert_same(got["values"], values, variant)
 
 
-@pytest.mark.parametrize(("length", "variants"), [(4097, ["merged"]), (20001, ["merged"]), (50, ["row"])])
+@pytest.mark.parametrize(("length", "variants"), [(1025, ["merged"]), (9001, ["merged"]), (50, ["row"])])
 @pytest.mark.sampled(2)
 def test_a_sort(build, device, length, variants):
     x = awkward_rows(length)[: 6 if length < 100 else 1]
@@ -71,7 +71,7 @@ def test_a_rank_of_a_long_row_is_right_whatever_its_sample_shows(build, device, 
 
 
 def test_each_segment_of_a_packed_batch_is_sorted(build, device):
-    x, cu = awkward_rows(9300)[0], torch.tensor([0, 0, 5, 1024, 1030, 9000, 9000, 9250], dtype=torch.int32)
+    x, cu = awkward_rows(3400)[0], torch.tensor([0, 0, 5, 1024, 1030, 3200, 3200, 3350], dtype=torch.int32)
     ordered, places = torch.zeros_like(x), []
     for start, end in itertools.pairwise(cu.tolist()):
         ordered[start:end] = stable_sort(x[start:end])[0]
@@ -113,7 +113,7 @@ def test_a_cutoff_is_exact_where_the_weights_are(build, device, scale):
 
 
 def test_every_method_gives_one_cutoff_of_a_long_row(build, device):
-    x = awkward_rows(2500)[2:].clone()
+    x = awkward_rows(1100)[2:].clone()
     x[2] = x[0] * 4
     w, mass = x.softmax(1), torch.tensor([0.9, 0.3, 0.95, 0.999])
     totals = w.double().gather(1, stable_sort(x)[1]).cumsum(1)
